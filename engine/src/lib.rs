@@ -1,0 +1,1 @@
+//! A zero-copy communication engine for HPC.
