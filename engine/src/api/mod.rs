@@ -1,0 +1,5 @@
+//! What users hold.
+
+mod transport;
+
+pub use transport::{Transport, UnknownTransport};

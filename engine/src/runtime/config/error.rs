@@ -1,0 +1,112 @@
+//! What can be wrong with a configuration, and where.
+
+use std::fmt;
+use std::path::PathBuf;
+
+/// Where a setting was given.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Origin {
+    /// A method of [`Config`](crate::Config), or the default.
+    #[default]
+    Builder,
+    /// The environment variable of this name.
+    Variable(String),
+    /// A line of a file.
+    File {
+        /// The file.
+        path: PathBuf,
+        /// The line, counted from 1.
+        line: usize,
+    },
+}
+
+impl Origin {
+    /// Interprets a path given here: one in a file is relative to that file.
+    pub(crate) fn locate(&self, path: &str) -> PathBuf {
+        match self {
+            Self::File { path: file, .. } => file.with_file_name("").join(path.trim()),
+            _ => PathBuf::from(path.trim()),
+        }
+    }
+
+    pub(crate) fn invalid(&self, setting: &str, reason: impl Into<String>) -> ConfigError {
+        ConfigError::Invalid {
+            origin: self.clone(),
+            setting: setting.to_owned(),
+            reason: reason.into(),
+        }
+    }
+}
+
+impl fmt::Display for Origin {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Builder => f.write_str("configuration"),
+            Self::Variable(name) => f.write_str(name),
+            Self::File { path, line } => write!(f, "{}, line {line}", path.display()),
+        }
+    }
+}
+
+/// A configuration that cannot be used.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum ConfigError {
+    /// A file is missing, unreadable or too large.
+    #[error("cannot read {}: {reason}", path.display())]
+    Unreadable {
+        /// The file.
+        path: PathBuf,
+        /// Why not.
+        reason: String,
+    },
+    /// A file is not in its format.
+    #[error("{origin}: {reason}")]
+    Syntax {
+        /// The line at fault.
+        origin: Origin,
+        /// What was expected there.
+        reason: String,
+    },
+    /// A file has a key that is not a setting.
+    #[error("{origin}: unknown key {key}; {advice}")]
+    UnknownKey {
+        /// The line at fault.
+        origin: Origin,
+        /// The key, quoted.
+        key: String,
+        /// The key that was probably meant, and the keys that are allowed.
+        advice: String,
+    },
+    /// A setting has a value that it cannot take, at least on this machine.
+    #[error("{origin}: {setting}: {reason}")]
+    Invalid {
+        /// Where the value was given.
+        origin: Origin,
+        /// The setting's name.
+        setting: String,
+        /// The cause, and the values that are allowed.
+        reason: String,
+    },
+}
+
+/// Quotes a user's text for a one-line message, cut short if it is long.
+pub(crate) fn excerpt(text: &str) -> String {
+    match text.char_indices().nth(60) {
+        Some((end, _)) => format!("{:?}...", &text[..end]),
+        None => format!("{text:?}"),
+    }
+}
+
+/// The name of which `typed` is most likely a misspelling.
+pub(crate) fn closest<'a>(typed: &str, names: &[&'a str]) -> Option<&'a str> {
+    let typed = typed.to_ascii_lowercase();
+    names
+        .iter()
+        .filter(|name| name.len().abs_diff(typed.len()) <= 2)
+        .map(|name| (strsim::osa_distance(&typed, name), *name))
+        .filter(|(distance, name)| *distance <= if name.len() > 5 { 2 } else { 1 })
+        .min()
+        .map(|(_, name)| name)
+}

@@ -1,0 +1,4 @@
+//! What runs around an endpoint: configuration, placement, launch and logging.
+
+pub(crate) mod config;
+pub(crate) mod log;
