@@ -1,0 +1,26 @@
+//! Bounded lock-free rings.
+//!
+//! | Module | Carries | Between |
+//! |---|---|---|
+//! | [`spsc`] | values of one type | two threads |
+//! | [`mpsc`] | values of one type | many threads and one |
+//! | [`record`] | byte records of any length | two processes, through shared memory |
+//!
+//! No call blocks, and none allocates once a ring exists. In every ring the reader polls the next
+//! entry itself rather than an index, so handing over a small entry moves one cache line.
+//!
+//! The unit tests of this crate run under loom, which replaces the `sync` module. The tests in
+//! `tests/` use real threads and processes.
+
+pub mod mpsc;
+pub mod record;
+pub mod spsc;
+
+#[cfg(test)]
+mod model_checks;
+mod slots;
+#[cfg_attr(test, path = "sync/model.rs")]
+#[cfg_attr(not(test), path = "sync/real.rs")]
+mod sync;
+
+pub use slots::{Batch, Consumer, PushError};

@@ -1,0 +1,176 @@
+//! The writing end of a record ring.
+
+use super::{HEADER_BYTES, LINE, SKIP, Shape, Stamp, footprint, max_len};
+use crate::sync::Mapping;
+use crate::sync::Ordering::{Acquire, Relaxed, Release};
+
+/// The writing end of a record ring.
+pub struct Writer {
+    mapping: Mapping,
+    shape: Shape,
+    next: Stamp,
+    /// The reader's position when it was last looked at.
+    consumed: Stamp,
+    /// Bytes from `next` on that can be written with no further check.
+    room: usize,
+    /// Lines whose first word could pass for a fresh header.
+    dirty: LineSet,
+}
+
+// SAFETY: the mapping belongs to no thread, and this is its only writer.
+unsafe impl Send for Writer {}
+
+impl Writer {
+    /// Becomes the writer of the ring at `memory`.
+    ///
+    /// # Safety
+    /// `memory` is readable and writable for [`bytes_needed(capacity)`](super::bytes_needed) bytes
+    /// while this value lives, and was all zero before either end was made. Nothing touches it but
+    /// this writer and one reader of the same capacity.
+    ///
+    /// # Panics
+    /// If `capacity` is not a power of two from 512 bytes to 1 GiB, or `memory` is not aligned to
+    /// 64 bytes.
+    pub unsafe fn from_raw(memory: *mut u8, capacity: usize) -> Self {
+        Self {
+            shape: Shape::new(memory, capacity),
+            // SAFETY: the caller's promise.
+            mapping: unsafe { Mapping::new(memory) },
+            next: Stamp::FIRST,
+            consumed: Stamp::FIRST,
+            room: 0,
+            dirty: LineSet::new(capacity),
+        }
+    }
+
+    /// Whether `write` would take `len` bytes. The room stays until the next write.
+    #[inline]
+    pub fn has_room(&mut self, len: usize) -> bool {
+        self.place(len).is_some()
+    }
+
+    /// Appends a record of `len` bytes, which `fill` must all set: they hold old data.
+    ///
+    /// Returns false, without calling `fill`, if the ring is too full or `len` is more than
+    /// [`max_len`](super::max_len).
+    #[inline]
+    #[must_use]
+    pub fn write(&mut self, len: usize, fill: impl FnOnce(&mut [u8])) -> bool {
+        let previous = self.next;
+        let Some((start, room)) = self.place(len) else {
+            return false;
+        };
+        let (offset, size) = (self.shape.offset(start), footprint(len));
+        let next = start.after(size);
+        let next_offset = self.shape.offset(next);
+        if size > LINE {
+            self.dirty.insert(offset + LINE, offset + size);
+        }
+        // SAFETY: `place` found `size` bytes at `offset`, and the line after them, to be inside
+        // the ring and handed back by the reader.
+        unsafe {
+            if self.dirty.remove(next_offset) {
+                self.mapping.header(next_offset).store(0, Relaxed);
+            }
+            // The reader is polling this line, so nothing comes between payload and header.
+            let header = self.mapping.header(offset);
+            self.mapping.write(offset + HEADER_BYTES, len, fill);
+            header.store(start.header(len), Release);
+        }
+        if start != previous {
+            self.skip_from(previous);
+        }
+        (self.next, self.room) = (next, room - size);
+        true
+    }
+
+    /// Where a record of `len` bytes would start, and the room from there on.
+    #[inline]
+    fn place(&mut self, len: usize) -> Option<(Stamp, usize)> {
+        if len.saturating_add(HEADER_BYTES) <= self.room {
+            return Some((self.next, self.room));
+        }
+        self.find_place(len)
+    }
+
+    #[cold]
+    fn find_place(&mut self, len: usize) -> Option<(Stamp, usize)> {
+        if len > max_len(self.shape.capacity()) {
+            return None;
+        }
+        self.known_place(footprint(len)).or_else(|| {
+            self.reread_consumed();
+            self.known_place(footprint(len))
+        })
+    }
+
+    fn known_place(&self, size: usize) -> Option<(Stamp, usize)> {
+        let capacity = self.shape.capacity();
+        let to_end = self.shape.bytes_to_end(self.next);
+        let skipped = if size > to_end { to_end } else { 0 };
+        let start = self.next.after(skipped);
+        // One line stays free, so that the header after a record can always be zeroed.
+        let free = (capacity - LINE).checked_sub(self.unread_after(self.consumed) + skipped)?;
+        let room = free.min(self.shape.bytes_to_end(start));
+        // The cap sends every overlong record to the check in `find_place`.
+        (size <= room).then(|| (start, room.min(max_len(capacity)).max(size)))
+    }
+
+    /// Ignores a position that no reader could have reached, which leaves the ring looking full.
+    fn reread_consumed(&mut self) {
+        let position = self.mapping.consumed().load(Acquire) as usize;
+        let consumed = Stamp::FIRST.after(position);
+        if position.is_multiple_of(LINE)
+            && self.unread_after(consumed) <= self.unread_after(self.consumed)
+        {
+            self.consumed = consumed;
+        }
+    }
+
+    fn unread_after(&self, consumed: Stamp) -> usize {
+        self.next.0.wrapping_sub(consumed.0) as usize
+    }
+
+    #[cold]
+    fn skip_from(&mut self, stamp: Stamp) {
+        let offset = self.shape.offset(stamp);
+        // Headers in lines that are skipped lap after lap would grow old enough to look fresh.
+        self.dirty.insert(offset + LINE, self.shape.capacity());
+        // SAFETY: the offset is masked, and is where the reader expects the next header.
+        unsafe { self.mapping.header(offset) }.store(stamp.header(SKIP), Release);
+    }
+}
+
+/// One bit for each line of a ring, addressed by the line's offset.
+struct LineSet(Box<[u64]>);
+
+impl LineSet {
+    const WORD: usize = u64::BITS as usize;
+
+    fn new(capacity: usize) -> Self {
+        Self(vec![0; (capacity / LINE).div_ceil(Self::WORD)].into())
+    }
+
+    /// Adds the lines from offset `from` up to, but without, offset `to`.
+    fn insert(&mut self, from: usize, to: usize) {
+        let (mut line, end) = (from / LINE, to / LINE);
+        while line < end {
+            let bit = line % Self::WORD;
+            let count = (end - line).min(Self::WORD - bit);
+            self.0[line / Self::WORD] |= u64::MAX >> (Self::WORD - count) << bit;
+            line += count;
+        }
+    }
+
+    /// Removes a line, and says whether it was there.
+    #[inline]
+    fn remove(&mut self, offset: usize) -> bool {
+        let line = offset / LINE;
+        let (word, bit) = (&mut self.0[line / Self::WORD], 1 << (line % Self::WORD));
+        let present = *word & bit != 0;
+        if present {
+            *word &= !bit;
+        }
+        present
+    }
+}

@@ -1,0 +1,146 @@
+//! The record ring's edge cases, stepped from one thread.
+
+use memmap2::{MmapMut, MmapRaw};
+use spinwire_rings::record::{Corrupt, Reader, Writer, bytes_needed, max_len};
+
+use crate::payload;
+
+struct Ring {
+    writer: Writer,
+    reader: Reader,
+    memory: MmapRaw,
+}
+
+impl Ring {
+    fn new(capacity: usize) -> Self {
+        let memory = MmapRaw::from(MmapMut::map_anon(bytes_needed(capacity)).unwrap());
+        Self {
+            // SAFETY: the mapping is fresh, and is dropped after both ends.
+            writer: unsafe { Writer::from_raw(memory.as_mut_ptr(), capacity) },
+            // SAFETY: as above.
+            reader: unsafe { Reader::from_raw(memory.as_mut_ptr(), capacity) },
+            memory,
+        }
+    }
+
+    /// Passes one record through the drained ring.
+    fn pass(&mut self, len: usize) {
+        assert!(self.writer.has_room(len) && self.writer.write(len, |_| ()));
+        assert_eq!(self.reader.read(<[u8]>::len), Ok(Some(len)));
+        assert!(!self.reader.is_ready());
+    }
+
+    /// The word at `offset` of the whole mapping.
+    fn word(&mut self, offset: usize) -> &mut u64 {
+        assert!(offset < self.memory.len() && offset.is_multiple_of(8));
+        // SAFETY: in bounds and aligned, and neither end runs during the borrow.
+        unsafe { &mut *self.memory.as_mut_ptr().add(offset).cast() }
+    }
+
+    fn first_word_of_line(&mut self, line: usize) -> &mut u64 {
+        self.word(bytes_needed(0) + line * 64)
+    }
+}
+
+#[test]
+fn any_length_fits_a_drained_ring_at_any_position() {
+    const CAPACITY: usize = 2048;
+    for lines_before in 0..2 * CAPACITY / 64 {
+        for len in (0..=max_len(CAPACITY)).step_by(8) {
+            let mut ring = Ring::new(CAPACITY);
+            (0..lines_before).for_each(|_| ring.pass(0));
+            ring.pass(len);
+            ring.pass(max_len(CAPACITY));
+        }
+    }
+}
+
+#[test]
+fn an_overlong_record_is_refused() {
+    let mut ring = Ring::new(4096);
+    for _ in 0..100 {
+        for len in [max_len(4096) + 1, 4096, usize::MAX] {
+            assert!(!ring.writer.write(len, |_| unreachable!()));
+        }
+        ring.pass(8);
+    }
+}
+
+#[test]
+fn a_ring_kept_full_overwrites_nothing_unread() {
+    let mut ring = Ring::new(8192);
+    let (mut written, longest) = (0, max_len(8192));
+    for read in 0..30_000 {
+        loop {
+            let bytes = payload(written, longest);
+            if !ring
+                .writer
+                .write(bytes.len(), |to| to.copy_from_slice(&bytes))
+            {
+                break;
+            }
+            written += 1;
+        }
+        let expected = payload(read, longest);
+        assert_eq!(ring.reader.read(|bytes| bytes == expected), Ok(Some(true)));
+    }
+}
+
+#[test]
+fn payload_that_imitates_the_next_laps_headers_is_not_read() {
+    let mut ring = Ring::new(4096);
+    assert!(ring.writer.write(1900, |bytes| {
+        for (index, word) in bytes.as_chunks_mut().0.iter_mut().enumerate() {
+            *word = (4096 + 8 + 8 * index as u64 + 1).to_ne_bytes();
+        }
+    }));
+    assert_eq!(ring.reader.read(<[u8]>::len), Ok(Some(1900)));
+    (0..200).for_each(|_| ring.pass(8));
+}
+
+#[test]
+fn a_header_skipped_until_its_stamp_comes_round_is_not_read() {
+    const CAPACITY: usize = 1 << 20;
+    let mut ring = Ring::new(CAPACITY);
+    (0..CAPACITY / 64).for_each(|_| ring.pass(0));
+    // Three of these fill a lap, and the rest of it is skipped.
+    for _ in 0..3 * ((1 << 32) / CAPACITY - 1) {
+        ring.pass(CAPACITY * 3 / 10);
+    }
+    ring.pass(CAPACITY * 3 / 10);
+    (0..CAPACITY / 64).for_each(|_| ring.pass(0));
+}
+
+#[test]
+fn small_records_leave_the_next_line_and_the_readers_line_alone() {
+    let mut ring = Ring::new(4096);
+    (0..64).for_each(|_| ring.pass(56));
+    let (next_line, published) = (*ring.first_word_of_line(1), *ring.word(0));
+    ring.pass(56);
+    assert_ne!(next_line, 0);
+    assert_eq!(*ring.first_word_of_line(1), next_line);
+    assert_eq!(*ring.word(0), published);
+    ring.reader.publish();
+    assert_ne!(*ring.word(0), published);
+}
+
+#[test]
+fn a_length_that_leaves_the_ring_is_corrupt() {
+    for len in [4096 - 64 - 7, 1 << 31, u64::from(u32::MAX)] {
+        let mut ring = Ring::new(4096);
+        ring.pass(0);
+        *ring.first_word_of_line(1) = len << 32 | 65;
+        assert!(ring.reader.is_ready());
+        assert_eq!(ring.reader.read(|_| ()), Err(Corrupt));
+    }
+}
+
+#[test]
+fn an_impossible_reader_position_frees_nothing() {
+    let mut ring = Ring::new(4096);
+    while ring.writer.write(8, |_| ()) {}
+    for position in [100, 4096, 1 << 31, u32::MAX - 63] {
+        *ring.word(0) = u64::from(position) << 32 | u64::from(position);
+        assert!(!ring.writer.has_room(8), "{position}");
+    }
+}
