@@ -1,0 +1,40 @@
+# Each target installs the Debian packages that it needs. Rust comes from rustup.
+
+CARGO ?= cargo
+NEED := tools/need-packages
+
+# The command alone, with default features.
+RUN_PACKAGES := gcc libc6-dev
+# Everything, with every feature on.
+BUILD_PACKAGES := $(RUN_PACKAGES)
+TEST_PACKAGES := iproute2 nftables
+
+.PHONY: run build test test-workspace lint build-packages test-packages
+.NOTPARALLEL:
+
+# Measures this machine between two pinned processes. For example: make run ARGS='--transport shm'
+run:
+	@$(NEED) $(RUN_PACKAGES)
+	$(CARGO) run --locked --release -p spinwire-cli -- bench $(ARGS)
+
+# Leaves spinwire and libspinwire_fi.so in target/release.
+build: build-packages
+	$(CARGO) build --locked --release --workspace --all-features
+
+test: test-workspace
+
+test-workspace: test-packages
+	$(CARGO) test --locked --workspace --all-features
+
+# A shell script is any tracked file whose first line names a shell.
+lint: build-packages
+	@$(NEED) git shellcheck
+	$(CARGO) fmt --all --check
+	$(CARGO) clippy --locked --workspace --all-targets --all-features -- -D warnings
+	git grep -nE '^#!.*\b(ba|da)?sh\b' | sed -n 's/:1:#!.*//p' | xargs shellcheck
+
+build-packages:
+	@$(NEED) $(BUILD_PACKAGES)
+
+test-packages:
+	@$(NEED) $(BUILD_PACKAGES) $(TEST_PACKAGES)
