@@ -7,9 +7,10 @@ NEED := tools/need-packages
 RUN_PACKAGES := gcc libc6-dev
 # Everything, with every feature on.
 BUILD_PACKAGES := $(RUN_PACKAGES)
+BUILD_PACKAGES += cmake make libclang-dev pkg-config python3 libnl-3-dev libnl-route-3-dev libibverbs-dev
 TEST_PACKAGES := iproute2 nftables
 
-.PHONY: run build test test-workspace lint build-packages test-packages
+.PHONY: run build test test-workspace test-verbs lint build-packages test-packages
 .NOTPARALLEL:
 
 # Measures this machine between two pinned processes. For example: make run ARGS='--transport shm'
@@ -21,10 +22,14 @@ run:
 build: build-packages
 	$(CARGO) build --locked --release --workspace --all-features
 
-test: test-workspace
+test: test-workspace test-verbs
 
 test-workspace: test-packages
-	$(CARGO) test --locked --workspace --all-features
+	$(CARGO) test --locked --workspace --all-features -- --skip verbs::
+
+# The tests that need an RDMA device: on this machine's, or else on Soft-RoCE in an emulated guest.
+test-verbs: test-packages
+	CARGO='$(CARGO)' tools/test-verbs
 
 # A shell script is any tracked file whose first line names a shell.
 lint: build-packages

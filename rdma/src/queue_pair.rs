@@ -1,0 +1,367 @@
+//! Reliable connected queue pairs.
+
+use std::ffi::c_int;
+use std::hash::{BuildHasher, RandomState};
+use std::net::Ipv6Addr;
+use std::ptr;
+use std::time::Duration;
+
+use ibverbs_sys::*;
+
+use crate::error::{check, within};
+use crate::library::Owned;
+use crate::{Device, Error, GidKind, SendChain, SharedReceiveQueue};
+
+/// The inline sizes to ask for, in turn: verbs has no query for the limit.
+const INLINE_SIZES: [u32; 4] = [220, 96, 32, 0];
+/// The most reads in flight on a queue pair, where the device allows as many.
+const READS_IN_FLIGHT: u32 = 16;
+/// Resends before a peer is given up. Soft-RoCE takes 7, the largest, to mean for ever.
+const RETRIES: u8 = 6;
+/// A peer with no receive posted is alive, so the send is retried for ever.
+const RETRY_FOR_EVER: u8 = 7;
+/// The code for a pause of 0.64 ms before such a retry.
+const NOT_READY_PAUSE: u8 = 12;
+const LOW_24_BITS: u32 = 0xff_ffff;
+
+/// One end of a reliable connection.
+///
+/// Dropping it stops the device from using memory on its behalf, but reports nothing. To learn
+/// the fate of posted work, [`fail`](Self::fail) it, post a signalled marker and poll up to that.
+#[derive(Debug)]
+pub struct QueuePair {
+    pair: Owned<ibv_qp>,
+    receives: SharedReceiveQueue,
+    post: unsafe extern "C" fn(*mut ibv_qp, *mut ibv_send_wr, *mut *mut ibv_send_wr) -> c_int,
+    address: QueuePairAddress,
+    inline_limit: usize,
+}
+
+/// What the other end needs in order to connect.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct QueuePairAddress {
+    gid: Ipv6Addr,
+    number: u32,
+    first_sequence: u32,
+    lid: u16,
+    kind: GidKind,
+    /// As verbs codes it: 1 for 256 bytes, up to 5 for 4096.
+    mtu: u8,
+    reads_served: u8,
+}
+
+impl QueuePair {
+    /// Makes an unconnected queue pair with room for `depth` sends, reads and writes.
+    pub fn new(receives: &SharedReceiveQueue, depth: u32) -> Result<Self, Error> {
+        let device = receives.completions().device();
+        within(
+            "work requests in a send queue",
+            depth,
+            device.limits().send_depth,
+        )?;
+        let mut made = create(receives, depth, INLINE_SIZES[0]);
+        for &inline in &INLINE_SIZES[1..] {
+            made = made.or_else(|_| create(receives, depth, inline));
+        }
+        let (pair, inline_limit) = made.map_err(|error| error.while_pinning("a queue pair"))?;
+        // SAFETY: the queue pair is alive.
+        let number = unsafe { (*pair.as_ptr()).qp_num };
+        let address = QueuePairAddress {
+            gid: device.gid().address,
+            number,
+            // Random, so that stray packets for an earlier owner of the number are not accepted.
+            first_sequence: RandomState::new().hash_one(number) as u32 & LOW_24_BITS,
+            lid: device.port().lid,
+            kind: device.gid().kind,
+            mtu: (device.port().mtu / 128).ilog2() as u8,
+            reads_served: device.limits().reads_served.min(READS_IN_FLIGHT) as u8,
+        };
+        let post = device.driver("ibv_post_send", |table| table.post_send)?;
+        let pair = Self {
+            pair,
+            receives: receives.clone(),
+            post,
+            address,
+            inline_limit,
+        };
+
+        let remote_access =
+            ibv_access_flags::IBV_ACCESS_REMOTE_READ | ibv_access_flags::IBV_ACCESS_REMOTE_WRITE;
+        let attributes = ibv_qp_attr {
+            qp_state: ibv_qp_state::IBV_QPS_INIT,
+            port_num: device.port().number,
+            qp_access_flags: remote_access.0,
+            ..ibv_qp_attr::default()
+        };
+        let mask = Mask::IBV_QP_PKEY_INDEX | Mask::IBV_QP_PORT | Mask::IBV_QP_ACCESS_FLAGS;
+        pair.modify("initialising a queue pair", attributes, mask)?;
+        Ok(pair)
+    }
+
+    /// The number that this queue pair's completions and events carry.
+    pub fn number(&self) -> u32 {
+        self.address.number
+    }
+
+    /// What to send to the other end.
+    pub fn address(&self) -> QueuePairAddress {
+        self.address
+    }
+
+    /// The most bytes that a request may carry inline.
+    pub fn inline_limit(&self) -> usize {
+        self.inline_limit
+    }
+
+    /// Connects to `remote`. A request that it leaves unacknowledged for about `patience` fails,
+    /// so post nothing until the other end has connected too.
+    pub fn connect(&mut self, remote: &QueuePairAddress, patience: Duration) -> Result<(), Error> {
+        let local = self.address;
+        local.can_reach(remote)?;
+        let receiving = ibv_qp_attr {
+            qp_state: ibv_qp_state::IBV_QPS_RTR,
+            path_mtu: local.mtu.min(remote.mtu).into(),
+            dest_qp_num: remote.number,
+            rq_psn: remote.first_sequence,
+            max_dest_rd_atomic: local.reads_served,
+            min_rnr_timer: NOT_READY_PAUSE,
+            ah_attr: self.route_to(remote),
+            ..ibv_qp_attr::default()
+        };
+        let mask = Mask::IBV_QP_AV
+            | Mask::IBV_QP_PATH_MTU
+            | Mask::IBV_QP_DEST_QPN
+            | Mask::IBV_QP_RQ_PSN
+            | Mask::IBV_QP_MAX_DEST_RD_ATOMIC
+            | Mask::IBV_QP_MIN_RNR_TIMER;
+        self.modify("finding a route to the peer's RDMA port", receiving, mask)?;
+
+        let reads = self
+            .device()
+            .limits()
+            .reads_started
+            .min(remote.reads_served.into());
+        let sending = ibv_qp_attr {
+            qp_state: ibv_qp_state::IBV_QPS_RTS,
+            sq_psn: local.first_sequence,
+            timeout: timeout_code(patience),
+            retry_cnt: RETRIES,
+            rnr_retry: RETRY_FOR_EVER,
+            max_rd_atomic: reads as u8,
+            ..ibv_qp_attr::default()
+        };
+        let mask = Mask::IBV_QP_SQ_PSN
+            | Mask::IBV_QP_TIMEOUT
+            | Mask::IBV_QP_RETRY_CNT
+            | Mask::IBV_QP_RNR_RETRY
+            | Mask::IBV_QP_MAX_QP_RD_ATOMIC;
+        self.modify("starting a queue pair", sending, mask)
+    }
+
+    /// Posts the chain under one doorbell and empties it. After an error, some of it may have been
+    /// posted.
+    ///
+    /// # Safety
+    /// Until a request or a later one has completed, or the queue pair has been dropped, its
+    /// segment stays registered and is not written, nor read if it is the destination of a read.
+    /// An inline request needs its segment to be readable, and only during this call.
+    #[inline]
+    pub unsafe fn post(&mut self, chain: &mut SendChain) -> Result<(), Error> {
+        let pair = self.pair.as_ptr();
+        // SAFETY: the list is well formed and the driver copies it; the caller vouches for the memory.
+        let post = |first| unsafe { (self.post)(pair, first, &mut ptr::null_mut()) };
+        check("ibv_post_send", chain.drain_into(post))
+    }
+
+    /// Moves to the error state: the peer is no longer served, and every request, posted already
+    /// or later, completes as flushed.
+    pub fn fail(&mut self) -> Result<(), Error> {
+        let attributes = ibv_qp_attr {
+            qp_state: ibv_qp_state::IBV_QPS_ERR,
+            ..ibv_qp_attr::default()
+        };
+        self.modify("stopping a queue pair", attributes, Mask::IBV_QP_STATE)
+    }
+
+    fn device(&self) -> &Device {
+        self.receives.completions().device()
+    }
+
+    fn route_to(&self, remote: &QueuePairAddress) -> ibv_ah_attr {
+        let subnet = |gid: Ipv6Addr| gid.to_bits() >> 64;
+        let by_lid = remote.kind == GidKind::InfiniBand
+            && remote.lid != 0
+            && subnet(remote.gid) == subnet(self.address.gid);
+        ibv_ah_attr {
+            dlid: remote.lid,
+            port_num: self.device().port().number,
+            is_global: (!by_lid).into(),
+            grh: ibv_global_route {
+                dgid: ibv_gid {
+                    raw: remote.gid.octets(),
+                },
+                sgid_index: self.device().gid().index,
+                hop_limit: 64,
+                ..ibv_global_route::default()
+            },
+            ..ibv_ah_attr::default()
+        }
+    }
+
+    fn modify(
+        &self,
+        step: &'static str,
+        mut attributes: ibv_qp_attr,
+        mask: Mask,
+    ) -> Result<(), Error> {
+        let mask = (mask | Mask::IBV_QP_STATE).0 as c_int;
+        let modify = self.device().verbs().ibv_modify_qp;
+        // SAFETY: the queue pair is alive, and the kernel checks the attributes.
+        check(step, unsafe {
+            modify(self.pair.as_ptr(), &mut attributes, mask)
+        })
+    }
+}
+
+type Mask = ibv_qp_attr_mask;
+
+/// Returns the queue pair and the inline size that it was granted.
+fn create(
+    receives: &SharedReceiveQueue,
+    depth: u32,
+    inline: u32,
+) -> Result<(Owned<ibv_qp>, usize), Error> {
+    let completions = receives.completions();
+    let (device, verbs) = (completions.device(), completions.device().verbs());
+    let mut attributes = ibv_qp_init_attr {
+        send_cq: completions.as_ptr(),
+        recv_cq: completions.as_ptr(),
+        srq: receives.as_ptr(),
+        cap: ibv_qp_cap {
+            max_send_wr: depth,
+            max_send_sge: 1,
+            max_inline_data: inline,
+            ..ibv_qp_cap::default()
+        },
+        qp_type: ibv_qp_type::IBV_QPT_RC,
+        ..ibv_qp_init_attr::default()
+    };
+    // SAFETY: the caller keeps both queues, and with them the device, for as long as the pair.
+    let pair = unsafe {
+        let pair = (verbs.ibv_create_qp)(device.domain(), &mut attributes);
+        Owned::new("ibv_create_qp", pair, verbs.ibv_destroy_qp)?
+    };
+    Ok((pair, attributes.cap.max_inline_data as usize))
+}
+
+/// Each try waits 4.096 us times two to the power of the code; zero would mean for ever.
+fn timeout_code(patience: Duration) -> u8 {
+    let units = patience.as_nanos() / u128::from(RETRIES + 1) / 4096;
+    units.max(2).ilog2().min(31) as u8
+}
+
+impl QueuePairAddress {
+    /// The length of the encoded form.
+    pub const LEN: usize = 29;
+    const KINDS: [GidKind; 3] = [GidKind::InfiniBand, GidKind::RoceV1, GidKind::RoceV2];
+
+    /// Encodes the address, the same on every architecture.
+    pub fn to_bytes(&self) -> [u8; Self::LEN] {
+        let mut bytes = [0; Self::LEN];
+        bytes[..16].copy_from_slice(&self.gid.octets());
+        bytes[16..20].copy_from_slice(&self.number.to_le_bytes());
+        bytes[20..24].copy_from_slice(&self.first_sequence.to_le_bytes());
+        bytes[24..26].copy_from_slice(&self.lid.to_le_bytes());
+        bytes[26..].copy_from_slice(&[self.kind as u8, self.mtu, self.reads_served]);
+        bytes
+    }
+
+    /// Decodes an address, or returns `None` if it is malformed.
+    pub fn from_bytes(bytes: &[u8]) -> Option<Self> {
+        let (&gid, bytes) = bytes.split_first_chunk::<16>()?;
+        let (&number, bytes) = bytes.split_first_chunk()?;
+        let (&first_sequence, bytes) = bytes.split_first_chunk()?;
+        let (&lid, bytes) = bytes.split_first_chunk()?;
+        let &[kind, mtu @ 1..=5, reads_served] = bytes else {
+            return None;
+        };
+        let address = Self {
+            gid: gid.into(),
+            number: u32::from_le_bytes(number),
+            first_sequence: u32::from_le_bytes(first_sequence),
+            lid: u16::from_le_bytes(lid),
+            kind: *Self::KINDS.get(usize::from(kind))?,
+            mtu,
+            reads_served,
+        };
+        (address.number | address.first_sequence <= LOW_24_BITS).then_some(address)
+    }
+
+    fn can_reach(&self, remote: &Self) -> Result<(), Error> {
+        if self.kind != remote.kind {
+            return Err(Error::Incompatible(
+                "InfiniBand, RoCE v1 and RoCE v2 do not mix",
+            ));
+        }
+        let is_v4 = |address: &Self| address.gid.to_ipv4_mapped().is_some();
+        if self.kind == GidKind::RoceV2 && is_v4(self) != is_v4(remote) {
+            return Err(Error::Incompatible(
+                "one end's GID is IPv4 and the other's IPv6",
+            ));
+        }
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const ADDRESS: QueuePairAddress = QueuePairAddress {
+        gid: Ipv6Addr::new(0, 0, 0, 0, 0, 0xffff, 0xc000, 0x201),
+        number: 0x12_3456,
+        first_sequence: 0xab_cdef,
+        lid: 7,
+        kind: GidKind::RoceV2,
+        mtu: 5,
+        reads_served: 16,
+    };
+
+    #[test]
+    fn addresses_survive_encoding_and_malformed_ones_are_refused() {
+        for kind in QueuePairAddress::KINDS {
+            let address = QueuePairAddress { kind, ..ADDRESS };
+            assert_eq!(
+                QueuePairAddress::from_bytes(&address.to_bytes()),
+                Some(address)
+            );
+        }
+        assert_eq!(QueuePairAddress::from_bytes(&ADDRESS.to_bytes()[1..]), None);
+        for (at, value) in [(19, 1), (23, 1), (26, 3), (27, 0), (27, 6)] {
+            let mut bytes = ADDRESS.to_bytes();
+            bytes[at] = value;
+            assert_eq!(QueuePairAddress::from_bytes(&bytes), None, "byte {at}");
+        }
+    }
+
+    #[test]
+    fn different_networks_are_refused() {
+        assert!(ADDRESS.can_reach(&ADDRESS).is_ok());
+        let infiniband = QueuePairAddress {
+            kind: GidKind::InfiniBand,
+            ..ADDRESS
+        };
+        let ipv6 = QueuePairAddress {
+            gid: Ipv6Addr::LOCALHOST,
+            ..ADDRESS
+        };
+        assert!(ADDRESS.can_reach(&infiniband).is_err() && ADDRESS.can_reach(&ipv6).is_err());
+    }
+
+    #[test]
+    fn all_tries_fit_in_the_patience() {
+        assert_eq!(timeout_code(Duration::from_secs(10)), 18);
+        assert_eq!(timeout_code(Duration::ZERO), 1);
+        assert_eq!(timeout_code(Duration::MAX), 31);
+    }
+}

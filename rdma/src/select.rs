@@ -1,0 +1,180 @@
+//! Choosing a port and an address from those that the machine has.
+
+use std::cmp::Reverse;
+use std::str::FromStr;
+
+use crate::{Error, Gid, GidKind, Port};
+
+/// Which port to use. Whatever is left open is chosen: an active port with a routable address,
+/// then the one on the given NUMA node, then the fastest.
+///
+/// The text form is `DEVICE[:PORT[:GID_INDEX]]`, and any part may be empty.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Selector {
+    /// The device's name.
+    pub device: Option<String>,
+    /// The port's number.
+    pub port: Option<u8>,
+    /// The index of the source address.
+    pub gid_index: Option<u8>,
+    /// The NUMA node to be near: a preference, where the others are requirements.
+    pub numa_node: Option<u32>,
+}
+
+impl Selector {
+    /// Picks from `ports`, or says what is wrong with each.
+    pub fn choose<'a>(&self, ports: &'a [Port]) -> Result<(&'a Port, Gid), Error> {
+        let mut refusals = Vec::new();
+        let usable = ports.iter().filter_map(|port| match self.gid_of(port) {
+            Ok(gid) => Some((port, gid)),
+            Err(why) => {
+                refusals.push(format!("{port} ({why})"));
+                None
+            }
+        });
+        let best = usable.min_by_key(|(port, gid)| {
+            let far = self.numa_node.is_some() && port.numa_node != self.numa_node;
+            // A port whose interface was never given an address reaches nobody, however near.
+            (is_link_local(gid), far, Reverse(port.rate_mbps), rank(gid))
+        });
+        best.ok_or_else(|| Error::NoUsablePort(refusals.join(", ")))
+    }
+
+    fn gid_of(&self, port: &Port) -> Result<Gid, String> {
+        if let Some(name) = self.device.as_ref().filter(|&name| *name != port.device) {
+            return Err(format!("device {name} was asked for"));
+        }
+        if let Some(number) = self.port.filter(|&number| number != port.number) {
+            return Err(format!("port {number} was asked for"));
+        }
+        if let Some(problem) = &port.problem {
+            return Err(problem.clone());
+        }
+        let mut gids = port.gids.iter().copied();
+        match self.gid_index {
+            Some(index) => gids
+                .find(|gid| gid.index == index)
+                .ok_or_else(|| format!("it has no GID at index {index}")),
+            None => gids
+                .min_by_key(rank)
+                .ok_or_else(|| "it has no GID; give its interface an IP address".into()),
+        }
+    }
+}
+
+fn is_link_local(gid: &Gid) -> bool {
+    gid.kind != GidKind::InfiniBand && gid.address.is_unicast_link_local()
+}
+
+/// Lower is better. Hosts that choose by the same rule end up in the same address family.
+fn rank(gid: &Gid) -> u8 {
+    match gid.kind {
+        GidKind::InfiniBand => 0,
+        GidKind::RoceV2 if gid.address.to_ipv4_mapped().is_some() => 1,
+        GidKind::RoceV2 if !is_link_local(gid) => 2,
+        GidKind::RoceV2 => 3,
+        GidKind::RoceV1 => 4,
+    }
+}
+
+impl FromStr for Selector {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self, Error> {
+        let mut parts = text.splitn(3, ':').map(str::trim);
+        let mut next = || parts.next().filter(|part| !part.is_empty());
+        let number = |part: Option<&str>| {
+            let parsed = part.map(str::parse).transpose();
+            parsed.map_err(|_| Error::BadSelector(text.into()))
+        };
+        Ok(Self {
+            device: next().map(String::from),
+            port: number(next())?,
+            gid_index: number(next())?,
+            numa_node: None,
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// A RoCE port with the table that the kernel makes: v1 and v2 for each address.
+    fn roce(device: &str, numa_node: u32, addresses: &[&str]) -> Port {
+        let entries = addresses
+            .iter()
+            .flat_map(|address| [(GidKind::RoceV1, address), (GidKind::RoceV2, address)]);
+        let gids = (0..).zip(entries).map(|(index, (kind, address))| Gid {
+            index,
+            kind,
+            address: address.parse().unwrap(),
+        });
+        Port {
+            device: device.into(),
+            number: 1,
+            numa_node: Some(numa_node),
+            gids: gids.collect(),
+            ..Port::default()
+        }
+    }
+
+    const CONFIGURED: &[&str] = &["fe80::1", "2001:db8::1", "::ffff:192.0.2.1"];
+
+    fn choice(text: &str, numa_node: Option<u32>, ports: &[Port]) -> String {
+        let selector = Selector {
+            numa_node,
+            ..text.parse().unwrap()
+        };
+        match selector.choose(ports) {
+            Ok((port, gid)) => format!("{port}:{}", gid.index),
+            Err(error) => error.to_string(),
+        }
+    }
+
+    #[test]
+    fn prefers_routable_roce_v2() {
+        for (addresses, expected) in [(3, "a:1:5"), (2, "a:1:3"), (1, "a:1:1")] {
+            assert_eq!(
+                choice("", None, &[roce("a", 0, &CONFIGURED[..addresses])]),
+                expected
+            );
+        }
+    }
+
+    #[test]
+    fn prefers_near_then_fast_but_never_unconfigured_or_down() {
+        let mut ports = [roce("a", 0, CONFIGURED), roce("b", 1, CONFIGURED)];
+        assert_eq!(choice("", None, &ports), "a:1:5");
+        ports[1].rate_mbps = 100_000;
+        assert_eq!(choice("", None, &ports), "b:1:5");
+        assert_eq!(choice("", Some(0), &ports), "a:1:5");
+        ports[0].problem = Some("down".into());
+        assert_eq!(choice("", Some(0), &ports), "b:1:5");
+        ports[0] = roce("a", 0, &["fe80::1"]);
+        assert_eq!(choice("", Some(0), &ports), "b:1:5");
+    }
+
+    #[test]
+    fn a_named_port_is_used_or_refused_with_reasons() {
+        let ports = [roce("a", 0, CONFIGURED), roce("b", 1, CONFIGURED)];
+        assert_eq!(choice(" b:1:2 ", Some(0), &ports), "b:1:2");
+        assert_eq!(choice("::3", Some(1), &ports), "b:1:3");
+        assert_eq!(
+            choice("b::9", None, &ports),
+            "no usable RDMA port: a:1 (device b was asked for), b:1 (it has no GID at index 9)"
+        );
+        assert!(choice("a:2", None, &ports).contains("port 2 was asked for"));
+    }
+
+    #[test]
+    fn malformed_text_is_refused() {
+        for text in ["a:one", "a:1:256", "a:1:2:3", "a:-1"] {
+            assert!(
+                matches!(text.parse::<Selector>(), Err(Error::BadSelector(_))),
+                "{text}"
+            );
+        }
+    }
+}
