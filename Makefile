@@ -8,7 +8,9 @@ RUN_PACKAGES := gcc libc6-dev
 # Everything, with every feature on.
 BUILD_PACKAGES := $(RUN_PACKAGES)
 BUILD_PACKAGES += cmake make libclang-dev pkg-config python3 libnl-3-dev libnl-route-3-dev libibverbs-dev
+BUILD_PACKAGES += libhwloc-dev
 TEST_PACKAGES := iproute2 nftables
+TEST_PACKAGES += hwloc-nox
 
 .PHONY: run build test test-workspace test-verbs lint build-packages test-packages
 .NOTPARALLEL:

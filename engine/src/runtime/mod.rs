@@ -2,3 +2,4 @@
 
 pub(crate) mod config;
 pub(crate) mod log;
+pub(crate) mod placement;

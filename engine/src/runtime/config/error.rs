@@ -30,6 +30,14 @@ impl Origin {
         }
     }
 
+    /// Refers back to this place from a message that has already named the file.
+    pub(crate) fn mention(&self) -> String {
+        match self {
+            Self::File { line, .. } => format!("on line {line}"),
+            _ => format!("in {self}"),
+        }
+    }
+
     pub(crate) fn invalid(&self, setting: &str, reason: impl Into<String>) -> ConfigError {
         ConfigError::Invalid {
             origin: self.clone(),
@@ -89,6 +97,9 @@ pub enum ConfigError {
         /// The cause, and the values that are allowed.
         reason: String,
     },
+    /// The machine's CPUs could not be listed.
+    #[error("cannot read this machine's topology: {0}")]
+    Topology(String),
 }
 
 /// Quotes a user's text for a one-line message, cut short if it is long.

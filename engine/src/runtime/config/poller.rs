@@ -101,6 +101,7 @@ impl Poller {
     }
 
     /// One poller on each core that an Open MPI rankfile gives to this rank.
+    /// Needs the `hwloc` feature.
     pub fn rankfile(path: impl AsRef<Path>) -> Self {
         Self::new(Format::Rankfile, path.as_ref().to_string_lossy())
     }
@@ -110,7 +111,7 @@ impl Poller {
         Self::new(Format::Slurm, binding)
     }
 
-    /// Starts this many pollers in the place, instead of the number that it implies.
+    /// Starts this many pollers on cores chosen from the place, which local ranks can share.
     pub fn count(mut self, pollers: usize) -> Self {
         self.count = Some(pollers);
         self

@@ -1,0 +1,209 @@
+//! Gives every poller a CPU: first those whose CPU is named, then the rest on what is left.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use super::request::{MAX_POLLERS, Request, Want};
+use super::{Cpu, Machine, Placement, Rank};
+use crate::runtime::config::{ConfigError, Format, Idle, Poller};
+
+pub(super) fn place(
+    machine: &Machine,
+    entries: &[Poller],
+    idle: Idle,
+    rank: Rank,
+) -> Result<Vec<Placement>, ConfigError> {
+    if let Some(extra) = entries.get(MAX_POLLERS) {
+        let reason = format!("there are more than {MAX_POLLERS} entries");
+        return Err(extra.origin.invalid("poller", reason));
+    }
+    let request = |entry| Request::new(machine, entry, rank);
+    let requests = entries.iter().map(request).collect::<Result<Vec<_>, _>>()?;
+    check_distinct(&requests)?;
+    let automatic = Request::new(machine, &Poller::auto(), rank)?;
+    let requests_of = |local_rank| {
+        let given = Vec::from_iter(
+            requests
+                .iter()
+                .filter(|request| request.applies_to(local_rank)),
+        );
+        if given.is_empty() {
+            vec![&automatic]
+        } else {
+            given
+        }
+    };
+
+    let mut load = Load::of_named(machine, &requests);
+    // Replay the choices of the ranks before this one, so as to keep off their cores. What
+    // cannot be had for them here is for them to report.
+    for earlier in 0..load.seat(&requests, rank.local) {
+        drop(load.choose(&requests_of(earlier)));
+    }
+    let mine = requests_of(rank.local);
+    let mut placements = Vec::new();
+    for (request, cpus) in mine.iter().zip(load.choose(&mine)?) {
+        warn_if_compromised(request, &cpus, rank);
+        placements.extend(cpus.into_iter().map(|cpu| Placement {
+            cpu: cpu.id,
+            core: cpu.core,
+            numa_node: cpu.numa_node,
+            idle: request.entry.idle.unwrap_or(idle),
+        }));
+    }
+    let distinct = BTreeSet::from_iter(placements.iter().map(|placement| placement.cpu)).len();
+    if distinct < placements.len() {
+        let (pollers, allowed) = (placements.len(), machine.allowed_list());
+        tracing::warn!("{pollers} pollers must share CPUs, as the allowed CPUs are {allowed}");
+    }
+    Ok(placements)
+}
+
+fn check_distinct(requests: &[Request]) -> Result<(), ConfigError> {
+    let (mut users, mut total) = (BTreeMap::new(), BTreeMap::new());
+    for request in requests {
+        let (named, chosen) = match &request.want {
+            Want::Exactly { cpus, .. } => (&cpus[..], 0),
+            Want::Within { count, .. } | Want::Near { count, .. } => (&[][..], *count),
+        };
+        for cpu in named {
+            if let Some(first) = users.insert(cpu, &request.entry.origin) {
+                let first = first.mention();
+                let reason =
+                    format!("CPU {cpu} is used twice, first {first}; give each poller its own");
+                return Err(request.invalid(reason));
+            }
+        }
+        let pollers = total.entry(request.entry.local_rank).or_insert(0);
+        *pollers += named.len() + chosen;
+        if *pollers > MAX_POLLERS {
+            return Err(request.invalid(format!("there are more than {MAX_POLLERS} pollers")));
+        }
+    }
+    Ok(())
+}
+
+fn warn_if_compromised(request: &Request, chosen: &[Cpu], rank: Rank) {
+    let Poller {
+        origin,
+        text,
+        format,
+        local_rank,
+        ..
+    } = &request.entry;
+    let same_for_all = local_rank.is_none() && !matches!(format, Format::Slurm | Format::Rankfile);
+    match &request.want {
+        Want::Near { cpus, .. } if chosen.iter().any(|cpu| !cpus.contains(&cpu.id)) => {
+            tracing::warn!("{origin}: no allowed core near {text} is free; using one further away");
+        }
+        // One rank for each host says it, not all of them.
+        Want::Exactly { .. } if same_for_all && rank.local == 1 => tracing::warn!(
+            "{origin}: every rank on this host pins to the same CPUs; add local_rank or count"
+        ),
+        _ => {}
+    }
+}
+
+/// How many pollers, of any rank, each CPU and each core has so far.
+struct Load<'a> {
+    machine: &'a Machine,
+    on_cpu: BTreeMap<usize, usize>,
+    on_core: BTreeMap<usize, usize>,
+}
+
+impl<'a> Load<'a> {
+    fn of_named(machine: &'a Machine, requests: &[Request]) -> Self {
+        let mut load = Self {
+            machine,
+            on_cpu: BTreeMap::new(),
+            on_core: BTreeMap::new(),
+        };
+        let mut named = BTreeSet::<usize>::new();
+        for request in requests {
+            if let Want::Exactly { cpus, others } = &request.want {
+                named.extend(cpus.iter().chain(others));
+            }
+        }
+        for cpu in machine.cpus.iter().filter(|cpu| named.contains(&cpu.id)) {
+            load.add(cpu);
+        }
+        load
+    }
+
+    fn add(&mut self, cpu: &Cpu) {
+        *self.on_cpu.entry(cpu.id).or_default() += 1;
+        *self.on_core.entry(cpu.core).or_default() += 1;
+    }
+
+    /// A number that differs between the ranks that share this process's affinity mask, as long
+    /// as the mask has room for them.
+    ///
+    /// A launcher that binds deals its ranks out to `groups` masks, in blocks or in turn, and we
+    /// cannot tell which. The remainder by `seats` separates a block. Ranks dealt in turn repeat
+    /// their remainders at each common multiple of `groups` and `seats`, so shift by one there.
+    fn seat(&self, requests: &[Request], local_rank: usize) -> usize {
+        let for_all = requests
+            .iter()
+            .filter(|request| request.entry.local_rank.is_none());
+        let each = for_all.map(|request| match request.want {
+            Want::Exactly { .. } => 0,
+            Want::Within { count, .. } | Want::Near { count, .. } => count,
+        });
+        let each = each.sum::<usize>().max(1);
+        let cores = BTreeSet::from_iter(self.machine.allowed().map(|cpu| cpu.core)).len();
+        let all_cores = self.machine.cpus.last().map_or(0, |cpu| cpu.core + 1);
+        let groups = all_cores / cores.max(1);
+        if groups <= 1 {
+            return local_rank % (self.machine.allowed().count() / each).max(1);
+        }
+        let seats = (cores / each).max(1);
+        let period = (1..groups).map(|k| k * seats).find(|n| n % groups == 0);
+        let shift = local_rank / period.unwrap_or(groups * seats);
+        (local_rank % seats + shift % seats) % seats
+    }
+
+    /// The CPUs for each of one rank's requests.
+    fn choose(&mut self, requests: &[&Request]) -> Result<Vec<Vec<Cpu>>, ConfigError> {
+        // The narrowest choice goes first, or a wider one could take its only core.
+        let mut order = Vec::from_iter(0..requests.len());
+        order.sort_by_key(|at| match &requests[*at].want {
+            Want::Exactly { .. } => 0,
+            Want::Within { cpus, .. } | Want::Near { cpus, .. } => cpus.len(),
+        });
+        let mut chosen = vec![Vec::new(); requests.len()];
+        for at in order {
+            let request = requests[at];
+            chosen[at] = self
+                .satisfy(&request.want)
+                .map_err(|reason| request.invalid(reason))?;
+        }
+        Ok(chosen)
+    }
+
+    fn satisfy(&mut self, want: &Want) -> Result<Vec<Cpu>, String> {
+        let machine = self.machine;
+        let (place, count, strict) = match want {
+            Want::Exactly { cpus, .. } => {
+                return cpus.iter().map(|id| machine.usable(*id)).collect();
+            }
+            Want::Within { cpus, count } => (cpus, *count, true),
+            Want::Near { cpus, count } => (cpus, *count, false),
+        };
+        let mut chosen = Vec::new();
+        for _ in 0..count {
+            let candidates = machine
+                .allowed()
+                .filter(|cpu| !strict || place.contains(&cpu.id));
+            let best = candidates.min_by_key(|cpu| {
+                let far = !place.contains(&cpu.id);
+                (self.on_cpu.get(&cpu.id), self.on_core.get(&cpu.core), far)
+            });
+            let best = best.ok_or_else(|| {
+                let allowed = machine.allowed_list();
+                format!("it is all outside this process's cpuset; the allowed CPUs are {allowed}")
+            })?;
+            self.add(best);
+            chosen.push(*best);
+        }
+        Ok(chosen)
+    }
+}

@@ -1,0 +1,83 @@
+//! Decides which CPU each poller runs on.
+//!
+//! `request` turns each configured entry into CPUs, with one module for each notation, and
+//! `assign` chooses for the entries that leave a choice. Neither talks to the other ranks: every
+//! rank works out the same answer from the same file.
+
+mod assign;
+mod cpu_list;
+mod device;
+#[cfg(feature = "hwloc")]
+mod hwloc;
+mod location;
+mod machine;
+mod rank;
+mod rankfile;
+mod request;
+mod slurm;
+#[cfg(any(test, not(feature = "hwloc")))]
+mod sysfs;
+#[cfg(test)]
+mod tests;
+
+use std::io;
+
+pub use machine::{Cpu, Machine};
+pub use rank::Rank;
+
+use super::config::{Config, ConfigError, Idle};
+
+/// Where one poller runs, and how it idles.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Placement {
+    /// The CPU, by its OS number.
+    pub cpu: usize,
+    /// The CPU's physical core, by its logical number.
+    pub core: usize,
+    /// The CPU's NUMA node, by its OS number.
+    pub numa_node: usize,
+    /// What the poller does when it has no work.
+    pub idle: Idle,
+}
+
+impl Placement {
+    /// Pins the calling thread to this CPU.
+    ///
+    /// Pin before opening an endpoint: Linux takes each page from the NUMA node of the thread
+    /// that first writes to it.
+    pub fn pin(&self) -> io::Result<()> {
+        let cpu = self.cpu;
+        if cpu < rustix::thread::CpuSet::MAX_CPU
+            && core_affinity::set_for_current(core_affinity::CoreId { id: cpu })
+        {
+            return Ok(());
+        }
+        Err(io::Error::other(format!(
+            "cannot pin to CPU {cpu}: it is offline, or outside this process's cpuset"
+        )))
+    }
+}
+
+impl Config {
+    /// Where this process's pollers run on this machine, in the order configured: at least one.
+    ///
+    /// The answer lies inside the calling thread's affinity mask, so ask before pinning.
+    ///
+    /// ```
+    /// let pollers = spinwire::Config::default().placements()?;
+    /// pollers[0].pin()?;
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    pub fn placements(&self) -> Result<Vec<Placement>, ConfigError> {
+        Machine::detect()?.place(self, Rank::from_env())
+    }
+}
+
+impl Machine {
+    /// Where the pollers of the process with this rank would run.
+    pub fn place(&self, config: &Config, rank: Rank) -> Result<Vec<Placement>, ConfigError> {
+        let settings = config.resolve()?;
+        assign::place(self, &settings.pollers, settings.idle, rank)
+    }
+}
