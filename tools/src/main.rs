@@ -1,6 +1,7 @@
 //! The `spinwire` command. Each subcommand is a module with its `Args` and its `run`.
 
 mod check;
+mod info;
 
 use std::io::ErrorKind;
 use std::process::ExitCode;
@@ -19,6 +20,8 @@ struct Cli {
 enum Command {
     /// Validate a configuration file, and show where its pollers would run
     Check(check::Args),
+    /// Show what this machine offers, and how to mend what it lacks
+    Info(info::Args),
 }
 
 fn main() -> ExitCode {
@@ -26,6 +29,7 @@ fn main() -> ExitCode {
     spinwire::log_to_stderr();
     let outcome = match cli.command {
         Command::Check(args) => check::run(args),
+        Command::Info(args) => info::run(args),
     };
     match outcome {
         Ok(()) => ExitCode::SUCCESS,

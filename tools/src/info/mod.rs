@@ -1,0 +1,67 @@
+//! `spinwire info`: what this machine offers, and how to mend what it lacks.
+
+mod host;
+
+use std::io::{self, Write};
+
+use serde_json::json;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Print one JSON object
+    #[arg(long)]
+    json: bool,
+}
+
+/// What was found about one thing.
+struct Finding {
+    detail: String,
+    /// What to do, if it is lacking.
+    remedy: Option<String>,
+}
+
+impl Finding {
+    fn good(detail: impl Into<String>) -> Self {
+        Self {
+            detail: detail.into(),
+            remedy: None,
+        }
+    }
+
+    fn lacking(detail: impl Into<String>, remedy: impl Into<String>) -> Self {
+        Self {
+            detail: detail.into(),
+            remedy: Some(remedy.into()),
+        }
+    }
+}
+
+pub fn run(args: Args) -> anyhow::Result<()> {
+    let findings = [
+        ("topology", host::topology()),
+        ("io_uring", host::io_uring()),
+        ("single_copy", host::single_copy()),
+        ("memlock", host::memlock()),
+        ("descriptors", host::descriptors()),
+        ("configuration", host::configuration()),
+    ];
+    let mut out = io::stdout().lock();
+    if args.json {
+        let object =
+            serde_json::Map::from_iter(findings.map(|(name, Finding { detail, remedy })| {
+                (
+                    name.into(),
+                    json!({ "ok": remedy.is_none(), "detail": detail, "remedy": remedy }),
+                )
+            }));
+        return Ok(writeln!(out, "{}", serde_json::Value::Object(object))?);
+    }
+    for (name, Finding { detail, remedy }) in findings {
+        let state = if remedy.is_none() { "ok" } else { "LACKING" };
+        writeln!(out, "{name:<14} {state:<8} {detail}")?;
+        if let Some(remedy) = remedy {
+            writeln!(out, "{:<14} {:<8} {remedy}", "", "remedy:")?;
+        }
+    }
+    Ok(())
+}
