@@ -53,7 +53,7 @@ fn builder_file_and_variables_agree() {
         .firewalled(true)
         .key("Secret");
     let file = "transports = [' TCP', 'Shm']\r\ndriver = 'IO-uring'\r\nports = '7000 - 7099'\r\n\
-                interfaces = 'ib0, eth1'\r\neager_limit = '64 KiB'\r\n\
+                interfaces = 'ib0, eth1'\r\neager_limit = '64\u{a0}KiB'\r\n\
                 connect_timeout = '1.5 S'\r\nfirewalled = true\r\nkey = 'Secret'\r\n";
     let variables = [
         ("SPINWIRE_TRANSPORTS", "tcp,shm"),

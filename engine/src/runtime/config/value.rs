@@ -92,7 +92,8 @@ pub(super) fn number<T: FromStr<Err = ParseIntError>>(text: &str) -> Result<T, S
 }
 
 pub(super) fn size(text: &str) -> Result<usize, String> {
-    let bytes = parse_size::Config::new().with_binary().parse_size(text);
+    let units = parse_size::Config::new().with_binary();
+    let bytes = units.parse_size(text.replace(char::is_whitespace, ""));
     bytes
         .ok()
         .and_then(|bytes| bytes.try_into().ok())
