@@ -1,6 +1,7 @@
 # Each target installs the Debian packages that it needs. Rust comes from rustup.
 
 CARGO ?= cargo
+PREFIX ?= /usr/local
 NEED := tools/need-packages
 
 # The command alone, with default features.
@@ -12,6 +13,7 @@ BUILD_PACKAGES += libhwloc-dev
 TEST_PACKAGES := iproute2 nftables
 TEST_PACKAGES += hwloc-nox
 
+.PHONY: install package crates
 .PHONY: run build test test-workspace test-verbs lint build-packages test-packages
 .NOTPARALLEL:
 
@@ -23,6 +25,20 @@ run:
 # Leaves spinwire and libspinwire_fi.so in target/release.
 build: build-packages
 	$(CARGO) build --locked --release --workspace --all-features
+
+# For example: make install PREFIX=~/.local
+install: build
+	tools/install $(DESTDIR)$(PREFIX)
+
+# Leaves a Debian package in target/.
+package: build
+	@$(NEED) binutils dpkg-dev
+	tools/package-deb
+
+# Leaves the library crates in target/package, after building each from its archive.
+crates:
+	@$(NEED) $(BUILD_PACKAGES)
+	$(CARGO) package --locked -p spinwire-rings -p spinwire-rdma -p spinwire
 
 test: test-workspace test-verbs
 

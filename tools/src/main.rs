@@ -1,16 +1,29 @@
 //! The `spinwire` command. Each subcommand is a module with its `Args` and its `run`.
 
 mod check;
+mod completions;
 mod info;
+mod manual;
 
 use std::io::ErrorKind;
 use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
 
+const ENVIRONMENT: &str = "\
+Environment:
+
+SPINWIRE_CONFIG names a TOML file of settings, and SPINWIRE_NAME overrides its setting NAME.
+
+SPINWIRE_TRANSPORTS lists some of tcp,shm,verbs. One that cannot be had is an error.
+
+SPINWIRE_KEY or SPINWIRE_KEY_FILE gives the job's key, which a HOST:PORT address needs.
+
+SPINWIRE_LOG=info prints each peer's transport, and a summary at close.";
+
 /// Measure, inspect and configure the spinwire communication engine
 #[derive(Parser)]
-#[command(name = "spinwire", version)]
+#[command(name = "spinwire", version, after_long_help = ENVIRONMENT)]
 struct Cli {
     #[command(subcommand)]
     command: Command,
@@ -22,6 +35,11 @@ enum Command {
     Check(check::Args),
     /// Show what this machine offers, and how to mend what it lacks
     Info(info::Args),
+    /// Print a completion script for a shell
+    Completions(completions::Args),
+    /// Write the manual pages into a folder
+    #[command(hide = true)]
+    Manual(manual::Args),
 }
 
 fn main() -> ExitCode {
@@ -30,6 +48,8 @@ fn main() -> ExitCode {
     let outcome = match cli.command {
         Command::Check(args) => check::run(args),
         Command::Info(args) => info::run(args),
+        Command::Completions(args) => completions::run(args),
+        Command::Manual(args) => manual::run(args),
     };
     match outcome {
         Ok(()) => ExitCode::SUCCESS,
