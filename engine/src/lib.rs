@@ -1,9 +1,18 @@
-//! A zero-copy communication engine for HPC.
+//! A zero-copy communication engine for HPC: tagged messages and remote memory access over
+//! io_uring TCP, shared memory and verbs.
+//!
+//! Open an [`Endpoint`], turn another's [`Address`] into a [`Peer`], submit [`Operation`]s, poll,
+//! and reap [`Completion`]s. An operation owns its [`Buffer`] until its completion hands it back.
+//! Peers reach the [`Region`]s of a [`Domain`].
 
 mod api;
+mod memory;
+mod protocol;
 mod runtime;
+mod transport;
 
-pub use api::{Transport, UnknownTransport};
+pub use api::*;
+pub use memory::{Buffer, Memory, Pool};
 pub use runtime::config::{Config, ConfigError, Driver, Idle, Origin, Poller, ZeroCopy};
 pub use runtime::log::init as log_to_stderr;
 pub use runtime::placement::{Cpu, Machine, Placement, Rank};

@@ -1,0 +1,74 @@
+//! Closing an endpoint, on request or on drop.
+
+use std::time::{Duration, Instant};
+
+use crate::{Endpoint, Error};
+
+/// How long dropping an endpoint waits for goodbyes.
+const DROP_PATIENCE: Duration = Duration::from_millis(100);
+
+impl Endpoint {
+    /// Delivers the sends that have completed, exchanges goodbyes while still reading, and then
+    /// ends everything else with [`Error::Closed`]. Completions can be reaped afterwards.
+    ///
+    /// Success means that every peer has confirmed. At `deadline` it stops waiting for them, and
+    /// takes at most the cancel grace more to get memory back. What it cannot get back is leaked,
+    /// and has no completion.
+    pub fn close(&mut self, deadline: Instant) -> Result<(), Error> {
+        if let Some(result) = self.closed {
+            return result;
+        }
+        self.core.begin_close(&mut self.wire);
+        self.poll_until(deadline, |endpoint| {
+            endpoint.core.has_parted() && !endpoint.wire.has_staged()
+        });
+        let result = self.core.finish_close(&mut self.wire);
+        self.wire.flush();
+        self.wire.shut_down();
+        self.poll_until(Instant::now() + self.cancel_grace, |endpoint| {
+            endpoint.core.is_drained()
+        });
+        self.core.leak_held_memory();
+        self.closed = Some(result);
+        let stats = self.stats();
+        let traffic = stats.traffic;
+        tracing::info!(
+            "closed: sent {} messages ({} bytes, {} by rendezvous), received {} ({} bytes), started {} RMA operations, \
+             {} links, {} credit stalls, longest turn {:?}",
+            traffic.messages_sent,
+            traffic.bytes_sent,
+            traffic.rendezvous_sent,
+            traffic.messages_received,
+            traffic.bytes_received,
+            traffic.rma_started,
+            traffic.links,
+            traffic.credit_stalls,
+            stats.longest_turn
+        );
+        result
+    }
+
+    fn poll_until(&mut self, deadline: Instant, done: impl Fn(&Endpoint) -> bool) {
+        loop {
+            let moved = self.poll();
+            let left = deadline.saturating_duration_since(Instant::now());
+            if done(self) || left.is_zero() {
+                return;
+            }
+            if !moved && self.arm() && !done(self) {
+                self.sleeper
+                    .iter()
+                    .for_each(|sleeper| sleeper.wait(Some(left)));
+            }
+        }
+    }
+}
+
+/// Closes with a deadline of a tenth of a second.
+impl Drop for Endpoint {
+    fn drop(&mut self) {
+        if self.process == std::process::id() {
+            let _ = self.close(Instant::now() + DROP_PATIENCE);
+        }
+    }
+}

@@ -1,0 +1,210 @@
+//! What can go wrong, and what to do about it.
+
+use std::{fmt, io};
+
+use crate::{Buffer, ConfigError, Operation, Transport};
+
+/// Why an operation was refused or did not succeed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// The endpoint's queue is full, or the peer holds all the unmatched messages it will take.
+    #[error("the queue is full: poll, reap completions and submit again")]
+    QueueFull,
+    /// There is no link, and dialling is not allowed.
+    #[error("there is no link and dialling is not allowed: have the peer connect first")]
+    NotConnected,
+    /// A peek found nothing. This is an outcome, not a fault.
+    #[error("no message matches")]
+    NoMessage,
+    /// The message was longer than the buffer. The completion has both lengths.
+    #[error("the message was longer than the buffer: post a larger one, or peek for the length")]
+    Truncated,
+    /// The operation was cancelled.
+    #[error("cancelled; {0}")]
+    Cancelled(Fate),
+    /// The operation's deadline passed.
+    #[error("the deadline passed; {0}")]
+    TimedOut(Fate),
+    /// The peer cancelled its side of a message that had already matched.
+    #[error("the peer cancelled its side of the transfer")]
+    Withdrawn,
+    /// The peer is dead or cannot be reached. A later operation dials again.
+    #[error("the peer is down: {0}")]
+    PeerDown(Cause),
+    /// The peer said goodbye.
+    #[error("the peer has closed its endpoint")]
+    PeerClosed,
+    /// The link was reset to take back memory, or replaced by a new one. Nothing is replayed.
+    #[error("the link was reset: the operation may have taken effect; submit again to relink")]
+    LinkReset,
+    /// This endpoint is closing.
+    #[error("the endpoint is closed")]
+    Closed,
+    /// The target has no region with this key.
+    #[error("the target has no region with this key")]
+    BadKey,
+    /// The range does not lie inside the region.
+    #[error("the range does not lie inside the region")]
+    OutOfBounds,
+    /// The region's rights do not allow this access.
+    #[error("the region's rights do not allow this access")]
+    AccessDenied,
+    /// The region has been deregistered.
+    #[error("the region has been deregistered")]
+    RegionClosed,
+    /// An atomic's target is not aligned to its element size.
+    #[error("an atomic's target must be aligned to its element size")]
+    Misaligned,
+    /// The domain already has a region with this key.
+    #[error("the domain already has a region with this key: choose another")]
+    KeyInUse,
+    /// The peer was forgotten, or the claim was already used.
+    #[error("the handle is stale: the peer was forgotten, or the claim already used")]
+    StaleHandle,
+    /// The operands do not suit the atomic operation.
+    #[error("an atomic takes whole elements, 8 KiB at most, and bitwise operations take integers")]
+    BadOperands,
+    /// The system refused memory or a descriptor.
+    #[error("{}", Cause::System(*.0))]
+    System(i32),
+}
+
+impl Error {
+    pub(crate) fn with_fate(self, fate: Fate) -> Error {
+        match self {
+            Error::Cancelled(_) => Error::Cancelled(fate),
+            Error::TimedOut(_) => Error::TimedOut(fate),
+            other => other,
+        }
+    }
+}
+
+/// How far an operation had come when it was stopped. One that had finished reports success.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Fate {
+    /// It had no effect anywhere.
+    NeverStarted,
+    /// Part or all of it may have happened.
+    MayHaveTakenEffect,
+}
+
+impl fmt::Display for Fate {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Fate::NeverStarted => "it never started",
+            Fate::MayHaveTakenEffect => "it may have taken effect",
+        })
+    }
+}
+
+/// The evidence that a peer is down, or the step at which a dial failed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum Cause {
+    /// Nothing listens at its address.
+    #[error("the connection was refused: check that it is running, and its address")]
+    Refused,
+    /// The dial got no answer, or there is no route.
+    #[error("the dial got no answer: check routes and firewalls, or raise connect_timeout")]
+    Unreachable,
+    /// The connection ended with no goodbye.
+    #[error("the connection ended with no goodbye: its process died or reset the link")]
+    Reset,
+    /// Its host stopped answering the kernel's or the NIC's retries.
+    #[error("its host stopped answering: check the network, or raise peer_timeout")]
+    Silent,
+    /// Another endpoint listens at its address.
+    #[error("another endpoint listens there: get its current address")]
+    WrongEndpoint,
+    /// What listens at its address does not speak this protocol.
+    #[error("what listens there is not spinwire: check the address")]
+    NotSpinwire,
+    /// It speaks another version of the protocol.
+    #[error("it speaks protocol version {0}: run the same release at both ends")]
+    Version(u16),
+    /// The proof of the token or key failed.
+    #[error("the key was refused: set the same SPINWIRE_KEY at both ends")]
+    Denied,
+    /// No transport that both ends allow works between them.
+    #[error("no allowed transport reaches it: check SPINWIRE_TRANSPORTS at both ends")]
+    NoTransport,
+    /// It broke the protocol. The log has the detail.
+    #[error("it sent a malformed frame: the log has the detail")]
+    Malformed,
+    /// A system call failed with this error number.
+    #[error("{}{}", io::Error::from_raw_os_error(*.0), remedy(*.0))]
+    System(i32),
+}
+
+fn remedy(errno: i32) -> &'static str {
+    match errno {
+        libc::EMFILE | libc::ENFILE => ": raise the descriptor limit (ulimit -n)",
+        libc::ENOMEM => ": ask for less, or raise the memory limit (ulimit -v, ulimit -l)",
+        libc::EADDRINUSE => ": choose another port, or give a range",
+        libc::EADDRNOTAVAIL => ": use an address of this machine",
+        _ => "",
+    }
+}
+
+pub(crate) fn errno(error: &io::Error) -> i32 {
+    error.raw_os_error().unwrap_or(libc::EINVAL)
+}
+
+/// An operation that was not accepted, handed back with its buffer. It has no completion.
+#[derive(Debug, thiserror::Error)]
+#[error("{error}")]
+#[non_exhaustive]
+pub struct Rejected {
+    /// Why it was not accepted.
+    pub error: Error,
+    /// The operation, ready to be submitted again.
+    pub operation: Operation,
+}
+
+impl Rejected {
+    /// The operation's buffer, if it had one.
+    pub fn into_buffer(self) -> Option<Buffer> {
+        self.operation.memory.into_buffer()
+    }
+}
+
+impl From<Rejected> for Error {
+    fn from(rejected: Rejected) -> Error {
+        rejected.error
+    }
+}
+
+/// Why an endpoint could not be opened.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum OpenError {
+    /// A setting is wrong.
+    #[error(transparent)]
+    Config(#[from] ConfigError),
+    /// A transport was asked for by name and cannot be had.
+    #[error("the {transport} transport cannot be had: {reason}")]
+    Unavailable {
+        /// The transport that was asked for.
+        transport: Transport,
+        /// Why not, and the remedy.
+        reason: String,
+    },
+    /// A system call failed.
+    #[error("cannot {action}: {error}{}", remedy(errno(error)))]
+    System {
+        /// What was being attempted.
+        action: String,
+        /// What the system said.
+        error: io::Error,
+    },
+}
+
+impl OpenError {
+    pub(crate) fn system<E: Into<io::Error>>(action: impl Into<String>) -> impl FnOnce(E) -> Self {
+        |error| OpenError::System {
+            action: action.into(),
+            error: error.into(),
+        }
+    }
+}

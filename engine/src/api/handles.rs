@@ -1,0 +1,58 @@
+//! The small values that name things. Each carries a generation, so a stale one names nothing.
+
+use std::fmt;
+use std::num::NonZeroU32;
+
+/// What a receive matches a message by.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct Tag(pub u64);
+
+/// Another endpoint, as one [`Endpoint`](crate::Endpoint) knows it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[repr(align(8))]
+pub struct Peer {
+    pub(crate) index: u32,
+    pub(crate) generation: NonZeroU32,
+}
+
+impl Peer {
+    /// A small number that no other live peer of the same endpoint has, for indexing tables.
+    #[inline]
+    pub fn index(self) -> usize {
+        self.index as usize
+    }
+}
+
+impl fmt::Display for Peer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "peer {}", self.index)
+    }
+}
+
+/// An accepted operation, until its completion is reaped.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct OpId(pub(crate) u64);
+
+impl OpId {
+    /// Stands for a silent operation that was over before its submission returned.
+    pub(crate) const OVER: OpId = OpId(u64::MAX);
+
+    #[inline]
+    pub(crate) fn new(slot: u32, generation: u32) -> OpId {
+        OpId(u64::from(generation) << 32 | u64::from(slot))
+    }
+
+    #[inline]
+    pub(crate) fn slot(self) -> u32 {
+        self.0 as u32
+    }
+
+    #[inline]
+    pub(crate) fn generation(self) -> u32 {
+        (self.0 >> 32) as u32
+    }
+}
+
+/// A message that a claiming peek has hidden. It is received or discarded once.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Claim(pub(crate) u64);

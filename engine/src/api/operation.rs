@@ -1,0 +1,319 @@
+//! Describing an operation before it is submitted.
+
+use std::time::Instant;
+
+use crate::{AtomicOp, Claim, CounterId, Element, Memory, Peer, RemoteAddress, Tag};
+
+/// Which operation a completion belongs to.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Kind {
+    /// [`Operation::send`]
+    Send,
+    /// [`Operation::receive`] or [`Operation::receive_claimed`]
+    Receive,
+    /// [`Operation::receive_many`]: its buffer is released, after all its pieces.
+    ReceiveMany,
+    /// One message placed in the buffer of a [`Kind::ReceiveMany`], whose context it has.
+    Piece,
+    /// [`Operation::peek`]
+    Peek,
+    /// [`Operation::discard`]
+    Discard,
+    /// [`Operation::put`]
+    Put,
+    /// [`Operation::get`]
+    Get,
+    /// [`Operation::atomic`]
+    Atomic,
+    /// [`Operation::fetch_atomic`]
+    FetchAtomic,
+    /// [`Operation::fence`]
+    Fence,
+    /// [`Operation::flush`]
+    Flush,
+    /// A peer's put with side data has been applied here. The tag is the region's key.
+    RemotePut,
+}
+
+/// When a send, put or atomic completes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[non_exhaustive]
+pub enum Level {
+    /// The buffer may be reused. The default for sends. If the target refuses a put or atomic
+    /// after this, the next flush reports it.
+    Reusable,
+    /// The peer's endpoint has all the data.
+    Received,
+    /// A message has been matched and placed, which makes a synchronous send; a put or atomic is
+    /// visible at the target. The default for puts and atomics.
+    Applied,
+}
+
+/// The bits of [`Operation::flags`].
+pub(crate) mod flag {
+    pub const SILENT: u16 = 1;
+    pub const NO_CONNECT: u16 = 1 << 1;
+    pub const UNTAGGED: u16 = 1 << 2;
+    pub const DATA: u16 = 1 << 3;
+    pub const INJECT: u16 = 1 << 4;
+    /// A peek hides what it finds; a receive or discard names a claim in `tag`.
+    pub const CLAIM: u16 = 1 << 5;
+    pub const MAPPABLE: u16 = 1 << 6;
+    pub const DEADLINE: u16 = 1 << 7;
+    pub const COUNTED: u16 = 1 << 8;
+    /// The memory is the engine's own copy, and is not handed back.
+    pub const COPIED: u16 = 1 << 9;
+    /// The engine started it, and nobody is told how it ends.
+    pub const HIDDEN: u16 = 1 << 10;
+    /// The memory is part of a region, or of another operation's buffer.
+    pub const BORROWED: u16 = 1 << 11;
+}
+
+/// Something to do, with its options. Pass it to [`Endpoint::submit`](crate::Endpoint::submit).
+///
+/// The operation owns its memory until it completes, and the completion hands it back.
+#[derive(Debug)]
+#[must_use = "an operation does nothing until it is submitted"]
+pub struct Operation {
+    pub(crate) memory: Memory,
+    pub(crate) peer: Option<Peer>,
+    pub(crate) context: u64,
+    /// The tag, a region's key, or a claim.
+    pub(crate) tag: u64,
+    /// The ignore mask, or the offset in a region.
+    pub(crate) mask: u64,
+    /// The side data, or the least room with which a buffer for many messages stays posted.
+    pub(crate) data: u64,
+    pub(crate) deadline: Option<Instant>,
+    pub(crate) counter: Option<CounterId>,
+    pub(crate) flags: u16,
+    pub(crate) kind: Kind,
+    pub(crate) level: Level,
+    pub(crate) arithmetic: (AtomicOp, Element),
+}
+
+impl Operation {
+    #[inline(always)]
+    pub(crate) fn new(kind: Kind, peer: Option<Peer>, tag: u64, memory: Memory) -> Operation {
+        Operation {
+            memory,
+            peer,
+            context: 0,
+            tag,
+            mask: 0,
+            data: 0,
+            deadline: None,
+            counter: None,
+            flags: 0,
+            kind,
+            level: Level::Reusable,
+            arithmetic: (AtomicOp::Sum, Element::I8),
+        }
+    }
+
+    #[inline(always)]
+    fn remote(kind: Kind, peer: Peer, memory: Memory, at: RemoteAddress) -> Operation {
+        let mut operation = Operation::new(kind, Some(peer), at.key, memory);
+        operation.mask = at.offset;
+        operation.level = Level::Applied;
+        operation.flagged(if at.mappable { flag::MAPPABLE } else { 0 })
+    }
+
+    #[inline(always)]
+    pub(crate) fn flagged(mut self, flags: u16) -> Operation {
+        self.flags |= flags;
+        self
+    }
+
+    #[inline(always)]
+    pub(crate) fn has(&self, flags: u16) -> bool {
+        self.flags & flags != 0
+    }
+
+    #[inline(always)]
+    pub(crate) fn side_data(&self) -> Option<u64> {
+        self.has(flag::DATA).then_some(self.data)
+    }
+
+    /// Sends a message. Messages to one peer match in the order sent, whatever their sizes.
+    #[inline(always)]
+    pub fn send(peer: Peer, tag: Tag, memory: impl Into<Memory>) -> Operation {
+        Operation::new(Kind::Send, Some(peer), tag.0, memory.into())
+    }
+
+    /// Receives the oldest fitting message from one peer, or from any with `None`.
+    #[inline(always)]
+    pub fn receive(
+        from: impl Into<Option<Peer>>,
+        tag: Tag,
+        memory: impl Into<Memory>,
+    ) -> Operation {
+        Operation::new(Kind::Receive, from.into(), tag.0, memory.into())
+    }
+
+    /// Receives message after message into one buffer, each at a multiple of 8 bytes and each with
+    /// a [`Kind::Piece`] completion. It ends once less than `least_room` is left, or when a message
+    /// does not fit in what is left.
+    pub fn receive_many(
+        from: impl Into<Option<Peer>>,
+        tag: Tag,
+        memory: impl Into<Memory>,
+        least_room: usize,
+    ) -> Operation {
+        let mut operation = Operation::new(Kind::ReceiveMany, from.into(), tag.0, memory.into());
+        operation.data = least_room as u64;
+        operation
+    }
+
+    /// Reports the source, tag, side data and whole length of the message that a receive would
+    /// take, or [`Error::NoMessage`](crate::Error::NoMessage). Submitting it also polls.
+    #[inline]
+    pub fn peek(from: impl Into<Option<Peer>>, tag: Tag) -> Operation {
+        Operation::new(Kind::Peek, from.into(), tag.0, Memory::empty())
+    }
+
+    /// A [peek](Operation::peek) that also hides the message, and gives a [`Claim`] for it.
+    pub fn claim(from: impl Into<Option<Peer>>, tag: Tag) -> Operation {
+        Operation::peek(from, tag).flagged(flag::CLAIM)
+    }
+
+    /// Receives a claimed message.
+    pub fn receive_claimed(claim: Claim, memory: impl Into<Memory>) -> Operation {
+        Operation::new(Kind::Receive, None, claim.0, memory.into()).flagged(flag::CLAIM)
+    }
+
+    /// Drops a claimed message. Its sender completes with success.
+    pub fn discard(claim: Claim) -> Operation {
+        Operation::new(Kind::Discard, None, claim.0, Memory::empty()).flagged(flag::CLAIM)
+    }
+
+    /// Writes `memory` to a peer's region.
+    #[inline(always)]
+    pub fn put(peer: Peer, memory: impl Into<Memory>, to: RemoteAddress) -> Operation {
+        Operation::remote(Kind::Put, peer, memory.into(), to)
+    }
+
+    /// Fills `memory` from a peer's region.
+    #[inline(always)]
+    pub fn get(peer: Peer, memory: impl Into<Memory>, from: RemoteAddress) -> Operation {
+        Operation::remote(Kind::Get, peer, memory.into(), from)
+    }
+
+    /// Combines an array of operands with a peer's region, each element atomically. It takes at
+    /// most [`MAX_ATOMIC_BYTES`](crate::MAX_ATOMIC_BYTES). Atomics to one peer apply in order.
+    #[inline]
+    pub fn atomic(
+        peer: Peer,
+        op: AtomicOp,
+        element: Element,
+        operands: impl Into<Memory>,
+        at: RemoteAddress,
+    ) -> Operation {
+        let mut operation = Operation::remote(Kind::Atomic, peer, operands.into(), at);
+        operation.arithmetic = (op, element);
+        operation
+    }
+
+    /// An [atomic](Operation::atomic) that overwrites the start of `operands` with the old values.
+    #[inline]
+    pub fn fetch_atomic(
+        peer: Peer,
+        op: AtomicOp,
+        element: Element,
+        operands: impl Into<Memory>,
+        at: RemoteAddress,
+    ) -> Operation {
+        let mut operation = Operation::atomic(peer, op, element, operands, at);
+        operation.kind = Kind::FetchAtomic;
+        operation
+    }
+
+    /// Holds back every later send, put, get and atomic to `peer` until every earlier put, get and
+    /// atomic to it is done.
+    pub fn fence(peer: Peer) -> Operation {
+        Operation::new(Kind::Fence, Some(peer), 0, Memory::empty())
+    }
+
+    /// Ends when every earlier put and atomic to `peer` is applied there. It fails with the error
+    /// of the first one since the last flush that was refused or lost.
+    #[inline]
+    pub fn flush(peer: Peer) -> Operation {
+        Operation::new(Kind::Flush, Some(peer), 0, Memory::empty())
+    }
+
+    /// Sets a value that the completion repeats.
+    #[inline(always)]
+    pub fn context(mut self, context: u64) -> Operation {
+        self.context = context;
+        self
+    }
+
+    /// Makes a receive or peek disregard the tag bits that are set in `mask`.
+    #[inline(always)]
+    pub fn ignore(mut self, mask: u64) -> Operation {
+        if matches!(self.kind, Kind::Receive | Kind::ReceiveMany | Kind::Peek) {
+            self.mask = mask;
+        }
+        self
+    }
+
+    /// Moves a send, receive or peek to the second matching space, which never meets the first.
+    #[inline(always)]
+    pub fn untagged(self) -> Operation {
+        self.flagged(flag::UNTAGGED)
+    }
+
+    /// Adds side data to a send or put. A put that has it gives the target a
+    /// [`Kind::RemotePut`] completion.
+    #[inline(always)]
+    pub fn data(mut self, data: u64) -> Operation {
+        if matches!(self.kind, Kind::Send | Kind::Put) {
+            self.data = data;
+            self.flags |= flag::DATA;
+        }
+        self
+    }
+
+    /// Sets when a send, put or atomic completes.
+    #[inline(always)]
+    pub fn level(mut self, level: Level) -> Operation {
+        self.level = level;
+        self
+    }
+
+    /// Cancels the operation at `deadline`, with [`Error::TimedOut`](crate::Error::TimedOut).
+    #[inline(always)]
+    pub fn deadline(mut self, deadline: Instant) -> Operation {
+        self.deadline = Some(deadline);
+        self.flagged(flag::DEADLINE)
+    }
+
+    /// Bumps a counter when the operation ends.
+    #[inline(always)]
+    pub fn counter(mut self, counter: CounterId) -> Operation {
+        self.counter = Some(counter);
+        self.flagged(flag::COUNTED)
+    }
+
+    /// Leaves out the completion on success, and drops the buffer then. Failure is still reported.
+    #[inline(always)]
+    pub fn silent(self) -> Operation {
+        self.flagged(flag::SILENT)
+    }
+
+    /// Fails at once with [`Error::NotConnected`](crate::Error::NotConnected) instead of dialling.
+    /// A receive waits instead.
+    #[inline(always)]
+    pub fn no_connect(self) -> Operation {
+        self.flagged(flag::NO_CONNECT)
+    }
+
+    /// Has a send, put or atomic read [raw memory](Memory::from_raw) before submission returns,
+    /// copying it if it must wait. At [`Level::Reusable`] such a send never waits for a match.
+    #[inline(always)]
+    pub fn inject(self) -> Operation {
+        let reads_only = matches!(self.kind, Kind::Send | Kind::Put | Kind::Atomic);
+        self.flagged(if reads_only { flag::INJECT } else { 0 })
+    }
+}

@@ -1,0 +1,231 @@
+//! Memory that peers read and write, and the domain that holds it.
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+
+use crate::memory::{Backing, RegionState, RegionTable, SharedPages};
+use crate::{Buffer, Error, Memory, Pool};
+
+/// What threads share: regions, and a pool of buffers. Clones are the same domain.
+///
+/// A peer reaches a region through any endpoint that was opened in its domain.
+#[derive(Clone, Debug, Default)]
+pub struct Domain {
+    pub(crate) regions: Arc<RegionTable>,
+    pool: Pool,
+}
+
+/// What peers may do to a region.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Rights(pub(crate) u8);
+
+impl Rights {
+    /// Nothing.
+    pub const NONE: Rights = Rights(0);
+    /// Get, and atomic read.
+    pub const READ: Rights = Rights(1);
+    /// Put, and atomics that fetch nothing.
+    pub const WRITE: Rights = Rights(2);
+    /// Everything.
+    pub const READ_WRITE: Rights = Rights(3);
+
+    #[inline]
+    pub(crate) fn allow(self, wanted: Rights) -> bool {
+        self.0 & wanted.0 == wanted.0
+    }
+}
+
+impl Domain {
+    /// A domain with no regions.
+    pub fn new() -> Domain {
+        Domain::default()
+    }
+
+    /// The domain's pool of buffers.
+    pub fn pool(&self) -> &Pool {
+        &self.pool
+    }
+
+    /// Makes a zeroed region. Peers on this host reach it with plain loads and stores, so their
+    /// puts and gets need no polling here. It takes one descriptor.
+    pub fn allocate(&self, len: usize, rights: Rights) -> Result<Region, Error> {
+        let pages = SharedPages::create(len, rights)?;
+        self.insert(Backing::Shared(pages), rights, None)
+    }
+
+    /// Opens existing memory to peers, under a random key. On failure the memory is dropped.
+    pub fn register(&self, memory: impl Into<Memory>, rights: Rights) -> Result<Region, Error> {
+        self.insert(Backing::Given(memory.into()), rights, None)
+    }
+
+    /// [Registers](Domain::register) under a key of the caller's choice.
+    pub fn register_with_key(
+        &self,
+        memory: impl Into<Memory>,
+        rights: Rights,
+        key: u64,
+    ) -> Result<Region, Error> {
+        self.insert(Backing::Given(memory.into()), rights, Some(key))
+    }
+
+    fn insert(&self, backing: Backing, rights: Rights, key: Option<u64>) -> Result<Region, Error> {
+        let key = key.map_or_else(getrandom::u64, Ok);
+        let key = key.map_err(|error| Error::System(error.raw_os_error().unwrap_or(libc::EIO)))?;
+        let state = Arc::new(RegionState::new(key, rights, backing));
+        self.regions.insert(state.clone())?;
+        Ok(Region {
+            state,
+            table: self.regions.clone(),
+        })
+    }
+}
+
+/// Memory that peers can reach by its key. Dropping it deregisters it.
+///
+/// Peers may write it at any time, so it offers copying and atomic access, never a plain slice.
+#[derive(Debug)]
+pub struct Region {
+    state: Arc<RegionState>,
+    table: Arc<RegionTable>,
+}
+
+impl Region {
+    /// What a peer needs in order to reach this region.
+    pub fn remote(&self) -> RemoteRegion {
+        RemoteRegion {
+            key: self.state.key,
+            mappable: self.state.is_shared(),
+        }
+    }
+
+    /// The length in bytes.
+    pub fn len(&self) -> usize {
+        self.state.len()
+    }
+
+    /// Whether the length is zero.
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
+    /// Copies bytes out of the region.
+    pub fn read(&self, offset: usize, into: &mut [u8]) -> Result<(), Error> {
+        self.state
+            .enter(offset as u64, into.len() as u64, Rights::NONE)?
+            .read(0, into);
+        Ok(())
+    }
+
+    /// Copies bytes into the region.
+    pub fn write(&self, offset: usize, bytes: &[u8]) -> Result<(), Error> {
+        self.state
+            .enter(offset as u64, bytes.len() as u64, Rights::NONE)?
+            .write(0, bytes);
+        Ok(())
+    }
+
+    /// Runs `access` on the word at `offset`. It is atomic with respect to peers' 64-bit atomics.
+    pub fn with_atomic<R>(
+        &self,
+        offset: usize,
+        access: impl FnOnce(&AtomicU64) -> R,
+    ) -> Result<R, Error> {
+        let memory = self.state.enter(offset as u64, 8, Rights::NONE)?;
+        memory.as_atomic().map(access).ok_or(Error::Misaligned)
+    }
+
+    /// Refuses new access, and starts waiting for the access in flight.
+    pub fn deregister(self) -> Deregistration {
+        Deregistration(self.state.clone())
+    }
+}
+
+impl Drop for Region {
+    fn drop(&mut self) {
+        self.table.remove(&self.state);
+        self.state.close();
+    }
+}
+
+/// A region that is closed, but that a transfer may still be touching.
+///
+/// Such a transfer is stopped by the endpoint that serves it, so keep the domain's endpoints
+/// polled until this is done. If it is dropped earlier, a buffer is freed when the transfer stops.
+#[derive(Debug)]
+pub struct Deregistration(Arc<RegionState>);
+
+impl Deregistration {
+    /// Whether nothing will touch the memory again.
+    pub fn is_done(&self) -> bool {
+        self.0.is_idle()
+    }
+
+    /// Once [done](Deregistration::is_done), gives back the buffer that was registered, if any.
+    pub fn finish(self) -> Result<Option<Buffer>, Deregistration> {
+        if self.is_done() {
+            Ok(self.0.take_buffer())
+        } else {
+            Err(self)
+        }
+    }
+}
+
+/// A peer's region, as sent to this side in a message or by other means.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct RemoteRegion {
+    key: u64,
+    mappable: bool,
+}
+
+impl RemoteRegion {
+    /// The length of [`RemoteRegion::to_bytes`].
+    pub const LEN: usize = 9;
+
+    /// The region that has this key.
+    #[inline]
+    pub fn from_key(key: u64) -> RemoteRegion {
+        RemoteRegion {
+            key,
+            mappable: false,
+        }
+    }
+
+    /// The region's key.
+    pub fn key(self) -> u64 {
+        self.key
+    }
+
+    /// A place in the region.
+    #[inline]
+    pub fn at(self, offset: u64) -> RemoteAddress {
+        RemoteAddress {
+            key: self.key,
+            offset,
+            mappable: self.mappable,
+        }
+    }
+
+    /// The form in which to send it.
+    pub fn to_bytes(self) -> [u8; RemoteRegion::LEN] {
+        let mut bytes = [u8::from(self.mappable); RemoteRegion::LEN];
+        bytes[..8].copy_from_slice(&self.key.to_le_bytes());
+        bytes
+    }
+
+    /// Reads what [`RemoteRegion::to_bytes`] wrote.
+    pub fn from_bytes(bytes: [u8; RemoteRegion::LEN]) -> RemoteRegion {
+        let [key @ .., mappable] = bytes;
+        RemoteRegion {
+            key: u64::from_le_bytes(key),
+            mappable: mappable != 0,
+        }
+    }
+}
+
+/// A place in a peer's region.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct RemoteAddress {
+    pub(crate) key: u64,
+    pub(crate) offset: u64,
+    pub(crate) mappable: bool,
+}

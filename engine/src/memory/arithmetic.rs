@@ -1,0 +1,132 @@
+//! Applying an atomic to a region, with the processor's own atomic instructions.
+
+use std::sync::atomic::{AtomicU8, AtomicU16, AtomicU32, AtomicU64, Ordering};
+
+use super::Memory;
+use crate::{AtomicOp, Element, Error};
+
+impl Memory {
+    /// Combines `operands` with all of this memory, and leaves the old values in `old` if given.
+    pub(crate) fn apply(
+        &mut self,
+        (op, element): (AtomicOp, Element),
+        operands: &[u8],
+        mut old: Option<&mut [u8]>,
+    ) -> Result<(), Error> {
+        let target = self.contiguous().ok_or(Error::Misaligned)?;
+        let size = element.size();
+        if !target.start.addr().is_multiple_of(size) {
+            return Err(Error::Misaligned);
+        }
+        if op.target_len(element, operands.len()) != Some(target.len) {
+            return Err(Error::BadOperands);
+        }
+        // The expected values of a compare-and-swap are the second half; others never use them.
+        let expected = &operands[operands.len() - target.len..];
+        for at in (0..target.len).step_by(size) {
+            let (operand, expected) = (
+                widen(&operands[at..at + size]),
+                widen(&expected[at..at + size]),
+            );
+            let change = |current| combine(op, element, current, operand, expected);
+            // SAFETY: the element is aligned and lies in this memory, which peers may write.
+            let before = unsafe { update(target.start.wrapping_add(at), size, change) };
+            if let Some(old) = &mut old {
+                old[at..at + size].copy_from_slice(&before.to_le_bytes()[..size]);
+            }
+        }
+        Ok(())
+    }
+}
+
+fn widen(bytes: &[u8]) -> u64 {
+    bytes
+        .iter()
+        .rev()
+        .fold(0, |word, &byte| word << 8 | u64::from(byte))
+}
+
+/// Changes one element atomically, unless `change` says `None`, and returns its old bits.
+///
+/// # Safety
+/// `at` must be valid for `size` bytes, and aligned to `size`.
+unsafe fn update(at: *mut u8, size: usize, change: impl Fn(u64) -> Option<u64>) -> u64 {
+    macro_rules! through {
+        ($atomic:ty) => {{
+            // SAFETY: the caller vouches for an aligned element of this size.
+            let cell = unsafe { <$atomic>::from_ptr(at.cast()) };
+            let step = |bits| change(u64::from(bits)).map(|new| new as _);
+            let (Ok(old) | Err(old)) = cell.fetch_update(Ordering::SeqCst, Ordering::SeqCst, step);
+            u64::from(old)
+        }};
+    }
+    match size {
+        1 => through!(AtomicU8),
+        2 => through!(AtomicU16),
+        4 => through!(AtomicU32),
+        _ => through!(AtomicU64),
+    }
+}
+
+/// The new bits of one element, or `None` to leave it alone.
+fn combine(
+    op: AtomicOp,
+    element: Element,
+    current: u64,
+    operand: u64,
+    expected: u64,
+) -> Option<u64> {
+    macro_rules! numbers {
+        ($from:expr, $to:expr, $add:expr, $multiply:expr) => {{
+            let (old, new, zero) = ($from(current), $from(operand), $from(0));
+            let truth = |value: bool| Some($to(u8::from(value) as _));
+            match op {
+                AtomicOp::Sum => Some($to($add(old, new))),
+                AtomicOp::Product => Some($to($multiply(old, new))),
+                AtomicOp::Min => (new < old).then_some(operand),
+                AtomicOp::Max => (new > old).then_some(operand),
+                AtomicOp::And => Some(current & operand),
+                AtomicOp::Or => Some(current | operand),
+                AtomicOp::Xor => Some(current ^ operand),
+                AtomicOp::LogicalAnd => truth(old != zero && new != zero),
+                AtomicOp::LogicalOr => truth(old != zero || new != zero),
+                AtomicOp::LogicalXor => truth((old != zero) != (new != zero)),
+                AtomicOp::Swap => Some(operand),
+                AtomicOp::Read => None,
+                AtomicOp::CompareSwap => (old == $from(expected)).then_some(operand),
+            }
+        }};
+    }
+    macro_rules! integers {
+        ($type:ty) => {
+            numbers!(
+                |bits: u64| bits as $type,
+                |value: $type| value as u64,
+                <$type>::wrapping_add,
+                <$type>::wrapping_mul
+            )
+        };
+    }
+    macro_rules! floats {
+        ($type:ty) => {
+            numbers!(
+                |bits: u64| <$type>::from_bits(bits as _),
+                |value: $type| u64::from(value.to_bits()),
+                std::ops::Add::add,
+                std::ops::Mul::mul
+            )
+        };
+    }
+    match element {
+        Element::I8 => integers!(i8),
+        Element::U8 => integers!(u8),
+        Element::I16 => integers!(i16),
+        Element::U16 => integers!(u16),
+        Element::I32 => integers!(i32),
+        Element::U32 => integers!(u32),
+        Element::I64 => integers!(i64),
+        Element::U64 => integers!(u64),
+        Element::F32 => floats!(f32),
+        Element::F64 => floats!(f64),
+    }
+}

@@ -1,0 +1,20 @@
+//! Memory behind safe types, so that the protocol moves bytes with no `unsafe` of its own.
+
+mod arithmetic;
+mod buffer;
+mod pool;
+mod region;
+mod segment;
+mod span;
+mod table;
+mod window;
+
+pub use buffer::Buffer;
+pub use pool::Pool;
+pub(crate) use pool::Spare;
+pub(crate) use region::{Backing, RegionState};
+pub(crate) use segment::{Segment, SegmentName};
+pub use span::Memory;
+pub(crate) use span::Piece;
+pub(crate) use table::RegionTable;
+pub(crate) use window::{SharedPages, Window};

@@ -1,0 +1,126 @@
+//! One region: its bounds and rights, and the count of accesses that keeps its memory alive.
+
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use super::{Buffer, Memory, SegmentName, SharedPages};
+use crate::{Error, Rights};
+
+/// Set in `RegionState::accesses` once the region is closed.
+const CLOSED: usize = 1 << (usize::BITS - 1);
+
+#[derive(Debug)]
+pub(crate) enum Backing {
+    Given(Memory),
+    Shared(SharedPages),
+}
+
+#[derive(Debug)]
+pub(crate) struct RegionState {
+    pub key: u64,
+    rights: Rights,
+    /// All of the backing. It is followed only while `accesses` counts the follower.
+    view: Memory,
+    /// How many accesses are in flight, and [`CLOSED`].
+    accesses: AtomicUsize,
+    name: Option<SegmentName>,
+    backing: Mutex<Option<Backing>>,
+}
+
+/// Keeps a region's memory alive, and its deregistration waiting.
+pub(super) struct Access(Arc<RegionState>);
+
+impl RegionState {
+    pub fn new(key: u64, rights: Rights, backing: Backing) -> RegionState {
+        let (view, name) = match &backing {
+            Backing::Given(memory) => (memory.part(0, memory.len()), None),
+            Backing::Shared(pages) => (pages.view(), Some(pages.name())),
+        };
+        RegionState {
+            key,
+            rights,
+            view,
+            accesses: AtomicUsize::new(0),
+            name,
+            backing: Mutex::new(Some(backing)),
+        }
+    }
+
+    pub fn len(&self) -> usize {
+        self.view.len()
+    }
+
+    pub fn is_shared(&self) -> bool {
+        self.name.is_some()
+    }
+
+    pub fn is_contiguous(&self) -> bool {
+        self.view.contiguous().is_some()
+    }
+
+    /// How a peer on this host maps it.
+    pub fn name(&self) -> Option<SegmentName> {
+        self.name
+    }
+
+    /// A range of the region, once its bounds and rights are checked.
+    #[inline]
+    pub fn enter(self: &Arc<Self>, offset: u64, len: u64, wanted: Rights) -> Result<Memory, Error> {
+        if !self.rights.allow(wanted) {
+            return Err(Error::AccessDenied);
+        }
+        if offset
+            .checked_add(len)
+            .is_none_or(|end| end > self.len() as u64)
+        {
+            return Err(Error::OutOfBounds);
+        }
+        let join = |count| (count & CLOSED == 0).then_some(count + 1);
+        self.accesses
+            .fetch_update(Ordering::Acquire, Ordering::Relaxed, join)
+            .map_err(|_| Error::RegionClosed)?;
+        Ok(self
+            .view
+            .part_kept_by(offset as usize, len as usize, Access(self.clone())))
+    }
+
+    pub fn close(&self) {
+        self.accesses.fetch_or(CLOSED, Ordering::AcqRel);
+        let mut backing = self.backing();
+        if let Some(Backing::Shared(pages)) = &*backing {
+            pages.close();
+            // The table drops its reference only epochs later, too late for a descriptor.
+            if self.is_idle() {
+                *backing = None;
+            }
+        }
+    }
+
+    /// Whether it is closed and no access is in flight. Once true it stays true.
+    pub fn is_idle(&self) -> bool {
+        self.accesses.load(Ordering::Acquire) == CLOSED
+    }
+
+    pub fn take_buffer(&self) -> Option<Buffer> {
+        match self.backing().take_if(|_| self.is_idle())? {
+            Backing::Given(memory) => memory.into_buffer(),
+            Backing::Shared(_) => None,
+        }
+    }
+
+    fn backing(&self) -> MutexGuard<'_, Option<Backing>> {
+        self.backing.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl Access {
+    pub fn is_revoked(&self) -> bool {
+        self.0.accesses.load(Ordering::Relaxed) & CLOSED != 0
+    }
+}
+
+impl Drop for Access {
+    fn drop(&mut self) {
+        self.0.accesses.fetch_sub(1, Ordering::Release);
+    }
+}

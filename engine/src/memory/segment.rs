@@ -1,0 +1,106 @@
+//! Anonymous memory that another process of the same user can map. It never has a name in a file
+//! system, so nothing is left behind when its holders are killed.
+
+use std::fs::{self, File};
+use std::io;
+use std::os::fd::AsRawFd;
+use std::sync::atomic::AtomicU64;
+
+use memmap2::MmapRaw;
+use rustix::fs::{MemfdFlags, Mode, SealFlags, fchmod, fcntl_add_seals, memfd_create};
+
+/// What a peer needs in order to open a segment.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct SegmentName {
+    pub pid: u32,
+    pub fd: u32,
+    /// Random. It proves that `pid` means the same process to the peer as to the maker.
+    pub cookie: u64,
+}
+
+impl SegmentName {
+    pub fn to_words(self) -> [u64; 2] {
+        [u64::from(self.pid) << 32 | u64::from(self.fd), self.cookie]
+    }
+
+    pub fn from_words([place, cookie]: [u64; 2]) -> SegmentName {
+        SegmentName {
+            pid: (place >> 32) as u32,
+            fd: place as u32,
+            cookie,
+        }
+    }
+}
+
+fn label(cookie: u64) -> String {
+    format!("spinwire-{cookie:016x}")
+}
+
+#[derive(Debug)]
+pub(crate) struct Segment {
+    map: MmapRaw,
+}
+
+impl Segment {
+    /// A zeroed segment. Peers can open it by the name for as long as the file is kept.
+    pub fn create(len: usize) -> io::Result<(Segment, SegmentName, File)> {
+        let cookie = getrandom::u64()?;
+        let file = File::from(memfd_create(
+            label(cookie),
+            MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING,
+        )?);
+        fchmod(&file, Mode::RUSR | Mode::WUSR)?;
+        file.set_len(len as u64)?;
+        // A segment that shrank would make the other side's loads fault.
+        fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
+        let name = SegmentName {
+            pid: std::process::id(),
+            fd: file.as_raw_fd() as u32,
+            cookie,
+        };
+        Ok((
+            Segment {
+                map: MmapRaw::map_raw(&file)?,
+            },
+            name,
+            file,
+        ))
+    }
+
+    /// Maps a peer's segment. It fails where the two cannot see each other's processes.
+    pub fn open(name: SegmentName) -> io::Result<Segment> {
+        let expected = format!("/memfd:{} (deleted)", label(name.cookie));
+        let check = |path: &str| match fs::read_link(path)?.as_os_str() == expected.as_str() {
+            true => Ok(()),
+            false => Err(io::Error::other(
+                "that process id means another process here",
+            )),
+        };
+        let path = format!("/proc/{}/fd/{}", name.pid, name.fd);
+        // Checked before, so as never to open a stranger's device; and after, since numbers are reused.
+        check(&path)?;
+        let file = File::options().read(true).write(true).open(path)?;
+        check(&format!("/proc/self/fd/{}", file.as_raw_fd()))?;
+        Ok(Segment {
+            map: MmapRaw::map_raw(&file)?,
+        })
+    }
+
+    #[inline]
+    pub fn start(&self) -> *mut u8 {
+        self.map.as_mut_ptr()
+    }
+
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.map.len()
+    }
+
+    /// The word at byte `offset`, which the two sides use only atomically.
+    #[inline]
+    pub fn word(&self, offset: usize) -> &AtomicU64 {
+        assert!(offset.is_multiple_of(8) && offset + 8 <= self.len());
+        // SAFETY: the word is aligned and inside the mapping, which lives as long as `self`.
+        unsafe { AtomicU64::from_ptr(self.start().add(offset).cast()) }
+    }
+}

@@ -1,0 +1,334 @@
+//! The memory of one operation, whoever owns it.
+
+use std::sync::atomic::AtomicU64;
+use std::{fmt, mem, ptr};
+
+use super::Buffer;
+use super::pool::Lease;
+use super::region::Access;
+
+/// The bytes that an operation reads or writes: a [`Buffer`], or the caller's raw memory.
+pub struct Memory {
+    /// Unused if the memory is scattered.
+    start: *mut u8,
+    len: usize,
+    owner: Owner,
+}
+
+enum Owner {
+    Caller,
+    Buffer { lease: Lease, capacity: usize },
+    Region(Access),
+    Scattered(Box<[Piece]>),
+}
+
+// SAFETY: each constructor's contract makes the bytes valid from any thread.
+unsafe impl Send for Memory {}
+// SAFETY: a shared reference offers the public nothing but the length.
+unsafe impl Sync for Memory {}
+
+/// A contiguous run of an operation's memory, for the kernel or a NIC.
+///
+/// It is valid until that operation completes, which the protocol holds back until the transport
+/// has released it.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Piece {
+    pub start: *mut u8,
+    pub len: usize,
+}
+
+// SAFETY: a piece is only an address; those who follow it state their own reasons.
+unsafe impl Send for Piece {}
+
+impl Piece {
+    #[inline]
+    pub fn skip(self, bytes: usize) -> Piece {
+        Piece {
+            start: self.start.wrapping_add(bytes),
+            len: self.len - bytes,
+        }
+    }
+
+    #[inline]
+    pub fn first(self, most: usize) -> Piece {
+        Piece {
+            start: self.start,
+            len: self.len.min(most),
+        }
+    }
+}
+
+impl Memory {
+    /// No bytes.
+    #[inline]
+    pub const fn empty() -> Memory {
+        Memory {
+            start: ptr::dangling_mut(),
+            len: 0,
+            owner: Owner::Caller,
+        }
+    }
+
+    /// The caller's own memory. `start` may be null if `len` is zero.
+    ///
+    /// # Safety
+    /// The range must be valid to read, and also to write if the operation or region fills it. The
+    /// caller must not write it, nor read what is being filled, until the operation completes, its
+    /// submission is rejected, or (with [`inject`](crate::Operation::inject)) its submission
+    /// returns. For a region, it must stay valid until deregistration is done.
+    #[inline]
+    pub unsafe fn from_raw(start: *mut u8, len: usize) -> Memory {
+        Memory {
+            start,
+            len,
+            owner: Owner::Caller,
+        }
+    }
+
+    /// Several ranges of the caller's memory, taken as one. The list itself is copied.
+    ///
+    /// # Safety
+    /// As for [`Memory::from_raw`], for each range.
+    pub unsafe fn from_raw_parts(parts: impl IntoIterator<Item = (*mut u8, usize)>) -> Memory {
+        let pieces = parts.into_iter().filter(|part| part.1 > 0);
+        let pieces: Box<[Piece]> = pieces.map(|(start, len)| Piece { start, len }).collect();
+        match *pieces {
+            [] => Memory::empty(),
+            [Piece { start, len }] => Memory {
+                start,
+                len,
+                owner: Owner::Caller,
+            },
+            _ => Memory {
+                start: ptr::null_mut(),
+                len: pieces.iter().map(|piece| piece.len).sum(),
+                owner: Owner::Scattered(pieces),
+            },
+        }
+    }
+
+    /// The length in bytes.
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    /// Whether the length is zero.
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+
+    /// Part of this memory, which does not keep it alive: the holder must outlast the part.
+    pub(crate) fn part(&self, offset: usize, len: usize) -> Memory {
+        self.check(offset, len);
+        match self.owner {
+            // SAFETY: the pieces lie in this memory, which by the rule above outlasts them.
+            Owner::Scattered(_) => unsafe {
+                Memory::from_raw_parts(
+                    self.pieces(offset, len)
+                        .map(|piece| (piece.start, piece.len)),
+                )
+            },
+            _ => Memory {
+                start: self.start.wrapping_add(offset),
+                len,
+                owner: Owner::Caller,
+            },
+        }
+    }
+
+    /// A range of a region, which is contiguous, and which `access` keeps alive.
+    #[inline]
+    pub(super) fn part_kept_by(&self, offset: usize, len: usize, access: Access) -> Memory {
+        self.check(offset, len);
+        Memory {
+            start: self.start.wrapping_add(offset),
+            len,
+            owner: Owner::Region(access),
+        }
+    }
+
+    #[inline]
+    pub(crate) fn take(&mut self) -> Memory {
+        mem::replace(self, Memory::empty())
+    }
+
+    #[inline]
+    pub(crate) fn into_buffer(self) -> Option<Buffer> {
+        match self.owner {
+            Owner::Buffer { lease, capacity } => Some(Buffer {
+                start: self.start,
+                len: self.len,
+                capacity,
+                lease,
+            }),
+            _ => None,
+        }
+    }
+
+    /// Whether this is part of a region that has since been closed.
+    pub(crate) fn is_revoked(&self) -> bool {
+        matches!(&self.owner, Owner::Region(access) if access.is_revoked())
+    }
+
+    /// Whether it stays valid only by the caller's promise.
+    pub(crate) fn is_raw(&self) -> bool {
+        matches!(self.owner, Owner::Caller | Owner::Scattered(_))
+    }
+
+    /// All of it, unless it is scattered.
+    #[inline]
+    pub(crate) fn contiguous(&self) -> Option<Piece> {
+        (!matches!(self.owner, Owner::Scattered(_))).then_some(Piece {
+            start: self.start,
+            len: self.len,
+        })
+    }
+
+    /// The longest contiguous run from `offset`.
+    pub(crate) fn piece(&self, mut offset: usize) -> Piece {
+        self.check(offset, 0);
+        let Owner::Scattered(pieces) = &self.owner else {
+            return Piece {
+                start: self.start,
+                len: self.len,
+            }
+            .skip(offset);
+        };
+        for piece in pieces {
+            if offset < piece.len {
+                return piece.skip(offset);
+            }
+            offset -= piece.len;
+        }
+        Piece {
+            start: ptr::dangling_mut(),
+            len: 0,
+        }
+    }
+
+    fn pieces(&self, mut offset: usize, len: usize) -> impl Iterator<Item = Piece> {
+        let end = offset + len;
+        std::iter::from_fn(move || {
+            let piece = (offset < end).then(|| self.piece(offset).first(end - offset))?;
+            offset += piece.len;
+            Some(piece)
+        })
+    }
+
+    #[inline(always)]
+    fn check(&self, offset: usize, len: usize) {
+        assert!(
+            offset <= self.len && len <= self.len - offset,
+            "a range outside the memory"
+        );
+    }
+
+    /// Copies out from `offset`.
+    #[inline(always)]
+    pub(crate) fn read(&self, offset: usize, into: &mut [u8]) {
+        self.check(offset, into.len());
+        match self.contiguous() {
+            // SAFETY: the range was checked, and `into` is borrowed apart from it.
+            Some(all) => unsafe {
+                copy(
+                    all.start.wrapping_add(offset),
+                    into.as_mut_ptr(),
+                    into.len(),
+                )
+            },
+            None => self.gather(offset, into),
+        }
+    }
+
+    /// Copies in at `offset`.
+    #[inline(always)]
+    pub(crate) fn write(&mut self, offset: usize, bytes: &[u8]) {
+        self.check(offset, bytes.len());
+        match self.contiguous() {
+            // SAFETY: the range was checked, and only memory given to be filled is written.
+            Some(all) => unsafe {
+                copy(bytes.as_ptr(), all.start.wrapping_add(offset), bytes.len())
+            },
+            None => self.scatter(offset, bytes),
+        }
+    }
+
+    #[cold]
+    fn gather(&self, offset: usize, mut into: &mut [u8]) {
+        for piece in self.pieces(offset, into.len()) {
+            let (run, rest) = into.split_at_mut(piece.len);
+            // SAFETY: the piece lies in this memory, and `run` is as long.
+            unsafe { copy(piece.start, run.as_mut_ptr(), piece.len) };
+            into = rest;
+        }
+    }
+
+    #[cold]
+    fn scatter(&mut self, offset: usize, mut bytes: &[u8]) {
+        for piece in self.pieces(offset, bytes.len()) {
+            let (run, rest) = bytes.split_at(piece.len);
+            // SAFETY: the piece lies in this memory, and `run` is as long.
+            unsafe { copy(run.as_ptr(), piece.start, piece.len) };
+            bytes = rest;
+        }
+    }
+
+    /// The memory as one atomic word, if it is one aligned word.
+    pub(crate) fn as_atomic(&self) -> Option<&AtomicU64> {
+        let word = self
+            .contiguous()
+            .filter(|all| all.len == 8)?
+            .start
+            .cast::<u64>();
+        // SAFETY: the word is aligned, and valid for as long as `self` is borrowed.
+        word.is_aligned()
+            .then(|| unsafe { AtomicU64::from_ptr(word) })
+    }
+}
+
+/// `memcpy`, without the call for the sizes at which the call would cost more than the copy.
+///
+/// # Safety
+/// As for [`ptr::copy_nonoverlapping`].
+#[inline(always)]
+pub(super) unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
+    // SAFETY: every access lies in the first `len` bytes, for which the caller vouches.
+    unsafe {
+        if (8..=16).contains(&len) {
+            let (head, tail) = (
+                from.cast::<u64>().read_unaligned(),
+                from.add(len - 8).cast::<u64>().read_unaligned(),
+            );
+            to.cast::<u64>().write_unaligned(head);
+            to.add(len - 8).cast::<u64>().write_unaligned(tail);
+        } else if len != 0 {
+            ptr::copy_nonoverlapping(from, to, len);
+        }
+    }
+}
+
+impl From<Buffer> for Memory {
+    #[inline]
+    fn from(
+        Buffer {
+            start,
+            len,
+            capacity,
+            lease,
+        }: Buffer,
+    ) -> Memory {
+        Memory {
+            start,
+            len,
+            owner: Owner::Buffer { lease, capacity },
+        }
+    }
+}
+
+impl fmt::Debug for Memory {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Memory({} bytes)", self.len)
+    }
+}

@@ -1,0 +1,282 @@
+//! Unexpected messages, and the credit that they hold.
+
+use std::ops::{Index, IndexMut};
+
+use super::Core;
+use super::frame::{Envelope, Frame, Outcome, Transfer, Violation};
+use super::link::Inbound;
+use super::matching::Unexpected;
+use super::wire::Loan;
+use crate::{Buffer, Error, Peer};
+
+#[derive(Debug)]
+pub(super) enum Body {
+    Eager(Buffer),
+    Offer {
+        loan: Option<Loan>,
+        confirm: bool,
+    },
+    /// It was claimed, and its data will never come.
+    Lost(Error),
+}
+
+#[derive(Debug)]
+pub(super) struct Arrival {
+    pub source: u32,
+    pub envelope: Envelope,
+    pub len: usize,
+    pub body: Body,
+    /// The sender's id, while the sender waits to hear about it.
+    pub id: Option<u64>,
+    pub claimed: bool,
+}
+
+#[derive(Debug, Default)]
+pub(super) struct Arrivals {
+    /// Each with its generation.
+    slots: Vec<(u32, Option<Arrival>)>,
+    free: Vec<u32>,
+    /// The ones not claimed: tagged, then untagged.
+    pub queues: [Unexpected; 2],
+}
+
+impl Arrivals {
+    fn insert(&mut self, arrival: Arrival) -> u32 {
+        let slot = self.free.pop().unwrap_or_else(|| {
+            self.slots.push((0, None));
+            self.slots.len() as u32 - 1
+        });
+        let envelope = arrival.envelope;
+        self.queues[usize::from(envelope.untagged)].push(slot, arrival.source, envelope.tag);
+        self.slots[slot as usize].1 = Some(arrival);
+        slot
+    }
+
+    fn remove(&mut self, slot: u32) -> Arrival {
+        self.claim(slot);
+        self.free.push(slot);
+        let (generation, arrival) = &mut self.slots[slot as usize];
+        *generation = generation.wrapping_add(1);
+        arrival.take().expect("claiming found it")
+    }
+
+    /// Hides a message from matching, and returns its token.
+    pub fn claim(&mut self, slot: u32) -> u64 {
+        if !std::mem::replace(&mut self[slot].claimed, true) {
+            self.queues[usize::from(self[slot].envelope.untagged)].remove(slot);
+        }
+        u64::from(self.slots[slot as usize].0) << 32 | u64::from(slot)
+    }
+
+    /// The slot that a token names, unless it has been used.
+    pub fn claimed(&self, token: u64) -> Option<u32> {
+        let (generation, arrival) = self.slots.get(token as u32 as usize)?;
+        (*generation == (token >> 32) as u32 && arrival.as_ref()?.claimed).then_some(token as u32)
+    }
+
+    pub fn len(&self) -> usize {
+        self.slots.len() - self.free.len()
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = (u32, &Arrival)> {
+        (0..)
+            .zip(&self.slots)
+            .filter_map(|(slot, (_, arrival))| Some((slot, arrival.as_ref()?)))
+    }
+}
+
+impl Index<u32> for Arrivals {
+    type Output = Arrival;
+
+    fn index(&self, slot: u32) -> &Arrival {
+        self.slots[slot as usize]
+            .1
+            .as_ref()
+            .expect("only live slots are listed")
+    }
+}
+
+impl IndexMut<u32> for Arrivals {
+    fn index_mut(&mut self, slot: u32) -> &mut Arrival {
+        self.slots[slot as usize]
+            .1
+            .as_mut()
+            .expect("only live slots are listed")
+    }
+}
+
+impl Core {
+    /// Takes room for one header and `bytes` from a peer.
+    pub(super) fn hold_credit(&mut self, index: u32, bytes: usize) -> Result<(), Violation> {
+        let room = &mut self.peers[index].room;
+        if room.headers == 0 || room.bytes < bytes as u64 {
+            return Err(Violation("a message past its credit"));
+        }
+        room.headers -= 1;
+        room.bytes -= bytes as u64;
+        self.grant_if_due(index);
+        Ok(())
+    }
+
+    pub(super) fn free_credit(&mut self, index: u32, bytes: usize) {
+        let room = &mut self.peers[index].room;
+        room.headers += 1;
+        room.bytes += bytes as u64;
+        self.owe_credit(index, bytes);
+    }
+
+    #[inline(always)]
+    pub(super) fn owe_credit(&mut self, index: u32, bytes: usize) {
+        let owed = &mut self.peers[index].link.owed;
+        owed.headers += 1;
+        owed.bytes += bytes as u64;
+        self.grant_if_due(index);
+    }
+
+    #[inline(always)]
+    fn grant_if_due(&mut self, index: u32) {
+        if self.peers[index].owes_credit() {
+            self.status_due(index);
+        }
+    }
+
+    #[inline(never)]
+    pub(super) fn status_due(&mut self, index: u32) {
+        self.peers[index].link.status_due = true;
+        self.peers.mark_dirty(index);
+    }
+
+    /// A put's notification holds a header credit until it is reaped.
+    #[cold]
+    pub(super) fn notification_reaped(&mut self, peer: Option<Peer>) {
+        if let Some(peer) = peer.filter(|&peer| self.peers.get(peer).is_some()) {
+            self.free_credit(peer.index, 0);
+        }
+    }
+
+    /// Keeps a message that no receive waits for. An offer comes with an empty payload.
+    pub(super) fn keep(&mut self, arrival: Arrival) -> Result<(), Violation> {
+        let (source, id) = (arrival.source, arrival.id);
+        let bytes = if let Body::Eager(_) = arrival.body {
+            arrival.len
+        } else {
+            0
+        };
+        if let Err(violation) = self.hold_credit(source, bytes) {
+            self.drop_body(arrival.body);
+            return Err(violation);
+        }
+        let slot = self.arrivals.insert(arrival);
+        self.peers[source]
+            .link
+            .inbound
+            .extend(id.map(|id| (id, Inbound::Arrival(slot))));
+        Ok(())
+    }
+
+    /// Takes a message out of the queue, and frees its credit.
+    pub(super) fn take_arrival(&mut self, slot: u32) -> Arrival {
+        let arrival = self.arrivals.remove(slot);
+        self.free_credit(
+            arrival.source,
+            if let Body::Eager(_) = arrival.body {
+                arrival.len
+            } else {
+                0
+            },
+        );
+        if let Some(id) = arrival.id {
+            self.peers[arrival.source].link.inbound.remove(&id);
+        }
+        arrival
+    }
+
+    pub(super) fn drop_body(&mut self, body: Body) {
+        if let Body::Eager(buffer) = body {
+            self.spare.give(buffer);
+        }
+    }
+
+    /// Drops the chosen messages. With `lost`, a claimed one stays, to fail with that error.
+    pub(super) fn drop_arrivals(&mut self, chosen: impl Fn(&Arrival) -> bool, lost: Option<Error>) {
+        let slots: Vec<u32> = self
+            .arrivals
+            .iter()
+            .filter(|(_, arrival)| chosen(arrival))
+            .map(|(slot, _)| slot)
+            .collect();
+        slots
+            .into_iter()
+            .for_each(|slot| self.drop_arrival(slot, lost));
+    }
+
+    fn drop_arrival(&mut self, slot: u32, lost: Option<Error>) {
+        match lost.filter(|_| self.arrivals[slot].claimed) {
+            Some(error) => self.disown(slot, error),
+            None => {
+                let arrival = self.take_arrival(slot);
+                self.drop_body(arrival.body);
+            }
+        }
+    }
+
+    /// The sender no longer waits for this message: data that it still had is lost.
+    fn disown(&mut self, slot: u32, error: Error) {
+        let arrival = &mut self.arrivals[slot];
+        if let Some(id) = arrival.id.take() {
+            self.peers[arrival.source].link.inbound.remove(&id);
+        }
+        if let Body::Offer { .. } = arrival.body {
+            arrival.body = Body::Lost(error);
+        }
+    }
+
+    /// Gives up the messages whose sender waits on this link. Whole ones can still be received.
+    pub(super) fn disown_arrivals(&mut self, index: u32, error: Error, tell: Option<Outcome>) {
+        let waiting = self.peers[index]
+            .link
+            .inbound
+            .iter()
+            .filter_map(|(&id, inbound)| match *inbound {
+                Inbound::Arrival(slot) => Some((id, slot)),
+                Inbound::Op(_) => None,
+            });
+        let mut waiting: Vec<(u64, u32)> = waiting.collect();
+        // The map's order is random, and a simulation must repeat.
+        waiting.sort_unstable();
+        for (id, slot) in waiting {
+            match self.arrivals[slot].body {
+                Body::Eager(_) => self.disown(slot, error),
+                _ => self.drop_arrival(slot, Some(error)),
+            }
+            if let Some(outcome) = tell {
+                self.answer(index, id, outcome);
+            }
+        }
+    }
+
+    /// The sender has cancelled a message that has not matched.
+    pub(super) fn withdraw_arrival(&mut self, index: u32, id: u64, slot: u32) {
+        let outcome = if self.arrivals[slot].claimed {
+            Outcome::Withdrawn
+        } else {
+            Outcome::Unmatched
+        };
+        self.drop_arrival(slot, Some(Error::Withdrawn));
+        self.answer(index, id, outcome);
+    }
+
+    /// Ends a transfer that the peer began, and that has no operation here.
+    pub(super) fn answer(&mut self, index: u32, id: u64, outcome: Outcome) {
+        self.peers.reply(
+            index,
+            Frame::End {
+                transfer: Transfer {
+                    id,
+                    to_origin: true,
+                },
+                outcome,
+            },
+        );
+    }
+}

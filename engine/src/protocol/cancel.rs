@@ -1,0 +1,219 @@
+//! Stopping an operation within the grace, with no help from the peer; and deadlines.
+
+use std::cmp::Reverse;
+use std::collections::BinaryHeap;
+use std::time::Instant;
+
+use super::Core;
+use super::frame::Outcome;
+use super::ops::{State, mark};
+use super::wire::{Hold, Parting, Wire};
+use crate::{Error, Fate, Kind, OpId};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+enum Alarm {
+    Deadline,
+    /// Most of the grace has passed. The rest is left for a reset to drain.
+    Grace,
+}
+
+#[derive(Debug, Default)]
+pub(super) struct Timers {
+    /// An ended operation's entry stays until it reaches the top, or the heap is swept.
+    heap: BinaryHeap<Reverse<(Instant, OpId, Alarm)>>,
+    /// The earliest of these and of the connections' timers.
+    pub due: Option<Instant>,
+}
+
+impl Core {
+    /// Returns whether the operation had yet to end.
+    pub fn cancel(&mut self, wire: &mut impl Wire, id: OpId) -> bool {
+        let hidden = |op: &super::ops::Op| {
+            op.request
+                .has(crate::api::flag::HIDDEN | crate::api::flag::BORROWED)
+        };
+        let pending = self.ops.pending(id).is_some_and(|op| !hidden(op));
+        if pending {
+            self.stop(wire, id, Error::Cancelled(Fate::MayHaveTakenEffect));
+        }
+        pending
+    }
+
+    pub(super) fn set_deadline(&mut self, id: OpId, deadline: Instant) {
+        self.set_alarm(id, deadline, Alarm::Deadline);
+    }
+
+    fn set_alarm(&mut self, id: OpId, at: Instant, alarm: Alarm) {
+        if self.ops.pending(id).is_some() {
+            self.timers.heap.push(Reverse((at, id, alarm)));
+            self.refresh_due();
+        }
+    }
+
+    pub(super) fn refresh_due(&mut self) {
+        let alarm = self.timers.heap.peek().map(|Reverse((at, ..))| *at);
+        self.timers.due = alarm.into_iter().chain(self.connections.due).min();
+    }
+
+    /// Drops the alarms of ended operations, at a constant cost for each.
+    pub(super) fn prune_timers(&mut self) {
+        let (heap, ops) = (&mut self.timers.heap, &self.ops);
+        if heap.len() > 4 * ops.live() + 64 {
+            heap.retain(|Reverse((_, id, _))| ops.pending(*id).is_some());
+        }
+        while heap
+            .peek()
+            .is_some_and(|Reverse((_, id, _))| ops.pending(*id).is_none())
+        {
+            heap.pop();
+        }
+        self.refresh_due();
+    }
+
+    pub(super) fn fire_timers(&mut self, wire: &mut impl Wire) {
+        if self.timers.heap.is_empty() {
+            return;
+        }
+        let now = wire.now();
+        while let Some(&Reverse((_, id, alarm))) = self
+            .timers
+            .heap
+            .peek()
+            .filter(|Reverse((at, ..))| *at <= now)
+        {
+            self.timers.heap.pop();
+            self.steps += 1;
+            match alarm {
+                Alarm::Deadline => self.stop(wire, id, Error::TimedOut(Fate::MayHaveTakenEffect)),
+                Alarm::Grace => self.force(wire, id),
+            }
+        }
+    }
+
+    /// Stops an operation in any state. It ends with `error`, unless it succeeds first.
+    pub(super) fn stop(&mut self, wire: &mut impl Wire, id: OpId, error: Error) {
+        let Some(op) = self.ops.pending(id).filter(|op| !op.marked(mark::STOPPING)) else {
+            return;
+        };
+        let (slot, index, kind, untouched) = (
+            id.slot(),
+            op.peer(),
+            op.request.kind,
+            op.progress.cursor == 0,
+        );
+        let never_started = error.with_fate(Fate::NeverStarted);
+        let tell = Some(Outcome::of(error));
+        match op.state {
+            State::Queued => self.unqueue(slot, never_started),
+            State::Posted if kind == Kind::ReceiveMany => {
+                self.stop_pieces(wire, slot, if untouched { never_started } else { error })
+            }
+            State::Exhausted => self.stop_pieces(wire, slot, error),
+            State::Posted => self.unpost(slot, never_started),
+            State::Unacknowledged => {
+                // A refusal that this flush would have reported goes to the next one.
+                let refusal = self.ops[slot].error.take().filter(|_| kind == Kind::Flush);
+                refusal
+                    .into_iter()
+                    .for_each(|refusal| self.report_to_flush_after(index, id, refusal));
+                self.finish(slot, Err(error), None);
+            }
+            State::Waiting if kind == Kind::Send => {
+                let op = &mut self.ops[slot];
+                (op.state, op.error, op.progress.farewell) =
+                    (State::Withdrawing, Some(error), tell);
+                self.send_farewell(slot);
+            }
+            State::Waiting if untouched => self.finish(slot, Err(never_started), tell),
+            State::Waiting | State::Sending | State::Receiving | State::Transferring => {
+                self.finish(slot, Err(error), tell)
+            }
+            State::Releasing | State::Withdrawing | State::Done | State::Free => {}
+        }
+        if self.ops.pending(id).is_none() {
+            return;
+        }
+        self.ops[slot].marks |= mark::STOPPING;
+        if !self.ops.is(id, State::Releasing) || self.try_release(wire, id) != Hold::Nobody {
+            self.set_alarm(
+                id,
+                wire.now() + self.setup.cancel_grace * 3 / 4,
+                Alarm::Grace,
+            );
+        }
+    }
+
+    fn report_to_flush_after(&mut self, index: u32, flush: OpId, refusal: Error) {
+        self.peers[index]
+            .link
+            .ledger
+            .flushes
+            .retain(|entry| entry.1 != flush);
+        self.report_to_flush(index, 0, refusal);
+    }
+
+    /// Ends an operation that is still in its peer's backlog.
+    pub(super) fn unqueue(&mut self, slot: u32, error: Error) {
+        let op = &self.ops[slot];
+        let (index, reserved) = (op.peer(), u64::from(op.request.needs_header_credit()));
+        self.finish(slot, Err(error), None);
+        let link = &mut self.peers[index].link;
+        link.queued -= 1;
+        link.reserved -= reserved;
+        if link.backlog.len() > 2 * link.queued + 16 {
+            link.backlog.retain(|&id| self.ops.is(id, State::Queued));
+        }
+        self.peers.mark_dirty(index);
+    }
+
+    /// Ends a receive that is still posted. A buffer for many messages first waits for its pieces.
+    pub(super) fn unpost(&mut self, slot: u32, error: Error) {
+        let op = &mut self.ops[slot];
+        if op.request.kind == Kind::ReceiveMany {
+            op.error = Some(error);
+            return self.exhaust(slot);
+        }
+        (op.len, op.message_len) = (0, 0);
+        self.posted[op.request.space()].remove(slot);
+        self.finish(slot, Err(error), None);
+    }
+
+    fn stop_pieces(&mut self, wire: &mut impl Wire, slot: u32, error: Error) {
+        let ours =
+            |op: &super::ops::Op| op.request.kind == Kind::Piece && op.progress.family == slot;
+        let pieces: Vec<OpId> = self
+            .ops
+            .all_pending()
+            .filter(|(_, op)| ours(op))
+            .map(|(id, _)| id)
+            .collect();
+        if self.ops[slot].state == State::Posted {
+            self.unpost(slot, error);
+        }
+        for piece in pieces {
+            self.stop(wire, piece, error.with_fate(Fate::MayHaveTakenEffect));
+        }
+    }
+
+    /// The grace is nearly over: stop waiting for the peer, and take the memory back by force.
+    fn force(&mut self, wire: &mut impl Wire, id: OpId) {
+        if self.ops.is(id, State::Withdrawing) {
+            self.finish(id.slot(), Ok(()), None);
+        }
+        if !self.ops.is(id, State::Releasing) || self.try_release(wire, id) != Hold::Device {
+            return;
+        }
+        let op = &mut self.ops[id.slot()];
+        if op.marked(mark::ON_LINK) {
+            if op.marked(mark::UNSENT) {
+                op.error
+                    .get_or_insert(Error::Cancelled(Fate::MayHaveTakenEffect));
+            }
+            let index = op.peer();
+            tracing::info!(
+                "resetting the link to peer {index}, which holds a cancelled operation's memory"
+            );
+            self.end_link(wire, index, Parting::Reset, Error::LinkReset);
+        }
+    }
+}

@@ -1,0 +1,264 @@
+//! Ending links: by goodbye, by loss, and when the endpoint closes.
+
+use super::frame::{Frame, Outcome};
+use super::link::{Link, Parsing};
+use super::ops::{Op, State, mark};
+use super::peers::Standing;
+use super::transmit::emit;
+use super::wire::{Parting, Wire};
+use super::{Core, SELF};
+use crate::api::flag;
+use crate::{Cause, Error, Event, Fate, Level, OpId};
+
+impl Op {
+    /// Whether this is a send that its user takes to be done, though its data has yet to leave.
+    fn is_owed(&self) -> bool {
+        self.request.has(flag::INJECT) && self.request.level == Level::Reusable
+    }
+}
+
+impl Core {
+    /// Accepts no more operations, and starts saying goodbye.
+    pub fn begin_close(&mut self, wire: &mut impl Wire) {
+        self.closing = true;
+        self.parked = true;
+        for index in self
+            .peers
+            .iter()
+            .map(|peer| peer.handle.index)
+            .collect::<Vec<_>>()
+        {
+            let link = &mut self.peers[index].link;
+            link.express = None;
+            if link.id.is_some() {
+                self.part_with(index);
+                // Two endpoints that close at once must not each wait for the other to receive.
+                self.disown_arrivals(index, Error::Closed, Some(Outcome::Closed));
+            } else if link.queued == 0 {
+                self.abandon_dial(wire, index);
+            }
+        }
+    }
+
+    /// Whether every link has ended.
+    pub fn has_parted(&self) -> bool {
+        self.peers
+            .iter()
+            .all(|peer| peer.link.id.is_none() && peer.dial.is_none())
+    }
+
+    /// Cuts what is left. Returns whether every peer confirmed that it has what was sent.
+    pub fn finish_close(&mut self, wire: &mut impl Wire) -> Result<(), Error> {
+        let timed_out = (!self.has_parted()).then_some(Error::TimedOut(Fate::MayHaveTakenEffect));
+        for index in self
+            .peers
+            .iter()
+            .map(|peer| peer.handle.index)
+            .collect::<Vec<_>>()
+        {
+            let peer = &self.peers[index];
+            if peer.link.id.is_some() || peer.dial.is_some() {
+                // What the kernel has taken may still reach a peer that is only slow.
+                self.end_link(wire, index, Parting::Graceful, Error::Closed);
+            }
+        }
+        self.drop_handshakes(wire);
+        for id in self.ops.all_pending().map(|(id, _)| id).collect::<Vec<_>>() {
+            if self.ops.is(id, State::Posted) {
+                self.unpost(id.slot(), Error::Closed);
+            }
+        }
+        self.drop_arrivals(|_| true, None);
+        self.unconfirmed.or(timed_out).map_or(Ok(()), Err)
+    }
+
+    /// Whether the wire holds no operation's memory.
+    pub fn is_drained(&self) -> bool {
+        self.releasing.is_empty()
+    }
+
+    /// Gives up for good the memory that could not be shown to be released.
+    pub fn leak_held_memory(&mut self) {
+        self.ops.leak_pending();
+    }
+
+    pub(super) fn part_with(&mut self, index: u32) {
+        if !self.parting.contains(&index) {
+            self.parting.push(index);
+        }
+        self.peers.mark_dirty(index);
+    }
+
+    pub(super) fn on_goodbye(&mut self, index: u32) {
+        let link = &mut self.peers[index].link;
+        (link.goodbye_heard, link.express) = (true, None);
+        self.disown_arrivals(index, Error::PeerClosed, None);
+        self.part_with(index);
+    }
+
+    /// Says goodbye on each parting link that has gone quiet, and ends those where both have.
+    pub(super) fn say_goodbyes(&mut self, wire: &mut impl Wire) {
+        if self.parting.is_empty() {
+            return;
+        }
+        // Matched transfers finish first. So do completed sends, unless the peer has already left.
+        let holds_up = |op: &&Op| {
+            op.marked(mark::ON_LINK)
+                && (op.marked(mark::RESPONDER)
+                    || op.is_owed() && !self.peers[op.peer()].link.goodbye_heard)
+        };
+        let busy: foldhash::HashSet<u32> = self
+            .ops
+            .all_pending()
+            .map(|(_, op)| op)
+            .filter(holds_up)
+            .map(Op::peer)
+            .collect();
+        for index in std::mem::take(&mut self.parting) {
+            let link = &mut self.peers[index].link;
+            let Some(id) = link.id else { continue };
+            let quiet = link.control.is_empty()
+                && !link.status_due
+                && (link.queued == 0 || link.goodbye_heard);
+            if !link.goodbye_sent && quiet && !busy.contains(&index) {
+                link.goodbye_sent = emit(wire, id, Frame::Goodbye);
+                self.steps += u64::from(link.goodbye_sent);
+                if !link.goodbye_sent {
+                    self.peers.mark_dirty(index);
+                }
+            }
+            let link = &self.peers[index].link;
+            if link.goodbye_sent && link.goodbye_heard {
+                self.peer_left(wire, index)
+            } else {
+                self.parting.push(index)
+            }
+        }
+    }
+
+    fn peer_left(&mut self, wire: &mut impl Wire, index: u32) {
+        self.end_link(
+            wire,
+            index,
+            Parting::Graceful,
+            if self.closing {
+                Error::Closed
+            } else {
+                Error::PeerClosed
+            },
+        );
+        self.set_standing(index, Standing::Closed);
+    }
+
+    /// A link or a dial has failed.
+    pub(super) fn peer_lost(&mut self, wire: &mut impl Wire, index: u32, cause: Cause) {
+        if self.peers[index].link.goodbye_heard {
+            return self.peer_left(wire, index);
+        }
+        if self.closing {
+            self.unconfirmed.get_or_insert(Error::PeerDown(cause));
+        }
+        self.end_link(wire, index, Parting::Reset, Error::PeerDown(cause));
+        self.set_standing(index, Standing::Down(cause));
+    }
+
+    /// Records how a peer's link ended, for each of its handles, and reports what is news.
+    fn set_standing(&mut self, index: u32, standing: Standing) {
+        let handles = self
+            .peers
+            .iter()
+            .filter(|peer| peer.handle.index == index || peer.alias == Some(index));
+        for peer in handles
+            .map(|peer| peer.handle)
+            .filter(|peer| peer.index != SELF)
+            .collect::<Vec<_>>()
+        {
+            let state = &mut self.peers[peer.index];
+            state.alias = None;
+            let event = match (std::mem::replace(&mut state.standing, standing), standing) {
+                (Standing::Down(_), Standing::Down(_)) | (_, Standing::Good) => continue,
+                (_, Standing::Down(cause)) => {
+                    tracing::info!("{peer} is down: {cause}");
+                    Event::PeerDown { peer, cause }
+                }
+                (_, Standing::Closed) => Event::PeerClosed { peer },
+            };
+            // A user who never looks must not lose memory to a peer that keeps coming and going.
+            if self.events.len() >= self.setup.queue_depth.max(1 << 16) {
+                self.events.pop_front();
+            }
+            self.events.push_back(event);
+        }
+    }
+
+    /// Closes a peer's link or dial, and ends every operation toward it with `error`.
+    pub(super) fn end_link(
+        &mut self,
+        wire: &mut impl Wire,
+        index: u32,
+        how: Parting,
+        error: Error,
+    ) {
+        self.abandon_dial(wire, index);
+        self.disown_arrivals(index, error, None);
+        let ours = |op: &Op| op.peer() == index && op.state != State::Queued;
+        let started: Vec<OpId> = self
+            .ops
+            .all_pending()
+            .filter(|(_, op)| ours(op))
+            .map(|(id, _)| id)
+            .collect();
+        // No farewells: there is no link to send them on.
+        started
+            .iter()
+            .for_each(|id| self.ops[id.slot()].marks &= !mark::ON_LINK);
+        started.into_iter().for_each(|id| self.cut_off(id, error));
+        self.fail_backlog(index, error);
+
+        let peer = &mut self.peers[index];
+        let Link {
+            id,
+            parsing,
+            ledger,
+            ..
+        } = std::mem::take(&mut peer.link);
+        if !ledger.settled(ledger.last_write) {
+            peer.unreported.get_or_insert(error);
+        }
+        if let Parsing::Partial { buffer, .. } = parsing {
+            self.spare.give(buffer);
+        }
+        if let Some(id) = id {
+            self.close_connection(wire, id, how);
+        }
+        self.steps += 1;
+    }
+
+    fn cut_off(&mut self, id: OpId, error: Error) {
+        let Some(state) = self.ops.pending(id).map(|op| op.state) else {
+            return;
+        };
+        let op = &mut self.ops[id.slot()];
+        match state {
+            State::Posted => self.unpost(id.slot(), error),
+            // A goodbye comes after the peer has all the data, though the kernel may not know yet.
+            State::Releasing if op.marked(mark::UNSENT) && error != Error::PeerClosed => {
+                op.error = op.error.or(Some(error))
+            }
+            State::Releasing | State::Exhausted => {}
+            State::Withdrawing => self.finish(id.slot(), Ok(()), None),
+            _ => self.finish(id.slot(), Err(error), None),
+        }
+    }
+
+    pub(super) fn fail_backlog(&mut self, index: u32, error: Error) {
+        for id in std::mem::take(&mut self.peers[index].link.backlog) {
+            if self.ops.is(id, State::Queued) {
+                if self.ops[id.slot()].request.is_write() {
+                    self.peers[index].unreported.get_or_insert(error);
+                }
+                self.unqueue(id.slot(), error);
+            }
+        }
+    }
+}

@@ -1,0 +1,118 @@
+//! The state of one link. It exists, empty, before the link does, and holds the backlog meanwhile.
+
+use std::collections::VecDeque;
+
+use foldhash::HashMap;
+
+use super::frame::Frame;
+use super::wire::{Limits, LinkId, Loan};
+use crate::memory::Window;
+use crate::{Buffer, OpId};
+
+/// How many gets, fetching atomics and large puts one side may have open on a link.
+pub(super) const REQUEST_WINDOW: usize = 256;
+
+/// An amount of room for unexpected messages.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Credit {
+    pub headers: u64,
+    pub bytes: u64,
+}
+
+/// Where the parser stands in the inbound stream.
+#[derive(Debug, Default)]
+pub(super) enum Parsing {
+    #[default]
+    Boundary,
+    /// The start of a frame. The buffer is as long as the frame is so far known to be.
+    Partial { buffer: Buffer, filled: usize },
+    /// The payload of a data frame, which is skipped if the operation is no longer receiving.
+    Payload { op: OpId, remaining: usize },
+}
+
+/// What a transfer that the peer began has become here.
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Inbound {
+    /// An unexpected message, by its slot.
+    Arrival(u32),
+    Op(OpId),
+}
+
+/// Puts, atomics and some messages are numbered from one, and the peer acknowledges a count.
+#[derive(Debug, Default)]
+pub(super) struct Ledger {
+    pub sent: u64,
+    /// An acknowledgement has been asked for up to here.
+    pub asked: u64,
+    pub acknowledged: u64,
+    /// The number of the last put or atomic.
+    pub last_write: u64,
+    /// The operations that end when their number is acknowledged.
+    pub waiting: VecDeque<(u64, OpId)>,
+    /// The large puts that the target has not ended, even if they have ended here.
+    pub large_puts: VecDeque<(u64, OpId)>,
+    /// Each flush, with the last number that it covers.
+    pub flushes: VecDeque<(u64, OpId)>,
+    /// How many gets and fetching atomics are open.
+    pub reads: usize,
+}
+
+impl Ledger {
+    pub fn requests(&self) -> usize {
+        self.reads + self.large_puts.len()
+    }
+
+    /// Whether every write numbered up to `number` is applied or refused.
+    pub fn settled(&self, number: u64) -> bool {
+        self.acknowledged >= number
+            && self
+                .large_puts
+                .front()
+                .is_none_or(|&(open, _)| open > number)
+    }
+}
+
+#[derive(Debug, Default)]
+pub(super) struct Link {
+    /// The link, while a new operation may go straight onto it: no backlog, and no goodbye.
+    pub express: Option<LinkId>,
+    pub id: Option<LinkId>,
+    pub limits: Limits,
+
+    /// What the peer lets this side send.
+    pub credit: Credit,
+    /// Whether its first grant has come.
+    pub granted: bool,
+    /// What has been freed here, and not yet granted back.
+    pub owed: Credit,
+    /// How many of the peer's numbered frames have been applied.
+    pub applied: u64,
+    pub status_due: bool,
+
+    /// Operations not yet started, in order. Cancelled ones stay until they are passed.
+    pub backlog: VecDeque<OpId>,
+    /// How many of those are live, and how many of the live ones will need a header credit.
+    pub queued: usize,
+    pub reserved: u64,
+    /// Replies, which need no credit and go first.
+    pub control: VecDeque<Frame>,
+    /// The sources of data frames.
+    pub streams: VecDeque<OpId>,
+    /// Direct transfers: those that wait for a place in the window, and those in it.
+    pub loans: VecDeque<(OpId, Loan)>,
+    pub moving: Vec<OpId>,
+    pub ledger: Ledger,
+    /// The peer's regions by key; `None` while asking, or if it cannot be mapped.
+    pub windows: HashMap<u64, Option<Window>>,
+
+    pub parsing: Parsing,
+    pub expects_data: bool,
+    pub inbound: HashMap<u64, Inbound>,
+    /// How many of the peer's requests are being served.
+    pub serving: usize,
+    /// The large ones among them that have yet to be given a loan, or refused one.
+    pub to_lend: VecDeque<OpId>,
+
+    pub goodbye_sent: bool,
+    pub goodbye_heard: bool,
+}

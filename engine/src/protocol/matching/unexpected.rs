@@ -1,0 +1,92 @@
+//! Messages that wait for a receive.
+
+use super::queue::{Buckets, Queue};
+use super::{FRONT, Pattern, Shape};
+
+/// MPI uses four shapes: exact, any source, any tag, and both. A further one evicts the stalest.
+const INDEXES: usize = 6;
+
+/// The messages as receives of one shape see them.
+#[derive(Debug, Default)]
+struct Index {
+    shape: Shape,
+    /// Holds the messages whose sequence number is below `indexed`.
+    buckets: Buckets,
+    indexed: u64,
+}
+
+#[derive(Debug, Default)]
+pub struct Unexpected {
+    /// Each message's source and tag.
+    queue: Queue<(u32, u64)>,
+    /// The one used last is last.
+    indexes: Vec<Index>,
+}
+
+impl Unexpected {
+    #[inline]
+    pub fn push(&mut self, slot: u32, source: u32, tag: u64) {
+        self.queue.push(slot, (source, tag));
+    }
+
+    #[inline(always)]
+    pub fn is_empty(&self) -> bool {
+        self.queue.is_empty()
+    }
+
+    /// The oldest message that `pattern` accepts.
+    pub fn find(&mut self, pattern: Pattern) -> Option<u32> {
+        let mut front = self.queue.iter();
+        for _ in 0..FRONT {
+            let (slot, (source, tag)) = front.next()?;
+            if pattern.accepts(source, tag) {
+                return Some(slot);
+            }
+        }
+        drop(front);
+        self.bring_forward(pattern.shape());
+        let index = self.indexes.last_mut()?;
+        for (slot, (source, tag)) in self.queue.since(index.indexed) {
+            index
+                .buckets
+                .push(index.shape.pattern_for(source, tag), slot);
+        }
+        index.indexed = self.queue.pushed();
+        index.buckets.first(&pattern)
+    }
+
+    pub fn remove(&mut self, slot: u32) {
+        let (source, tag) = self.queue.value(slot);
+        let sequence = self.queue.remove(slot);
+        for index in self
+            .indexes
+            .iter_mut()
+            .filter(|index| sequence < index.indexed)
+        {
+            index
+                .buckets
+                .remove(index.shape.pattern_for(source, tag), slot);
+        }
+    }
+
+    /// Oldest first.
+    pub fn slots(&self) -> impl Iterator<Item = u32> {
+        self.queue.iter().map(|(slot, _)| slot)
+    }
+
+    /// Makes the index of `shape` the last one.
+    fn bring_forward(&mut self, shape: Shape) {
+        match self.indexes.iter().position(|index| index.shape == shape) {
+            Some(at) => self.indexes[at..].rotate_left(1),
+            None => {
+                if self.indexes.len() == INDEXES {
+                    self.indexes.remove(0);
+                }
+                self.indexes.push(Index {
+                    shape,
+                    ..Index::default()
+                });
+            }
+        }
+    }
+}

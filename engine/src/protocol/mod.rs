@@ -1,0 +1,198 @@
+//! The protocol: frames, matching, rendezvous, RMA, credits and peer state.
+//!
+//! It does no I/O and reads no clock, so a simulator can step it. Its driver
+//!
+//! 1. passes on operations with [`Core::submit`] and [`Core::cancel`];
+//! 2. reports what the transports saw, with `accepted`, `connected`, `received`, `absorbed` and
+//!    `lost`, which only change state;
+//! 3. calls [`Core::advance`] while [`Core::has_work`], and once [`Core::due`] has passed;
+//! 4. reaps with [`Core::next_completion`] and [`Core::next_event`].
+//!
+//! Each file adds one group of methods to [`Core`].
+
+#![forbid(unsafe_code)]
+
+mod accept;
+mod arrivals;
+mod cancel;
+mod closing;
+mod dial;
+mod finish;
+mod frame;
+mod handshake;
+mod hello;
+mod inbound;
+mod link;
+mod matching;
+mod ops;
+mod peers;
+mod receive;
+mod report;
+mod rma;
+mod submit;
+mod transfer;
+mod transmit;
+pub(crate) mod wire;
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use arrivals::Arrivals;
+use cancel::Timers;
+pub(crate) use frame::{MAX_HEADER, MAX_PAYLOAD};
+use handshake::{Connections, Owner};
+pub(crate) use link::Credit;
+use matching::Posted;
+use ops::Ops;
+use peers::Peers;
+use wire::{LinkId, Wire};
+
+use crate::api::Token;
+use crate::memory::{RegionTable, Spare};
+use crate::{Completion, Counter, CounterId, Error, Event, Kind, OpId};
+
+/// The index of the peer that is this endpoint itself.
+const SELF: u32 = 0;
+
+/// Who this endpoint is, and the limits it keeps.
+#[derive(Clone)]
+pub(crate) struct Setup {
+    pub token: Token,
+    /// Random, and never shown: the source of nonces.
+    pub seed: [u8; 32],
+    pub key: Option<[u8; 32]>,
+    /// Whether a caller needs neither token nor key.
+    pub open: bool,
+    /// The port at which peers reach it.
+    pub port: u16,
+    /// Equal on endpoints that share a loopback interface.
+    pub host: u32,
+    pub no_connect: bool,
+    pub firewalled: bool,
+    pub queue_depth: usize,
+    /// The room for each peer's unexpected messages.
+    pub unexpected: Credit,
+    pub transfer_window: usize,
+    pub connect_timeout: Duration,
+    pub cancel_grace: Duration,
+}
+
+pub(crate) struct Core {
+    setup: Setup,
+    instance: u64,
+    ops: Ops,
+    peers: Peers,
+    /// What each of the wire's slots is for.
+    owners: Vec<Owner>,
+    connections: Connections,
+    /// Tagged, then untagged.
+    posted: [Posted; 2],
+    arrivals: Arrivals,
+    regions: Arc<RegionTable>,
+    spare: Spare,
+    counters: Vec<Counter>,
+    timers: Timers,
+    /// Operations whose memory the wire still holds.
+    releasing: Vec<OpId>,
+    /// Peers' transfers that hold one of the domain's regions.
+    in_regions: Vec<OpId>,
+    /// Peers with a goodbye to send.
+    parting: Vec<u32>,
+    events: VecDeque<Event>,
+    /// Whether any of the lists that `advance` works through, but for the dirty peers, has entries.
+    parked: bool,
+    /// Rises whenever parked work gets somewhere.
+    steps: u64,
+    closing: bool,
+    /// Why closing could not confirm delivery.
+    unconfirmed: Option<Error>,
+}
+
+impl Core {
+    pub fn new(setup: Setup, regions: Arc<RegionTable>, wire: &mut impl Wire) -> Core {
+        let mut core = Core {
+            instance: hello::instance_of(&setup.token),
+            ops: Ops::new(setup.queue_depth),
+            peers: Peers::new(setup.unexpected),
+            owners: Vec::new(),
+            connections: Connections::default(),
+            posted: Default::default(),
+            arrivals: Arrivals::default(),
+            regions,
+            spare: Spare::default(),
+            counters: Vec::new(),
+            timers: Timers::default(),
+            releasing: Vec::new(),
+            in_regions: Vec::new(),
+            parting: Vec::new(),
+            events: VecDeque::new(),
+            parked: false,
+            steps: 0,
+            closing: false,
+            unconfirmed: None,
+            setup,
+        };
+        let own = core.peers.add();
+        core.peers.bind(own, Some(core.instance));
+        core.establish(wire, own, LinkId::LOCAL);
+        core
+    }
+
+    /// Whether [`Core::advance`] has something to try.
+    #[inline(always)]
+    pub fn has_work(&self) -> bool {
+        self.parked | !self.peers.dirty.is_empty()
+    }
+
+    /// When [`Core::advance`] next has a timer to fire.
+    #[inline(always)]
+    pub fn due(&self) -> Option<Instant> {
+        self.timers.due
+    }
+
+    /// Whether it waits for something that wakes no sleeper: a region's closing, or a peer's copy.
+    pub fn needs_watching(&self) -> bool {
+        self.parked
+    }
+
+    /// Fires timers and retries all parked work, once. Returns whether any of it got somewhere.
+    pub fn advance(&mut self, wire: &mut impl Wire) -> bool {
+        let steps = self.steps;
+        self.run_connections(wire);
+        self.fire_timers(wire);
+        self.leave_closed_regions(wire);
+        // Before the peers, so that a transfer has stopped by the time its `End` leaves.
+        self.release_memory(wire);
+        self.serve_peers(wire);
+        self.say_goodbyes(wire);
+        self.parked = self.connections.is_dirty()
+            || !self.releasing.is_empty()
+            || !self.in_regions.is_empty();
+        self.refresh_due();
+        self.steps != steps
+    }
+
+    #[inline(always)]
+    pub fn has_completion(&self) -> bool {
+        self.ops.has_done()
+    }
+
+    #[inline(always)]
+    pub fn next_completion(&mut self) -> Option<Completion> {
+        let completion = self.ops.pop_done()?;
+        if completion.kind == Kind::RemotePut {
+            self.notification_reaped(completion.peer);
+        }
+        Some(completion)
+    }
+
+    pub fn next_event(&mut self) -> Option<Event> {
+        self.events.pop_front()
+    }
+
+    pub fn attach_counter(&mut self, counter: &Counter) -> CounterId {
+        self.counters.push(counter.clone());
+        CounterId(std::num::NonZeroU32::MIN.saturating_add(self.counters.len() as u32 - 1))
+    }
+}

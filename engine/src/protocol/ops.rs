@@ -1,0 +1,284 @@
+//! The table of operations. A slot lives from submission until its completion is reaped, so room
+//! for the completion is reserved from the start.
+
+use std::mem;
+use std::ops::{Index, IndexMut};
+
+use super::frame::{Outcome, Transfer};
+use super::wire::LinkId;
+use crate::api::flag;
+use crate::{Claim, Completion, Error, Kind, Memory, OpId, Operation, Tag};
+
+const NONE: u32 = u32::MAX;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum State {
+    Free,
+    /// In its peer's backlog: nothing of it has left.
+    Queued,
+    /// A receive that waits for a message.
+    Posted,
+    /// A buffer for many messages that takes no more, and waits for its pieces.
+    Exhausted,
+    /// Sent whole, and waiting for the peer's count to cover it.
+    Unacknowledged,
+    /// Waiting for the peer's next frame about it.
+    Waiting,
+    /// A cancelled send, waiting to hear whether it had matched.
+    Withdrawing,
+    /// The source of data frames.
+    Sending,
+    /// The sink of data frames.
+    Receiving,
+    /// The borrower of a loan.
+    Transferring,
+    /// Decided, and waiting for the wire to let go of its memory.
+    Releasing,
+    /// Its completion waits to be reaped.
+    Done,
+}
+
+/// The bits of [`Op::marks`].
+pub(super) mod mark {
+    /// The wire may touch its memory.
+    pub const HELD: u16 = 1;
+    /// It takes part in a transfer on its peer's present link.
+    pub const ON_LINK: u16 = 1 << 1;
+    /// The peer began the transfer.
+    pub const RESPONDER: u16 = 1 << 2;
+    pub const BORROWER: u16 = 1 << 3;
+    /// The origin waits for an `End` after the last byte.
+    pub const CONFIRM: u16 = 1 << 4;
+    pub const END_SENT: u16 = 1 << 5;
+    pub const END_HEARD: u16 = 1 << 6;
+    /// It has been told to stop, and its grace is running.
+    pub const STOPPING: u16 = 1 << 7;
+    /// It counts against the link's window of requests.
+    pub const REQUEST: u16 = 1 << 8;
+    /// It succeeds only if what the wire still holds gets sent.
+    pub const UNSENT: u16 = 1 << 9;
+}
+
+#[derive(Debug)]
+pub(super) struct Op {
+    pub request: Operation,
+    pub state: State,
+    pub marks: u16,
+    generation: u32,
+    /// The next free slot, or the next completion.
+    next: u32,
+    pub error: Option<Error>,
+    /// How many bytes it moves.
+    pub len: usize,
+    /// A message's whole length.
+    pub message_len: usize,
+    /// The rest is set only by the states that use it.
+    pub progress: Progress,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Progress {
+    /// How many bytes have been streamed, or given to pieces.
+    pub cursor: usize,
+    /// The id of the transfer it takes part in.
+    pub transfer: u64,
+    /// The link that holds its memory.
+    pub link: LinkId,
+    /// What to tell the peer once the wire has let go.
+    pub farewell: Option<Outcome>,
+    /// For a piece, the slot of its buffer; for that buffer, how many pieces are unfinished.
+    pub family: u32,
+}
+
+impl Op {
+    #[inline(always)]
+    pub fn marked(&self, marks: u16) -> bool {
+        self.marks & marks != 0
+    }
+
+    /// Its transfer, as a frame from this side names it.
+    pub fn transfer(&self) -> Transfer {
+        Transfer {
+            id: self.progress.transfer,
+            to_origin: self.marked(mark::RESPONDER),
+        }
+    }
+
+    /// The index of its peer. Only a receive from any source has none, until it matches.
+    pub fn peer(&self) -> u32 {
+        self.request.peer.map_or(NONE, |peer| peer.index)
+    }
+
+    pub fn is_pending(&self) -> bool {
+        !matches!(self.state, State::Free | State::Done)
+    }
+}
+
+#[derive(Debug)]
+pub(super) struct Ops {
+    slots: Vec<Op>,
+    free: u32,
+    first_done: u32,
+    last_done: u32,
+    live: usize,
+    depth: usize,
+}
+
+impl Ops {
+    pub fn new(depth: usize) -> Ops {
+        Ops {
+            slots: Vec::new(),
+            free: NONE,
+            first_done: NONE,
+            last_done: NONE,
+            live: 0,
+            depth,
+        }
+    }
+
+    /// Whether a user may add one. Work for peers is bounded by their windows and credits instead.
+    #[inline(always)]
+    pub fn has_room(&self) -> bool {
+        self.live < self.depth
+    }
+
+    pub fn live(&self) -> usize {
+        self.live
+    }
+
+    #[inline(always)]
+    pub fn insert(&mut self, request: Operation, state: State) -> OpId {
+        if self.free == NONE {
+            self.grow();
+        }
+        let slot = self.free;
+        let op = &mut self.slots[slot as usize];
+        self.free = op.next;
+        self.live += 1;
+        (op.state, op.marks, op.error) = (state, 0, None);
+        (op.len, op.message_len) = (request.memory.len(), request.memory.len());
+        // A free slot owns no memory, so there is nothing to drop.
+        mem::forget(mem::replace(&mut op.request, request));
+        OpId::new(slot, op.generation)
+    }
+
+    #[cold]
+    fn grow(&mut self) {
+        self.free = self.slots.len() as u32;
+        self.slots.push(Op {
+            request: Operation::new(Kind::Send, None, 0, Memory::empty()),
+            state: State::Free,
+            marks: 0,
+            generation: 0,
+            next: NONE,
+            error: None,
+            len: 0,
+            message_len: 0,
+            progress: Progress {
+                cursor: 0,
+                transfer: 0,
+                link: LinkId::LOCAL,
+                farewell: None,
+                family: 0,
+            },
+        });
+    }
+
+    /// Frees a slot, and returns the memory it owned.
+    #[inline(always)]
+    pub fn remove(&mut self, slot: u32) -> Memory {
+        let op = &mut self.slots[slot as usize];
+        op.state = State::Free;
+        op.generation = op.generation.wrapping_add(1);
+        op.next = mem::replace(&mut self.free, slot);
+        self.live -= 1;
+        op.request.memory.take()
+    }
+
+    pub fn id(&self, slot: u32) -> OpId {
+        OpId::new(slot, self[slot].generation)
+    }
+
+    /// The operation that `id` names, unless it has ended.
+    #[inline]
+    pub fn pending(&self, id: OpId) -> Option<&Op> {
+        self.slots
+            .get(id.slot() as usize)
+            .filter(|op| op.generation == id.generation() && op.is_pending())
+    }
+
+    #[inline]
+    pub fn is(&self, id: OpId, state: State) -> bool {
+        self.pending(id).is_some_and(|op| op.state == state)
+    }
+
+    /// Every operation that has not ended.
+    pub fn all_pending(&self) -> impl Iterator<Item = (OpId, &Op)> {
+        let slots = self.slots.iter().zip(0..).filter(|(op, _)| op.is_pending());
+        slots.map(|(op, slot)| (OpId::new(slot, op.generation), op))
+    }
+
+    #[inline(always)]
+    pub fn push_done(&mut self, slot: u32) {
+        let op = &mut self.slots[slot as usize];
+        (op.state, op.next) = (State::Done, NONE);
+        if self.first_done == NONE {
+            self.first_done = slot;
+        } else {
+            self.slots[self.last_done as usize].next = slot;
+        }
+        self.last_done = slot;
+    }
+
+    #[inline(always)]
+    pub fn has_done(&self) -> bool {
+        self.first_done != NONE
+    }
+
+    #[inline(always)]
+    pub fn pop_done(&mut self) -> Option<Completion> {
+        let slot = self.first_done;
+        let op = self.slots.get(slot as usize)?;
+        self.first_done = op.next;
+        let request = &op.request;
+        let placed = matches!(request.kind, Kind::Piece | Kind::RemotePut);
+        let claimed = request.kind == Kind::Peek && request.has(flag::CLAIM) && op.error.is_none();
+        Some(Completion {
+            op: OpId::new(slot, op.generation),
+            kind: request.kind,
+            context: request.context,
+            result: op.error.map_or(Ok(()), Err),
+            peer: request.peer,
+            tag: Tag(request.tag),
+            data: request.side_data(),
+            len: op.len,
+            message_len: op.message_len,
+            offset: if placed { request.mask as usize } else { 0 },
+            claim: claimed.then_some(Claim(request.mask)),
+            buffer: self.remove(slot).into_buffer(),
+        })
+    }
+
+    /// Forgets the memory of every unfinished operation, since something may still touch it.
+    pub fn leak_pending(&mut self) {
+        for op in self.slots.iter_mut().filter(|op| op.is_pending()) {
+            mem::forget(op.request.memory.take());
+        }
+    }
+}
+
+impl Index<u32> for Ops {
+    type Output = Op;
+
+    #[inline(always)]
+    fn index(&self, slot: u32) -> &Op {
+        &self.slots[slot as usize]
+    }
+}
+
+impl IndexMut<u32> for Ops {
+    #[inline(always)]
+    fn index_mut(&mut self, slot: u32) -> &mut Op {
+        &mut self.slots[slot as usize]
+    }
+}

@@ -1,0 +1,295 @@
+//! Who the peers are. A peer is known by its instance id, never by where it connects from.
+
+use std::net::SocketAddr;
+use std::num::NonZeroU32;
+use std::ops::{Index, IndexMut};
+
+use foldhash::HashMap;
+
+use super::Core;
+use super::dial::Dial;
+use super::frame::Frame;
+use super::hello::instance_of;
+use super::link::{Credit, Link};
+use super::wire::{Parting, Wire};
+use crate::{Address, Cause, Error, Peer, PeerStats, Traffic};
+
+/// How a peer's last link or dial ended.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(super) enum Standing {
+    #[default]
+    Good,
+    Down(Cause),
+    Closed,
+}
+
+#[derive(Debug)]
+pub(super) struct PeerState {
+    pub handle: Peer,
+    pub link: Link,
+    /// What is left of the room for its unexpected messages, which outlast a link.
+    pub room: Credit,
+    pub traffic: Traffic,
+    /// Whether it is on the list of peers with work to do.
+    pub dirty: bool,
+
+    pub live: bool,
+    /// How to dial it. An unknown sender has none.
+    pub address: Option<Address>,
+    pub instance: Option<u64>,
+    /// The other handle of the same endpoint, which has the link.
+    pub alias: Option<u32>,
+    pub no_connect: bool,
+    pub firewalled: bool,
+    pub standing: Standing,
+    pub dial: Option<Box<Dial>>,
+    /// Its dials numbered up to this were given up or already used.
+    pub void_dials: u64,
+    /// A write that was refused or lost, for the next flush to report.
+    pub unreported: Option<Error>,
+}
+
+impl PeerState {
+    /// Whether the handle means whoever listens at an address, rather than one incarnation.
+    pub fn is_named(&self) -> bool {
+        self.address
+            .as_ref()
+            .is_some_and(|address| address.token.is_none())
+    }
+
+    /// Credit goes back in batches, which shrink with the room so that the peer never starves.
+    #[inline(always)]
+    pub fn owes_credit(&self) -> bool {
+        self.link.owed.headers * 4 > self.room.headers || self.link.owed.bytes * 4 > self.room.bytes
+    }
+}
+
+#[derive(Debug)]
+pub(super) struct Peers {
+    states: Vec<PeerState>,
+    free: Vec<u32>,
+    pub by_instance: HashMap<u64, u32>,
+    /// Peers made from `HOST:PORT`, and callers that could be, by where they listen.
+    pub by_name: HashMap<SocketAddr, u32>,
+    /// The peers with work to do.
+    pub dirty: Vec<u32>,
+    /// The room that each peer starts with.
+    pub cap: Credit,
+    /// The traffic of forgotten peers.
+    forgotten: Traffic,
+}
+
+impl Peers {
+    pub fn new(cap: Credit) -> Peers {
+        let (by_instance, by_name) = Default::default();
+        Peers {
+            states: Vec::new(),
+            free: Vec::new(),
+            by_instance,
+            by_name,
+            dirty: Vec::new(),
+            cap,
+            forgotten: Traffic::default(),
+        }
+    }
+
+    pub fn add(&mut self) -> u32 {
+        let handle = match self.free.pop() {
+            Some(index) => self[index].handle,
+            None => Peer {
+                index: self.states.len() as u32,
+                generation: NonZeroU32::MIN,
+            },
+        };
+        let state = PeerState {
+            handle,
+            link: Link::default(),
+            room: self.cap,
+            traffic: Traffic::default(),
+            dirty: false,
+            live: true,
+            address: None,
+            instance: None,
+            alias: None,
+            no_connect: false,
+            firewalled: false,
+            standing: Standing::Good,
+            dial: None,
+            void_dials: 0,
+            unreported: None,
+        };
+        match self.states.get_mut(handle.index()) {
+            Some(place) => *place = state,
+            None => self.states.push(state),
+        }
+        handle.index
+    }
+
+    fn remove(&mut self, index: u32) {
+        self.bind(index, None);
+        self.by_name.retain(|_, named| *named != index);
+        let state = &mut self.states[index as usize];
+        self.forgotten.add(&std::mem::take(&mut state.traffic));
+        state.live = false;
+        state.handle.generation = state
+            .handle
+            .generation
+            .checked_add(1)
+            .unwrap_or(NonZeroU32::MIN);
+        self.free.push(index);
+        for state in &mut self.states {
+            state.alias.take_if(|alias| *alias == index);
+        }
+    }
+
+    /// Records which incarnation a peer is.
+    pub fn bind(&mut self, index: u32, instance: Option<u64>) {
+        let state = &mut self.states[index as usize];
+        if state.instance != instance {
+            if let Some(old) = std::mem::replace(&mut state.instance, instance) {
+                self.by_instance.remove(&old);
+            }
+            self.by_instance
+                .extend(instance.map(|instance| (instance, index)));
+            (state.void_dials, state.firewalled) = (0, false);
+        }
+    }
+
+    #[inline(always)]
+    pub fn get(&self, peer: Peer) -> Option<&PeerState> {
+        self.states
+            .get(peer.index())
+            .filter(|state| state.handle == peer)
+    }
+
+    #[inline(always)]
+    pub fn get_mut(&mut self, peer: Peer) -> Option<&mut PeerState> {
+        self.states
+            .get_mut(peer.index())
+            .filter(|state| state.handle == peer)
+    }
+
+    /// The index that stands for `peer`: its alias while that has a link or a dial, else its own.
+    pub fn resolve(&self, peer: Peer) -> Result<u32, Error> {
+        let state = self
+            .get(peer)
+            .filter(|state| state.live)
+            .ok_or(Error::StaleHandle)?;
+        let active = |&alias: &u32| self[alias].link.id.is_some() || self[alias].dial.is_some();
+        Ok(state.alias.filter(active).unwrap_or(peer.index))
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = &PeerState> {
+        self.states.iter().filter(|state| state.live)
+    }
+
+    #[inline]
+    pub fn mark_dirty(&mut self, index: u32) {
+        if !std::mem::replace(&mut self[index].dirty, true) {
+            self.dirty.push(index);
+        }
+    }
+
+    /// Queues a frame that needs no credit.
+    pub fn reply(&mut self, index: u32, frame: Frame) {
+        self[index].link.control.push_back(frame);
+        self.mark_dirty(index);
+    }
+
+    pub fn total_traffic(&self) -> Traffic {
+        let mut total = self.forgotten;
+        self.iter().for_each(|state| total.add(&state.traffic));
+        total
+    }
+}
+
+impl Index<u32> for Peers {
+    type Output = PeerState;
+
+    #[inline(always)]
+    fn index(&self, index: u32) -> &PeerState {
+        &self.states[index as usize]
+    }
+}
+
+impl IndexMut<u32> for Peers {
+    #[inline(always)]
+    fn index_mut(&mut self, index: u32) -> &mut PeerState {
+        &mut self.states[index as usize]
+    }
+}
+
+impl Core {
+    /// The handle for an address. The same endpoint gives the same handle, even if it called first.
+    pub fn peer(&mut self, address: &Address) -> Peer {
+        let instance = address.token.as_ref().map(instance_of);
+        let known = match instance {
+            Some(instance) => self.peers.by_instance.get(&instance),
+            None => address
+                .sockets
+                .iter()
+                .find_map(|socket| self.peers.by_name.get(socket)),
+        };
+        let index = known.copied().unwrap_or_else(|| self.peers.add());
+        match instance {
+            Some(_) => self.peers.bind(index, instance),
+            None => self
+                .peers
+                .by_name
+                .extend(address.sockets.iter().map(|&socket| (socket, index))),
+        }
+        let state = &mut self.peers[index];
+        state.firewalled |= address.firewalled;
+        state.address.get_or_insert_with(|| address.clone());
+        state.handle
+    }
+
+    /// The handle that completions use for `peer`.
+    pub fn canonical(&self, peer: Peer) -> Result<Peer, Error> {
+        Ok(self.peers[self.peers.resolve(peer)?].handle)
+    }
+
+    pub fn set_no_connect(
+        &mut self,
+        wire: &mut impl Wire,
+        peer: Peer,
+        no_connect: bool,
+    ) -> Result<(), Error> {
+        self.peers.resolve(peer)?;
+        self.peers[peer.index].no_connect = no_connect;
+        if no_connect && self.peers[peer.index].dial.is_some() {
+            self.abandon_dial(wire, peer.index);
+            self.fail_backlog(peer.index, Error::NotConnected);
+        }
+        Ok(())
+    }
+
+    /// Ends everything to do with `peer`, and frees its state.
+    pub fn forget(&mut self, wire: &mut impl Wire, peer: Peer) -> Result<(), Error> {
+        self.peers.resolve(peer)?;
+        if peer.index == super::SELF {
+            return Ok(());
+        }
+        if let Some(link) = self.peers[peer.index].link.id {
+            super::transmit::emit(wire, link, Frame::Goodbye);
+        }
+        self.end_link(wire, peer.index, Parting::Graceful, Error::StaleHandle);
+        self.drop_arrivals(|arrival| arrival.source == peer.index, None);
+        self.peers.remove(peer.index);
+        Ok(())
+    }
+
+    pub fn peers(&self) -> impl Iterator<Item = Peer> {
+        self.peers.iter().skip(1).map(|state| state.handle)
+    }
+
+    pub fn peer_stats(&self, peer: Peer) -> Result<PeerStats, Error> {
+        let state = &self.peers[self.peers.resolve(peer)?];
+        Ok(PeerStats {
+            traffic: state.traffic,
+            transport: state.link.id.map(|link| link.transport),
+            unexpected_messages: (self.peers.cap.headers - state.room.headers) as usize,
+            unexpected_bytes: (self.peers.cap.bytes - state.room.bytes) as usize,
+        })
+    }
+}

@@ -1,0 +1,364 @@
+//! Where messages meet receives: posting, peeking, and delivery.
+
+use super::Core;
+use super::arrivals::{Arrival, Body};
+use super::frame::{Envelope, Outcome, Violation};
+use super::matching::Pattern;
+use super::ops::{State, mark};
+use super::peers::Standing;
+use super::wire::{Loan, Wire};
+use crate::api::flag;
+use crate::{Error, Kind, OpId, Operation};
+
+/// Pieces start at multiples of this, and even an empty one takes as much, which bounds them.
+const PIECE_ALIGNMENT: usize = 8;
+
+impl Operation {
+    #[inline(always)]
+    pub(super) fn space(&self) -> usize {
+        usize::from(self.has(flag::UNTAGGED))
+    }
+
+    #[inline(always)]
+    fn pattern(&self) -> Pattern {
+        Pattern::new(self.peer.map(|peer| peer.index), self.tag, self.mask)
+    }
+}
+
+impl Core {
+    #[inline(always)]
+    pub(super) fn can_post_at_once(&self, operation: &Operation) -> bool {
+        let linked = match operation.peer {
+            Some(peer) => self
+                .peers
+                .get(peer)
+                .is_some_and(|peer| peer.link.express.is_some()),
+            None => !self.closing,
+        };
+        linked
+            && !operation.has(flag::CLAIM | flag::DEADLINE)
+            && self.arrivals.queues[operation.space()].is_empty()
+    }
+
+    #[inline(always)]
+    pub(super) fn post(&mut self, operation: Operation) -> OpId {
+        let (space, pattern) = (operation.space(), operation.pattern());
+        let id = self.ops.insert(operation, State::Posted);
+        self.posted[space].push(id.slot(), pattern);
+        id
+    }
+
+    /// A receive from one peer must end if that peer is dead, and only a link can tell.
+    pub(super) fn admit_receive(
+        &mut self,
+        wire: &mut impl Wire,
+        index: u32,
+        operation: &Operation,
+    ) -> Result<(), Error> {
+        let peer = &self.peers[index];
+        let pattern = Pattern::new(Some(index), operation.tag, operation.mask);
+        if peer.link.id.is_some()
+            || self.arrivals.queues[operation.space()]
+                .find(pattern)
+                .is_some()
+        {
+            return Ok(());
+        }
+        match (peer.standing, self.may_dial(index, operation)) {
+            (Standing::Closed, may_dial) if !(may_dial && peer.is_named()) => {
+                return Err(Error::PeerClosed);
+            }
+            (Standing::Down(cause), false) => return Err(Error::PeerDown(cause)),
+            (Standing::Down(_), true) => self.dial_now(wire, index),
+            (_, true) => self.dial_later(wire, index),
+            (_, false) => {}
+        }
+        Ok(())
+    }
+
+    pub(super) fn receive(&mut self, operation: Operation) -> OpId {
+        if operation.has(flag::CLAIM) {
+            let arrival = self
+                .arrivals
+                .claimed(operation.tag)
+                .expect("admission checked the claim");
+            let id = self.ops.insert(operation, State::Posted);
+            self.deliver_arrival(id.slot(), arrival);
+            return id;
+        }
+        let id = self.post(operation);
+        let progress = &mut self.ops[id.slot()].progress;
+        (progress.cursor, progress.family) = (0, 0);
+        self.match_posted(id);
+        id
+    }
+
+    /// Gives a posted receive the unexpected messages that it accepts.
+    pub(super) fn match_posted(&mut self, id: OpId) {
+        while self.ops.is(id, State::Posted)
+            && let request = &self.ops[id.slot()].request
+            && let space = request.space()
+            && let Some(arrival) = self.arrivals.queues[space].find(request.pattern())
+        {
+            if let Some(slot) = self.take_posted(space, id.slot(), self.arrivals[arrival].len) {
+                self.deliver_arrival(slot, arrival);
+            }
+        }
+    }
+
+    pub(super) fn peek(&mut self, operation: Operation) -> OpId {
+        let found = self.arrivals.queues[operation.space()].find(operation.pattern());
+        let standing = operation.peer.map(|peer| self.peers[peer.index].standing);
+        let id = self.ops.insert(operation, State::Posted);
+        match (found, standing) {
+            (Some(slot), _) => {
+                let Arrival {
+                    source,
+                    envelope,
+                    len,
+                    ..
+                } = self.arrivals[slot];
+                self.describe(id.slot(), source, envelope, len);
+                let op = &mut self.ops[id.slot()];
+                op.error = None;
+                if op.request.has(flag::CLAIM) {
+                    op.request.mask = self.arrivals.claim(slot);
+                }
+            }
+            (None, Some(Standing::Down(cause))) => {
+                self.ops[id.slot()].error = Some(Error::PeerDown(cause))
+            }
+            (None, _) => self.ops[id.slot()].error = Some(Error::NoMessage),
+        }
+        self.complete(id.slot());
+        id
+    }
+
+    /// The receive that takes a message of `len` bytes, out of the queue.
+    #[inline(always)]
+    fn find_receive(&mut self, source: u32, envelope: Envelope, len: usize) -> Option<u32> {
+        let space = usize::from(envelope.untagged);
+        loop {
+            let slot = self.posted[space].find(source, envelope.tag)?;
+            if let Some(slot) = self.take_posted(space, slot, len) {
+                return Some(slot);
+            }
+        }
+    }
+
+    /// `None` if it was a buffer for many messages, too full for this one.
+    #[inline(always)]
+    fn take_posted(&mut self, space: usize, slot: u32, len: usize) -> Option<u32> {
+        if self.ops[slot].request.kind == Kind::ReceiveMany {
+            return self.cut_piece(slot, len);
+        }
+        self.posted[space].remove(slot);
+        Some(slot)
+    }
+
+    #[cold]
+    fn cut_piece(&mut self, slot: u32, len: usize) -> Option<u32> {
+        let buffer = &mut self.ops[slot];
+        let (offset, size) = (buffer.progress.cursor, buffer.request.memory.len());
+        if offset > 0 && len > size - offset {
+            self.exhaust(slot);
+            return None;
+        }
+        let len = len.min(size - offset);
+        let mut piece = Operation::new(
+            Kind::Piece,
+            None,
+            0,
+            buffer.request.memory.part(offset, len),
+        );
+        (piece.context, piece.mask, piece.counter) = (
+            buffer.request.context,
+            offset as u64,
+            buffer.request.counter,
+        );
+        piece.flags = flag::BORROWED | buffer.request.flags & (flag::SILENT | flag::UNTAGGED);
+        buffer.progress.cursor = (offset + len.max(1))
+            .next_multiple_of(PIECE_ALIGNMENT)
+            .min(size);
+        buffer.progress.family += 1;
+        if ((size - buffer.progress.cursor) as u64) < buffer.request.data.max(1) {
+            self.exhaust(slot);
+        }
+        let piece = self.ops.insert(piece, State::Posted).slot();
+        self.ops[piece].progress.family = slot;
+        Some(piece)
+    }
+
+    /// Stops a buffer from taking messages. It ends after its last piece.
+    pub(super) fn exhaust(&mut self, slot: u32) {
+        let op = &mut self.ops[slot];
+        self.posted[op.request.space()].remove(slot);
+        op.state = State::Exhausted;
+        op.progress.family += 1;
+        self.piece_ended(slot);
+    }
+
+    pub(super) fn piece_ended(&mut self, slot: u32) {
+        let op = &mut self.ops[slot];
+        op.progress.family -= 1;
+        if op.state == State::Exhausted && op.progress.family == 0 {
+            // The pieces were counted; the buffer itself is not one more.
+            op.request.counter = None;
+            (op.len, op.message_len) = (op.progress.cursor, 0);
+            self.complete(slot);
+        }
+    }
+
+    /// Records in a receive which message it has met.
+    #[inline(always)]
+    fn describe(&mut self, slot: u32, source: u32, envelope: Envelope, len: usize) {
+        let op = &mut self.ops[slot];
+        op.request.peer = Some(self.peers[source].handle);
+        op.request.tag = envelope.tag;
+        if let Some(data) = envelope.data {
+            op.request.data = data;
+            op.request.flags |= flag::DATA;
+        }
+        op.message_len = len;
+        if len <= op.len {
+            op.len = len;
+        } else if op.request.kind != Kind::Discard {
+            op.error = Some(Error::Truncated);
+        }
+    }
+
+    #[inline(always)]
+    fn deliver(&mut self, slot: u32, source: u32, envelope: Envelope, payload: &[u8]) {
+        self.describe(slot, source, envelope, payload.len());
+        let op = &mut self.ops[slot];
+        op.request.memory.write(0, &payload[..op.len]);
+        self.complete(slot);
+    }
+
+    fn deliver_arrival(&mut self, slot: u32, arrival: u32) {
+        let Arrival {
+            source,
+            envelope,
+            len,
+            body,
+            id,
+            ..
+        } = self.take_arrival(arrival);
+        match (body, id) {
+            (Body::Eager(payload), id) => {
+                self.deliver(slot, source, envelope, &payload);
+                self.spare.give(payload);
+                if let Some(id) = id {
+                    self.answer(source, id, Outcome::Done);
+                }
+            }
+            (Body::Offer { loan, confirm }, Some(id)) => {
+                self.describe(slot, source, envelope, len);
+                self.fetch_offer(slot, id, loan, confirm);
+            }
+            (body, _) => {
+                self.describe(slot, source, envelope, len);
+                let lost = if let Body::Lost(error) = body {
+                    error
+                } else {
+                    Error::Withdrawn
+                };
+                let discarded = self.ops[slot].request.kind == Kind::Discard;
+                self.finish(slot, if discarded { Ok(()) } else { Err(lost) }, None);
+            }
+        }
+    }
+
+    /// Starts moving the data of a matched offer.
+    fn fetch_offer(&mut self, slot: u32, id: u64, loan: Option<Loan>, confirm: bool) {
+        self.join_transfer(
+            slot,
+            id,
+            State::Receiving,
+            if confirm { mark::CONFIRM } else { 0 },
+        );
+        match loan {
+            _ if self.ops[slot].len == 0 => self.finish(slot, Ok(()), Some(Outcome::Done)),
+            Some(loan) => self.borrow(slot, loan),
+            None => self.ask(slot),
+        }
+    }
+
+    #[inline(always)]
+    fn count_arrival(&mut self, source: u32, len: usize) {
+        let traffic = &mut self.peers[source].traffic;
+        traffic.messages_received += 1;
+        traffic.bytes_received = traffic.bytes_received.wrapping_add(len as u64);
+    }
+
+    #[inline(always)]
+    pub(super) fn on_message(
+        &mut self,
+        source: u32,
+        envelope: Envelope,
+        id: Option<u64>,
+        payload: &[u8],
+    ) -> Result<(), Violation> {
+        self.count_arrival(source, payload.len());
+        let Some(slot) = self.find_receive(source, envelope, payload.len()) else {
+            return self.keep_message(source, envelope, id, payload);
+        };
+        self.deliver(slot, source, envelope, payload);
+        self.owe_credit(source, payload.len());
+        if let Some(id) = id {
+            self.answer(source, id, Outcome::Done);
+        }
+        Ok(())
+    }
+
+    #[inline(never)]
+    fn keep_message(
+        &mut self,
+        source: u32,
+        envelope: Envelope,
+        id: Option<u64>,
+        payload: &[u8],
+    ) -> Result<(), Violation> {
+        let body = Body::Eager(self.spare.copy_of(payload));
+        self.keep(Arrival {
+            source,
+            envelope,
+            len: payload.len(),
+            body,
+            id,
+            claimed: false,
+        })
+    }
+
+    pub(super) fn on_offer(
+        &mut self,
+        source: u32,
+        envelope: Envelope,
+        id: u64,
+        len: usize,
+        loan: Option<Loan>,
+        confirm: bool,
+    ) -> Result<(), Violation> {
+        self.count_arrival(source, len);
+        match self.find_receive(source, envelope, len) {
+            Some(slot) => {
+                self.describe(slot, source, envelope, len);
+                self.fetch_offer(slot, id, loan, confirm);
+            }
+            None if self.closing => self.answer(source, id, Outcome::Closed),
+            None => {
+                let body = Body::Offer { loan, confirm };
+                return self.keep(Arrival {
+                    source,
+                    envelope,
+                    len,
+                    body,
+                    id: Some(id),
+                    claimed: false,
+                });
+            }
+        }
+        self.owe_credit(source, 0);
+        Ok(())
+    }
+}

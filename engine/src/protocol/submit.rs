@@ -1,0 +1,242 @@
+//! Accepting an operation: the short paths, and the backlog for everything else.
+
+use super::Core;
+use super::frame::{Envelope, Frame};
+use super::ops::State;
+use super::peers::Standing;
+use super::transmit::emit_with;
+use super::wire::Wire;
+use crate::api::flag;
+use crate::{Error, Kind, Level, OpId, Operation, Rejected};
+
+impl Operation {
+    #[inline(always)]
+    pub(super) fn envelope(&self) -> Envelope {
+        Envelope {
+            untagged: self.has(flag::UNTAGGED),
+            tag: self.tag,
+            data: self.side_data(),
+        }
+    }
+
+    /// Whether the peer must keep something for it until its user looks.
+    pub(super) fn needs_header_credit(&self) -> bool {
+        self.kind == Kind::Send || self.has(flag::DATA)
+    }
+
+    pub(super) fn is_write(&self) -> bool {
+        matches!(self.kind, Kind::Put | Kind::Atomic | Kind::FetchAtomic)
+    }
+}
+
+impl Core {
+    /// Inlined, so that a caller who builds the operation in place pays for one kind only.
+    #[inline(always)]
+    pub fn submit(
+        &mut self,
+        wire: &mut impl Wire,
+        mut operation: Operation,
+    ) -> Result<OpId, Rejected> {
+        if self.ops.has_room() {
+            let kind = operation.kind;
+            match kind {
+                Kind::Send if self.send_at_once(wire, &operation) => {
+                    return Ok(self.ended_at_once(operation));
+                }
+                Kind::Put | Kind::Get if self.access_at_once(&mut operation) => {
+                    return Ok(self.ended_at_once(operation));
+                }
+                Kind::Receive if self.can_post_at_once(&operation) => {
+                    return Ok(self.post(operation));
+                }
+                _ => {}
+            }
+        }
+        self.submit_slowly(wire, operation)
+    }
+
+    #[inline(always)]
+    fn send_at_once(&mut self, wire: &mut impl Wire, operation: &Operation) -> bool {
+        let Some(peer) = operation.peer.and_then(|peer| self.peers.get_mut(peer)) else {
+            return false;
+        };
+        let (link, len) = (&mut peer.link, operation.memory.len());
+        let Some(id) = link.express else { return false };
+        let fits =
+            len <= link.limits.eager && len as u64 <= link.credit.bytes && link.credit.headers > 0;
+        let frame = Frame::Message {
+            envelope: operation.envelope(),
+            id: None,
+            ack: false,
+        };
+        if !(operation.level == Level::Reusable
+            && fits
+            && emit_with(wire, id, frame, &operation.memory, 0, len))
+        {
+            return false;
+        }
+        link.credit.headers -= 1;
+        link.credit.bytes -= len as u64;
+        peer.traffic.messages_sent += 1;
+        peer.traffic.bytes_sent += len as u64;
+        true
+    }
+
+    #[inline(always)]
+    fn access_at_once(&mut self, operation: &mut Operation) -> bool {
+        operation.has(flag::MAPPABLE)
+            && (operation.peer.and_then(|peer| self.peers.get_mut(peer)))
+                .is_some_and(|peer| peer.link.express.is_some() && peer.access_mapped(operation))
+    }
+
+    #[inline(always)]
+    fn ended_at_once(&mut self, operation: Operation) -> OpId {
+        if operation.flags & (flag::SILENT | flag::COUNTED) == flag::SILENT {
+            return OpId::OVER;
+        }
+        let id = self.ops.insert(operation, State::Queued);
+        self.complete(id.slot());
+        id
+    }
+
+    #[inline(never)]
+    fn submit_slowly(
+        &mut self,
+        wire: &mut impl Wire,
+        mut operation: Operation,
+    ) -> Result<OpId, Rejected> {
+        if let Err(error) = self.admit(wire, &mut operation) {
+            return Err(Rejected { error, operation });
+        }
+        let deadline = operation.deadline;
+        let id = match operation.kind {
+            Kind::Receive | Kind::ReceiveMany | Kind::Discard => self.receive(operation),
+            Kind::Peek => self.peek(operation),
+            _ => self.enqueue(wire, operation),
+        };
+        if let Some(deadline) = deadline {
+            self.set_deadline(id, deadline);
+        }
+        Ok(id)
+    }
+
+    /// Makes every check that can reject an operation, and dials if it needs a link.
+    fn admit(&mut self, wire: &mut impl Wire, operation: &mut Operation) -> Result<(), Error> {
+        if self.closing {
+            return Err(Error::Closed);
+        }
+        if !self.ops.has_room() {
+            return Err(Error::QueueFull);
+        }
+        if operation.has(flag::CLAIM) && operation.kind != Kind::Peek {
+            return self
+                .arrivals
+                .claimed(operation.tag)
+                .map(drop)
+                .ok_or(Error::StaleHandle);
+        }
+        let (op, element) = operation.arithmetic;
+        if matches!(operation.kind, Kind::Atomic | Kind::FetchAtomic) {
+            op.target_len(element, operation.memory.len())
+                .ok_or(Error::BadOperands)?;
+        }
+        let Some(given) = operation.peer else {
+            return Ok(());
+        };
+        let index = self.peers.resolve(given)?;
+        let resolved = self.peers[index].handle;
+        match operation.kind {
+            Kind::Peek => {}
+            Kind::Receive | Kind::ReceiveMany => self.admit_receive(wire, index, operation)?,
+            _ => self.admit_outbound(wire, index, operation)?,
+        }
+        operation.peer = Some(resolved);
+        Ok(())
+    }
+
+    pub(super) fn may_dial(&self, index: u32, operation: &Operation) -> bool {
+        let peer = &self.peers[index];
+        let forbidden = self.setup.no_connect || peer.no_connect || peer.firewalled;
+        peer.address.is_some() && !forbidden && !operation.has(flag::NO_CONNECT)
+    }
+
+    fn admit_outbound(
+        &mut self,
+        wire: &mut impl Wire,
+        index: u32,
+        operation: &Operation,
+    ) -> Result<(), Error> {
+        let may_dial = self.may_dial(index, operation);
+        let cap = self.peers.cap.headers;
+        let peer = &mut self.peers[index];
+        let unlinked = peer.link.id.is_none();
+        if unlinked && !may_dial {
+            return Err(Error::NotConnected);
+        }
+        if peer.link.goodbye_heard || (peer.standing == Standing::Closed && !peer.is_named()) {
+            return Err(Error::PeerClosed);
+        }
+        // Until the peer says how much room it has, it is taken to have as much as this side.
+        let headers = if peer.link.granted {
+            peer.link.credit.headers
+        } else {
+            cap
+        };
+        if operation.needs_header_credit() && peer.link.reserved >= headers {
+            peer.traffic.credit_stalls += 1;
+            return Err(Error::QueueFull);
+        }
+        if unlinked && !self.is_moot(index, operation) {
+            self.dial_now(wire, index);
+        }
+        Ok(())
+    }
+
+    /// Whether this is a flush or fence with no link and nothing before it, which needs no dial.
+    fn is_moot(&self, index: u32, operation: &Operation) -> bool {
+        let link = &self.peers[index].link;
+        matches!(operation.kind, Kind::Flush | Kind::Fence) && link.id.is_none() && link.queued == 0
+    }
+
+    fn enqueue(&mut self, wire: &mut impl Wire, operation: Operation) -> OpId {
+        let index = operation.peer.map_or(0, |peer| peer.index);
+        let (moot, needs_credit) = (
+            self.is_moot(index, &operation),
+            operation.needs_header_credit(),
+        );
+        let id = self.ops.insert(operation, State::Queued);
+        if moot {
+            if self.ops[id.slot()].request.kind == Kind::Flush {
+                self.ops[id.slot()].error = self.peers[index].unreported.take();
+            }
+            self.complete(id.slot());
+            return id;
+        }
+        // Replies go first, which keeps the peer's count of open requests within the window.
+        let link = &self.peers[index].link;
+        if let Some(express) = link.express.filter(|_| link.control.is_empty())
+            && self.start(wire, index, express, id)
+        {
+            return id;
+        }
+        self.copy_if_injected(id.slot());
+        let link = &mut self.peers[index].link;
+        link.express = None;
+        link.backlog.push_back(id);
+        link.queued += 1;
+        link.reserved += u64::from(needs_credit);
+        self.peers.mark_dirty(index);
+        id
+    }
+
+    /// Replaces an injected operation's raw memory, which will not outlast the submission.
+    pub(super) fn copy_if_injected(&mut self, slot: u32) {
+        let request = &mut self.ops[slot].request;
+        if request.has(flag::INJECT) && request.memory.is_raw() {
+            let mut copy = self.spare.take(request.memory.len());
+            request.memory.read(0, &mut copy);
+            request.memory = copy.into();
+            request.flags |= flag::COPIED;
+        }
+    }
+}

@@ -1,0 +1,352 @@
+//! Moving the bulk of a large message, put or get.
+//!
+//! Either one side lends its memory and the other moves the bytes directly, or the source pushes
+//! data frames. The second always works, so it is also the fall-back for the first. Each side sends
+//! at most one `End`, and answers an `End` that reports failure with its own.
+
+use super::Core;
+use super::frame::{Frame, MAX_HEADER, Outcome, Transfer, Violation};
+use super::link::Inbound;
+use super::ops::{State, mark};
+use super::transmit::emit_with;
+use super::wire::{Direction, LinkId, Loan, Progress, Wire};
+use crate::{Error, Fate, Kind, Level, OpId};
+
+/// The most data frames that one link gets in a turn.
+const CHUNKS_PER_TURN: usize = 32;
+/// A stream gives way to the next after this many bytes, so that a small reply never waits long.
+const QUANTUM: usize = 1 << 20;
+
+impl Core {
+    /// Makes an operation the origin of a transfer.
+    pub(super) fn begin_transfer(&mut self, id: OpId, state: State) {
+        let op = &mut self.ops[id.slot()];
+        (op.state, op.progress.transfer, op.progress.cursor) = (state, id.0, 0);
+        op.marks |= mark::ON_LINK;
+    }
+
+    /// Makes an operation this side's part in a transfer that the peer began.
+    pub(super) fn join_transfer(&mut self, slot: u32, transfer: u64, state: State, marks: u16) {
+        let id = self.ops.id(slot);
+        let op = &mut self.ops[slot];
+        (op.state, op.progress.transfer, op.progress.cursor) = (state, transfer, 0);
+        op.marks |= mark::ON_LINK | mark::RESPONDER | marks;
+        self.peers[op.peer()]
+            .link
+            .inbound
+            .insert(transfer, Inbound::Op(id));
+    }
+
+    /// The operation that a frame from this peer is about, unless it has ended.
+    fn party_to(&self, index: u32, transfer: Transfer) -> Option<OpId> {
+        if !transfer.to_origin {
+            return match self.peers[index].link.inbound.get(&transfer.id)? {
+                Inbound::Op(id) => Some(*id),
+                Inbound::Arrival(_) => None,
+            };
+        }
+        let op = self.ops.pending(OpId(transfer.id))?;
+        let is_origin = op.marks & (mark::ON_LINK | mark::RESPONDER) == mark::ON_LINK;
+        (is_origin && op.peer() == index).then_some(OpId(transfer.id))
+    }
+
+    pub(super) fn lend(
+        &mut self,
+        wire: &mut impl Wire,
+        link: LinkId,
+        id: OpId,
+        direction: Direction,
+    ) -> Option<Loan> {
+        let op = &mut self.ops[id.slot()];
+        let loan = wire.lend(link, id, &op.request.memory, direction)?;
+        op.marks |= mark::HELD;
+        op.progress.link = link;
+        Some(loan)
+    }
+
+    pub(super) fn borrow(&mut self, slot: u32, loan: Loan) {
+        let id = self.ops.id(slot);
+        let op = &mut self.ops[slot];
+        op.state = State::Transferring;
+        op.marks |= mark::BORROWER;
+        self.peers[op.peer()].link.loans.push_back((id, loan));
+        self.peers.mark_dirty(op.peer());
+    }
+
+    /// Makes an operation the sink of data frames, and asks for them.
+    pub(super) fn ask(&mut self, slot: u32) {
+        let op = &mut self.ops[slot];
+        op.state = State::Receiving;
+        self.peers[op.peer()].link.expects_data = true;
+        self.peers.reply(
+            op.peer(),
+            Frame::Ask {
+                transfer: op.transfer(),
+                len: op.len as u64,
+            },
+        );
+    }
+
+    /// Makes an operation the source of data frames.
+    pub(super) fn push(&mut self, slot: u32) {
+        let id = self.ops.id(slot);
+        let op = &mut self.ops[slot];
+        op.state = State::Sending;
+        self.peers[op.peer()].link.streams.push_back(id);
+        self.peers.mark_dirty(op.peer());
+    }
+
+    pub(super) fn on_ask(
+        &mut self,
+        index: u32,
+        transfer: Transfer,
+        len: u64,
+    ) -> Result<(), Violation> {
+        let Some(id) = self
+            .party_to(index, transfer)
+            .filter(|&id| self.ops.is(id, State::Waiting))
+        else {
+            return Ok(());
+        };
+        let op = &mut self.ops[id.slot()];
+        let injected = op.request.has(crate::api::flag::INJECT) && op.request.memory.is_raw();
+        if len > op.len as u64 || op.progress.cursor > 0 || injected {
+            return Err(Violation("a request for bytes that were not offered"));
+        }
+        op.len = len as usize;
+        self.push(id.slot());
+        Ok(())
+    }
+
+    pub(super) fn on_lend(&mut self, index: u32, id: u64, loan: Loan) {
+        let Some(id) = self.party_to(
+            index,
+            Transfer {
+                id,
+                to_origin: true,
+            },
+        ) else {
+            return;
+        };
+        let op = &self.ops[id.slot()];
+        let expected = matches!(
+            (op.request.kind, op.state),
+            (Kind::Put, State::Waiting) | (Kind::Get, State::Receiving)
+        );
+        if expected && op.progress.cursor == 0 && !op.marked(mark::BORROWER) {
+            self.borrow(id.slot(), loan);
+        }
+    }
+
+    pub(super) fn on_data(
+        &mut self,
+        index: u32,
+        transfer: Transfer,
+        offset: u64,
+        len: usize,
+    ) -> Result<(), Violation> {
+        let sink = self
+            .party_to(index, transfer)
+            .filter(|&id| self.ops.is(id, State::Receiving));
+        if let Some(op) = sink.map(|id| &self.ops[id.slot()])
+            && (offset != op.progress.cursor as u64 || len > op.len - op.progress.cursor)
+        {
+            return Err(Violation("data out of order or past the end"));
+        }
+        self.advance_payload(index, sink.unwrap_or(OpId::OVER), len, 0);
+        Ok(())
+    }
+
+    pub(super) fn data_arrived(&mut self, slot: u32, len: usize) {
+        let op = &mut self.ops[slot];
+        op.progress.cursor += len;
+        if op.progress.cursor == op.len {
+            // A peer that pushes data has stopped using any loan, and one that lent still waits.
+            op.marks |= mark::END_HEARD;
+            let tell = op.marked(mark::CONFIRM).then_some(Outcome::Done);
+            self.finish(slot, Ok(()), tell);
+        }
+    }
+
+    pub(super) fn on_end(
+        &mut self,
+        index: u32,
+        transfer: Transfer,
+        outcome: Outcome,
+    ) -> Result<(), Violation> {
+        if transfer.to_origin {
+            self.large_put_ended(index, OpId(transfer.id), outcome);
+        } else if let Some(&Inbound::Arrival(slot)) =
+            self.peers[index].link.inbound.get(&transfer.id)
+        {
+            self.withdraw_arrival(index, transfer.id, slot);
+        }
+        let Some(id) = self.party_to(index, transfer) else {
+            return Ok(());
+        };
+        let op = &mut self.ops[id.slot()];
+        op.marks |= mark::END_HEARD;
+        let lent_sink = op.request.kind == Kind::RemotePut && op.marked(mark::HELD);
+        match (op.state, outcome.result()) {
+            (State::Releasing, _) => self.parked = true,
+            (State::Withdrawing, Ok(())) => {
+                op.error = None;
+                self.finish(id.slot(), Ok(()), None);
+            }
+            (State::Withdrawing, Err(_)) => {
+                if outcome == Outcome::Unmatched {
+                    op.error = op.error.map(|error| error.with_fate(Fate::NeverStarted));
+                }
+                self.finish(id.slot(), Ok(()), None);
+            }
+            (State::Waiting, Ok(())) => self.finish(id.slot(), Ok(()), None),
+            (State::Receiving, Ok(())) if lent_sink => {
+                self.finish(id.slot(), Ok(()), Some(Outcome::Done))
+            }
+            (_, Ok(())) => return Err(Violation("success for a transfer that is unfinished")),
+            (_, Err(error)) => self.finish(id.slot(), Err(error), Some(Outcome::Withdrawn)),
+        }
+        Ok(())
+    }
+
+    pub(super) fn stream(&mut self, wire: &mut impl Wire, index: u32, link: LinkId) {
+        for _ in 0..CHUNKS_PER_TURN {
+            let Some(&id) = self.peers[index].link.streams.front() else {
+                return;
+            };
+            if !self.ops.is(id, State::Sending) {
+                self.peers[index].link.streams.pop_front();
+                self.steps += 1;
+                continue;
+            }
+            let before = self.ops[id.slot()].progress.cursor;
+            if !self.emit_chunk(wire, index, link, id) {
+                return;
+            }
+            self.steps += 1;
+            let (op, streams) = (&self.ops[id.slot()], &mut self.peers[index].link.streams);
+            if op.progress.cursor == op.len {
+                streams.pop_front();
+                self.all_pushed(id.slot());
+            } else if op.progress.cursor / QUANTUM != before / QUANTUM {
+                streams.rotate_left(1);
+            }
+        }
+    }
+
+    fn emit_chunk(&mut self, wire: &mut impl Wire, index: u32, link: LinkId, id: OpId) -> bool {
+        let (op, limits) = (&mut self.ops[id.slot()], self.peers[index].link.limits);
+        let offset = op.progress.cursor;
+        let frame = Frame::Data {
+            transfer: op.transfer(),
+            offset: offset as u64,
+        };
+        let most = (op.len - offset).min(limits.chunk);
+        let sent = if limits.attaches && op.len > limits.eager {
+            let payload = op.request.memory.piece(offset).first(most);
+            let mut header = [0; MAX_HEADER];
+            frame.write(payload.len, &mut header);
+            if !wire.attach(link, &header[..frame.header_len()], id, payload) {
+                return false;
+            }
+            op.marks |= mark::HELD | mark::UNSENT;
+            op.progress.link = link;
+            payload.len
+        } else {
+            let len = most.min(limits.frame);
+            if !emit_with(wire, link, frame, &op.request.memory, offset, len) {
+                return false;
+            }
+            len
+        };
+        op.progress.cursor += sent;
+        true
+    }
+
+    fn all_pushed(&mut self, slot: u32) {
+        let op = &mut self.ops[slot];
+        if op.request.level > Level::Reusable {
+            op.state = State::Waiting;
+        } else {
+            // The peer asked for data frames, so it has stopped using any loan.
+            op.marks |= mark::END_HEARD;
+            self.finish(slot, Ok(()), None);
+        }
+    }
+
+    /// Keeps a window of direct transfers going.
+    pub(super) fn advance_transfers(&mut self, wire: &mut impl Wire, index: u32, link: LinkId) {
+        while self.peers[index].link.moving.len() < self.setup.transfer_window
+            && let Some((id, loan)) = self.peers[index].link.loans.pop_front()
+        {
+            self.steps += 1;
+            if self.ops.is(id, State::Transferring) {
+                self.start_transfer(wire, link, id, loan);
+            }
+        }
+        let mut moving = std::mem::take(&mut self.peers[index].link.moving);
+        moving.retain(|&id| {
+            let progress = self
+                .ops
+                .is(id, State::Transferring)
+                .then(|| wire.advance_transfer(link, id));
+            progress.is_some_and(|progress| self.transfer_advanced(wire, id, progress))
+        });
+        self.peers[index].link.moving = moving;
+    }
+
+    fn start_transfer(&mut self, wire: &mut impl Wire, link: LinkId, id: OpId, loan: Loan) {
+        let op = &mut self.ops[id.slot()];
+        let direction = if op.request.kind == Kind::Put {
+            Direction::Push
+        } else {
+            Direction::Pull
+        };
+        if wire.start_transfer(link, id, loan, &op.request.memory, op.len, direction) {
+            op.marks |= mark::HELD;
+            op.progress.link = link;
+            self.peers[op.peer()].link.moving.push(id);
+        } else {
+            self.transfer_advanced(wire, id, Progress::Failed);
+        }
+    }
+
+    /// Returns whether the transfer goes on.
+    fn transfer_advanced(&mut self, wire: &mut impl Wire, id: OpId, progress: Progress) -> bool {
+        let slot = id.slot();
+        let op = &mut self.ops[slot];
+        let (kind, traffic) = (op.request.kind, &mut self.peers[op.peer()].traffic);
+        match progress {
+            Progress::Pending => return true,
+            Progress::Done if kind == Kind::Put && op.request.level > Level::Reusable => {
+                traffic.direct_transfers += 1;
+                (op.state, op.progress.cursor, op.progress.farewell) =
+                    (State::Waiting, op.len, Some(Outcome::Done));
+                self.send_farewell(slot);
+            }
+            Progress::Done => {
+                traffic.direct_transfers += 1;
+                self.finish(slot, Ok(()), Some(Outcome::Done));
+                self.try_release(wire, id);
+            }
+            Progress::Revoked => {
+                let error = if matches!(kind, Kind::Put | Kind::Get) {
+                    Error::RegionClosed
+                } else {
+                    Error::Withdrawn
+                };
+                self.finish(slot, Err(error), Some(Outcome::Withdrawn));
+            }
+            Progress::Failed => {
+                traffic.direct_fallbacks += 1;
+                if kind == Kind::Put {
+                    self.push(slot)
+                } else {
+                    self.ask(slot)
+                }
+            }
+        }
+        self.steps += 1;
+        false
+    }
+}

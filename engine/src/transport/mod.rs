@@ -1,0 +1,246 @@
+//! The transports. They move frames and bytes, and know no tags.
+//!
+//! Every link starts as a TCP connection. One that moves to another transport keeps its socket,
+//! which then shows that the peer lives and carries wake-ups.
+
+mod choice;
+mod host;
+mod local;
+mod shm;
+mod sleep;
+mod tcp;
+
+use std::net::SocketAddr;
+use std::time::Instant;
+
+use choice::Allowed;
+pub(crate) use host::loopback_id;
+use local::Local;
+use shm::Shm;
+pub(crate) use sleep::Sleeper;
+use tcp::Tcp;
+
+use crate::memory::Piece;
+use crate::protocol::Core;
+use crate::protocol::wire::{
+    Direction, Hold, Limits, LinkId, Loan, Parting, Progress, Release, Wire,
+};
+use crate::runtime::config::Settings;
+use crate::{Cause, Memory, OpId, OpenError, Stats, Transport};
+
+pub(crate) struct Transports {
+    tcp: Tcp,
+    shm: Shm,
+    local: Local,
+    allowed: Allowed,
+    eager_limit: Option<usize>,
+    chunk: Option<usize>,
+}
+
+impl Transports {
+    pub fn open(settings: &Settings) -> Result<Transports, OpenError> {
+        Ok(Transports {
+            allowed: Allowed::new(settings)?,
+            tcp: Tcp::open(settings)?,
+            shm: Shm::new(settings),
+            local: Local::default(),
+            eager_limit: settings.eager_limit,
+            chunk: settings.chunk,
+        })
+    }
+
+    /// The listener's port, and the addresses at which peers should look for it.
+    pub fn listening(&self, settings: &Settings) -> Result<(u16, Vec<SocketAddr>), OpenError> {
+        host::advertised(self.tcp.local_address(), settings)
+    }
+
+    /// Sends what is staged, and passes what has arrived to `core`. Returns whether anything moved.
+    ///
+    /// Some checks are left out of most turns. `thorough` asks for all of them.
+    #[inline(always)]
+    pub fn turn(&mut self, core: &mut Core, thorough: bool) -> bool {
+        let mut moved = false;
+        if self.shm.has_links() {
+            moved |= self.shm.turn(core, thorough);
+            self.shm.wake_sleepers(&mut self.tcp);
+        }
+        if self.tcp.wants_turn(thorough, self.shm.has_links()) | self.local.has_bytes() {
+            moved |= self.system_turn(core);
+        }
+        moved
+    }
+
+    #[inline(never)]
+    fn system_turn(&mut self, core: &mut Core) -> bool {
+        let moved = self.tcp.turn(core) | self.local.turn(core);
+        while let Some((link, cause)) = self.tcp.next_loss() {
+            if link.transport == Transport::Shm {
+                // What the peer wrote before it went is still delivered.
+                self.shm.drain(link, core);
+            }
+            core.lost(link, cause);
+        }
+        moved
+    }
+
+    /// Sends what is staged.
+    pub fn flush(&mut self) {
+        self.shm.wake_sleepers(&mut self.tcp);
+        self.tcp.flush();
+    }
+
+    /// Whether something emitted needs another turn or flush to reach its peer.
+    #[inline]
+    pub fn has_staged(&self) -> bool {
+        self.tcp.has_staged() || self.shm.has_unsignalled() || self.local.has_bytes()
+    }
+
+    /// Whether a turn should be thorough now and then, because ordinary ones leave things out.
+    #[inline(always)]
+    pub fn skimps(&self) -> bool {
+        self.tcp.skimps() | self.shm.skimps()
+    }
+
+    #[inline(always)]
+    pub fn due(&self) -> Option<Instant> {
+        self.tcp.due()
+    }
+
+    pub fn fire_timers(&mut self, now: Instant) {
+        self.tcp.fire_timers(now);
+    }
+
+    /// Has all later traffic wake `sleeper`. False if there is traffic already.
+    pub fn arm(&mut self) -> bool {
+        self.flush();
+        self.tcp.arm() & self.shm.arm() && !self.local.has_bytes()
+    }
+
+    pub fn sleeper(&self) -> Result<Sleeper, OpenError> {
+        Sleeper::new(&[self.tcp.descriptor()])
+            .map_err(OpenError::system("make the descriptor to sleep on"))
+    }
+
+    /// Stops listening and ends every connection, even where a forked child holds a copy.
+    pub fn shut_down(&mut self) {
+        self.tcp.shut_down();
+    }
+
+    pub fn add_stats(&self, stats: &mut Stats) {
+        stats.in_use.fragments = self.tcp.fragments() + self.shm.fragments();
+        (stats.driver, stats.zero_copy_sends) =
+            (self.tcp.driver_name(), self.tcp.zero_copy_sends());
+    }
+}
+
+impl Wire for Transports {
+    fn now(&mut self) -> Instant {
+        Instant::now()
+    }
+
+    fn dial(&mut self, to: SocketAddr) -> Result<LinkId, Cause> {
+        self.tcp.dial(to)
+    }
+
+    fn close(&mut self, link: LinkId, how: Parting) {
+        if link.transport != Transport::Local {
+            // An unfinished handshake may have prepared any transport.
+            self.shm.close(link.slot);
+            self.tcp.close(link.slot, how);
+        }
+    }
+
+    fn abilities(&self) -> Vec<u8> {
+        self.allowed.abilities()
+    }
+
+    fn offer(&mut self, link: LinkId, abilities: &[u8]) -> Vec<u8> {
+        self.make_offer(link.slot, abilities)
+    }
+
+    fn answer(&mut self, link: LinkId, offer: &[u8]) -> Option<(LinkId, Vec<u8>)> {
+        self.choose(link.slot, offer)
+    }
+
+    fn confirm(&mut self, link: LinkId, answer: &[u8]) -> Option<LinkId> {
+        self.adopt(link.slot, answer)
+    }
+
+    fn limits(&self, link: LinkId) -> Limits {
+        let own = match link.transport {
+            Transport::Shm => shm::LIMITS,
+            Transport::Local => local::LIMITS,
+            _ => tcp::LIMITS,
+        };
+        let largest_chunk = if own.attaches { 1 << 30 } else { own.frame };
+        Limits {
+            eager: self.eager_limit.unwrap_or(own.eager).min(own.frame),
+            chunk: self.chunk.unwrap_or(own.chunk).min(largest_chunk),
+            ..own
+        }
+    }
+
+    #[inline(always)]
+    fn emit(&mut self, link: LinkId, len: usize, fill: impl FnOnce(&mut [u8])) -> bool {
+        if link.transport == Transport::Shm {
+            return self.shm.emit(link.slot, len, fill);
+        }
+        let room = match link.transport {
+            Transport::Local => self.local.reserve(len),
+            _ => self.tcp.reserve(link.slot, len),
+        };
+        room.map(fill).is_some()
+    }
+
+    fn attach(&mut self, link: LinkId, header: &[u8], op: OpId, payload: Piece) -> bool {
+        self.tcp.attach(link.slot, header, op, payload)
+    }
+
+    fn lend(
+        &mut self,
+        link: LinkId,
+        op: OpId,
+        memory: &Memory,
+        direction: Direction,
+    ) -> Option<Loan> {
+        match link.transport {
+            Transport::Shm => self
+                .shm
+                .lend(link.slot, op, memory.contiguous()?, direction),
+            _ => None,
+        }
+    }
+
+    fn start_transfer(
+        &mut self,
+        link: LinkId,
+        op: OpId,
+        loan: Loan,
+        memory: &Memory,
+        len: usize,
+        direction: Direction,
+    ) -> bool {
+        match (link.transport, memory.contiguous()) {
+            (Transport::Shm, Some(all)) => {
+                self.shm
+                    .borrow(link.slot, op, loan, all.first(len), direction)
+            }
+            _ => false,
+        }
+    }
+
+    fn advance_transfer(&mut self, link: LinkId, op: OpId) -> Progress {
+        match link.transport {
+            Transport::Shm => self.shm.advance(link.slot, op),
+            _ => Progress::Failed,
+        }
+    }
+
+    fn release(&mut self, link: LinkId, op: OpId, why: Release) -> Hold {
+        match link.transport {
+            Transport::Shm => self.shm.release(link.slot, op),
+            Transport::Tcp => self.tcp.release(link.slot, op, why.hurry),
+            _ => Hold::Nobody,
+        }
+    }
+}

@@ -1,0 +1,150 @@
+//! One pair's segment: its layout, and this side's ends of the two rings.
+//!
+//! | Offset | Holds |
+//! |---|---|
+//! | 0 | the layout's version, then the cookie |
+//! | 128, 256 | whether each side sleeps |
+//! | 4 KiB | each side's table of loans |
+//! | after them | each side's outbound ring |
+
+use std::fs::File;
+use std::io;
+use std::sync::atomic::Ordering;
+
+use spinwire_rings::record::{self, Reader, Writer};
+
+use super::loans::{self, Loans};
+use super::process::Process;
+use crate::memory::{Segment, SegmentName};
+use crate::protocol::wire::LinkId;
+use crate::protocol::{Core, MAX_HEADER};
+
+const VERSION: u64 = u64::from_le_bytes(*b"channel1");
+const COOKIE: usize = 8;
+const LINE_PAIR: usize = 128;
+const TABLES: usize = 4096;
+const RINGS: usize = TABLES + 2 * loans::TABLE_BYTES;
+const CAPACITY: usize = 64 << 10;
+const RING_BYTES: usize = record::bytes_needed(CAPACITY).next_multiple_of(LINE_PAIR);
+const LEN: usize = RINGS + 2 * RING_BYTES;
+const _: () = assert!(LEN <= 256 << 10 && super::FRAME + MAX_HEADER <= record::max_len(CAPACITY));
+
+/// The most records that a ring can hold.
+pub(super) const MOST_RECORDS: usize = CAPACITY / 64;
+const RECORDS_PER_TURN: usize = 128;
+/// A writer that sleeps for lack of room is looked for each time about this much has been read.
+const ROOM_CHECK: usize = CAPACITY / 8;
+
+const AWAKE: u64 = 0;
+const ASLEEP: u64 = 1;
+
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Side {
+    Dialler,
+    Acceptor,
+}
+
+pub(super) struct Channel {
+    pub writer: Writer,
+    pub reader: Reader,
+    pub unsignalled: bool,
+    /// How many turns in a row have found nothing.
+    pub idle: u32,
+    /// Roughly how many bytes have been read since the writer was last looked for.
+    consumed: usize,
+    my_flag: usize,
+    their_flag: usize,
+    pub loans: Loans,
+    /// Last, so that it outlives the ring ends that point into it.
+    pub segment: Segment,
+}
+
+impl Channel {
+    pub fn create() -> io::Result<(Segment, SegmentName, File)> {
+        let (segment, name, file) = Segment::create(LEN)?;
+        segment.word(0).store(VERSION, Ordering::Relaxed);
+        segment.word(COOKIE).store(name.cookie, Ordering::Release);
+        Ok((segment, name, file))
+    }
+
+    /// `their_mapping` is where the peer has the same segment.
+    pub fn new(
+        segment: Segment,
+        side: Side,
+        pid: u32,
+        their_mapping: u64,
+        cookie: u64,
+    ) -> Option<Channel> {
+        if segment.len() != LEN || segment.word(0).load(Ordering::Acquire) != VERSION {
+            return None;
+        }
+        let (mine, theirs) = (side as usize, 1 - side as usize);
+        let ring = |side: usize| segment.start().wrapping_add(RINGS + side * RING_BYTES);
+        let table = |side: usize| TABLES + side * loans::TABLE_BYTES;
+        let peer = Process::new(pid, their_mapping.wrapping_add(COOKIE as u64), cookie);
+        Some(Channel {
+            // SAFETY: the ring lies in the segment, which began as zeros, and only this side writes it.
+            writer: unsafe { Writer::from_raw(ring(mine), CAPACITY) },
+            // SAFETY: likewise, and only this side reads it.
+            reader: unsafe { Reader::from_raw(ring(theirs), CAPACITY) },
+            unsignalled: false,
+            idle: 0,
+            consumed: 0,
+            my_flag: LINE_PAIR * (1 + mine),
+            their_flag: LINE_PAIR * (1 + theirs),
+            loans: Loans::new(table(mine), table(theirs), peer),
+            segment,
+        })
+    }
+
+    pub fn set_asleep(&mut self, asleep: bool) {
+        self.segment
+            .word(self.my_flag)
+            .store(if asleep { ASLEEP } else { AWAKE }, Ordering::Relaxed);
+    }
+
+    /// Whether the peer sleeps and has not yet been called.
+    #[inline(always)]
+    pub fn take_peer_asleep(&mut self) -> bool {
+        let flag = self.segment.word(self.their_flag);
+        flag.load(Ordering::Relaxed) != AWAKE && flag.swap(AWAKE, Ordering::Relaxed) != AWAKE
+    }
+
+    /// Reads a turn's worth of records, and helps with one chunk of a loan.
+    #[inline(always)]
+    pub fn serve(&mut self, link: LinkId, core: &mut Core, unsignalled: &mut Vec<u32>) -> bool {
+        self.idle = 0;
+        let mut moved = self.read(link, core, RECORDS_PER_TURN);
+        if self.consumed >= ROOM_CHECK {
+            self.consumed = 0;
+            if !std::mem::replace(&mut self.unsignalled, true) {
+                unsignalled.push(link.slot);
+            }
+        }
+        if self.loans.is_lending() {
+            moved |= self.loans.help(&self.segment);
+        }
+        moved
+    }
+
+    /// Returns whether there was any record.
+    #[inline(always)]
+    pub fn read(&mut self, link: LinkId, core: &mut Core, most: usize) -> bool {
+        let before = self.consumed;
+        for _ in 0..most {
+            let visit = |bytes: &[u8]| {
+                core.received(link, bytes);
+                bytes.len()
+            };
+            match self.reader.read(visit) {
+                Ok(Some(len)) => self.consumed += len + 64,
+                Ok(None) => break,
+                Err(record::Corrupt) => {
+                    super::corrupt(link, core);
+                    break;
+                }
+            }
+        }
+        self.consumed != before
+    }
+}

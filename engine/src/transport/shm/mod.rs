@@ -1,0 +1,379 @@
+//! The shared-memory transport: one single-writer ring for each direction of a pair.
+//!
+//! Large transfers take one copy, straight between the two processes (`loans.rs`). Where that is
+//! refused, their data is pipelined through the same rings.
+
+mod channel;
+mod loans;
+mod process;
+
+use std::fs::File;
+use std::sync::atomic::{Ordering, fence};
+
+use channel::{Channel, Side};
+use foldhash::HashMap;
+
+use super::tcp::Tcp;
+use crate::memory::{Piece, Segment, SegmentName};
+use crate::protocol::Core;
+use crate::protocol::wire::{Direction, Hold, Limits, LinkId, Loan, Progress};
+use crate::runtime::config::Settings;
+use crate::{Cause, OpId, Transport};
+
+const FRAME: usize = 16 << 10;
+pub(super) const LIMITS: Limits = Limits {
+    frame: FRAME,
+    eager: FRAME,
+    chunk: FRAME - 128,
+    attaches: false,
+};
+
+/// With no more links than this, all are read every turn.
+const FEW: usize = 4;
+/// For how many turns a link is read every turn after its last traffic.
+const HOT_TURNS: u32 = 1 << 14;
+
+/// Says what is lacking, if this process cannot offer shared memory.
+pub(super) fn check() -> Result<(), String> {
+    let probe = Segment::create(4096).and_then(|(_, name, _file)| Segment::open(name));
+    probe.map(drop).map_err(|error| {
+        format!(
+            "an anonymous segment cannot be shared ({error}): mount /proc, and allow memfd_create"
+        )
+    })
+}
+
+#[derive(Default)]
+pub(super) struct Shm {
+    /// By slot.
+    channels: Vec<Option<Box<Channel>>>,
+    /// The slots that are read every turn.
+    hot: Vec<u32>,
+    /// The others. One is looked at each turn, so that their number costs a hot link nothing.
+    cold: Vec<u32>,
+    next_cold: usize,
+    /// The slots whose peer may have to be woken.
+    unsignalled: Vec<u32>,
+    /// Whether the peers have been told that this side sleeps.
+    asleep: bool,
+    /// Segments that a handshake has offered, each with the file that keeps it open to the peer.
+    offered: HashMap<u32, (Segment, SegmentName, File)>,
+    /// Closed channels whose peer may still be copying.
+    closed: Vec<Channel>,
+    single_copy: bool,
+    split_copy: bool,
+    fail_every: u32,
+    attempts: u32,
+}
+
+fn to_bytes(words: &[u64]) -> Vec<u8> {
+    words.iter().flat_map(|word| word.to_le_bytes()).collect()
+}
+
+fn to_words<const N: usize>(bytes: &[u8]) -> Option<[u64; N]> {
+    let words: [[u8; 8]; N] = bytes.as_chunks().0.try_into().ok()?;
+    Some(words.map(u64::from_le_bytes))
+}
+
+impl Shm {
+    pub fn new(settings: &Settings) -> Shm {
+        let (single_copy, split_copy) = (settings.single_copy, settings.split_copy);
+        Shm {
+            single_copy,
+            split_copy,
+            fail_every: settings.fail_registration_every,
+            ..Shm::default()
+        }
+    }
+
+    pub fn offer(&mut self, slot: u32) -> Option<Vec<u8>> {
+        let (segment, name, file) = Channel::create()
+            .inspect_err(|error| tracing::warn!("no shared memory for a link: {error}"))
+            .ok()?;
+        let [place, cookie] = name.to_words();
+        let terms = to_bytes(&[place, cookie, segment.start().addr() as u64]);
+        self.offered.insert(slot, (segment, name, file));
+        Some(terms)
+    }
+
+    pub fn answer(&mut self, slot: u32, offer: &[u8]) -> Option<Vec<u8>> {
+        let [place, cookie, their_mapping] = to_words(offer)?;
+        let name = SegmentName::from_words([place, cookie]);
+        let segment = Segment::open(name)
+            .inspect_err(|error| tracing::info!("cannot share memory with a peer: {error}"))
+            .ok()?;
+        let terms = to_bytes(&[std::process::id().into(), segment.start().addr() as u64]);
+        self.install(
+            slot,
+            Channel::new(segment, Side::Acceptor, name.pid, their_mapping, cookie)?,
+        );
+        Some(terms)
+    }
+
+    pub fn confirm(&mut self, slot: u32, answer: &[u8]) -> Option<()> {
+        let (segment, name, _) = self.offered.remove(&slot)?;
+        let [pid, their_mapping] = to_words(answer)?;
+        self.install(
+            slot,
+            Channel::new(
+                segment,
+                Side::Dialler,
+                pid as u32,
+                their_mapping,
+                name.cookie,
+            )?,
+        );
+        Some(())
+    }
+
+    fn install(&mut self, slot: u32, mut channel: Channel) {
+        channel.loans.allow(self.single_copy, self.split_copy);
+        self.channels
+            .resize_with(self.channels.len().max(slot as usize + 1), || None);
+        self.channels[slot as usize] = Some(Box::new(channel));
+        self.hot.push(slot);
+    }
+
+    pub fn close(&mut self, slot: u32) {
+        self.offered.remove(&slot);
+        let Some(mut channel) = self.channels.get_mut(slot as usize).and_then(Option::take) else {
+            return;
+        };
+        for list in [&mut self.hot, &mut self.cold, &mut self.unsignalled] {
+            list.retain(|&other| other != slot);
+        }
+        if channel.loans.len() > 0 {
+            channel.loans.revoke_all(&channel.segment);
+            self.closed.push(*channel);
+        }
+    }
+
+    #[inline(always)]
+    fn channel(&mut self, slot: u32) -> Option<&mut Channel> {
+        self.channels.get_mut(slot as usize)?.as_deref_mut()
+    }
+
+    #[inline(always)]
+    pub fn has_links(&self) -> bool {
+        self.hot.len() + self.cold.len() > 0
+    }
+
+    #[inline(always)]
+    pub fn skimps(&self) -> bool {
+        !self.cold.is_empty()
+    }
+
+    #[inline(always)]
+    pub fn has_unsignalled(&self) -> bool {
+        !self.unsignalled.is_empty()
+    }
+
+    #[inline(always)]
+    pub fn emit(&mut self, slot: u32, len: usize, fill: impl FnOnce(&mut [u8])) -> bool {
+        let Some(Some(channel)) = self.channels.get_mut(slot as usize) else {
+            return false;
+        };
+        if !channel.writer.write(len, fill) {
+            return false;
+        }
+        if !channel.unsignalled {
+            channel.unsignalled = true;
+            self.unsignalled.push(slot);
+        }
+        true
+    }
+
+    /// Wakes the sleeping peers that have been written to. The fence is paid once a turn.
+    #[inline(always)]
+    pub fn wake_sleepers(&mut self, tcp: &mut Tcp) {
+        if self.unsignalled.is_empty() {
+            return;
+        }
+        // Pairs with the fence in `arm`: either the peer sees the record, or this sees its flag.
+        fence(Ordering::SeqCst);
+        while let Some(slot) = self.unsignalled.pop() {
+            let Some(channel) = self.channel(slot) else {
+                continue;
+            };
+            channel.unsignalled = false;
+            if channel.take_peer_asleep() {
+                ring(tcp, slot);
+            }
+        }
+    }
+
+    #[inline(always)]
+    pub fn turn(&mut self, core: &mut Core, thorough: bool) -> bool {
+        if self.asleep | !self.cold.is_empty() {
+            self.warm(thorough);
+        }
+        let (mut moved, mut cooled) = (false, false);
+        for &slot in &self.hot {
+            let Some(Some(channel)) = self.channels.get_mut(slot as usize) else {
+                continue;
+            };
+            if channel.reader.is_ready() | channel.loans.is_lending() {
+                moved |= channel.serve(
+                    LinkId {
+                        slot,
+                        transport: Transport::Shm,
+                    },
+                    core,
+                    &mut self.unsignalled,
+                );
+            } else {
+                channel.idle = channel.idle.wrapping_add(1);
+                cooled |= channel.idle == HOT_TURNS;
+            }
+        }
+        if cooled {
+            self.cool();
+        }
+        moved
+    }
+
+    /// Looks at one cold link, or at all, and makes those with traffic hot.
+    #[inline]
+    fn warm(&mut self, thorough: bool) {
+        let woke = std::mem::take(&mut self.asleep);
+        if woke {
+            self.channels
+                .iter_mut()
+                .flatten()
+                .for_each(|channel| channel.set_asleep(false));
+        }
+        for _ in 0..if thorough | woke {
+            2 * self.cold.len()
+        } else {
+            1
+        } {
+            self.next_cold = if self.next_cold + 1 < self.cold.len() {
+                self.next_cold + 1
+            } else {
+                0
+            };
+            let Some(&slot) = self.cold.get(self.next_cold) else {
+                return;
+            };
+            if self
+                .channel(slot)
+                .is_some_and(|channel| channel.reader.is_ready())
+            {
+                self.hot.push(self.cold.swap_remove(self.next_cold));
+            }
+        }
+    }
+
+    #[cold]
+    fn cool(&mut self) {
+        if self.hot.len() + self.cold.len() > FEW {
+            let quiet = |slot: &mut u32| {
+                self.channels[*slot as usize]
+                    .as_ref()
+                    .is_some_and(|channel| channel.idle >= HOT_TURNS)
+            };
+            self.cold.extend(self.hot.extract_if(.., quiet));
+        }
+    }
+
+    /// Passes on all that a peer wrote before its socket closed.
+    pub fn drain(&mut self, link: LinkId, core: &mut Core) {
+        if let Some(channel) = self.channel(link.slot) {
+            channel.read(link, core, channel::MOST_RECORDS);
+        }
+    }
+
+    /// Tells the peers to wake this side. False if one has written already.
+    pub fn arm(&mut self) -> bool {
+        self.asleep = true;
+        self.channels
+            .iter_mut()
+            .flatten()
+            .for_each(|channel| channel.set_asleep(true));
+        fence(Ordering::SeqCst);
+        !self
+            .channels
+            .iter()
+            .flatten()
+            .any(|channel| channel.reader.is_ready() || channel.loans.is_borrowing())
+    }
+
+    pub fn fragments(&self) -> usize {
+        let open = self.channels.iter().flatten().map(|channel| &**channel);
+        open.chain(&self.closed)
+            .map(|channel| channel.loans.len())
+            .sum()
+    }
+
+    /// The stand-in for a failed registration, which tests ask for.
+    fn injected_failure(&mut self) -> bool {
+        self.attempts = self.attempts.wrapping_add(1);
+        self.fail_every != 0 && self.attempts.is_multiple_of(self.fail_every)
+    }
+
+    pub fn lend(
+        &mut self,
+        slot: u32,
+        op: OpId,
+        memory: Piece,
+        direction: Direction,
+    ) -> Option<Loan> {
+        let channel = self.channel(slot)?;
+        let loan = channel
+            .loans
+            .lend(&channel.segment, op, memory, direction)?;
+        // A lender helps with the copy, which only a hot link does.
+        channel.idle = 0;
+        self.hot
+            .extend(self.cold.extract_if(.., |cold| *cold == slot));
+        Some(loan)
+    }
+
+    pub fn borrow(
+        &mut self,
+        slot: u32,
+        op: OpId,
+        loan: Loan,
+        memory: Piece,
+        direction: Direction,
+    ) -> bool {
+        self.channel(slot).is_some_and(|channel| {
+            channel
+                .loans
+                .borrow(&channel.segment, op, loan, memory, direction)
+        })
+    }
+
+    pub fn advance(&mut self, slot: u32, op: OpId) -> Progress {
+        let fail = self.injected_failure();
+        self.channel(slot).map_or(Progress::Failed, |channel| {
+            channel.loans.advance(&channel.segment, op, fail)
+        })
+    }
+
+    pub fn release(&mut self, slot: u32, op: OpId) -> Hold {
+        let open = self
+            .channels
+            .get_mut(slot as usize)
+            .and_then(|channel| channel.as_deref_mut());
+        let hold = open
+            .into_iter()
+            .chain(&mut self.closed)
+            .find_map(|channel| channel.loans.release(&channel.segment, op));
+        self.closed.retain(|channel| channel.loans.len() > 0);
+        hold.unwrap_or(Hold::Nobody)
+    }
+}
+
+/// A byte on the link's socket is the wake-up call.
+#[cold]
+fn ring(tcp: &mut Tcp, slot: u32) {
+    if let Some(byte) = tcp.reserve(slot, 1) {
+        byte.fill(0);
+    }
+}
+
+fn corrupt(link: LinkId, core: &mut Core) {
+    tracing::warn!("closing a shared-memory link: its ring holds a malformed record");
+    core.lost(link, Cause::Malformed);
+}

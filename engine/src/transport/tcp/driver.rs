@@ -1,0 +1,205 @@
+//! What TCP asks of io_uring or epoll.
+//!
+//! Transfers never wait in the kernel: each one ends, perhaps short, before `exchange` returns. So
+//! between turns the kernel holds no memory of ours, a cancel needs no help from it, and an endpoint
+//! can move between threads. Waiting is done by one-shot watches. Zero-copy sends are the exception,
+//! and say when they let go.
+
+use std::os::fd::{BorrowedFd, RawFd};
+
+use super::epoll::Epoll;
+use super::uring::Uring;
+use crate::memory::Piece;
+use crate::{Driver as Choice, OpenError};
+
+/// The most transfers in one exchange.
+pub(super) const BATCH: usize = 32;
+
+/// A socket's slot, and which use of the slot it is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Token {
+    pub slot: u32,
+    pub generation: u16,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Interest {
+    Read,
+    Write,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Notice {
+    /// A watch has ended. The socket is probably ready.
+    Ready(Token, Interest),
+    /// The kernel has let go of a zero-copy send, and says whether it copied after all.
+    Released { serial: u32, copied: bool },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Action {
+    Receive,
+    /// With `more`, the payload follows at once in a send of its own.
+    Send {
+        more: bool,
+    },
+    SendZeroCopy {
+        serial: u32,
+    },
+}
+
+#[derive(Debug)]
+pub(super) struct Transfer {
+    pub slot: u32,
+    pub fd: RawFd,
+    pub action: Action,
+    parts: [libc::iovec; 3],
+    count: usize,
+    /// The bytes moved, or an error number.
+    pub result: Result<usize, i32>,
+    /// Whether a [`Notice::Released`] will follow.
+    pub held: bool,
+}
+
+// SAFETY: the addresses are followed only inside `exchange`, whose caller vouches for them.
+unsafe impl Send for Transfer {}
+
+impl Transfer {
+    #[inline]
+    pub fn new<const N: usize>(
+        slot: u32,
+        fd: RawFd,
+        action: Action,
+        pieces: [Piece; N],
+    ) -> Transfer {
+        let mut parts = [libc::iovec {
+            iov_base: std::ptr::null_mut(),
+            iov_len: 0,
+        }; 3];
+        let mut count = 0;
+        for piece in pieces.into_iter().filter(|piece| piece.len > 0) {
+            parts[count] = libc::iovec {
+                iov_base: piece.start.cast(),
+                iov_len: piece.len,
+            };
+            count += 1;
+        }
+        Transfer {
+            slot,
+            fd,
+            action,
+            parts,
+            count,
+            result: Err(libc::EAGAIN),
+            held: false,
+        }
+    }
+
+    pub fn parts(&self) -> &[libc::iovec] {
+        &self.parts[..self.count]
+    }
+
+    pub fn len(&self) -> usize {
+        self.parts().iter().map(|part| part.iov_len).sum()
+    }
+
+    pub fn flags(&self) -> i32 {
+        libc::MSG_DONTWAIT
+            | match self.action {
+                Action::Receive => 0,
+                Action::Send { more: true } => libc::MSG_NOSIGNAL | libc::MSG_MORE,
+                Action::Send { more: false } | Action::SendZeroCopy { .. } => libc::MSG_NOSIGNAL,
+            }
+    }
+
+    pub fn message(&self) -> libc::msghdr {
+        // SAFETY: all zeros is a valid `msghdr`, with no name and no control data.
+        let mut message: libc::msghdr = unsafe { std::mem::zeroed() };
+        (message.msg_iov, message.msg_iovlen) = (self.parts.as_ptr().cast_mut(), self.count as _);
+        message
+    }
+}
+
+pub(super) enum Driver {
+    Uring(Box<Uring>),
+    Epoll(Epoll),
+}
+
+macro_rules! either {
+    ($self:ident, $driver:ident => $call:expr) => {
+        match $self {
+            Driver::Uring($driver) => $call,
+            Driver::Epoll($driver) => $call,
+        }
+    };
+}
+
+impl Driver {
+    pub fn open(choice: Choice) -> Result<Driver, OpenError> {
+        if choice != Choice::Epoll {
+            match Uring::new() {
+                Ok(uring) => return Ok(Driver::Uring(Box::new(uring))),
+                Err(error) if choice == Choice::IoUring => {
+                    return Err(OpenError::system(
+                        "use io_uring, which the driver setting asks for",
+                    )(error));
+                }
+                Err(error) => tracing::warn!("io_uring is refused ({error}), so TCP uses epoll"),
+            }
+        }
+        Epoll::new()
+            .map(Driver::Epoll)
+            .map_err(OpenError::system("make an epoll set"))
+    }
+
+    pub fn name(&self) -> &'static str {
+        match self {
+            Driver::Uring(_) => "io_uring",
+            Driver::Epoll(_) => "epoll",
+        }
+    }
+
+    pub fn has_zero_copy(&self) -> bool {
+        matches!(self, Driver::Uring(uring) if uring.has_zero_copy())
+    }
+
+    /// Readable when there are notices.
+    pub fn descriptor(&self) -> BorrowedFd<'_> {
+        either!(self, driver => driver.descriptor())
+    }
+
+    /// Whether to collect notices this turn. It makes no system call. Since epoll needs one to
+    /// know, it says yes only one turn in `period`.
+    #[inline(always)]
+    pub fn may_have_notices(&mut self, period: u32) -> bool {
+        match self {
+            Driver::Uring(uring) => uring.has_notices(),
+            Driver::Epoll(epoll) => epoll.is_due(period),
+        }
+    }
+
+    pub fn collect(&mut self, notices: &mut Vec<Notice>) {
+        either!(self, driver => driver.collect(notices))
+    }
+
+    /// Asks for one notice. It takes effect by the next `exchange`.
+    pub fn watch(&mut self, token: Token, fd: BorrowedFd<'_>, interest: Interest) {
+        either!(self, driver => driver.watch(token, fd, interest))
+    }
+
+    /// Ends a socket's watches before it is closed.
+    pub fn forget(&mut self, token: Token, fd: BorrowedFd<'_>) {
+        either!(self, driver => driver.forget(token, fd))
+    }
+
+    /// Does up to [`BATCH`] transfers, and fills in their results.
+    ///
+    /// # Safety
+    /// Each transfer's descriptor must be open and its parts valid: to write for a receive, and for
+    /// a zero-copy send that is `held`, to read until its release is noticed.
+    #[inline]
+    pub unsafe fn exchange(&mut self, transfers: &mut [Transfer]) {
+        // SAFETY: the contract is the same.
+        either!(self, driver => unsafe { driver.exchange(transfers) })
+    }
+}

@@ -1,0 +1,121 @@
+//! The epoll driver, for where io_uring is refused.
+
+use std::io;
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+
+use rustix::event::epoll::{self, EventData, EventFlags};
+use rustix::time::Timespec;
+
+use super::driver::{Action, Interest, Notice, Token, Transfer};
+use crate::api::errno;
+
+pub(super) struct Epoll {
+    set: OwnedFd,
+    /// What each slot is being watched for, since epoll keeps one entry for both directions.
+    watched: Vec<EventFlags>,
+    /// Watches that could not be set. They end at once, so that the socket is simply tried again.
+    failed: Vec<Notice>,
+    turns: u32,
+}
+
+impl Epoll {
+    pub fn new() -> io::Result<Epoll> {
+        Ok(Epoll {
+            set: epoll::create(epoll::CreateFlags::CLOEXEC)?,
+            watched: Vec::new(),
+            failed: Vec::new(),
+            turns: 0,
+        })
+    }
+
+    pub fn descriptor(&self) -> BorrowedFd<'_> {
+        self.set.as_fd()
+    }
+
+    #[inline(always)]
+    pub fn is_due(&mut self, period: u32) -> bool {
+        self.turns += 1;
+        self.turns >= period
+    }
+
+    pub fn collect(&mut self, notices: &mut Vec<Notice>) {
+        self.turns = 0;
+        notices.append(&mut self.failed);
+        let mut events = [MaybeUninit::uninit(); 64];
+        let Ok((events, _)) = epoll::wait(&self.set, &mut events, Some(&Timespec::default()))
+        else {
+            return;
+        };
+        for event in events {
+            let data = event.data.u64();
+            let token = Token {
+                slot: data as u32,
+                generation: (data >> 32) as u16,
+            };
+            let watched =
+                std::mem::replace(&mut self.watched[token.slot as usize], EventFlags::empty());
+            for (flag, interest) in [
+                (EventFlags::IN, Interest::Read),
+                (EventFlags::OUT, Interest::Write),
+            ] {
+                notices.extend(
+                    watched
+                        .contains(flag)
+                        .then_some(Notice::Ready(token, interest)),
+                );
+            }
+        }
+    }
+
+    pub fn watch(&mut self, token: Token, fd: BorrowedFd<'_>, interest: Interest) {
+        self.watched.resize(
+            self.watched.len().max(token.slot as usize + 1),
+            EventFlags::empty(),
+        );
+        let watched = &mut self.watched[token.slot as usize];
+        let wanted = *watched
+            | if interest == Interest::Read {
+                EventFlags::IN
+            } else {
+                EventFlags::OUT
+            };
+        let (data, flags) = (
+            EventData::new_u64(u64::from(token.generation) << 32 | u64::from(token.slot)),
+            wanted | EventFlags::ONESHOT,
+        );
+        match epoll::modify(&self.set, fd, data, flags)
+            .or_else(|_| epoll::add(&self.set, fd, data, flags))
+        {
+            Ok(()) => *watched = wanted,
+            Err(_) => self.failed.push(Notice::Ready(token, interest)),
+        }
+    }
+
+    pub fn forget(&mut self, token: Token, fd: BorrowedFd<'_>) {
+        if let Some(watched) = self.watched.get_mut(token.slot as usize) {
+            *watched = EventFlags::empty();
+            // It fails only if the socket was never watched.
+            let _ = epoll::delete(&self.set, fd);
+        }
+    }
+
+    /// # Safety
+    /// As for [`Driver::exchange`](super::driver::Driver::exchange).
+    pub unsafe fn exchange(&mut self, transfers: &mut [Transfer]) {
+        for transfer in transfers {
+            let (fd, flags) = (transfer.fd, transfer.flags());
+            // SAFETY: the caller vouches for the descriptor and the parts.
+            let result = unsafe {
+                match (transfer.action, transfer.parts()) {
+                    (Action::Receive, [only]) => libc::recv(fd, only.iov_base, only.iov_len, flags),
+                    (Action::Receive, _) => libc::recvmsg(fd, &mut transfer.message(), flags),
+                    (_, [only]) => libc::send(fd, only.iov_base, only.iov_len, flags),
+                    (_, _) => libc::sendmsg(fd, &transfer.message(), flags),
+                }
+            };
+            transfer.result =
+                usize::try_from(result).map_err(|_| errno(&io::Error::last_os_error()));
+        }
+    }
+}

@@ -1,0 +1,394 @@
+//! The TCP transport: its connections, and their life from dial or accept to close.
+//!
+//! Small frames are staged and leave together when the endpoint is polled. Large payloads go
+//! straight from and into the user's memory. `turn.rs` is the data path.
+
+mod driver;
+mod epoll;
+mod outbox;
+mod sockets;
+mod turn;
+mod uring;
+
+use std::collections::VecDeque;
+use std::net::{Shutdown, SocketAddr};
+use std::os::fd::{AsFd, BorrowedFd};
+use std::time::{Duration, Instant};
+
+use driver::{Driver, Interest, Notice, Token, Transfer};
+use outbox::Outbox;
+use socket2::Socket;
+use sockets::{Health, Options, cause_of};
+
+use crate::api::errno;
+use crate::protocol::wire::{Limits, LinkId, Parting};
+use crate::protocol::{Core, MAX_PAYLOAD};
+use crate::runtime::config::Settings;
+use crate::{Cause, OpId, OpenError, Transport, ZeroCopy};
+
+pub(super) const LIMITS: Limits = Limits {
+    frame: MAX_PAYLOAD,
+    eager: MAX_PAYLOAD,
+    chunk: 1 << 20,
+    attaches: true,
+};
+
+/// The local link has slot zero and no socket, so the listener's watch can use it.
+const LISTENER: Token = Token {
+    slot: 0,
+    generation: 0,
+};
+const ACCEPTS_PER_TURN: usize = 32;
+/// How long a closed connection may take to send its last bytes and see the other side close.
+const LINGER: Duration = Duration::from_secs(2);
+/// How often the timers run while any connection needs them.
+const TICK: Duration = Duration::from_millis(250);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Phase {
+    Connecting,
+    Handshake,
+    /// It carries a link's frames, or only wake-ups if the link uses another transport.
+    Linked(Transport),
+    /// It has been reported lost, and waits to be closed.
+    Lost,
+    /// The protocol has closed it. What arrives is dropped, and it goes at this time at the latest.
+    Lingering(Instant),
+}
+
+#[derive(Debug)]
+struct Connection {
+    socket: Socket,
+    token: Token,
+    phase: Phase,
+    outbox: Outbox,
+    /// Whether it is on the list of senders, or waits for room in the kernel.
+    sending: bool,
+    /// Why sending failed. What had arrived is still read before the loss is reported.
+    broken: Option<Cause>,
+    /// How many turns in a row have found nothing to read.
+    idle: u32,
+    zero_copy: bool,
+    /// Whether it has sent anything since it was last seen to be fully acknowledged.
+    unchecked: bool,
+}
+
+/// A zero-copy send that the kernel still holds.
+#[derive(Debug)]
+struct Pinned {
+    serial: u32,
+    token: Token,
+    op: OpId,
+}
+
+pub(super) struct Tcp {
+    driver: Driver,
+    listener: Socket,
+    address: SocketAddr,
+    /// Whether accepting failed for lack of descriptors or memory, and waits for the timer.
+    accept_paused: bool,
+    options: Options,
+    zero_copy: ZeroCopy,
+    connections: Vec<Option<Connection>>,
+    free: Vec<Token>,
+    /// The connections that are read each turn. All others have a watch.
+    reading: VecDeque<u32>,
+    sending: VecDeque<u32>,
+    /// How many connections have something to send, whether or not the kernel has room.
+    senders: usize,
+    /// Whether this turn collects the driver's notices.
+    collect: bool,
+    notices: Vec<Notice>,
+    transfers: Vec<Transfer>,
+    scratch: Vec<u8>,
+    spare_stages: Vec<Vec<u8>>,
+    pinned: Vec<Pinned>,
+    zero_copy_sends: u64,
+    losses: Vec<(LinkId, Cause)>,
+    due: Option<Instant>,
+}
+
+impl Tcp {
+    pub fn open(settings: &Settings) -> Result<Tcp, OpenError> {
+        let options = Options {
+            peer_timeout: settings.peer_timeout,
+            congestion: settings.congestion.clone(),
+        };
+        let (listener, address) = sockets::listen(settings, &options)?;
+        let mut driver = Driver::open(settings.driver)?;
+        driver.watch(LISTENER, listener.as_fd(), Interest::Read);
+        let mut tcp = Tcp {
+            zero_copy: if driver.has_zero_copy() {
+                settings.zero_copy
+            } else {
+                ZeroCopy::Never
+            },
+            driver,
+            listener,
+            address,
+            accept_paused: false,
+            options,
+            connections: vec![None],
+            free: Vec::new(),
+            reading: VecDeque::new(),
+            sending: VecDeque::new(),
+            senders: 0,
+            collect: false,
+            notices: Vec::new(),
+            transfers: Vec::with_capacity(driver::BATCH),
+            scratch: vec![0; turn::SCRATCH],
+            spare_stages: Vec::new(),
+            pinned: Vec::new(),
+            zero_copy_sends: 0,
+            losses: Vec::new(),
+            due: None,
+        };
+        tcp.flush();
+        Ok(tcp)
+    }
+
+    pub fn local_address(&self) -> SocketAddr {
+        self.address
+    }
+
+    pub fn descriptor(&self) -> BorrowedFd<'_> {
+        self.driver.descriptor()
+    }
+
+    pub fn driver_name(&self) -> &'static str {
+        self.driver.name()
+    }
+
+    pub fn zero_copy_sends(&self) -> u64 {
+        self.zero_copy_sends
+    }
+
+    pub fn fragments(&self) -> usize {
+        self.pinned.len()
+            + self
+                .connections
+                .iter()
+                .flatten()
+                .filter(|connection| connection.outbox.attached().is_some())
+                .count()
+    }
+
+    #[inline(always)]
+    pub fn due(&self) -> Option<Instant> {
+        self.due
+    }
+
+    pub fn next_loss(&mut self) -> Option<(LinkId, Cause)> {
+        self.losses.pop()
+    }
+
+    fn add(&mut self, socket: Socket, peer: SocketAddr, phase: Phase) -> LinkId {
+        let token = self.free.pop().unwrap_or_else(|| {
+            self.connections.push(None);
+            Token {
+                slot: self.connections.len() as u32 - 1,
+                generation: 0,
+            }
+        });
+        let connecting = phase == Phase::Connecting;
+        if connecting {
+            self.senders += 1;
+            self.driver.watch(token, socket.as_fd(), Interest::Write);
+        } else {
+            self.reading.push_back(token.slot);
+        }
+        // Loopback always copies, and would only add the cost of the notices.
+        let zero_copy = self.zero_copy == ZeroCopy::Always
+            || self.zero_copy == ZeroCopy::Auto && !peer.ip().is_loopback();
+        let outbox = Outbox::default();
+        self.connections[token.slot as usize] = Some(Connection {
+            socket,
+            token,
+            phase,
+            outbox,
+            sending: connecting,
+            broken: None,
+            idle: 0,
+            zero_copy,
+            unchecked: false,
+        });
+        LinkId {
+            slot: token.slot,
+            transport: Transport::Tcp,
+        }
+    }
+
+    pub fn dial(&mut self, to: SocketAddr) -> Result<LinkId, Cause> {
+        let socket =
+            sockets::connect(to, &self.options).map_err(|error| cause_of(errno(&error), true))?;
+        let link = self.add(socket, to, Phase::Connecting);
+        self.submit_watches();
+        Ok(link)
+    }
+
+    /// A connecting socket's watch has ended.
+    fn finish_connecting(&mut self, slot: u32, core: &mut Core) {
+        let Some(connection) = &mut self.connections[slot as usize] else {
+            return;
+        };
+        match connection.socket.take_error().unwrap_or_else(Some) {
+            Some(error) => self.lose(slot, cause_of(errno(&error), true)),
+            None if connection.socket.peer_addr().is_err() => {
+                self.driver
+                    .watch(connection.token, connection.socket.as_fd(), Interest::Write);
+            }
+            None => {
+                connection.phase = Phase::Handshake;
+                self.reading.push_back(slot);
+                self.sending.push_back(slot);
+                core.connected(LinkId {
+                    slot,
+                    transport: Transport::Tcp,
+                });
+            }
+        }
+    }
+
+    fn accept(&mut self, core: &mut Core) {
+        for _ in 0..ACCEPTS_PER_TURN {
+            match self
+                .listener
+                .accept4(libc::SOCK_CLOEXEC | libc::SOCK_NONBLOCK)
+            {
+                Ok((socket, from)) => {
+                    let mut from = from.as_socket().unwrap_or(self.address);
+                    from.set_ip(from.ip().to_canonical());
+                    core.accepted(self.add(socket, from, Phase::Handshake), from);
+                    self.accept_paused = false;
+                }
+                Err(error)
+                    if matches!(
+                        errno(&error),
+                        libc::EMFILE | libc::ENFILE | libc::ENOBUFS | libc::ENOMEM
+                    ) =>
+                {
+                    if !std::mem::replace(&mut self.accept_paused, true) {
+                        tracing::warn!("callers must wait: {}", Cause::System(errno(&error)));
+                    }
+                    return self.start_timer();
+                }
+                Err(error) if errno(&error) == libc::EAGAIN => break,
+                // Any other error belongs to that one caller.
+                Err(_) => {}
+            }
+        }
+        self.accept_paused = false;
+        self.driver
+            .watch(LISTENER, self.listener.as_fd(), Interest::Read);
+    }
+
+    /// The handshake has chosen `transport` for this connection's link.
+    pub fn establish(&mut self, slot: u32, transport: Transport) -> LinkId {
+        if let Some(connection) = self.connections[slot as usize]
+            .as_mut()
+            .filter(|connection| connection.phase == Phase::Handshake)
+        {
+            connection.phase = Phase::Linked(transport);
+        }
+        LinkId { slot, transport }
+    }
+
+    fn lose(&mut self, slot: u32, cause: Cause) {
+        let Some(connection) = &mut self.connections[slot as usize] else {
+            return;
+        };
+        let transport = match connection.phase {
+            Phase::Lost => return,
+            Phase::Lingering(_) => return self.remove(slot, Parting::Graceful),
+            Phase::Linked(transport) => transport,
+            Phase::Connecting | Phase::Handshake => Transport::Tcp,
+        };
+        connection.phase = Phase::Lost;
+        self.losses.push((
+            LinkId { slot, transport },
+            *connection.broken.get_or_insert(cause),
+        ));
+    }
+
+    pub fn close(&mut self, slot: u32, how: Parting) {
+        self.losses.retain(|(link, _)| link.slot != slot);
+        let Some(connection) = &mut self.connections[slot as usize] else {
+            return;
+        };
+        if how == Parting::Reset
+            || connection.broken.is_some()
+            || connection.phase == Phase::Connecting
+        {
+            return self.remove(slot, Parting::Reset);
+        }
+        // Closing with unread input would reset the connection and lose its last bytes.
+        connection.phase = Phase::Lingering(Instant::now() + LINGER);
+        connection.outbox.detach();
+        if connection.outbox.is_empty() {
+            let _ = connection.socket.shutdown(Shutdown::Write);
+        }
+        self.start_timer();
+    }
+
+    fn remove(&mut self, slot: u32, how: Parting) {
+        let Some(Connection {
+            socket,
+            token,
+            sending,
+            ..
+        }) = self.connections[slot as usize].take()
+        else {
+            return;
+        };
+        self.senders -= usize::from(sending);
+        self.driver.forget(token, socket.as_fd());
+        if how == Parting::Reset || self.pinned.iter().any(|pinned| pinned.token == token) {
+            sockets::reset(&socket);
+        } else {
+            // A forked child's copy of the descriptor must not keep the connection open.
+            let _ = socket.shutdown(Shutdown::Write);
+        }
+        self.reading.retain(|&other| other != slot);
+        self.sending.retain(|&other| other != slot);
+        self.free.push(Token {
+            slot,
+            generation: token.generation.wrapping_add(1),
+        });
+    }
+
+    pub fn shut_down(&mut self) {
+        self.driver.forget(LISTENER, self.listener.as_fd());
+        // The ring drops its hold on the listener only later, and the port should be free now.
+        let _ = self.listener.shutdown(Shutdown::Both);
+        (0..self.connections.len() as u32).for_each(|slot| self.remove(slot, Parting::Graceful));
+    }
+
+    fn start_timer(&mut self) {
+        self.due.get_or_insert_with(|| Instant::now() + TICK);
+    }
+
+    pub fn fire_timers(&mut self, now: Instant) {
+        let mut again = false;
+        for slot in 0..self.connections.len() as u32 {
+            let Some(connection) = &mut self.connections[slot as usize] else {
+                continue;
+            };
+            match connection.phase {
+                Phase::Lingering(until) if until <= now => self.remove(slot, Parting::Graceful),
+                Phase::Lingering(_) => again = true,
+                _ if connection.unchecked => {
+                    match sockets::health(&connection.socket, self.options.peer_timeout) {
+                        Health::Quiet => connection.unchecked = false,
+                        Health::Sending => again = true,
+                        Health::Silent => self.lose(slot, Cause::Silent),
+                    }
+                }
+                _ => {}
+            }
+        }
+        if self.accept_paused {
+            self.notices.push(Notice::Ready(LISTENER, Interest::Read));
+        }
+        self.due = again.then(|| now + TICK);
+    }
+}

@@ -1,0 +1,176 @@
+//! Making sockets, and asking the kernel about them.
+
+use std::io;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::os::fd::AsRawFd;
+use std::time::Duration;
+
+use socket2::{Domain, Socket, TcpKeepalive, Type};
+
+use crate::runtime::config::Settings;
+use crate::{Cause, OpenError};
+
+/// Caps the wait between retransmissions and window probes, from Linux 6.15.
+const TCP_RTO_MAX_MS: i32 = 44;
+
+/// How every connection is set up.
+#[derive(Debug)]
+pub(super) struct Options {
+    pub peer_timeout: Duration,
+    pub congestion: Option<String>,
+}
+
+impl Options {
+    pub fn apply(&self, socket: &Socket) -> io::Result<()> {
+        socket.set_tcp_nodelay(true)?;
+        if let Some(name) = &self.congestion {
+            socket.set_tcp_congestion(name.as_bytes())?;
+        }
+        // The kernel answers probes even for a stopped process, so only a dead host or path fails
+        // them. TCP_USER_TIMEOUT would not do: it also ends a connection whose window stays full.
+        let timeout = self.peer_timeout.as_secs().clamp(2, 30_000);
+        let (idle, interval) = ((timeout / 3).max(1), (timeout / 6).max(1));
+        let probes = TcpKeepalive::new()
+            .with_time(Duration::from_secs(idle))
+            .with_interval(Duration::from_secs(interval));
+        socket.set_tcp_keepalive(&probes.with_retries(((timeout - idle) / interval) as u32))?;
+        let longest_wait = (timeout as i32 / 4).clamp(1, 120) * 1000;
+        // SAFETY: the value outlives the call. An older kernel refuses it, and then notices a
+        // partition later if the window was full.
+        unsafe {
+            libc::setsockopt(
+                socket.as_raw_fd(),
+                libc::IPPROTO_TCP,
+                TCP_RTO_MAX_MS,
+                (&raw const longest_wait).cast(),
+                4,
+            )
+        };
+        Ok(())
+    }
+}
+
+fn stream_for(address: SocketAddr) -> io::Result<Socket> {
+    Socket::new(
+        Domain::for_address(address),
+        Type::STREAM.nonblocking(),
+        None,
+    )
+}
+
+/// Listens on the first free port of the range. Accepted sockets inherit the options.
+pub(super) fn listen(
+    settings: &Settings,
+    options: &Options,
+) -> Result<(Socket, SocketAddr), OpenError> {
+    let both_families = || stream_for((Ipv6Addr::UNSPECIFIED, 0).into()).is_ok();
+    let ip = settings.bind.unwrap_or_else(|| {
+        if both_families() {
+            Ipv6Addr::UNSPECIFIED.into()
+        } else {
+            IpAddr::from(Ipv4Addr::UNSPECIFIED)
+        }
+    });
+    let mut address = SocketAddr::new(ip, *settings.ports.start());
+    loop {
+        let socket = stream_for(address).map_err(OpenError::system("make a socket"))?;
+        let congestion = options.congestion.as_deref().unwrap_or("default");
+        options.apply(&socket).map_err(OpenError::system(format!(
+            "set up TCP with the {congestion} congestion control"
+        )))?;
+        match bind(&socket, address) {
+            Ok(bound) => return Ok((socket, bound)),
+            Err(error)
+                if error.kind() == io::ErrorKind::AddrInUse
+                    && address.port() < *settings.ports.end() =>
+            {
+                address.set_port(address.port() + 1);
+            }
+            Err(error) => return Err(OpenError::system(format!("listen on {address}"))(error)),
+        }
+    }
+}
+
+fn bind(socket: &Socket, address: SocketAddr) -> io::Result<SocketAddr> {
+    if address.is_ipv6() {
+        socket.set_only_v6(false)?;
+    }
+    socket.set_reuse_address(address.port() != 0)?;
+    socket.bind(&address.into())?;
+    // The kernel cuts this down to `net.core.somaxconn`.
+    socket.listen(i32::MAX)?;
+    Ok(socket.local_addr()?.as_socket().unwrap_or(address))
+}
+
+/// Starts connecting. The socket becomes writable when that has succeeded or failed.
+pub(super) fn connect(to: SocketAddr, options: &Options) -> io::Result<Socket> {
+    let socket = stream_for(to)?;
+    options.apply(&socket)?;
+    match socket.connect(&to.into()) {
+        Err(error) if error.raw_os_error() != Some(libc::EINPROGRESS) => Err(error),
+        _ => Ok(socket),
+    }
+}
+
+/// Resets the connection and drops what it has queued, whoever else holds the socket.
+pub(super) fn reset(socket: &Socket) {
+    // It fails only if there is no connection left to reset.
+    let _ = rustix::net::connect_unspec(socket);
+}
+
+pub(super) enum Health {
+    /// Everything sent has been acknowledged, so keepalive is watching.
+    Quiet,
+    Sending,
+    Silent,
+}
+
+/// Keepalive does not run while data is outstanding, and retransmission gives up only after a
+/// quarter of an hour. This covers that gap.
+pub(super) fn health(socket: &Socket, timeout: Duration) -> Health {
+    let (fd, mut outstanding, mut len) = (
+        socket.as_raw_fd(),
+        0,
+        size_of::<libc::tcp_info>() as libc::socklen_t,
+    );
+    // SAFETY: all zeros is a valid `tcp_info`, and each call writes only the value that it is given.
+    let info = unsafe {
+        let mut info: libc::tcp_info = std::mem::zeroed();
+        libc::ioctl(fd, libc::TIOCOUTQ, &raw mut outstanding);
+        libc::getsockopt(
+            fd,
+            libc::IPPROTO_TCP,
+            libc::TCP_INFO,
+            (&raw mut info).cast(),
+            &mut len,
+        );
+        info
+    };
+    let unanswered = info.tcpi_retransmits > 0 || info.tcpi_probes > 1;
+    match outstanding {
+        0i32 => Health::Quiet,
+        _ if unanswered && Duration::from_millis(info.tcpi_last_ack_recv.into()) >= timeout => {
+            Health::Silent
+        }
+        _ => Health::Sending,
+    }
+}
+
+pub(super) fn cause_of(errno: i32, connecting: bool) -> Cause {
+    match errno {
+        libc::ECONNREFUSED => Cause::Refused,
+        libc::ECONNRESET | libc::EPIPE | libc::ECONNABORTED | libc::ENOTCONN => Cause::Reset,
+        libc::ETIMEDOUT
+        | libc::EHOSTUNREACH
+        | libc::ENETUNREACH
+        | libc::EHOSTDOWN
+        | libc::ENETDOWN => {
+            if connecting {
+                Cause::Unreachable
+            } else {
+                Cause::Silent
+            }
+        }
+        other => Cause::System(other),
+    }
+}

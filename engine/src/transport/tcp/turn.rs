@@ -1,0 +1,396 @@
+//! TCP's data path.
+//!
+//! Connections that have had traffic lately are read every turn with a receive that does not wait,
+//! which is faster than being told. The others cost nothing until their watch ends.
+
+use std::net::Shutdown;
+use std::os::fd::{AsFd, AsRawFd};
+
+use super::driver::{Action, BATCH, Driver, Interest, Notice, Transfer};
+use super::sockets::cause_of;
+use super::{Connection, LISTENER, Phase, Pinned, Tcp};
+use crate::memory::Piece;
+use crate::protocol::Core;
+use crate::protocol::wire::{Hold, Intake, LinkId, Parting};
+use crate::{Cause, OpId, Transport, ZeroCopy};
+
+const READS_PER_TURN: usize = 8;
+const READ_SIZE: usize = 128 << 10;
+/// One part for each read of a turn. Pages that are never needed are never touched.
+pub(super) const SCRATCH: usize = READS_PER_TURN * READ_SIZE;
+/// A read that should end near the start of a payload; also what a stranger gets to send at once.
+const SHORT_READ: usize = 2048;
+/// The most quiet connections that are read every turn, and for how many turns.
+const HOT: usize = 4;
+const HOT_TURNS: u32 = 4096;
+/// A stage this full is sent without waiting for a poll, and takes no more until it has left.
+const STAGE_LIMIT: usize = 128 << 10;
+const SPARE_STAGES: usize = 16;
+/// Below this, pinning pages costs more than copying them.
+const ZERO_COPY_FROM: usize = 32 << 10;
+
+impl Tcp {
+    /// Whether a turn has anything to do. With `busy_elsewhere`, epoll is asked only rarely.
+    #[inline(always)]
+    pub fn wants_turn(&mut self, thorough: bool, busy_elsewhere: bool) -> bool {
+        let period = if busy_elsewhere {
+            1024
+        } else {
+            1 + 3 * self.reading.len() as u32
+        };
+        self.collect = self.driver.may_have_notices(period) | thorough;
+        self.collect | (self.reading.len() + self.sending.len() > 0)
+    }
+
+    #[inline(always)]
+    pub fn skimps(&self) -> bool {
+        matches!(self.driver, Driver::Epoll(_))
+    }
+
+    #[inline]
+    pub fn has_staged(&self) -> bool {
+        self.senders > 0
+    }
+
+    /// Room for one frame, if the stage has any.
+    #[inline(never)]
+    pub fn reserve(&mut self, slot: u32, len: usize) -> Option<&mut [u8]> {
+        if self.connections[slot as usize].as_ref()?.outbox.filled() >= STAGE_LIMIT
+            && self.sending.contains(&slot)
+        {
+            self.flush();
+        }
+        let connection = self.connections[slot as usize].as_mut()?;
+        if connection.outbox.filled() >= STAGE_LIMIT || connection.broken.is_some() {
+            return None;
+        }
+        if connection.outbox.is_empty() {
+            connection.outbox.stage = self.spare_stages.pop().unwrap_or_default();
+            if !std::mem::replace(&mut connection.sending, true) {
+                self.sending.push_back(slot);
+                self.senders += 1;
+            }
+        }
+        Some(connection.outbox.reserve(len))
+    }
+
+    pub fn attach(&mut self, slot: u32, header: &[u8], op: OpId, payload: Piece) -> bool {
+        let free = self.connections[slot as usize]
+            .as_ref()
+            .is_some_and(|connection| connection.outbox.attached().is_none());
+        let Some(room) = free.then(|| self.reserve(slot, header.len())).flatten() else {
+            return false;
+        };
+        room.copy_from_slice(header);
+        self.connections[slot as usize]
+            .iter_mut()
+            .for_each(|connection| connection.outbox.attach(op, payload));
+        true
+    }
+
+    pub fn release(&mut self, slot: u32, op: OpId, hurry: bool) -> Hold {
+        let connection = self.connections[slot as usize].as_mut();
+        if let Some(outbox) = connection
+            .map(|connection| &mut connection.outbox)
+            .filter(|outbox| outbox.attached().is_some_and(|(held, _)| held == op))
+        {
+            if !hurry {
+                return Hold::Device;
+            }
+            outbox.detach();
+        }
+        let Some(pinned) = self.pinned.iter().find(|pinned| pinned.op == op) else {
+            return Hold::Nobody;
+        };
+        let lingers = |connection: &Connection| {
+            connection.token == pinned.token && matches!(connection.phase, Phase::Lingering(_))
+        };
+        if hurry
+            && self.connections[slot as usize]
+                .as_ref()
+                .is_some_and(lingers)
+        {
+            self.remove(slot, Parting::Reset);
+        }
+        Hold::Device
+    }
+
+    /// Returns whether anything moved.
+    pub fn turn(&mut self, core: &mut Core) -> bool {
+        if self.collect {
+            self.driver.collect(&mut self.notices);
+        }
+        let mut moved = !self.notices.is_empty();
+        while let Some(notice) = self.notices.pop() {
+            self.heed(notice, core);
+        }
+        self.plan_sends(BATCH - READS_PER_TURN);
+        let sends = self.transfers.len();
+        self.plan_reads(core);
+        self.exchange();
+        for at in 0..self.transfers.len() {
+            moved |= if at < sends {
+                self.sent(at)
+            } else {
+                self.read(at, at - sends, core)
+            };
+        }
+        self.submit_watches();
+        moved
+    }
+
+    /// Offers the kernel everything that is staged.
+    pub fn flush(&mut self) {
+        // A zero-copy payload goes in a send after its header's, hence a second pass.
+        let mut rounds = 2 * self.sending.len().div_ceil(BATCH);
+        while rounds > 0 && !self.sending.is_empty() {
+            rounds -= 1;
+            self.plan_sends(BATCH);
+            self.exchange();
+            for at in 0..self.transfers.len() {
+                self.sent(at);
+            }
+        }
+        self.submit_watches();
+    }
+
+    /// Gives every connection a watch. False if there is something to do already.
+    pub fn arm(&mut self) -> bool {
+        while let Some(slot) = self.reading.pop_front() {
+            self.watch(slot, Interest::Read);
+        }
+        self.submit_watches();
+        self.driver.collect(&mut self.notices);
+        self.notices.is_empty() && self.sending.is_empty() && self.losses.is_empty()
+    }
+
+    pub(super) fn submit_watches(&mut self) {
+        self.transfers.clear();
+        self.exchange();
+    }
+
+    fn exchange(&mut self) {
+        // SAFETY: the transfers were planned just now, from open sockets, the stages, the scratch
+        // space and memory that the protocol keeps valid until `release` has let go of it.
+        unsafe { self.driver.exchange(&mut self.transfers) };
+    }
+
+    fn watch(&mut self, slot: u32, interest: Interest) {
+        if let Some(connection) = &self.connections[slot as usize] {
+            self.driver
+                .watch(connection.token, connection.socket.as_fd(), interest);
+        }
+    }
+
+    fn heed(&mut self, notice: Notice, core: &mut Core) {
+        match notice {
+            Notice::Ready(LISTENER, _) => self.accept(core),
+            Notice::Ready(token, interest) => {
+                let Some(connection) = self.connections[token.slot as usize]
+                    .as_mut()
+                    .filter(|found| found.token == token)
+                else {
+                    return;
+                };
+                match (connection.phase, interest) {
+                    (Phase::Lost, _) => {}
+                    (Phase::Connecting, _) => self.finish_connecting(token.slot, core),
+                    (_, Interest::Write) => self.sending.push_back(token.slot),
+                    (_, Interest::Read) => self.reading.push_back(token.slot),
+                }
+            }
+            Notice::Released { serial, copied } => {
+                let Some(at) = self
+                    .pinned
+                    .iter()
+                    .position(|pinned| pinned.serial == serial)
+                else {
+                    return;
+                };
+                let token = self.pinned.swap_remove(at).token;
+                if let Some(connection) = self.connections[token.slot as usize]
+                    .as_mut()
+                    .filter(|found| found.token == token)
+                {
+                    connection.zero_copy &= !copied || self.zero_copy == ZeroCopy::Always;
+                }
+            }
+        }
+    }
+
+    fn plan_sends(&mut self, most: usize) {
+        self.transfers.clear();
+        for slot in self.sending.drain(..self.sending.len().min(most)) {
+            let Some(connection) = &mut self.connections[slot as usize] else {
+                continue;
+            };
+            let (fd, [head, payload, tail]) =
+                (connection.socket.as_raw_fd(), connection.outbox.parts());
+            self.transfers
+                .push(if !connection.zero_copy || payload.len < ZERO_COPY_FROM {
+                    Transfer::new(
+                        slot,
+                        fd,
+                        Action::Send { more: false },
+                        [head, payload, tail],
+                    )
+                } else if head.len > 0 {
+                    Transfer::new(slot, fd, Action::Send { more: true }, [head])
+                } else {
+                    self.zero_copy_sends += 1;
+                    Transfer::new(
+                        slot,
+                        fd,
+                        Action::SendZeroCopy {
+                            serial: self.zero_copy_sends as u32,
+                        },
+                        [payload],
+                    )
+                });
+        }
+    }
+
+    /// Returns whether any bytes left.
+    fn sent(&mut self, at: usize) -> bool {
+        let transfer = &self.transfers[at];
+        let slot = transfer.slot;
+        let Some(connection) = &mut self.connections[slot as usize] else {
+            return false;
+        };
+        let zero_copy = matches!(transfer.action, Action::SendZeroCopy { .. });
+        if let (Action::SendZeroCopy { serial }, true, Some((op, _))) =
+            (transfer.action, transfer.held, connection.outbox.attached())
+        {
+            self.pinned.push(Pinned {
+                serial,
+                token: connection.token,
+                op,
+            });
+        }
+        let (len, kernel_has_room) = match transfer.result {
+            Ok(len) => (len, len == transfer.len()),
+            // The locked-memory limit, or a kernel that cannot report whether it copied.
+            Err(libc::ENOMEM | libc::ENOBUFS | libc::EINVAL | libc::EOPNOTSUPP) if zero_copy => {
+                connection.zero_copy = false;
+                (0, true)
+            }
+            Err(libc::EAGAIN | libc::EINTR | libc::ENOMEM | libc::ENOBUFS) => (0, false),
+            Err(errno) => {
+                connection.broken.get_or_insert(cause_of(errno, false));
+                self.senders -= usize::from(std::mem::take(&mut connection.sending));
+                // Makes the reading side come to an end too, after what has arrived.
+                let _ = connection.socket.shutdown(Shutdown::Both);
+                return true;
+            }
+        };
+        connection.outbox.consume(len);
+        connection.unchecked = true;
+        if connection.outbox.is_empty() {
+            self.senders -= usize::from(std::mem::take(&mut connection.sending));
+            let stage = std::mem::take(&mut connection.outbox.stage);
+            if self.spare_stages.len() < SPARE_STAGES && stage.len() <= 2 * STAGE_LIMIT {
+                self.spare_stages.push(stage);
+            }
+            if let Phase::Lingering(_) = connection.phase {
+                let _ = connection.socket.shutdown(Shutdown::Write);
+            }
+        } else if kernel_has_room {
+            self.sending.push_back(slot);
+        } else {
+            self.watch(slot, Interest::Write);
+        }
+        self.start_timer();
+        len > 0
+    }
+
+    fn plan_reads(&mut self, core: &Core) {
+        let scratch = Piece {
+            start: self.scratch.as_mut_ptr(),
+            len: SCRATCH,
+        };
+        for part in 0..self.reading.len().min(READS_PER_TURN) {
+            let Some(slot) = self.reading.pop_front() else {
+                return;
+            };
+            let connection = self.connections[slot as usize]
+                .as_ref()
+                .expect("a removed connection is on no list");
+            let (fd, room) = (
+                connection.socket.as_raw_fd(),
+                scratch.skip(part * READ_SIZE),
+            );
+            let intake = match connection.phase {
+                Phase::Linked(Transport::Tcp) => core.intake(LinkId {
+                    slot,
+                    transport: Transport::Tcp,
+                }),
+                Phase::Lingering(_) => Intake::Frames,
+                _ => Intake::Header,
+            };
+            self.transfers.push(match intake {
+                Intake::Frames => Transfer::new(slot, fd, Action::Receive, [room.first(READ_SIZE)]),
+                Intake::Header => {
+                    Transfer::new(slot, fd, Action::Receive, [room.first(SHORT_READ)])
+                }
+                Intake::Payload(payload) => {
+                    Transfer::new(slot, fd, Action::Receive, [payload, room.first(SHORT_READ)])
+                }
+            });
+        }
+    }
+
+    /// Returns whether anything came.
+    fn read(&mut self, at: usize, part: usize, core: &mut Core) -> bool {
+        let transfer = &self.transfers[at];
+        let (slot, link) = (
+            transfer.slot,
+            LinkId {
+                slot: transfer.slot,
+                transport: Transport::Tcp,
+            },
+        );
+        let Some(connection) = self.connections[slot as usize]
+            .as_mut()
+            .filter(|found| found.phase != Phase::Lost)
+        else {
+            return false;
+        };
+        match transfer.result {
+            Ok(0) => self.lose(slot, Cause::Reset),
+            Ok(len) => {
+                let direct = if let [payload, _] = transfer.parts() {
+                    len.min(payload.iov_len)
+                } else {
+                    0
+                };
+                if direct > 0 {
+                    core.absorbed(link, direct);
+                }
+                if len > direct
+                    && matches!(
+                        connection.phase,
+                        Phase::Handshake | Phase::Linked(Transport::Tcp)
+                    )
+                {
+                    core.received(link, &self.scratch[part * READ_SIZE..][..len - direct]);
+                }
+                connection.idle = 0;
+                self.reading.push_back(slot);
+            }
+            Err(libc::EAGAIN | libc::EINTR) => {
+                connection.idle = connection.idle.saturating_add(1);
+                if connection.phase == Phase::Linked(Transport::Tcp)
+                    && connection.idle < HOT_TURNS
+                    && self.reading.len() < HOT
+                {
+                    self.reading.push_back(slot);
+                } else {
+                    self.watch(slot, Interest::Read);
+                }
+                return false;
+            }
+            Err(errno) => self.lose(slot, cause_of(errno, false)),
+        }
+        true
+    }
+}
