@@ -167,7 +167,7 @@ impl Loans {
     ) -> Option<Loan> {
         // Waiting for a writer to finish needs a way to tell whether it has died.
         if !self.single_copy
-            || self.lent.len() == LINES.into()
+            || self.lent.len() == usize::from(LINES)
             || direction == Direction::Push && !self.peer.is_reachable()
         {
             return None;
