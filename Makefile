@@ -11,7 +11,7 @@ BUILD_PACKAGES := $(RUN_PACKAGES)
 BUILD_PACKAGES += cmake make libclang-dev pkg-config python3 libnl-3-dev libnl-route-3-dev libibverbs-dev
 BUILD_PACKAGES += libhwloc-dev
 TEST_PACKAGES := iproute2 nftables
-TEST_PACKAGES += hwloc-nox
+TEST_PACKAGES += hwloc-nox libpmix2 mpich openmpi-bin
 
 .PHONY: install package crates
 .PHONY: run build test test-workspace test-verbs lint build-packages test-packages

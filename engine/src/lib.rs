@@ -14,5 +14,6 @@ mod transport;
 pub use api::*;
 pub use memory::{Buffer, Memory, Pool};
 pub use runtime::config::{Config, ConfigError, Driver, Idle, Origin, Poller, ZeroCopy};
+pub use runtime::job::{Job, JobError};
 pub use runtime::log::init as log_to_stderr;
 pub use runtime::placement::{Cpu, Machine, Placement, Rank};

@@ -4,6 +4,7 @@ mod check;
 mod completions;
 mod info;
 mod manual;
+mod ping;
 
 use std::io::ErrorKind;
 use std::process::ExitCode;
@@ -35,6 +36,8 @@ enum Command {
     Check(check::Args),
     /// Show what this machine offers, and how to mend what it lacks
     Info(info::Args),
+    /// Reach an endpoint, and say which step failed
+    Ping(ping::Args),
     /// Print a completion script for a shell
     Completions(completions::Args),
     /// Write the manual pages into a folder
@@ -48,6 +51,7 @@ fn main() -> ExitCode {
     let outcome = match cli.command {
         Command::Check(args) => check::run(args),
         Command::Info(args) => info::run(args),
+        Command::Ping(args) => ping::run(args),
         Command::Completions(args) => completions::run(args),
         Command::Manual(args) => manual::run(args),
     };

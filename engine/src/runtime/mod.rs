@@ -1,5 +1,6 @@
 //! What runs around an endpoint: configuration, placement, launch and logging.
 
 pub(crate) mod config;
+pub(crate) mod job;
 pub(crate) mod log;
 pub(crate) mod placement;

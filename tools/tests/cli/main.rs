@@ -2,10 +2,17 @@
 
 mod check;
 mod info;
+mod launch;
+mod ping;
 
 use std::process::Command;
 
 const SPINWIRE: &str = env!("CARGO_BIN_EXE_spinwire");
+const ISOLATED: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/isolated");
+
+fn loopback() -> spinwire::Config {
+    spinwire::Config::default().listen(([127, 0, 0, 1], 0).into())
+}
 
 /// A command that is killed if it hangs.
 fn watched(program: &str) -> Command {
