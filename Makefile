@@ -13,7 +13,7 @@ BUILD_PACKAGES += libhwloc-dev
 TEST_PACKAGES := iproute2 nftables
 TEST_PACKAGES += hwloc-nox libpmix2 mpich openmpi-bin
 
-.PHONY: install package crates
+.PHONY: install package crates test-examples
 .PHONY: run build test test-workspace test-verbs lint build-packages test-packages
 .NOTPARALLEL:
 
@@ -40,10 +40,13 @@ crates:
 	@$(NEED) $(BUILD_PACKAGES)
 	$(CARGO) package --locked -p spinwire-rings -p spinwire-rdma -p spinwire
 
-test: test-workspace test-verbs
+test: test-workspace test-examples test-verbs
 
 test-workspace: test-packages
 	$(CARGO) test --locked --workspace --all-features -- --skip verbs::
+
+test-examples: test-packages
+	CARGO='$(CARGO)' tools/test-examples
 
 # The tests that need an RDMA device: on this machine's, or else on Soft-RoCE in an emulated guest.
 test-verbs: test-packages
