@@ -6,6 +6,8 @@
 //! | [`mpsc`] | values of one type | many threads and one |
 //! | [`record`] | byte records of any length | two processes, through shared memory |
 //!
+//! A [`Bell`] lets a consumer sleep.
+//!
 //! No call blocks, and none allocates once a ring exists. In every ring the reader polls the next
 //! entry itself rather than an index, so handing over a small entry moves one cache line.
 //!
@@ -16,6 +18,7 @@ pub mod mpsc;
 pub mod record;
 pub mod spsc;
 
+mod bell;
 #[cfg(test)]
 mod model_checks;
 mod slots;
@@ -23,4 +26,5 @@ mod slots;
 #[cfg_attr(not(test), path = "sync/real.rs")]
 mod sync;
 
+pub use bell::Bell;
 pub use slots::{Batch, Consumer, PushError};

@@ -2,12 +2,12 @@
 
 use std::collections::VecDeque;
 
-use loom::sync::Arc;
+use loom::sync::{Arc, Notify};
 use loom::thread::{spawn, yield_now};
 
 use crate::record::{Reader, Writer};
 use crate::sync::ModelMemory;
-use crate::{Consumer, PushError, mpsc, spsc};
+use crate::{Bell, Consumer, PushError, mpsc, spsc};
 
 fn check(preemptions: usize, scenario: impl Fn() + Send + Sync + 'static) {
     let mut model = loom::model::Builder::new();
@@ -135,4 +135,25 @@ fn records_wait_for_the_reader_and_follow_a_skip() {
 #[test]
 fn old_payload_is_never_seen_as_a_header() {
     check_records(3, &[128, 128, 120, 8, 16]);
+}
+
+/// loom reports a sleep that nothing ends as a deadlock.
+#[test]
+fn a_sleeping_consumer_misses_no_push() {
+    check(2, || {
+        let (producer, mut consumer) = mpsc::ring(2);
+        let (bell, wakes) = (Arc::new(Bell::default()), Arc::new(Notify::new()));
+        for mut producer in [producer.clone(), producer] {
+            let (bell, wakes) = (bell.clone(), wakes.clone());
+            spawn(move || {
+                producer.push(()).unwrap();
+                bell.ring(|| wakes.notify());
+            });
+        }
+        for _ in 0..2 {
+            while consumer.pop().is_none() {
+                bell.sleep_unless(|| consumer.is_ready(), || wakes.wait());
+            }
+        }
+    });
 }

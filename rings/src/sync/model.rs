@@ -2,7 +2,7 @@
 
 pub use loom::cell::UnsafeCell;
 pub use loom::sync::Arc;
-pub use loom::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, AtomicUsize, Ordering};
+pub use loom::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, AtomicUsize, Ordering, fence};
 
 use crate::record::LINE;
 

@@ -1,7 +1,7 @@
 //! Every atomic and every shared cell that the rings use. `model.rs` is its twin for loom.
 
 pub use std::sync::Arc;
-pub use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, AtomicUsize, Ordering};
+pub use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, AtomicUsize, Ordering, fence};
 
 use crate::record::CONTROL_BYTES;
 
