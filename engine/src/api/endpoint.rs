@@ -298,6 +298,12 @@ impl Endpoint {
         self.core.next_completion()
     }
 
+    /// Whether a completion waits to be reaped.
+    #[inline]
+    pub fn has_completion(&self) -> bool {
+        self.core.has_completion()
+    }
+
     /// The oldest news of a peer not yet taken. It does not poll.
     pub fn next_event(&mut self) -> Option<Event> {
         self.core.next_event()

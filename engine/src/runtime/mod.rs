@@ -1,6 +1,10 @@
 //! What runs around an endpoint: configuration, placement, launch and logging.
 
 pub(crate) mod config;
+pub(crate) mod engine;
+pub(crate) mod idle;
 pub(crate) mod job;
 pub(crate) mod log;
 pub(crate) mod placement;
+pub(crate) mod port;
+pub(crate) mod shared;

@@ -1,0 +1,306 @@
+//! Application threads' way to a pinned poller.
+//!
+//! All ports of a poller push requests into its one multi-producer ring, through its `gate`. The
+//! poller's `service` submits them, and `routes` each completion to the port's own ring or to a
+//! `future`. What the endpoint has no room for is `parked`, in order.
+
+mod future;
+mod gate;
+mod parked;
+mod routes;
+mod service;
+
+use std::future::poll_fn;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex, PoisonError};
+use std::task::{Poll, Wake, Waker};
+use std::time::{Duration, Instant};
+
+use atomic_waker::AtomicWaker;
+use crossbeam_utils::sync::{Parker, Unparker};
+use spinwire_rings::{Consumer, spsc};
+
+pub use future::Pending;
+use future::Replies;
+pub(super) use gate::Gate;
+use gate::{Request, Sender, Ticket};
+use routes::{Mailbox, Outbox};
+pub(super) use service::Service;
+
+use crate::{
+    Address, Buffer, Completion, Counter, CounterId, Error, Event, Idle, Idler, Kind, OpId,
+    Operation, Peer, PeerStats, Placement, Pool, Rejected, Stats,
+};
+
+const COMPLETION_SLOTS: usize = 1024;
+const EVENT_SLOTS: usize = 64;
+
+/// Submits operations to one poller of an [`Engine`](crate::Engine), and reaps their completions,
+/// with no lock or allocation for each.
+///
+/// The ports of one poller share its endpoint: its address, its peers and its incoming messages.
+/// Each gets its own operations' completions and every event. The oldest open port also gets the
+/// [`Kind::RemotePut`] completions.
+///
+/// Dropping a port cancels its receives, and lets its other operations run to their end.
+///
+/// ```
+/// use spinwire::{Config, Engine, Operation, Tag};
+/// use std::time::Duration;
+///
+/// let engine = Engine::start(Config::default())?;
+/// let mut port = engine.port(0);
+/// let myself = port.peer(port.address())?;
+/// port.submit(Operation::send(myself, Tag(1), port.pool().copy_of(b"hello")?).silent())?;
+/// port.submit(Operation::receive(myself, Tag(1), port.pool().take(64)?))?;
+/// assert!(port.wait(Duration::from_secs(60)));
+/// assert_eq!(port.next_completion().unwrap().bytes(), b"hello");
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+pub struct Port {
+    id: u64,
+    sender: Sender,
+    shared: Arc<Shared>,
+    completions: Consumer<Completion>,
+    events: Consumer<Event>,
+    next_number: AtomicU64,
+    /// Operations submitted, less those reaped and those known to have ended silently.
+    outstanding: usize,
+    /// Never locked: it is reached through `&mut self`, and the mutex only makes a port `Sync`.
+    parker: Mutex<Parker>,
+    unparker: Waker,
+}
+
+/// What a port shares with its poller and its futures.
+#[derive(Default)]
+struct Shared {
+    /// Woken when the port's rings gain something.
+    waker: AtomicWaker,
+    /// Silent successes that the port has yet to take off its count.
+    ended_silently: AtomicU64,
+    replies: Replies,
+}
+
+impl Port {
+    pub(super) fn open(gate: Arc<Gate>) -> Port {
+        let (completion_side, completions) = spsc::ring(COMPLETION_SLOTS);
+        let (event_side, events) = spsc::ring(EVENT_SLOTS);
+        let (id, shared, parker) = (gate.new_port_id(), Arc::<Shared>::default(), Parker::new());
+        let mut sender = Sender::new(gate);
+        let mailbox = Mailbox::new(
+            id,
+            shared.clone(),
+            Outbox::new(completion_side),
+            Outbox::new(event_side),
+        );
+        sender.send(Request::Attach(Box::new(mailbox)));
+        Port {
+            id,
+            sender,
+            shared,
+            completions,
+            events,
+            next_number: AtomicU64::new(0),
+            outstanding: 0,
+            unparker: Arc::new(Unpark(parker.unparker().clone())).into(),
+            parker: Mutex::new(parker),
+        }
+    }
+
+    /// Hands an operation to the poller, and returns the id that its completion will have.
+    ///
+    /// It is refused only with [`Error::QueueFull`], when `queue_depth` of this port's operations
+    /// are unreaped, or with [`Error::Closed`]. Whatever else the endpoint would refuse at once
+    /// comes as a completion. Operations that must wait for room keep their order.
+    #[inline]
+    pub fn submit(&mut self, mut operation: Operation) -> Result<OpId, Rejected> {
+        let gate = self.sender.gate();
+        if self.outstanding >= gate.depth {
+            self.outstanding -= self.shared.ended_silently.swap(0, Ordering::Relaxed) as usize;
+        }
+        if self.outstanding >= gate.depth || gate.is_closed() {
+            let error = if gate.is_closed() {
+                Error::Closed
+            } else {
+                Error::QueueFull
+            };
+            return Err(Rejected { error, operation });
+        }
+        gate.copy_if_injected(&mut operation);
+        let next = self.next_number.get_mut();
+        let ticket = Ticket {
+            port: self.id,
+            number: std::mem::replace(next, *next + 1),
+        };
+        self.outstanding += 1;
+        self.sender.send(Request::Submit {
+            operation,
+            ticket,
+            reply: None,
+        });
+        Ok(OpId(ticket.number))
+    }
+
+    /// Hands an operation to the poller at once, and returns a future of its completion.
+    ///
+    /// It works on any executor, and a port in an `Arc` serves many tasks. Dropping the future
+    /// cancels the operation. The future gets a completion even if the operation is silent.
+    pub fn start(&self, mut operation: Operation) -> Pending {
+        self.sender.gate().copy_if_injected(&mut operation);
+        let number = self.next_number.fetch_add(1, Ordering::Relaxed);
+        let ticket = Ticket {
+            port: self.id,
+            number,
+        };
+        Pending::start(operation, ticket, self.sender.clone(), self.shared.clone())
+    }
+
+    /// Asks for an operation of this port to be stopped. Its completion says how far it came.
+    pub fn cancel(&mut self, op: OpId) {
+        self.sender.send(Request::Cancel(Ticket {
+            port: self.id,
+            number: op.0,
+        }));
+    }
+
+    /// The oldest completion, if there is one.
+    #[inline]
+    pub fn next_completion(&mut self) -> Option<Completion> {
+        let done = self.completions.pop()?;
+        self.outstanding -= usize::from(!matches!(done.kind, Kind::Piece | Kind::RemotePut));
+        Some(done)
+    }
+
+    /// The oldest event, if there is one.
+    pub fn next_event(&mut self) -> Option<Event> {
+        self.events.pop()
+    }
+
+    /// Waits for a completion or an event: it spins briefly, then sleeps. Returns false if there
+    /// is none by the timeout, or none can come because the engine has closed.
+    pub fn wait(&mut self, timeout: Duration) -> bool {
+        let (mut idler, mut start) = (Idler::new(Idle::Sleep), None);
+        while !self.has_news() {
+            if !idler.should_sleep(false) {
+                std::hint::spin_loop();
+                continue;
+            }
+            let left = timeout.saturating_sub(start.get_or_insert_with(Instant::now).elapsed());
+            self.shared.waker.register(&self.unparker);
+            if left.is_zero() || self.has_news() || self.is_over() {
+                return self.has_news();
+            }
+            self.parker
+                .get_mut()
+                .unwrap_or_else(PoisonError::into_inner)
+                .park_timeout(left);
+        }
+        true
+    }
+
+    /// As [`wait`](Self::wait), for a task, and with no timeout.
+    pub async fn ready(&mut self) -> bool {
+        poll_fn(|context| {
+            self.shared.waker.register(context.waker());
+            if self.has_news() || self.is_over() {
+                Poll::Ready(self.has_news())
+            } else {
+                Poll::Pending
+            }
+        })
+        .await
+    }
+
+    #[inline]
+    fn has_news(&self) -> bool {
+        self.completions.is_ready() || self.events.is_ready()
+    }
+
+    /// Whether nothing more can come: the poller lets go of the event ring when it has closed.
+    fn is_over(&mut self) -> bool {
+        self.outstanding -= self.shared.ended_silently.swap(0, Ordering::Relaxed) as usize;
+        self.completions.is_finished() || (self.events.is_finished() && self.outstanding == 0)
+    }
+
+    /// The address of the poller's endpoint.
+    pub fn address(&self) -> &Address {
+        &self.sender.gate().address
+    }
+
+    /// Where the poller runs.
+    pub fn placement(&self) -> Placement {
+        self.sender.gate().placement
+    }
+
+    /// The poller's pool. Taking from a pool locks it, so reuse the buffers that completions return.
+    pub fn pool(&self) -> &Pool {
+        &self.sender.gate().pool
+    }
+
+    /// Zeroed buffers that the poller has written first, which puts new pages on its NUMA node.
+    pub fn buffers(&self, count: usize, len: usize) -> Result<Vec<Buffer>, Error> {
+        let pool = self.pool().clone();
+        let touched = move |_| {
+            let mut buffer = pool.take(len)?;
+            buffer.fill(0);
+            Ok(buffer)
+        };
+        self.sender
+            .call(move |_| (0..count).map(touched).collect())?
+    }
+
+    /// As [`Endpoint::peer`](crate::Endpoint::peer). This and the calls below wait for one turn
+    /// of the poller.
+    pub fn peer(&self, address: &Address) -> Result<Peer, Error> {
+        let address = address.clone();
+        self.sender.call(move |endpoint| endpoint.peer(&address))?
+    }
+
+    /// As [`Endpoint::set_no_connect`](crate::Endpoint::set_no_connect).
+    pub fn set_no_connect(&self, peer: Peer, no_connect: bool) -> Result<(), Error> {
+        self.sender
+            .call(move |endpoint| endpoint.set_no_connect(peer, no_connect))?
+    }
+
+    /// As [`Endpoint::forget`](crate::Endpoint::forget), for every port of the poller.
+    pub fn forget(&self, peer: Peer) -> Result<(), Error> {
+        self.sender.call(move |endpoint| endpoint.forget(peer))?
+    }
+
+    /// As [`Endpoint::attach_counter`](crate::Endpoint::attach_counter).
+    pub fn attach_counter(&self, counter: &Counter) -> Result<CounterId, Error> {
+        let counter = counter.clone();
+        self.sender
+            .call(move |endpoint| endpoint.attach_counter(&counter))
+    }
+
+    /// The counters of the poller's endpoint.
+    pub fn stats(&self) -> Result<Stats, Error> {
+        self.sender.call(|endpoint| endpoint.stats())
+    }
+
+    /// One peer's counters.
+    pub fn peer_stats(&self, peer: Peer) -> Result<PeerStats, Error> {
+        self.sender
+            .call(move |endpoint| endpoint.peer_stats(peer))?
+    }
+
+    /// As [`Endpoint::dump`](crate::Endpoint::dump). The contexts that it shows are the poller's own.
+    pub fn dump(&self) -> Result<String, Error> {
+        self.sender.call(|endpoint| endpoint.dump())
+    }
+}
+
+impl Drop for Port {
+    fn drop(&mut self) {
+        self.sender.send(Request::Detach(self.id));
+    }
+}
+
+struct Unpark(Unparker);
+
+impl Wake for Unpark {
+    fn wake(self: Arc<Self>) {
+        self.0.unpark();
+    }
+}

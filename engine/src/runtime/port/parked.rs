@@ -1,0 +1,88 @@
+//! Operations that a port has accepted and the endpoint has no room for yet.
+
+use std::collections::VecDeque;
+
+use crate::{Kind, Operation, Peer};
+
+/// Operations keep their order within a lane. Receives have a lane apart from each peer's outgoing
+/// operations, or two endpoints that each wait for the other's receives would wait forever.
+type Lane = Option<Peer>;
+
+/// Whether operations of this kind take messages, and so may wait on a peer without end.
+pub(super) fn is_incoming(kind: Kind) -> bool {
+    matches!(
+        kind,
+        Kind::Receive | Kind::ReceiveMany | Kind::Peek | Kind::Discard
+    )
+}
+
+fn lane(operation: &Operation) -> Lane {
+    operation.peer.filter(|_| !is_incoming(operation.kind))
+}
+
+#[derive(Default)]
+pub(super) struct Parked {
+    /// None of these queues is empty.
+    lanes: Vec<VecDeque<Operation>>,
+    /// Kept so that parking does not allocate in steady state.
+    spare: Vec<VecDeque<Operation>>,
+}
+
+impl Parked {
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.lanes.is_empty()
+    }
+
+    /// Tries `operation` unless earlier ones of its lane wait. `attempt` gives back what must wait.
+    #[inline]
+    pub fn admit(
+        &mut self,
+        operation: Operation,
+        attempt: impl FnOnce(Operation) -> Option<Operation>,
+    ) {
+        if let Some(queue) = self
+            .lanes
+            .iter_mut()
+            .find(|queue| lane(&queue[0]) == lane(&operation))
+        {
+            queue.push_back(operation);
+        } else if let Some(operation) = attempt(operation) {
+            let mut queue = self.spare.pop().unwrap_or_default();
+            queue.push_back(operation);
+            self.lanes.push(queue);
+        }
+    }
+
+    /// Tries each lane until one of its operations must go on waiting. Says whether any got out.
+    pub fn retry(&mut self, mut attempt: impl FnMut(Operation) -> Option<Operation>) -> bool {
+        let mut moved = false;
+        for queue in &mut self.lanes {
+            while let Some(operation) = queue.pop_front() {
+                if let Some(operation) = attempt(operation) {
+                    queue.push_front(operation);
+                    break;
+                }
+                moved = true;
+            }
+        }
+        self.retire_empty_lanes();
+        moved
+    }
+
+    /// Passes every operation to `sift`, in order, and keeps those that it gives back.
+    pub fn sift(&mut self, mut sift: impl FnMut(Operation) -> Option<Operation>) {
+        for queue in &mut self.lanes {
+            for _ in 0..queue.len() {
+                let kept = queue.pop_front().and_then(&mut sift);
+                queue.extend(kept);
+            }
+        }
+        self.retire_empty_lanes();
+    }
+
+    fn retire_empty_lanes(&mut self) {
+        self.spare
+            .extend(self.lanes.extract_if(.., |queue| queue.is_empty()));
+    }
+}

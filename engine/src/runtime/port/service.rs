@@ -1,0 +1,251 @@
+//! A poller's loop, when it works for ports.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use spinwire_rings::{Bell, Consumer, mpsc};
+
+use super::gate::{Gate, Request, Ticket};
+use super::parked::Parked;
+use super::routes::{Routes, Stage};
+use crate::{Endpoint, Error, Fate, Idle, Idler, OpenError, Operation, Placement, Rejected};
+
+const REQUEST_SLOTS: usize = 1024;
+/// The requests taken in one turn, so that the links are served in between.
+const REQUESTS_PER_TURN: usize = 256;
+/// Nothing wakes the poller for a parked deadline, or for room in a port's ring, so while it has
+/// such work it looks this often.
+const RECHECK: Duration = Duration::from_millis(1);
+/// How often a closed poller answers ports that have outlived their engine.
+const LINGER: Duration = Duration::from_millis(10);
+
+pub(crate) struct Service {
+    requests: Consumer<Request>,
+    bell: Arc<Bell>,
+    idler: Idler,
+    /// A port's own operations fill no more backlog than this.
+    depth: usize,
+    work: Work,
+}
+
+/// The operations that ports have handed over.
+#[derive(Default)]
+struct Work {
+    routes: Routes,
+    parked: Parked,
+    /// When the parked operations must next be sifted, for a deadline or a cancel.
+    sift_at: Option<Instant>,
+    closing: Option<(Instant, std::sync::mpsc::Sender<Result<(), Error>>)>,
+}
+
+impl Service {
+    pub fn new(
+        endpoint: &mut Endpoint,
+        placement: Placement,
+        depth: usize,
+    ) -> Result<(Arc<Gate>, Service), OpenError> {
+        let (producer, requests) = mpsc::ring(REQUEST_SLOTS);
+        let bell = Arc::<Bell>::default();
+        let gate = Gate::new(endpoint, placement, depth, producer, bell.clone())?;
+        let idler = Idler::new(placement.idle);
+        Ok((
+            Arc::new(gate),
+            Service {
+                requests,
+                bell,
+                idler,
+                depth,
+                work: Work::default(),
+            },
+        ))
+    }
+
+    pub fn run(mut self, mut endpoint: Endpoint) {
+        let (deadline, closed) = loop {
+            self.turn(&mut endpoint, None);
+            if let Some(closing) = self.work.closing.take() {
+                break closing;
+            }
+        };
+        let now = Instant::now();
+        let halfway = now + deadline.saturating_duration_since(now) / 2;
+        // Pollers that share a CPU need each other's answers to finish, so none spins now.
+        self.idler = Idler::new(Idle::Sleep);
+        while self.work.routes.has_outgoing() && Instant::now() < halfway {
+            self.turn(&mut endpoint, Some(RECHECK));
+        }
+        // The engine is gone only if its thread has panicked.
+        let _ = closed.send(self.work.close(endpoint, deadline));
+        self.linger();
+    }
+
+    #[inline]
+    fn turn(&mut self, endpoint: &mut Endpoint, longest_sleep: Option<Duration>) {
+        let work = &mut self.work;
+        let mut busy = !work.parked.is_empty() && work.revisit_parked(endpoint);
+        for request in self.requests.pop_batch(REQUESTS_PER_TURN) {
+            work.handle(request, Some(endpoint));
+            busy = true;
+        }
+        busy |= endpoint.poll();
+        // Peers' puts with side data could fill a backlog without end. Left in the endpoint, they
+        // hold the peers back.
+        if work.routes.longest_backlog() <= self.depth {
+            busy |= work.reap(endpoint);
+        }
+        busy |= work.routes.flush();
+        if self.idler.should_sleep(busy) {
+            let is_waiting = !work.parked.is_empty() || work.routes.longest_backlog() > 0;
+            let timeout = is_waiting.then_some(RECHECK).or(longest_sleep);
+            self.bell
+                .sleep_unless(|| self.requests.is_ready(), || endpoint.sleep(timeout));
+        }
+    }
+
+    /// Answers with `Closed` until the last port and future are gone.
+    fn linger(mut self) {
+        while !self.requests.is_finished() {
+            self.requests
+                .pop_batch(REQUEST_SLOTS)
+                .for_each(|request| self.work.handle(request, None));
+            if !self.work.routes.flush() {
+                std::thread::park_timeout(LINGER);
+            }
+        }
+    }
+}
+
+impl Work {
+    #[inline]
+    fn handle(&mut self, request: Request, endpoint: Option<&mut Endpoint>) {
+        match (request, endpoint) {
+            (
+                Request::Submit {
+                    mut operation,
+                    ticket,
+                    reply,
+                },
+                endpoint,
+            ) => {
+                self.routes.open(&mut operation, ticket, reply);
+                match endpoint {
+                    Some(endpoint) => self.submit(operation, endpoint),
+                    None => self.routes.fail(operation, Error::Closed),
+                }
+            }
+            (Request::Cancel(ticket), Some(endpoint)) => self.cancel(ticket, endpoint),
+            (Request::Attach(mailbox), _) => self.routes.attach(*mailbox),
+            (Request::Detach(port), endpoint) => {
+                let left = self.routes.detach(port);
+                if let Some(endpoint) = endpoint {
+                    left.into_iter()
+                        .for_each(|ticket| self.cancel(ticket, endpoint));
+                }
+            }
+            (Request::Call(call), Some(endpoint)) => call(endpoint),
+            (Request::Close { deadline, closed }, _) => self.closing = Some((deadline, closed)),
+            (Request::Cancel(_) | Request::Call(_), None) => {}
+        }
+    }
+
+    #[inline]
+    fn submit(&mut self, operation: Operation, endpoint: &mut Endpoint) {
+        let deadline = operation.deadline;
+        self.parked.admit(operation, |operation| {
+            attempt(operation, endpoint, &mut self.routes)
+        });
+        if let Some(deadline) = deadline.filter(|_| !self.parked.is_empty()) {
+            self.sift_by(deadline);
+        }
+    }
+
+    fn cancel(&mut self, ticket: Ticket, endpoint: &mut Endpoint) {
+        match self.routes.find(ticket) {
+            Some(Stage::Submitted(op)) => drop(endpoint.cancel(*op)),
+            Some(parked) => {
+                *parked = Stage::Withdrawn;
+                self.sift_by(Instant::now());
+            }
+            None => {}
+        }
+    }
+
+    fn sift_by(&mut self, time: Instant) {
+        self.sift_at = Some(self.sift_at.map_or(time, |at| at.min(time)));
+    }
+
+    #[cold]
+    fn revisit_parked(&mut self, endpoint: &mut Endpoint) -> bool {
+        if let Some(at) = self.sift_at {
+            let now = Instant::now();
+            if at <= now {
+                self.sift_parked(now);
+            }
+        }
+        self.parked
+            .retry(|operation| attempt(operation, endpoint, &mut self.routes))
+    }
+
+    /// Ends the parked operations that are cancelled or late.
+    fn sift_parked(&mut self, now: Instant) {
+        let mut next: Option<Instant> = None;
+        self.parked.sift(|operation| {
+            let error = if *self.routes.stage(operation.context) == Stage::Withdrawn {
+                Error::Cancelled(Fate::NeverStarted)
+            } else if operation.deadline.is_some_and(|deadline| deadline <= now) {
+                Error::TimedOut(Fate::NeverStarted)
+            } else {
+                next = next.into_iter().chain(operation.deadline).min();
+                return Some(operation);
+            };
+            self.routes.fail(operation, error);
+            None
+        });
+        // Sifting visits them all, so deadlines that lie close together share a visit.
+        self.sift_at = next.map(|next| next.max(now + RECHECK));
+    }
+
+    #[inline]
+    fn reap(&mut self, endpoint: &mut Endpoint) -> bool {
+        let mut any = false;
+        while let Some(done) = endpoint.next_completion() {
+            self.routes.complete(done);
+            any = true;
+        }
+        while let Some(event) = endpoint.next_event() {
+            self.routes.announce(event);
+        }
+        any
+    }
+
+    fn close(&mut self, mut endpoint: Endpoint, deadline: Instant) -> Result<(), Error> {
+        self.parked.sift(|operation| {
+            self.routes.fail(operation, Error::Closed);
+            None
+        });
+        let outcome = endpoint.close(deadline);
+        self.reap(&mut endpoint);
+        self.routes.close();
+        self.routes.flush();
+        outcome
+    }
+}
+
+/// Submits an operation, and gives it back if it has to wait for room.
+#[inline]
+fn attempt(
+    operation: Operation,
+    endpoint: &mut Endpoint,
+    routes: &mut Routes,
+) -> Option<Operation> {
+    let context = operation.context;
+    match endpoint.submit(operation) {
+        Ok(op) => *routes.stage(context) = Stage::Submitted(op),
+        Err(Rejected {
+            error: Error::QueueFull,
+            operation,
+        }) => return Some(operation),
+        Err(Rejected { error, operation }) => routes.fail(operation, error),
+    }
+    None
+}
