@@ -32,6 +32,8 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Measure latency, message rate and bandwidth between two pinned processes
+    Bench(spinwire_bench::Options),
     /// Validate a configuration file, and show where its pollers would run
     Check(check::Args),
     /// Show what this machine offers, and how to mend what it lacks
@@ -45,10 +47,26 @@ enum Command {
     Manual(manual::Args),
 }
 
+/// Parses the command line. A mistake gets one line, since every rank of a job repeats it.
+fn parse() -> Cli {
+    Cli::try_parse().unwrap_or_else(|error| {
+        let text = error.to_string();
+        let Some(message) = text.strip_prefix("error: ") else {
+            error.exit()
+        };
+        let is_cause = |part: &&str| !part.starts_with("Usage:") && !part.starts_with("For more");
+        let parts = message.split("\n\n").take_while(is_cause);
+        let parts = parts.map(|part| Vec::from_iter(part.split_whitespace()).join(" "));
+        eprintln!("spinwire: {}", Vec::from_iter(parts).join("; "));
+        std::process::exit(error.exit_code())
+    })
+}
+
 fn main() -> ExitCode {
-    let cli = Cli::parse();
+    let cli = parse();
     spinwire::log_to_stderr();
     let outcome = match cli.command {
+        Command::Bench(options) => spinwire_bench::run(options),
         Command::Check(args) => check::run(args),
         Command::Info(args) => info::run(args),
         Command::Ping(args) => ping::run(args),

@@ -102,6 +102,11 @@ impl Config {
         self.resolve().map(drop)
     }
 
+    /// Whether `HOST:PORT` addresses can be used: there is a key, or [`open`](Self::open) is on.
+    pub fn admits_by_port(&self) -> Result<bool, ConfigError> {
+        self.resolve().map(|it| it.key.is_some() || it.open)
+    }
+
     pub(crate) fn resolve(&self) -> Result<Settings, ConfigError> {
         self.resolve_in(std::env::vars_os())
     }

@@ -1,0 +1,152 @@
+//! What to measure.
+
+use std::fmt;
+
+use anyhow::{Result, ensure};
+use clap::ValueEnum;
+use serde::{Deserialize, Serialize};
+
+pub const MAX_WINDOW: usize = 65_536;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Test {
+    /// Tagged ping-pong: half a round trip
+    Latency,
+    /// A window of tagged sends, each matched to its own receive, then one reply
+    Rate,
+    /// The same as rate, in bytes
+    Bandwidth,
+    /// A window of puts, then a flush
+    PutRate,
+    /// One put, until it is known to be visible at the target
+    PutLatency,
+    /// One get
+    GetLatency,
+    /// One 64-bit fetch-and-add
+    AtomicLatency,
+    /// Up to 100,000 posted receives, matched in reverse order
+    Matching,
+    /// The cost of idle links: 1,000 over TCP, 64 over shared memory
+    Links,
+    /// Memory and CPU when idle, and memory over large transfers and cancel races
+    Footprint,
+}
+
+impl Test {
+    pub fn is_latency(self) -> bool {
+        use Test::{AtomicLatency, GetLatency, Latency, PutLatency};
+        matches!(self, Latency | PutLatency | GetLatency | AtomicLatency)
+    }
+
+    pub fn is_survey(self) -> bool {
+        matches!(self, Test::Matching | Test::Links | Test::Footprint)
+    }
+
+    pub fn is_one_sided(self) -> bool {
+        use Test::{AtomicLatency, GetLatency, PutLatency, PutRate};
+        matches!(self, PutRate | PutLatency | GetLatency | AtomicLatency)
+    }
+
+    pub fn unit(self) -> &'static str {
+        match self {
+            Test::Bandwidth => "GB/s",
+            Test::Rate | Test::PutRate => "M/s",
+            _ => "us",
+        }
+    }
+
+    /// Rounds that are short next to a clock reading share one.
+    pub fn rounds_per_sample(self) -> u64 {
+        match self {
+            Test::Bandwidth => 1,
+            Test::Rate | Test::PutRate => 4,
+            _ => 16,
+        }
+    }
+}
+
+impl fmt::Display for Test {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(self.to_possible_value().ok_or(fmt::Error)?.get_name())
+    }
+}
+
+/// One test at one size. The leader sends it to the follower.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Case {
+    pub test: Test,
+    pub size: usize,
+    /// The messages in one round.
+    pub window: usize,
+    pub verify: bool,
+    /// The target of one-sided operations is a registered buffer, not an allocated region.
+    pub registered: bool,
+}
+
+impl Case {
+    pub fn ping_pong(size: usize, verify: bool) -> Case {
+        Case {
+            test: Test::Latency,
+            size,
+            window: 1,
+            verify,
+            registered: false,
+        }
+    }
+
+    /// Refuses a case for which `copies` sets of buffers would not fit in this machine.
+    pub fn check(&self, copies: usize) -> Result<()> {
+        let Case {
+            test, size, window, ..
+        } = *self;
+        ensure!(
+            (1..=MAX_WINDOW).contains(&window),
+            "--window must be from 1 to {MAX_WINDOW}"
+        );
+        ensure!(
+            test != Test::AtomicLatency || size == 8,
+            "{test} takes only --size 8"
+        );
+        let system = rustix::system::sysinfo();
+        let most = system.totalram as usize * system.mem_unit as usize / 4 * 3;
+        // A ping-pong has a buffer for each direction.
+        let buffers = window + usize::from(test == Test::Latency);
+        ensure!(
+            size.saturating_mul(buffers * copies) <= most,
+            "{self} needs more than {} MiB of memory here: lower --size or --window",
+            most >> 20
+        );
+        Ok(())
+    }
+
+    /// The figure, in the test's unit, for a round that took so many nanoseconds.
+    pub fn figure(&self, nanoseconds: f64) -> f64 {
+        match self.test {
+            Test::Latency => nanoseconds / 2e3,
+            Test::Rate | Test::PutRate => 1e3 * self.window as f64 / nanoseconds,
+            Test::Bandwidth => (self.window * self.size) as f64 / nanoseconds,
+            _ => nanoseconds / 1e3,
+        }
+    }
+}
+
+impl fmt::Display for Case {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} at {}", self.test, size_text(self.size))
+    }
+}
+
+/// A size in the largest unit that gives it exactly.
+pub fn size_text(bytes: usize) -> String {
+    let power = if bytes == 0 {
+        0
+    } else {
+        (bytes.trailing_zeros() / 10).min(3)
+    };
+    format!(
+        "{} {}",
+        bytes >> (10 * power),
+        ["B", "KiB", "MiB", "GiB"][power as usize]
+    )
+}

@@ -1,0 +1,87 @@
+//! The leader's pinned threads, one for each pair.
+
+use std::sync::{Arc, mpsc};
+use std::thread;
+
+use anyhow::{Context, Result};
+use spinwire::{Address, Config, Idler, Placement};
+
+use crate::link::{End, Link, Request};
+
+type Job = Box<dyn FnOnce(&mut Link) + Send>;
+
+pub struct Crew {
+    jobs: Vec<mpsc::Sender<Job>>,
+    threads: Vec<thread::JoinHandle<()>>,
+}
+
+/// Pins the calling thread, then opens an endpoint, so that its memory is near its CPU.
+pub fn open_pinned(config: Config, placement: Placement) -> Result<End> {
+    placement.pin()?;
+    End::open(config, placement.cpu, Idler::new(placement.idle))
+}
+
+impl Crew {
+    /// Starts a thread at each placement, and links it to the follower at its address.
+    pub fn start(
+        config: &Config,
+        pairs: impl Iterator<Item = (Placement, Address)>,
+    ) -> Result<Crew> {
+        let mut crew = Crew {
+            jobs: Vec::new(),
+            threads: Vec::new(),
+        };
+        for (placement, address) in pairs {
+            let (sender, jobs) = mpsc::channel::<Job>();
+            let (linked, outcome) = mpsc::channel();
+            let config = config.clone();
+            let work = move || {
+                let lead = |end| Link::lead(end, &address).context("cannot reach the other end");
+                match open_pinned(config, placement).and_then(lead) {
+                    Err(error) => drop(linked.send(Err(error))),
+                    Ok(mut link) => {
+                        drop(linked.send(Ok(())));
+                        jobs.iter().for_each(|job| job(&mut link));
+                        link.end.close();
+                    }
+                }
+            };
+            crew.threads.push(thread::Builder::new().spawn(work)?);
+            crew.jobs.push(sender);
+            outcome.recv()??;
+        }
+        Ok(crew)
+    }
+
+    /// Runs `job` on every thread at once. Returns at the first failure.
+    pub fn each<R: Send + 'static>(
+        &self,
+        job: impl Fn(&mut Link) -> Result<R> + Send + Sync + 'static,
+    ) -> Result<Vec<R>> {
+        let (job, (sender, results)) = (Arc::new(job), mpsc::channel());
+        for (index, thread) in self.jobs.iter().enumerate() {
+            let (job, sender) = (job.clone(), sender.clone());
+            let job = move |link: &mut Link| drop(sender.send(job(link).map(|it| (index, it))));
+            thread
+                .send(Box::new(job))
+                .ok()
+                .context("a measuring thread has panicked")?;
+        }
+        drop(sender);
+        let next = |_| results.recv().context("a measuring thread has panicked")?;
+        let mut results = self.jobs.iter().map(next).collect::<Result<Vec<_>>>()?;
+        results.sort_by_key(|(index, _)| *index);
+        Ok(results.into_iter().map(|(_, result)| result).collect())
+    }
+
+    /// Dismisses the followers, and closes the endpoints.
+    pub fn finish(self) -> Result<()> {
+        self.each(|link| link.ask::<()>(Request::Finish))?;
+        drop(self.jobs);
+        let join = |thread: thread::JoinHandle<()>| thread.join().ok();
+        self.threads
+            .into_iter()
+            .try_for_each(join)
+            .context("a measuring thread has panicked")
+    }
+}

@@ -1,0 +1,75 @@
+//! Measurements of scale and memory. Each gives a list of named figures.
+
+pub mod footprint;
+pub mod links;
+pub mod matching;
+
+use anyhow::{Context, Result};
+
+use crate::Options;
+use crate::case::{Case, Test};
+use crate::report::{Figure, Report};
+use crate::session::Session;
+
+pub fn run(test: Test, options: &Options, session: &Session, report: &mut Report) -> Result<()> {
+    let (size, window) = match test {
+        Test::Footprint => (options.size.unwrap_or(footprint::LARGE), footprint::WINDOW),
+        Test::Matching => (matching::SIZE, 1),
+        _ => (options.size.unwrap_or(8), 2),
+    };
+    let case = Case {
+        test,
+        size,
+        window,
+        verify: options.verify,
+        registered: false,
+    };
+    case.check(2)?;
+    let (count, time, transport) = (options.count, options.time_per_case(), session.transport);
+    let progress = report.progress(test.to_string());
+    let figures = session.crew.each(move |link| {
+        let figures = match test {
+            Test::Footprint => footprint::survey(link, case, count, time, &progress),
+            Test::Matching => matching::survey(link, &progress),
+            _ => links::survey(link, case, time, &progress),
+        };
+        figures.and_then(|figures| link.confirm(transport).map(|()| figures))
+    })?;
+    figures
+        .iter()
+        .flatten()
+        .try_for_each(|figure| report.figure(session, case, figure))
+}
+
+fn figure(
+    name: impl Into<String>,
+    label: impl Into<String>,
+    value: f64,
+    unit: &'static str,
+) -> Figure {
+    Figure {
+        name: name.into(),
+        label: label.into(),
+        value,
+        unit,
+    }
+}
+
+/// The memory that this process has resident, shared pages included.
+pub fn resident_bytes() -> Result<f64> {
+    // Unlike statm, this file is exact: it walks the page tables.
+    let text = std::fs::read_to_string("/proc/self/smaps_rollup")?;
+    let kib = text
+        .lines()
+        .find_map(|line| line.strip_prefix("Rss:")?.strip_suffix("kB"));
+    Ok(kib
+        .context("/proc/self/smaps_rollup has no Rss")?
+        .trim()
+        .parse::<f64>()?
+        * 1024.0)
+}
+
+fn median(mut values: Vec<f64>) -> f64 {
+    values.sort_by(f64::total_cmp);
+    values[values.len() / 2]
+}
