@@ -56,6 +56,14 @@ fn interface_addresses(with_ipv6: bool, names: &[String]) -> io::Result<Vec<IpAd
     let mut interfaces = if_addrs::get_if_addrs()?;
     interfaces
         .retain(|interface| interface.ip().is_ipv4() || with_ipv6 && !interface.is_link_local());
+    let spelled = |name: &String| {
+        let known = || interfaces.iter().map(|interface| &interface.name);
+        let found = known()
+            .find(|known| *known == name)
+            .or_else(|| known().find(|known| known.eq_ignore_ascii_case(name)));
+        found.unwrap_or(name).clone()
+    };
+    let names = Vec::from_iter(names.iter().map(spelled));
     if let Some(absent) = names
         .iter()
         .find(|&name| interfaces.iter().all(|interface| interface.name != *name))
@@ -81,5 +89,16 @@ fn interface_addresses(with_ipv6: bool, names: &[String]) -> io::Result<Vec<IpAd
             "no interface is up; try `ip link set lo up`",
         )),
         false => Ok(interfaces.iter().map(if_addrs::Interface::ip).collect()),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_interface_is_found_in_any_letter_case() {
+        let found = interface_addresses(false, &["LO".into()]).unwrap();
+        assert!(found.contains(&IpAddr::from([127, 0, 0, 1])));
     }
 }
