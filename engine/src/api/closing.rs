@@ -33,14 +33,15 @@ impl Endpoint {
         let stats = self.stats();
         let traffic = stats.traffic;
         tracing::info!(
-            "closed: sent {} messages ({} bytes, {} by rendezvous), received {} ({} bytes), started {} RMA operations, \
-             {} links, {} credit stalls, longest turn {:?}",
+            "closed: sent {} messages ({} bytes, {} by rendezvous), received {} ({} bytes), \
+             started {} RMA operations ({} bytes unmapped), {} links, {} credit stalls, longest turn {:?}",
             traffic.messages_sent,
             traffic.bytes_sent,
             traffic.rendezvous_sent,
             traffic.messages_received,
             traffic.bytes_received,
             traffic.rma_started,
+            traffic.rma_bytes,
             traffic.links,
             traffic.credit_stalls,
             stats.longest_turn

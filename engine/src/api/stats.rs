@@ -1,5 +1,8 @@
 //! Counters, for seeing why a job is slow or stuck.
 
+#[cfg(test)]
+mod tests;
+
 use std::time::Duration;
 
 use crate::Transport;
@@ -20,6 +23,8 @@ pub struct Traffic {
     pub rendezvous_sent: u64,
     /// Puts, gets and atomics started.
     pub rma_started: u64,
+    /// The bytes of those, apart from the mapped ones, which are too quick to count for free.
+    pub rma_bytes: u64,
     /// Puts and gets done as loads and stores in a shared mapping.
     pub rma_mapped: u64,
     /// Large transfers that this end moved directly, by a single copy or RDMA.
@@ -44,6 +49,7 @@ impl Traffic {
         self.bytes_received += other.bytes_received;
         self.rendezvous_sent += other.rendezvous_sent;
         self.rma_started += other.rma_started;
+        self.rma_bytes += other.rma_bytes;
         self.rma_mapped += other.rma_mapped;
         self.direct_transfers += other.direct_transfers;
         self.direct_fallbacks += other.direct_fallbacks;

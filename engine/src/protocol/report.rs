@@ -40,7 +40,7 @@ impl Core {
             self.peers
                 .iter()
                 .skip(1)
-                .map(|peer| format!("{}: {}", peer.handle, link_state(peer))),
+                .map(|peer| format!("{}: {}", name(peer), link_state(peer))),
         )?;
         let posted = self.posted.iter().flat_map(|posted| posted.slots());
         list(
@@ -95,6 +95,14 @@ fn list(out: &mut impl Write, title: &str, mut lines: impl Iterator<Item = Strin
         writeln!(out, "  and {more} more")
     } else {
         Ok(())
+    }
+}
+
+/// A peer that called this endpoint unasked has no address here.
+fn name(peer: &PeerState) -> String {
+    match &peer.address {
+        Some(address) => format!("{} at {address:?}", peer.handle),
+        None => peer.handle.to_string(),
     }
 }
 

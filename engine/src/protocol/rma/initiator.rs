@@ -53,8 +53,9 @@ impl Core {
                 peer.link.windows.insert(key, None);
             }
         }
+        let len = request.memory.len();
         let whole = match request.kind {
-            Kind::Put => request.memory.len() <= peer.link.limits.eager,
+            Kind::Put => len <= peer.link.limits.eager,
             kind => kind == Kind::Atomic,
         };
         let started = if whole {
@@ -62,7 +63,11 @@ impl Core {
         } else {
             self.request(wire, index, link, id)
         };
-        self.peers[index].traffic.rma_started += u64::from(started);
+        if started {
+            let traffic = &mut self.peers[index].traffic;
+            traffic.rma_started += 1;
+            traffic.rma_bytes += len as u64;
+        }
         started
     }
 
