@@ -2,6 +2,7 @@
 
 mod arithmetic;
 mod buffer;
+mod numa;
 mod pool;
 mod region;
 mod segment;

@@ -24,16 +24,22 @@ const fn class_of(len: usize) -> usize {
 /// A source of [`Buffer`]s. Clones are the same pool.
 ///
 /// A dropped buffer goes back to its pool, which keeps the memory until it is dropped itself.
-/// Pages lie on the NUMA node of the thread that first writes them.
+/// Pages lie on the NUMA node of the thread that first writes them, unless the pool was made
+/// [for a node](Pool::on_node).
 #[derive(Clone, Debug, Default)]
 pub struct Pool(Arc<Shelves>);
 
 #[derive(Debug, Default)]
-struct Shelves([Mutex<Vec<Arc<Slot>>>; CLASSES]);
+struct Shelves {
+    classes: [Mutex<Vec<Arc<Slot>>>; CLASSES],
+    node: Option<usize>,
+}
 
 impl Shelves {
     fn shelf(&self, class: usize) -> MutexGuard<'_, Vec<Arc<Slot>>> {
-        self.0[class].lock().unwrap_or_else(PoisonError::into_inner)
+        self.classes[class]
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner)
     }
 }
 
@@ -88,10 +94,18 @@ impl Pool {
         Pool::default()
     }
 
+    /// An empty pool whose pages lie on this NUMA node while it has room, whoever writes them.
+    pub fn on_node(node: usize) -> Pool {
+        Pool(Arc::new(Shelves {
+            node: Some(node),
+            ..Shelves::default()
+        }))
+    }
+
     /// A buffer of `len` bytes, aligned to 64. It holds zeros, or what its last user left.
     pub fn take(&self, len: usize) -> Result<Buffer, Error> {
         let slot = if len > LARGEST {
-            Slot::new(&Chunk::map(len, Weak::new())?, 0, len)
+            Slot::new(&Chunk::map(len, self.0.node, Weak::new())?, 0, len)
         } else {
             self.take_slot(class_of(len))?
         };
@@ -113,7 +127,7 @@ impl Pool {
         }
         let size = SMALLEST << class;
         let len = (size * 16).clamp(16 << 10, HUGE_PAGE);
-        let chunk = Chunk::map(len, Arc::downgrade(&self.0))?;
+        let chunk = Chunk::map(len, self.0.node, Arc::downgrade(&self.0))?;
         shelf.extend(
             (1..len / size)
                 .rev()
@@ -124,11 +138,15 @@ impl Pool {
 }
 
 impl Chunk {
-    fn map(len: usize, home: Weak<Shelves>) -> Result<Arc<Chunk>, Error> {
+    fn map(len: usize, node: Option<usize>, home: Weak<Shelves>) -> Result<Arc<Chunk>, Error> {
         let map = MmapMut::map_anon(len).map_err(|error| Error::System(errno(&error)))?;
         if len >= HUGE_PAGE {
             // Huge pages only make copies and registration faster, so a refusal is no error.
             let _ = map.advise(Advice::HugePage);
+        }
+        if let Some(node) = node {
+            // The same goes for placement, which containers often forbid.
+            let _ = super::numa::prefer(&map, node);
         }
         Ok(Arc::new(Chunk {
             map: map.into(),
