@@ -104,7 +104,7 @@ impl Engine {
                         index,
                         placement,
                         addresses,
-                        pool: Pool::new(),
+                        pool: Pool::on_node(placement.numa_node),
                         idler,
                     };
                     let result = logic(&mut worker);

@@ -63,7 +63,7 @@ impl Gate {
         Ok(Gate {
             address: endpoint.address().clone(),
             placement,
-            pool: Pool::new(),
+            pool: Pool::on_node(placement.numa_node),
             depth,
             requests,
             bell,
