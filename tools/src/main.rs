@@ -2,9 +2,11 @@
 
 mod check;
 mod completions;
+mod exec;
 mod info;
 mod manual;
 mod ping;
+mod provider;
 
 use std::io::ErrorKind;
 use std::process::ExitCode;
@@ -40,6 +42,8 @@ enum Command {
     Info(info::Args),
     /// Reach an endpoint, and say which step failed
     Ping(ping::Args),
+    /// Run mpirun, mpiexec or srun with every setting that selects spinwire
+    Exec(exec::Args),
     /// Print a completion script for a shell
     Completions(completions::Args),
     /// Write the manual pages into a folder
@@ -69,6 +73,7 @@ fn main() -> ExitCode {
         Command::Bench(options) => spinwire_bench::run(options),
         Command::Check(args) => check::run(args),
         Command::Info(args) => info::run(args),
+        Command::Exec(args) => exec::run(args),
         Command::Ping(args) => ping::run(args),
         Command::Completions(args) => completions::run(args),
         Command::Manual(args) => manual::run(args),

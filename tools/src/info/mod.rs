@@ -1,6 +1,7 @@
 //! `spinwire info`: what this machine offers, and how to mend what it lacks.
 
 mod host;
+mod provider;
 
 use std::io::{self, Write};
 
@@ -44,6 +45,7 @@ pub fn run(args: Args) -> anyhow::Result<()> {
         ("memlock", host::memlock()),
         ("descriptors", host::descriptors()),
         ("configuration", host::configuration()),
+        ("provider", provider::finding()),
     ];
     let mut out = io::stdout().lock();
     if args.json {

@@ -1,6 +1,7 @@
 //! Runs the `spinwire` command as a user does.
 
 mod check;
+mod exec;
 mod info;
 mod launch;
 mod ping;

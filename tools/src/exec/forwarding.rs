@@ -1,0 +1,109 @@
+//! Gets the variables to ranks on other hosts, without touching the command line.
+//!
+//! MPICH's mpiexec forwards everything. Open MPI forwards only `OMPI_*` unless it is told more.
+
+use std::collections::BTreeMap;
+use std::env;
+use std::ffi::{OsStr, OsString};
+
+use super::{Variables, say, users};
+
+/// The variables that libfabric and spinwire read in a rank.
+const PREFIXES: [&str; 2] = ["FI_", "SPINWIRE_"];
+const ENV_LIST: &str = "OMPI_MCA_mca_base_env_list";
+
+/// Adds the variables that tell each launcher what to forward.
+pub fn add(variables: &mut Variables, command: &[OsString]) {
+    let inherited =
+        env::vars_os().filter_map(|(name, value)| Some((name.into_string().ok()?, value)));
+    let added = variables
+        .iter()
+        .map(|(name, value)| (name.to_string(), value.clone()));
+    let mut wanted: BTreeMap<String, OsString> = inherited.chain(added).collect();
+    wanted.retain(|name, _| PREFIXES.iter().any(|prefix| name.starts_with(prefix)));
+
+    slurm(variables, &wanted);
+    open_mpi_4(variables, &wanted, command);
+    open_mpi_5(variables);
+}
+
+/// srun forwards everything, unless `sbatch --export` has narrowed this list.
+fn slurm(variables: &mut Variables, wanted: &BTreeMap<String, OsString>) {
+    let Some(theirs) = users("SLURM_EXPORT_ENV") else {
+        return;
+    };
+    let mut list = Vec::new();
+    match theirs
+        .to_string_lossy()
+        .to_ascii_uppercase()
+        .split(',')
+        .next()
+    {
+        Some("ALL") => return,
+        Some("NONE" | "NIL") => {}
+        _ => list.push(theirs),
+    }
+    let selecting = super::selection::names().filter(|name| !wanted.contains_key(*name));
+    list.extend(selecting.map(OsString::from));
+    list.extend(wanted.keys().map(OsString::from));
+    variables.insert("SLURM_EXPORT_ENV", list.join(OsStr::new(",")));
+}
+
+/// Open MPI 4 refuses `-x` together with `mca_base_env_list`. So unless the user has that list,
+/// this fills the one behind a tuning file's `-x` lines, which goes with `-x` and yields to it.
+fn open_mpi_4(
+    variables: &mut Variables,
+    wanted: &BTreeMap<String, OsString>,
+    command: &[OsString],
+) {
+    let takes_the_list = [
+        "mca_base_env_list",
+        "mca_base_envar_file_prefix",
+        "-tune",
+        "--tune",
+    ];
+    if let Some(word) = command
+        .iter()
+        .find(|word| takes_the_list.iter().any(|option| word == option))
+    {
+        return say(&format!(
+            "with {}, Open MPI 4 gives other hosts only the variables that you list: include {}",
+            word.display(),
+            wanted.keys().cloned().collect::<Vec<_>>().join(", ")
+        ));
+    }
+    let theirs = env::var_os(ENV_LIST);
+    let (list, separator) = match theirs {
+        Some(_) => (ENV_LIST, users("OMPI_MCA_mca_base_env_list_delimiter")),
+        None => ("OMPI_MCA_mca_base_env_list_internal", None),
+    };
+    let separator = separator.unwrap_or(";".into());
+    let holds =
+        |text: &OsStr, part: &OsStr| text.to_string_lossy().contains(&*part.to_string_lossy());
+
+    let mut entries = Vec::new();
+    for (name, value) in wanted {
+        // Given only a name, Open MPI cuts a value at its first equals sign.
+        match (holds(value, "=".as_ref()), holds(value, &separator)) {
+            (false, _) => entries.push(name.into()),
+            (true, false) => entries.push([name.as_ref(), value.as_os_str()].join(OsStr::new("="))),
+            (true, true) => say(&format!(
+                "{name} holds both = and {}, so Open MPI 4 gives it to other hosts only with -x {name}",
+                separator.display()
+            )),
+        }
+    }
+    // The later of two entries wins.
+    entries.extend(users(list));
+    variables.insert(list, entries.join(&separator));
+}
+
+/// Open MPI 5 leaves the choice to PMIx, which takes patterns.
+fn open_mpi_5(variables: &mut Variables) {
+    const PATTERNS: &str = "PMIX_MCA_pmdl_ompi_include_envars";
+    let mut patterns = users(PATTERNS).unwrap_or("OMPI_*,OPAL_*".into());
+    for prefix in PREFIXES {
+        patterns.push(format!(",{prefix}*"));
+    }
+    variables.insert(PATTERNS, patterns);
+}
