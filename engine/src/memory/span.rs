@@ -122,12 +122,11 @@ impl Memory {
     /// Part of this memory, which does not keep it alive: the holder must outlast the part.
     pub(crate) fn part(&self, offset: usize, len: usize) -> Memory {
         self.check(offset, len);
-        match self.owner {
+        match &self.owner {
             // SAFETY: the pieces lie in this memory, which by the rule above outlasts them.
-            Owner::Scattered(_) => unsafe {
+            Owner::Scattered(pieces) => unsafe {
                 Memory::from_raw_parts(
-                    self.pieces(offset, len)
-                        .map(|piece| (piece.start, piece.len)),
+                    runs(pieces, offset, len).map(|piece| (piece.start, piece.len)),
                 )
             },
             _ => Memory {
@@ -154,7 +153,7 @@ impl Memory {
         mem::replace(self, Memory::empty())
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn into_buffer(self) -> Option<Buffer> {
         match self.owner {
             Owner::Buffer { lease, capacity } => Some(Buffer {
@@ -163,8 +162,25 @@ impl Memory {
                 capacity,
                 lease,
             }),
-            _ => None,
+            Owner::Caller => None,
+            Owner::Region(access) => drop_rarely(access),
+            Owner::Scattered(pieces) => drop_rarely(pieces),
         }
+    }
+
+    /// As [`Memory::take`], for a slot that is about to be overwritten: only the owner is reset.
+    #[inline(always)]
+    pub(crate) fn take_buffer(&mut self) -> Option<Buffer> {
+        let (len, owner) = (
+            mem::take(&mut self.len),
+            mem::replace(&mut self.owner, Owner::Caller),
+        );
+        Memory {
+            start: self.start,
+            len,
+            owner,
+        }
+        .into_buffer()
     }
 
     /// Whether this is part of a region that has since been closed.
@@ -187,34 +203,18 @@ impl Memory {
     }
 
     /// The longest contiguous run from `offset`.
-    pub(crate) fn piece(&self, mut offset: usize) -> Piece {
+    pub(crate) fn piece(&self, offset: usize) -> Piece {
         self.check(offset, 0);
-        let Owner::Scattered(pieces) = &self.owner else {
-            return Piece {
+        match &self.owner {
+            Owner::Scattered(pieces) => runs(pieces, offset, usize::MAX)
+                .next()
+                .unwrap_or(pieces[0].first(0)),
+            _ => Piece {
                 start: self.start,
                 len: self.len,
             }
-            .skip(offset);
-        };
-        for piece in pieces {
-            if offset < piece.len {
-                return piece.skip(offset);
-            }
-            offset -= piece.len;
+            .skip(offset),
         }
-        Piece {
-            start: ptr::dangling_mut(),
-            len: 0,
-        }
-    }
-
-    fn pieces(&self, mut offset: usize, len: usize) -> impl Iterator<Item = Piece> {
-        let end = offset + len;
-        std::iter::from_fn(move || {
-            let piece = (offset < end).then(|| self.piece(offset).first(end - offset))?;
-            offset += piece.len;
-            Some(piece)
-        })
     }
 
     #[inline(always)]
@@ -229,16 +229,16 @@ impl Memory {
     #[inline(always)]
     pub(crate) fn read(&self, offset: usize, into: &mut [u8]) {
         self.check(offset, into.len());
-        match self.contiguous() {
+        match &self.owner {
+            Owner::Scattered(pieces) => gather(pieces, offset, into),
             // SAFETY: the range was checked, and `into` is borrowed apart from it.
-            Some(all) => unsafe {
+            _ => unsafe {
                 copy(
-                    all.start.wrapping_add(offset),
+                    self.start.wrapping_add(offset),
                     into.as_mut_ptr(),
                     into.len(),
                 )
             },
-            None => self.gather(offset, into),
         }
     }
 
@@ -246,32 +246,10 @@ impl Memory {
     #[inline(always)]
     pub(crate) fn write(&mut self, offset: usize, bytes: &[u8]) {
         self.check(offset, bytes.len());
-        match self.contiguous() {
+        match &self.owner {
+            Owner::Scattered(pieces) => scatter(pieces, offset, bytes),
             // SAFETY: the range was checked, and only memory given to be filled is written.
-            Some(all) => unsafe {
-                copy(bytes.as_ptr(), all.start.wrapping_add(offset), bytes.len())
-            },
-            None => self.scatter(offset, bytes),
-        }
-    }
-
-    #[cold]
-    fn gather(&self, offset: usize, mut into: &mut [u8]) {
-        for piece in self.pieces(offset, into.len()) {
-            let (run, rest) = into.split_at_mut(piece.len);
-            // SAFETY: the piece lies in this memory, and `run` is as long.
-            unsafe { copy(piece.start, run.as_mut_ptr(), piece.len) };
-            into = rest;
-        }
-    }
-
-    #[cold]
-    fn scatter(&mut self, offset: usize, mut bytes: &[u8]) {
-        for piece in self.pieces(offset, bytes.len()) {
-            let (run, rest) = bytes.split_at(piece.len);
-            // SAFETY: the piece lies in this memory, and `run` is as long.
-            unsafe { copy(run.as_ptr(), piece.start, piece.len) };
-            bytes = rest;
+            _ => unsafe { copy(bytes.as_ptr(), self.start.wrapping_add(offset), bytes.len()) },
         }
     }
 
@@ -285,6 +263,45 @@ impl Memory {
         // SAFETY: the word is aligned, and valid for as long as `self` is borrowed.
         word.is_aligned()
             .then(|| unsafe { AtomicU64::from_ptr(word) })
+    }
+}
+
+/// Keeps a rare drop out of the short paths, without taking their memory's address.
+#[inline(always)]
+fn drop_rarely<T>(owner: T) -> Option<Buffer> {
+    std::hint::cold_path();
+    drop(owner);
+    None
+}
+
+/// The parts of `pieces` that make up `len` bytes from `offset`.
+fn runs(pieces: &[Piece], mut offset: usize, mut len: usize) -> impl Iterator<Item = Piece> {
+    let cut = move |piece: &Piece| {
+        let skipped = offset.min(piece.len);
+        let run = piece.skip(skipped).first(len);
+        (offset, len) = (offset - skipped, len - run.len);
+        run
+    };
+    pieces.iter().map(cut).filter(|run| run.len > 0)
+}
+
+#[cold]
+fn gather(pieces: &[Piece], offset: usize, mut into: &mut [u8]) {
+    for piece in runs(pieces, offset, into.len()) {
+        let (run, rest) = into.split_at_mut(piece.len);
+        // SAFETY: the piece lies in a scattered memory, and `run` is as long.
+        unsafe { copy(piece.start, run.as_mut_ptr(), piece.len) };
+        into = rest;
+    }
+}
+
+#[cold]
+fn scatter(pieces: &[Piece], offset: usize, mut bytes: &[u8]) {
+    for piece in runs(pieces, offset, bytes.len()) {
+        let (run, rest) = bytes.split_at(piece.len);
+        // SAFETY: the piece lies in a scattered memory, and `run` is as long.
+        unsafe { copy(run.as_ptr(), piece.start, piece.len) };
+        bytes = rest;
     }
 }
 

@@ -114,7 +114,9 @@ impl Core {
         }
         room.headers -= 1;
         room.bytes -= bytes as u64;
-        self.grant_if_due(index);
+        if self.peers[index].owes_credit() {
+            self.status_due(index);
+        }
         Ok(())
     }
 
@@ -125,17 +127,8 @@ impl Core {
         self.owe_credit(index, bytes);
     }
 
-    #[inline(always)]
     pub(super) fn owe_credit(&mut self, index: u32, bytes: usize) {
-        let owed = &mut self.peers[index].link.owed;
-        owed.headers += 1;
-        owed.bytes += bytes as u64;
-        self.grant_if_due(index);
-    }
-
-    #[inline(always)]
-    fn grant_if_due(&mut self, index: u32) {
-        if self.peers[index].owes_credit() {
+        if self.peers[index].owe_credit(bytes) {
             self.status_due(index);
         }
     }

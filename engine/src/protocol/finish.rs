@@ -7,16 +7,14 @@ use super::wire::{Hold, Release, Wire};
 use crate::api::flag;
 use crate::{Error, Kind, OpId};
 
+/// The flags that make completing an operation more than queueing it.
+pub(super) const UNUSUAL: u16 =
+    flag::SILENT | flag::COUNTED | flag::COPIED | flag::HIDDEN | flag::BORROWED | flag::DEADLINE;
+
 impl Core {
     /// Hands an operation to its user. It must be on no link and in no queue.
     #[inline(always)]
     pub(super) fn complete(&mut self, slot: u32) {
-        const UNUSUAL: u16 = flag::SILENT
-            | flag::COUNTED
-            | flag::COPIED
-            | flag::HIDDEN
-            | flag::BORROWED
-            | flag::DEADLINE;
         if self.ops[slot].request.has(UNUSUAL) {
             self.complete_unusual(slot)
         } else {

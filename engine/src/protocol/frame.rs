@@ -224,7 +224,9 @@ struct Words<F> {
 impl<F: FnMut(u64)> Words<F> {
     #[inline(always)]
     fn fixed<const N: usize>(&mut self, words: [u64; N], flags: u8) -> &mut Self {
-        words.into_iter().for_each(&mut self.emit);
+        for word in &words {
+            (self.emit)(*word);
+        }
         self.flags |= flags;
         self
     }
@@ -352,7 +354,10 @@ impl Frame {
     #[inline(always)]
     pub fn header_len(&self) -> usize {
         let mut len = WORD;
-        self.visit(|_| len += WORD);
+        self.visit(
+            #[inline(always)]
+            |_| len += WORD,
+        );
         len
     }
 
@@ -360,10 +365,13 @@ impl Frame {
     #[inline(always)]
     pub fn write<'a>(&self, payload: usize, out: &'a mut [u8]) -> &'a mut [u8] {
         let mut at = WORD;
-        let [kind, flags, code] = self.visit(|word| {
-            out[at..at + WORD].copy_from_slice(&word.to_le_bytes());
-            at += WORD;
-        });
+        let [kind, flags, code] = self.visit(
+            #[inline(always)]
+            |word| {
+                out[at..at + WORD].copy_from_slice(&word.to_le_bytes());
+                at += WORD;
+            },
+        );
         let head = u32::from_le_bytes([kind, flags, code, (at / WORD - 1) as u8]);
         out[..WORD].copy_from_slice(&(u64::from(head) | (payload as u64) << 32).to_le_bytes());
         &mut out[at..]

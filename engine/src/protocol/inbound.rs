@@ -20,8 +20,9 @@ impl Core {
         let Some(&Owner::Peer(index)) = self.owners.get(link.slot as usize) else {
             return self.handshake_received(link, bytes);
         };
-        if let Err(violation) = self.parse(index, bytes) {
-            self.violated(link, index, violation);
+        match self.deliver_at_once(index, bytes) {
+            Some([]) => {}
+            rest => self.parse(link, index, rest.unwrap_or(bytes)),
         }
     }
 
@@ -58,21 +59,16 @@ impl Core {
         }
     }
 
-    #[inline(always)]
-    fn parse(&mut self, index: u32, mut bytes: &[u8]) -> Result<(), Violation> {
-        loop {
-            let link = &mut self.peers[index].link;
-            bytes = match (&link.parsing, frame::plain_message(bytes)) {
-                (Parsing::Boundary, Some((envelope, payload, rest))) => {
-                    link.expects_data = false;
-                    self.on_message(index, envelope, None, payload)?;
-                    rest
-                }
-                _ => self.parse_step(index, bytes)?,
+    #[inline(never)]
+    fn parse(&mut self, link: LinkId, index: u32, mut bytes: &[u8]) {
+        while !bytes.is_empty() {
+            bytes = match self.deliver_at_once(index, bytes) {
+                Some(rest) => rest,
+                None => match self.parse_step(index, bytes) {
+                    Ok(rest) => rest,
+                    Err(violation) => return self.violated(link, index, violation),
+                },
             };
-            if bytes.is_empty() {
-                return Ok(());
-            }
         }
     }
 
@@ -81,6 +77,12 @@ impl Core {
     fn parse_step<'a>(&mut self, index: u32, bytes: &'a [u8]) -> Result<&'a [u8], Violation> {
         match mem::take(&mut self.peers[index].link.parsing) {
             Parsing::Boundary => {
+                if let Some((envelope, payload, rest)) = frame::plain_message(bytes) {
+                    self.peers[index].link.expects_data = false;
+                    return self
+                        .on_message(index, envelope, None, payload)
+                        .map(|()| rest);
+                }
                 let extent = extent_of(bytes)?;
                 if let Some((frame, rest)) = bytes.split_at_checked(extent) {
                     self.on_frame(index, frame)?;

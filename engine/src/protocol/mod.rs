@@ -29,6 +29,7 @@ mod peers;
 mod receive;
 mod report;
 mod rma;
+mod short;
 mod submit;
 mod transfer;
 mod transmit;
@@ -180,11 +181,11 @@ impl Core {
 
     #[inline(always)]
     pub fn next_completion(&mut self) -> Option<Completion> {
-        let completion = self.ops.pop_done()?;
-        if completion.kind == Kind::RemotePut {
-            self.notification_reaped(completion.peer);
+        let request = &self.ops.first_done()?.request;
+        if request.kind == Kind::RemotePut {
+            self.notification_reaped(request.peer);
         }
-        Some(completion)
+        self.ops.pop_done()
     }
 
     pub fn next_event(&mut self) -> Option<Event> {

@@ -1,7 +1,7 @@
 //! The table of operations. A slot lives from submission until its completion is reaped, so room
 //! for the completion is reserved from the start.
 
-use std::mem;
+use std::mem::{self, ManuallyDrop};
 use std::ops::{Index, IndexMut};
 
 use super::frame::{Outcome, Transfer};
@@ -148,18 +148,31 @@ impl Ops {
 
     #[inline(always)]
     pub fn insert(&mut self, request: Operation, state: State) -> OpId {
+        // Nothing may drop it on the way, or it would have to be built in memory first.
+        let request = ManuallyDrop::new(request);
         if self.free == NONE {
             self.grow();
         }
         let slot = self.free;
         let op = &mut self.slots[slot as usize];
-        self.free = op.next;
+        self.free = mem::replace(&mut op.next, NONE);
         self.live += 1;
         (op.state, op.marks, op.error) = (state, 0, None);
         (op.len, op.message_len) = (request.memory.len(), request.memory.len());
         // A free slot owns no memory, so there is nothing to drop.
-        mem::forget(mem::replace(&mut op.request, request));
+        mem::forget(mem::replace(
+            &mut op.request,
+            ManuallyDrop::into_inner(request),
+        ));
         OpId::new(slot, op.generation)
+    }
+
+    /// Adds an operation that has already succeeded.
+    #[inline(always)]
+    pub fn insert_done(&mut self, request: Operation) -> OpId {
+        let id = self.insert(request, State::Done);
+        self.append_done(id.slot());
+        id
     }
 
     #[cold]
@@ -184,15 +197,20 @@ impl Ops {
         });
     }
 
-    /// Frees a slot, and returns the memory it owned.
+    /// Frees a slot, and drops the memory it owned.
+    pub fn remove(&mut self, slot: u32) {
+        self.free(slot).take();
+    }
+
+    /// The caller must empty the memory.
     #[inline(always)]
-    pub fn remove(&mut self, slot: u32) -> Memory {
+    fn free(&mut self, slot: u32) -> &mut Memory {
         let op = &mut self.slots[slot as usize];
         op.state = State::Free;
         op.generation = op.generation.wrapping_add(1);
         op.next = mem::replace(&mut self.free, slot);
         self.live -= 1;
-        op.request.memory.take()
+        &mut op.request.memory
     }
 
     pub fn id(&self, slot: u32) -> OpId {
@@ -220,8 +238,12 @@ impl Ops {
 
     #[inline(always)]
     pub fn push_done(&mut self, slot: u32) {
-        let op = &mut self.slots[slot as usize];
-        (op.state, op.next) = (State::Done, NONE);
+        self.slots[slot as usize].state = State::Done;
+        self.append_done(slot);
+    }
+
+    #[inline(always)]
+    fn append_done(&mut self, slot: u32) {
         if self.first_done == NONE {
             self.first_done = slot;
         } else {
@@ -233,6 +255,11 @@ impl Ops {
     #[inline(always)]
     pub fn has_done(&self) -> bool {
         self.first_done != NONE
+    }
+
+    #[inline(always)]
+    pub fn first_done(&self) -> Option<&Op> {
+        self.slots.get(self.first_done as usize)
     }
 
     #[inline(always)]
@@ -255,7 +282,7 @@ impl Ops {
             message_len: op.message_len,
             offset: if placed { request.mask as usize } else { 0 },
             claim: claimed.then_some(Claim(request.mask)),
-            buffer: self.remove(slot).into_buffer(),
+            buffer: self.free(slot).take_buffer(),
         })
     }
 

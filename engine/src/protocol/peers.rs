@@ -57,6 +57,20 @@ impl PeerState {
             .is_some_and(|address| address.token.is_none())
     }
 
+    #[inline(always)]
+    pub fn count_arrival(&mut self, len: usize) {
+        self.traffic.messages_received += 1;
+        self.traffic.bytes_received = self.traffic.bytes_received.wrapping_add(len as u64);
+    }
+
+    /// Frees one header and `bytes` for the peer. Returns whether it should be told now.
+    #[inline(always)]
+    pub fn owe_credit(&mut self, bytes: usize) -> bool {
+        self.link.owed.headers += 1;
+        self.link.owed.bytes += bytes as u64;
+        self.owes_credit()
+    }
+
     /// Credit goes back in batches, which shrink with the room so that the peer never starves.
     #[inline(always)]
     pub fn owes_credit(&self) -> bool {

@@ -4,11 +4,11 @@ use super::Core;
 use super::arrivals::{Arrival, Body};
 use super::frame::{Envelope, Outcome, Violation};
 use super::matching::Pattern;
-use super::ops::{State, mark};
+use super::ops::{Op, State, mark};
 use super::peers::Standing;
 use super::wire::{Loan, Wire};
 use crate::api::flag;
-use crate::{Error, Kind, OpId, Operation};
+use crate::{Error, Kind, OpId, Operation, Peer};
 
 /// Pieces start at multiples of this, and even an empty one takes as much, which bounds them.
 const PIECE_ALIGNMENT: usize = 8;
@@ -25,21 +25,19 @@ impl Operation {
     }
 }
 
-impl Core {
+impl Op {
+    /// Records in a receive which message it has met.
     #[inline(always)]
-    pub(super) fn can_post_at_once(&self, operation: &Operation) -> bool {
-        let linked = match operation.peer {
-            Some(peer) => self
-                .peers
-                .get(peer)
-                .is_some_and(|peer| peer.link.express.is_some()),
-            None => !self.closing,
-        };
-        linked
-            && !operation.has(flag::CLAIM | flag::DEADLINE)
-            && self.arrivals.queues[operation.space()].is_empty()
+    pub(super) fn describe(&mut self, source: Peer, envelope: Envelope, len: usize) {
+        (self.request.peer, self.request.tag, self.message_len) = (Some(source), envelope.tag, len);
+        if let Some(data) = envelope.data {
+            self.request.data = data;
+            self.request.flags |= flag::DATA;
+        }
     }
+}
 
+impl Core {
     #[inline(always)]
     pub(super) fn post(&mut self, operation: Operation) -> OpId {
         let (space, pattern) = (operation.space(), operation.pattern());
@@ -209,17 +207,9 @@ impl Core {
         }
     }
 
-    /// Records in a receive which message it has met.
-    #[inline(always)]
     fn describe(&mut self, slot: u32, source: u32, envelope: Envelope, len: usize) {
         let op = &mut self.ops[slot];
-        op.request.peer = Some(self.peers[source].handle);
-        op.request.tag = envelope.tag;
-        if let Some(data) = envelope.data {
-            op.request.data = data;
-            op.request.flags |= flag::DATA;
-        }
-        op.message_len = len;
+        op.describe(self.peers[source].handle, envelope, len);
         if len <= op.len {
             op.len = len;
         } else if op.request.kind != Kind::Discard {
@@ -227,7 +217,6 @@ impl Core {
         }
     }
 
-    #[inline(always)]
     fn deliver(&mut self, slot: u32, source: u32, envelope: Envelope, payload: &[u8]) {
         self.describe(slot, source, envelope, payload.len());
         let op = &mut self.ops[slot];
@@ -284,14 +273,6 @@ impl Core {
         }
     }
 
-    #[inline(always)]
-    fn count_arrival(&mut self, source: u32, len: usize) {
-        let traffic = &mut self.peers[source].traffic;
-        traffic.messages_received += 1;
-        traffic.bytes_received = traffic.bytes_received.wrapping_add(len as u64);
-    }
-
-    #[inline(always)]
     pub(super) fn on_message(
         &mut self,
         source: u32,
@@ -299,7 +280,7 @@ impl Core {
         id: Option<u64>,
         payload: &[u8],
     ) -> Result<(), Violation> {
-        self.count_arrival(source, payload.len());
+        self.peers[source].count_arrival(payload.len());
         let Some(slot) = self.find_receive(source, envelope, payload.len()) else {
             return self.keep_message(source, envelope, id, payload);
         };
@@ -339,7 +320,7 @@ impl Core {
         loan: Option<Loan>,
         confirm: bool,
     ) -> Result<(), Violation> {
-        self.count_arrival(source, len);
+        self.peers[source].count_arrival(len);
         match self.find_receive(source, envelope, len) {
             Some(slot) => {
                 self.describe(slot, source, envelope, len);

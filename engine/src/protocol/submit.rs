@@ -1,13 +1,12 @@
-//! Accepting an operation: the short paths, and the backlog for everything else.
+//! Accepting an operation: the checks that can reject it, and the backlog.
 
 use super::Core;
-use super::frame::{Envelope, Frame};
+use super::frame::Envelope;
 use super::ops::State;
 use super::peers::Standing;
-use super::transmit::emit_with;
 use super::wire::Wire;
 use crate::api::flag;
-use crate::{Error, Kind, Level, OpId, Operation, Rejected};
+use crate::{Error, Kind, OpId, Operation, Rejected};
 
 impl Operation {
     #[inline(always)]
@@ -30,77 +29,8 @@ impl Operation {
 }
 
 impl Core {
-    /// Inlined, so that a caller who builds the operation in place pays for one kind only.
-    #[inline(always)]
-    pub fn submit(
-        &mut self,
-        wire: &mut impl Wire,
-        mut operation: Operation,
-    ) -> Result<OpId, Rejected> {
-        if self.ops.has_room() {
-            let kind = operation.kind;
-            match kind {
-                Kind::Send if self.send_at_once(wire, &operation) => {
-                    return Ok(self.ended_at_once(operation));
-                }
-                Kind::Put | Kind::Get if self.access_at_once(&mut operation) => {
-                    return Ok(self.ended_at_once(operation));
-                }
-                Kind::Receive if self.can_post_at_once(&operation) => {
-                    return Ok(self.post(operation));
-                }
-                _ => {}
-            }
-        }
-        self.submit_slowly(wire, operation)
-    }
-
-    #[inline(always)]
-    fn send_at_once(&mut self, wire: &mut impl Wire, operation: &Operation) -> bool {
-        let Some(peer) = operation.peer.and_then(|peer| self.peers.get_mut(peer)) else {
-            return false;
-        };
-        let (link, len) = (&mut peer.link, operation.memory.len());
-        let Some(id) = link.express else { return false };
-        let fits =
-            len <= link.limits.eager && len as u64 <= link.credit.bytes && link.credit.headers > 0;
-        let frame = Frame::Message {
-            envelope: operation.envelope(),
-            id: None,
-            ack: false,
-        };
-        if !(operation.level == Level::Reusable
-            && fits
-            && emit_with(wire, id, frame, &operation.memory, 0, len))
-        {
-            return false;
-        }
-        link.credit.headers -= 1;
-        link.credit.bytes -= len as u64;
-        peer.traffic.messages_sent += 1;
-        peer.traffic.bytes_sent += len as u64;
-        true
-    }
-
-    #[inline(always)]
-    fn access_at_once(&mut self, operation: &mut Operation) -> bool {
-        operation.has(flag::MAPPABLE)
-            && (operation.peer.and_then(|peer| self.peers.get_mut(peer)))
-                .is_some_and(|peer| peer.link.express.is_some() && peer.access_mapped(operation))
-    }
-
-    #[inline(always)]
-    fn ended_at_once(&mut self, operation: Operation) -> OpId {
-        if operation.flags & (flag::SILENT | flag::COUNTED) == flag::SILENT {
-            return OpId::OVER;
-        }
-        let id = self.ops.insert(operation, State::Queued);
-        self.complete(id.slot());
-        id
-    }
-
     #[inline(never)]
-    fn submit_slowly(
+    pub(super) fn submit_slowly(
         &mut self,
         wire: &mut impl Wire,
         mut operation: Operation,

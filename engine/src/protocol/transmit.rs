@@ -28,7 +28,7 @@ pub(super) fn emit_with(
         link,
         frame.header_len() + len,
         #[inline(always)]
-        |out| memory.read(offset, frame.write(len, out)),
+        move |out| memory.read(offset, frame.write(len, out)),
     )
 }
 

@@ -189,7 +189,9 @@ impl Wire for Transports {
             Transport::Local => self.local.reserve(len),
             _ => self.tcp.reserve(link.slot, len),
         };
-        room.map(fill).is_some()
+        let Some(room) = room else { return false };
+        fill(room);
+        true
     }
 
     fn attach(&mut self, link: LinkId, header: &[u8], op: OpId, payload: Piece) -> bool {

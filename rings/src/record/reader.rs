@@ -40,7 +40,7 @@ impl Reader {
     }
 
     /// Passes the oldest record to `visit` and consumes it. Payloads are aligned to 8 bytes.
-    #[inline]
+    #[inline(always)]
     pub fn read<R>(&mut self, visit: impl FnOnce(&[u8]) -> R) -> Result<Option<R>, Corrupt> {
         let previous = self.next;
         let Some(len) = self.len_at(previous) else {

@@ -4,6 +4,9 @@ use super::{HEADER_BYTES, LINE, SKIP, Shape, Stamp, footprint, max_len};
 use crate::sync::Mapping;
 use crate::sync::Ordering::{Acquire, Relaxed, Release};
 
+/// How far ahead [`Writer::prefetch`] asks.
+const AHEAD: usize = 6 * LINE;
+
 /// The writing end of a record ring.
 pub struct Writer {
     mapping: Mapping,
@@ -53,7 +56,7 @@ impl Writer {
     ///
     /// Returns false, without calling `fill`, if the ring is too full or `len` is more than
     /// [`max_len`](super::max_len).
-    #[inline]
+    #[inline(always)]
     #[must_use]
     pub fn write(&mut self, len: usize, fill: impl FnOnce(&mut [u8])) -> bool {
         let previous = self.next;
@@ -62,16 +65,12 @@ impl Writer {
         };
         let (offset, size) = (self.shape.offset(start), footprint(len));
         let next = start.after(size);
-        let next_offset = self.shape.offset(next);
-        if size > LINE {
-            self.dirty.insert(offset + LINE, offset + size);
+        if size > LINE || self.dirty.len > 0 {
+            self.clear_next_header(offset, size);
         }
-        // SAFETY: `place` found `size` bytes at `offset`, and the line after them, to be inside
-        // the ring and handed back by the reader.
+        // SAFETY: `place` found `size` bytes at `offset` to be inside the ring and handed back by
+        // the reader.
         unsafe {
-            if self.dirty.remove(next_offset) {
-                self.mapping.header(next_offset).store(0, Relaxed);
-            }
             // The reader is polling this line, so nothing comes between payload and header.
             let header = self.mapping.header(offset);
             self.mapping.write(offset + HEADER_BYTES, len, fill);
@@ -82,6 +81,27 @@ impl Writer {
         }
         (self.next, self.room) = (next, room - size);
         true
+    }
+
+    /// Asks for a line a little ahead, so that a burst does not wait for each in turn to leave the
+    /// reader's cache. For a lone record it would only cost the reader a miss.
+    #[inline(always)]
+    pub fn prefetch(&self) {
+        if self.room > AHEAD {
+            self.mapping
+                .prefetch_for_write(self.shape.offset(self.next) + AHEAD);
+        }
+    }
+
+    /// Makes sure that no old payload passes for the header that follows a new record.
+    #[inline(never)]
+    fn clear_next_header(&mut self, offset: usize, size: usize) {
+        self.dirty.insert(offset + LINE, offset + size);
+        let next = (offset + size) & (self.shape.capacity() - 1);
+        if self.dirty.remove(next) {
+            // SAFETY: `place` found the line after the record to be handed back by the reader.
+            unsafe { self.mapping.header(next) }.store(0, Relaxed);
+        }
     }
 
     /// Where a record of `len` bytes would start, and the room from there on.
@@ -142,13 +162,19 @@ impl Writer {
 }
 
 /// One bit for each line of a ring, addressed by the line's offset.
-struct LineSet(Box<[u64]>);
+struct LineSet {
+    words: Box<[u64]>,
+    len: u32,
+}
 
 impl LineSet {
     const WORD: usize = u64::BITS as usize;
 
     fn new(capacity: usize) -> Self {
-        Self(vec![0; (capacity / LINE).div_ceil(Self::WORD)].into())
+        Self {
+            words: vec![0; (capacity / LINE).div_ceil(Self::WORD)].into(),
+            len: 0,
+        }
     }
 
     /// Adds the lines from offset `from` up to, but without, offset `to`.
@@ -157,7 +183,12 @@ impl LineSet {
         while line < end {
             let bit = line % Self::WORD;
             let count = (end - line).min(Self::WORD - bit);
-            self.0[line / Self::WORD] |= u64::MAX >> (Self::WORD - count) << bit;
+            let (word, bits) = (
+                &mut self.words[line / Self::WORD],
+                u64::MAX >> (Self::WORD - count) << bit,
+            );
+            self.len += (bits & !*word).count_ones();
+            *word |= bits;
             line += count;
         }
     }
@@ -166,10 +197,11 @@ impl LineSet {
     #[inline]
     fn remove(&mut self, offset: usize) -> bool {
         let line = offset / LINE;
-        let (word, bit) = (&mut self.0[line / Self::WORD], 1 << (line % Self::WORD));
+        let (word, bit) = (&mut self.words[line / Self::WORD], 1 << (line % Self::WORD));
         let present = *word & bit != 0;
         if present {
             *word &= !bit;
+            self.len -= 1;
         }
         present
     }

@@ -44,6 +44,8 @@ impl Mapping {
         unsafe { &*self.0 }
     }
 
+    pub fn prefetch_for_write(&self, _offset: usize) {}
+
     pub fn consumed(&self) -> &AtomicU32 {
         &self.memory().consumed
     }

@@ -40,6 +40,17 @@ impl Mapping {
         unsafe { AtomicU32::from_ptr(self.records.sub(CONTROL_BYTES).cast()) }
     }
 
+    /// Asks for a line that will soon be written. It changes nothing that a program can see.
+    #[inline(always)]
+    pub fn prefetch_for_write(&self, offset: usize) {
+        let _line = self.records.wrapping_add(offset);
+        #[cfg(all(target_arch = "x86_64", not(miri)))]
+        // SAFETY: a prefetch never faults, and processors that lack this one ignore it.
+        unsafe {
+            std::arch::asm!("prefetchw [{}]", in(reg) _line, options(nostack, preserves_flags, readonly))
+        };
+    }
+
     /// The first word of a line.
     ///
     /// # Safety
@@ -52,7 +63,7 @@ impl Mapping {
 
     /// # Safety
     /// The range is within the ring, and the writer has handed it over.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn read<R>(&self, offset: usize, len: usize, visit: impl FnOnce(&[u8]) -> R) -> R {
         // SAFETY: in bounds and not being written, as the caller promises.
         visit(unsafe { std::slice::from_raw_parts(self.records.add(offset), len) })
@@ -60,7 +71,7 @@ impl Mapping {
 
     /// # Safety
     /// The range is within the ring, and the reader has handed it back.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn write(&self, offset: usize, len: usize, fill: impl FnOnce(&mut [u8])) {
         // SAFETY: in bounds and not being read, as the caller promises.
         fill(unsafe { std::slice::from_raw_parts_mut(self.records.add(offset), len) });

@@ -20,14 +20,16 @@ impl Posted {
     }
 
     /// The oldest receive that accepts the message.
-    #[inline(always)]
+    #[inline]
     pub fn find(&mut self, source: u32, tag: u64) -> Option<u32> {
+        self.oldest_if_accepts(source, tag)
+            .or_else(|| self.search(source, tag))
+    }
+
+    #[inline(always)]
+    pub fn oldest_if_accepts(&self, source: u32, tag: u64) -> Option<u32> {
         let (first, pattern) = self.queue.first()?;
-        if pattern.accepts(source, tag) {
-            Some(first)
-        } else {
-            self.search(source, tag)
-        }
+        pattern.accepts(source, tag).then_some(first)
     }
 
     #[inline(always)]
@@ -88,6 +90,7 @@ impl Posted {
         self.indexed = self.queue.pushed();
     }
 
+    #[inline(never)]
     fn unindex(&mut self, slot: u32) {
         let pattern = self.queue.value(slot);
         self.buckets.remove(pattern, slot);

@@ -39,22 +39,26 @@ impl<T> Default for Queue<T> {
 impl<T: Copy + Default> Queue<T> {
     #[inline(always)]
     pub fn push(&mut self, slot: u32, value: T) {
-        let node = Node {
+        if slot as usize >= self.nodes.len() {
+            self.grow(slot);
+        }
+        self.nodes[slot as usize] = Node {
             value,
             sequence: self.pushed,
             previous: self.last,
             next: NONE,
         };
-        match self.nodes.get_mut(slot as usize) {
-            Some(place) => *place = node,
-            None => self.nodes.resize(slot as usize + 1, node),
-        }
         match self.nodes.get_mut(self.last as usize) {
             Some(last) => last.next = slot,
             None => self.first = slot,
         }
         self.last = slot;
         self.pushed += 1;
+    }
+
+    #[cold]
+    fn grow(&mut self, slot: u32) {
+        self.nodes.resize(slot as usize + 1, Node::default());
     }
 
     /// Returns the slot's sequence number.

@@ -50,6 +50,8 @@ pub(super) struct Channel {
     pub unsignalled: bool,
     /// How many turns in a row have found nothing.
     pub idle: u32,
+    /// Whether records have been coming several at a time.
+    streaming: bool,
     /// Roughly how many bytes have been read since the writer was last looked for.
     consumed: usize,
     my_flag: usize,
@@ -89,6 +91,7 @@ impl Channel {
             reader: unsafe { Reader::from_raw(ring(theirs), CAPACITY) },
             unsignalled: false,
             idle: 0,
+            streaming: false,
             consumed: 0,
             my_flag: LINE_PAIR * (1 + mine),
             their_flag: LINE_PAIR * (1 + theirs),
@@ -113,8 +116,15 @@ impl Channel {
     /// Reads a turn's worth of records, and helps with one chunk of a loan.
     #[inline(always)]
     pub fn serve(&mut self, link: LinkId, core: &mut Core, unsignalled: &mut Vec<u32>) -> bool {
-        self.idle = 0;
-        let mut moved = self.read(link, core, RECORDS_PER_TURN);
+        // Looking past a lone record costs a cache miss just when its reply is most urgent.
+        self.streaming |= std::mem::take(&mut self.idle) == 0;
+        let records = self.read(
+            link,
+            core,
+            if self.streaming { RECORDS_PER_TURN } else { 1 },
+        );
+        self.streaming = records > 1;
+        let mut moved = records > 0;
         if self.consumed >= ROOM_CHECK {
             self.consumed = 0;
             if !std::mem::replace(&mut self.unsignalled, true) {
@@ -127,24 +137,26 @@ impl Channel {
         moved
     }
 
-    /// Returns whether there was any record.
+    /// Returns how many records there were.
     #[inline(always)]
-    pub fn read(&mut self, link: LinkId, core: &mut Core, most: usize) -> bool {
-        let before = self.consumed;
-        for _ in 0..most {
-            let visit = |bytes: &[u8]| {
-                core.received(link, bytes);
-                bytes.len()
-            };
-            match self.reader.read(visit) {
+    pub fn read(&mut self, link: LinkId, core: &mut Core, most: usize) -> usize {
+        for records in 0..most {
+            let read = self.reader.read(
+                #[inline(always)]
+                |bytes| {
+                    core.received(link, bytes);
+                    bytes.len()
+                },
+            );
+            match read {
                 Ok(Some(len)) => self.consumed += len + 64,
-                Ok(None) => break,
+                Ok(None) => return records,
                 Err(record::Corrupt) => {
                     super::corrupt(link, core);
-                    break;
+                    return records;
                 }
             }
         }
-        self.consumed != before
+        most
     }
 }

@@ -176,7 +176,9 @@ impl Shm {
         if !channel.writer.write(len, fill) {
             return false;
         }
-        if !channel.unsignalled {
+        if channel.unsignalled {
+            channel.writer.prefetch();
+        } else {
             channel.unsignalled = true;
             self.unsignalled.push(slot);
         }
