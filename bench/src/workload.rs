@@ -144,6 +144,7 @@ impl<const VERIFY: bool> Round<'_, VERIFY> {
     fn send_window(&mut self) -> Result<()> {
         let window = self.state.case.window;
         (0..window).try_for_each(|_| self.send())?;
+        self.link.end.endpoint.push();
         self.reap(window)?;
         self.await_reply()
     }
@@ -163,6 +164,7 @@ impl<const VERIFY: bool> Round<'_, VERIFY> {
             self.link.end.post(put.level(Level::Reusable))?;
         }
         self.link.end.post(Operation::flush(peer))?;
+        self.link.end.endpoint.push();
         self.reap(window + 1)?;
         self.have_region_inspected()
     }
