@@ -55,15 +55,6 @@ impl Test {
             _ => "us",
         }
     }
-
-    /// Rounds that are short next to a clock reading share one.
-    pub fn rounds_per_sample(self) -> u64 {
-        match self {
-            Test::Bandwidth => 1,
-            Test::Rate | Test::PutRate => 4,
-            _ => 16,
-        }
-    }
 }
 
 impl fmt::Display for Test {
@@ -92,6 +83,16 @@ impl Case {
             window: 1,
             verify,
             registered: false,
+        }
+    }
+
+    /// Rounds that are short next to a clock reading share one.
+    pub fn rounds_per_sample(&self) -> u64 {
+        match self.test {
+            _ if self.size * self.window >= 1 << 20 => 1,
+            Test::Bandwidth => 1,
+            Test::Rate | Test::PutRate => 4,
+            _ => 16,
         }
     }
 

@@ -25,7 +25,7 @@ pub struct Timing {
 
 pub fn measure(link: &mut Link, case: Case, time: Duration, progress: &Progress) -> Result<Timing> {
     let mut timer = Timer::prepare(link, case)?;
-    let group = case.test.rounds_per_sample();
+    let group = case.rounds_per_sample();
     let tails = if case.test.is_latency() {
         time / 4
     } else {
