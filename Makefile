@@ -12,7 +12,9 @@ BUILD_PACKAGES += cmake make libclang-dev pkg-config python3 libnl-3-dev libnl-r
 BUILD_PACKAGES += libhwloc-dev
 TEST_PACKAGES := iproute2 nftables
 TEST_PACKAGES += hwloc-nox libpmix2 mpich openmpi-bin
+MPI_PACKAGES := hpcc libfabric1 libopenmpi-dev openmpi-bin
 
+.PHONY: compare debug-build test-mpi test-mpi-conda
 .PHONY: install package crates test-examples
 .PHONY: run build test test-workspace test-verbs lint build-packages test-packages
 .NOTPARALLEL:
@@ -51,6 +53,24 @@ test-examples: test-packages
 # The tests that need an RDMA device: on this machine's, or else on Soft-RoCE in an emulated guest.
 test-verbs: test-packages
 	CARGO='$(CARGO)' tools/test-verbs
+
+# Unmodified MPI jobs on the provider, with Debian's Open MPI. JOBS is a pattern, as in JOBS=shm/flood.
+test-mpi: debug-build
+	@$(NEED) $(MPI_PACKAGES) netpipe-openmpi
+	tests/mpi/run debian '$(JOBS)'
+
+# The same with conda-forge's Open MPI 5 and MPICH 5, which micromamba installs.
+test-mpi-conda: debug-build
+	tests/mpi/run openmpi '$(JOBS)'
+	tests/mpi/run mpich '$(JOBS)'
+
+debug-build: test-packages
+	$(CARGO) build --locked --workspace --all-features
+
+# Leaves tables and plots in target/compare; needs micromamba. Options: make compare ARGS=--help
+compare: build
+	@$(NEED) $(MPI_PACKAGES) gnuplot-nox hwloc-nox iproute2 jq libfabric-bin
+	bench/compare/run $(ARGS)
 
 # A shell script is any tracked file whose first line names a shell.
 lint: build-packages
