@@ -1,5 +1,6 @@
 //! Runs the `spinwire` command as a user does.
 
+mod bench;
 mod check;
 mod exec;
 mod info;

@@ -1,0 +1,255 @@
+//! `spinwire bench`, between real processes.
+
+use std::io::{BufRead, BufReader};
+use std::net::TcpListener;
+use std::process::{Child, Command, Stdio};
+use std::time::{Duration, Instant};
+
+use rustix::process::{Pid, Signal, kill_process};
+use serde_json::Value;
+
+use crate::{SPINWIRE, complaint, json, output, watched};
+
+const TRANSPORTS: [&str; 2] = ["tcp", "shm"];
+
+fn bench(arguments: &str) -> Command {
+    let mut command = watched(SPINWIRE);
+    command.arg("bench").args(arguments.split_whitespace());
+    command
+}
+
+fn rows(arguments: &str) -> Vec<Value> {
+    let text = output(bench(arguments).arg("--json"));
+    text.lines()
+        .map(|line| serde_json::from_str(line).unwrap())
+        .collect()
+}
+
+fn figure(rows: &[Value], name: &str) -> f64 {
+    let row = rows.iter().find(|row| row["figure"] == name);
+    row.unwrap_or_else(|| panic!("no {name} in {rows:?}"))["median"]
+        .as_f64()
+        .unwrap()
+}
+
+#[test]
+fn every_test_moves_the_right_bytes_on_the_transport_asked_for() {
+    let tests = [
+        ("latency", "us"),
+        ("rate", "M/s"),
+        ("bandwidth", "GB/s"),
+        ("put-rate", "M/s"),
+        ("put-latency", "us"),
+        ("get-latency", "us"),
+    ];
+    for transport in TRANSPORTS {
+        for (test, unit) in tests {
+            for (size, bytes) in [("13", 13), ("130KiB --registered", 130 << 10)] {
+                let options = format!("--transport {transport} --size {size} --window 3");
+                let row = json(&mut bench(&format!("{test} {options} --time 5ms --verify")));
+                assert!(
+                    row["test"] == test && row["unit"] == unit && row["size"] == bytes,
+                    "{row}"
+                );
+                assert!(
+                    row["transport"] == transport && row["verified"] == true,
+                    "{row}"
+                );
+                assert!(row["median"].as_f64().unwrap() > 0.0, "{row}");
+            }
+        }
+        let row = json(&mut bench(&format!(
+            "atomic-latency --transport {transport} --time 5ms --verify"
+        )));
+        assert!(
+            row["p99.9"].as_f64().unwrap() >= row["p99"].as_f64().unwrap(),
+            "{row}"
+        );
+    }
+}
+
+#[test]
+fn the_overview_has_a_table_for_each_transport_allowed() {
+    let text = output(&mut bench("--time 1ms --window 2"));
+    let lines: Vec<_> = text.lines().collect();
+    assert!(lines[0].starts_with("tcp with "), "{text}");
+    for column in [
+        "size",
+        "latency us",
+        "p99 us",
+        "p99.9 us",
+        "rate M/s",
+        "bandwidth GB/s",
+    ] {
+        assert!(lines[1].contains(column), "{text}");
+    }
+    assert!(
+        lines[8].trim().starts_with("1 MiB") && lines[10].starts_with("shm, "),
+        "{text}"
+    );
+
+    let limited = output(bench("--time 1ms --size 0").env("SPINWIRE_TRANSPORTS", "shm"));
+    assert!(
+        limited.starts_with("shm, ") && limited.lines().count() == 3,
+        "{limited}"
+    );
+}
+
+#[test]
+fn a_file_gives_its_first_two_pollers_to_the_two_ends() {
+    let spread = json(&mut bench("latency --size 8 --time 1ms"));
+    let [first, second] = [0, 1].map(|end| spread["cpus"][0][end].as_u64().unwrap());
+    assert_ne!(first, second, "this test needs two CPUs");
+    let file = tempfile::NamedTempFile::new().unwrap();
+    let with_file = |text: String| {
+        std::fs::write(&file, text).unwrap();
+        let mut command = bench("latency --size 8 --time 5ms --config");
+        command.arg(file.path());
+        command
+    };
+    let entry = |cpu| format!("[[poller]]\ncpus = \"{cpu}\"\nidle = \"sleep\"\n");
+    let row = json(&mut with_file(entry(second) + &entry(first)));
+    assert_eq!(row["cpus"], serde_json::json!([[second, first]]));
+    assert!(complaint(&mut with_file(entry(first))).contains("needs 2 pollers"));
+}
+
+#[test]
+fn more_pairs_than_cpus_still_finish() {
+    for transport in TRANSPORTS {
+        let row = json(&mut bench(&format!(
+            "rate --pollers 4 --size 8 --time 20ms --verify --transport {transport}"
+        )));
+        assert_eq!(row["cpus"].as_array().unwrap().len(), 4);
+    }
+}
+
+#[test]
+fn the_surveys_report_memory_within_the_stated_limits() {
+    let matching = rows("matching --transport shm");
+    assert!(figure(&matching, "time-100000") > 0.0 && figure(&matching, "memory-100000") > 0.0);
+
+    let links = rows("links --time 10ms");
+    assert!(figure(&links, "memory-1000") < 64.0, "{links:?}");
+    assert!(figure(&links, "memory-64") < 256.0, "{links:?}");
+
+    for transport in TRANSPORTS {
+        let footprint = rows(&format!(
+            "footprint --count 1 --time 10ms --transport {transport}"
+        ));
+        assert!(figure(&footprint, "idle-endpoint") < 16.0, "{footprint:?}");
+        assert!(figure(&footprint, "races-cancelled") > 0.0, "{footprint:?}");
+    }
+}
+
+#[test]
+fn two_commands_meet_by_port_and_key() {
+    // Holding the port on one loopback address keeps other tests from taking it on another.
+    let reserved = TcpListener::bind("127.0.0.1:0").unwrap();
+    let socket = format!("127.0.0.2:{}", reserved.local_addr().unwrap().port());
+    let mut listen = bench(&format!("--listen {socket}"));
+    assert!(complaint(&mut listen).contains("SPINWIRE_KEY"));
+    let mut listener = listen
+        .env("SPINWIRE_KEY", "right")
+        .stderr(Stdio::piped())
+        .spawn()
+        .unwrap();
+    let mut messages = BufReader::new(listener.stderr.take().unwrap()).lines();
+    assert!(messages.next().unwrap().unwrap().starts_with("Listening"));
+
+    let connect = || {
+        bench(&format!(
+            "rate --connect {socket} --transport tcp --size 1KiB --time 5ms --verify"
+        ))
+    };
+    assert!(complaint(connect().env("SPINWIRE_KEY", "wrong")).contains("key was refused"));
+    assert_eq!(
+        json(connect().env("SPINWIRE_KEY", "right"))["transport"],
+        "tcp"
+    );
+    assert!(listener.wait().unwrap().success());
+    assert!(complaint(connect().env("SPINWIRE_KEY", "right")).contains("refused"));
+}
+
+#[test]
+fn a_bad_flag_gets_one_line_that_names_it() {
+    for (arguments, named) in [
+        ("--size 8XB", "--size"),
+        ("--size 9000GiB", "--size"),
+        ("atomic-latency --size 16", "--size"),
+        ("--window 0", "--window"),
+        ("--time 5", "--time"),
+        ("--transport udp", "udp"),
+        ("--connect 127.0.0.1", "--connect"),
+        ("--listen 127.0.0.1:1 --connect 127.0.0.1:1", "--listen"),
+        ("links --pollers 2", "--pollers"),
+        ("--config /nonexistent.toml", "/nonexistent.toml"),
+        ("--sise 8", "--size"),
+        ("latencies", "bandwidth"),
+    ] {
+        let result = bench(arguments).output().unwrap();
+        let message = String::from_utf8(result.stderr).unwrap();
+        assert!(
+            !result.status.success() && result.stdout.is_empty(),
+            "{arguments}"
+        );
+        assert!(
+            message.lines().count() == 1 && message.contains(named),
+            "{arguments}: {message}"
+        );
+    }
+}
+
+fn eventually<T>(mut attempt: impl FnMut() -> Option<T>) -> T {
+    let deadline = Instant::now() + Duration::from_secs(20);
+    loop {
+        if let Some(value) = attempt() {
+            return value;
+        }
+        assert!(Instant::now() < deadline, "it did not happen");
+        std::thread::sleep(Duration::from_millis(2));
+    }
+}
+
+/// A run that is under way and ends by itself in 30 seconds, and the id of its second process.
+fn running_pair() -> (Child, i32) {
+    let mut command = Command::new(SPINWIRE);
+    command.args(["bench", "latency", "--size", "8", "--time", "30s"]);
+    let mut parent = command
+        .stdout(Stdio::piped())
+        .stderr(Stdio::piped())
+        .spawn()
+        .unwrap();
+    // The heading follows the handshake.
+    BufReader::new(parent.stdout.as_mut().unwrap())
+        .lines()
+        .next();
+    let children = std::fs::read_to_string(format!("/proc/{0}/task/{0}/children", parent.id()));
+    (parent, children.unwrap().trim().parse().unwrap())
+}
+
+fn signal(id: i32, signal: Signal) {
+    kill_process(Pid::from_raw(id).unwrap(), signal).unwrap();
+}
+
+#[test]
+fn even_a_stopped_child_dies_with_its_parent() {
+    let (mut parent, child) = running_pair();
+    signal(child, Signal::STOP);
+    parent.kill().unwrap();
+    parent.wait().unwrap();
+    let is_alive = |status: String| !status.contains("zombie");
+    let status = || std::fs::read_to_string(format!("/proc/{child}/status"));
+    eventually(|| (!status().is_ok_and(is_alive)).then_some(()));
+}
+
+#[test]
+fn the_childs_death_ends_the_run_with_one_line() {
+    let (mut parent, child) = running_pair();
+    signal(child, Signal::KILL);
+    eventually(|| parent.try_wait().unwrap());
+    let message = String::from_utf8(parent.wait_with_output().unwrap().stderr).unwrap();
+    assert!(
+        message.lines().count() == 1 && message.contains("SIGKILL"),
+        "{message}"
+    );
+}
