@@ -20,4 +20,3 @@ pub use runtime::job::{Job, JobError};
 pub use runtime::log::init as log_to_stderr;
 pub use runtime::placement::{Cpu, Machine, Placement, Rank};
 pub use runtime::port::{Pending, Port};
-pub use runtime::shared::{EndpointGuard, SharedEndpoint};

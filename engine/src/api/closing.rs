@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use crate::{Endpoint, Error};
 
 /// How long dropping an endpoint waits for goodbyes.
-pub(crate) const DROP_PATIENCE: Duration = Duration::from_millis(100);
+const DROP_PATIENCE: Duration = Duration::from_millis(100);
 
 impl Endpoint {
     /// Delivers the sends that have completed, exchanges goodbyes while still reading, and then

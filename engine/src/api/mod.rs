@@ -18,7 +18,6 @@ mod waiting;
 pub(crate) use address::Token;
 pub use address::{Address, AddressError};
 pub use atomic::{AtomicOp, Element, MAX_ATOMIC_BYTES};
-pub(crate) use closing::DROP_PATIENCE;
 pub use completion::{Completion, Event};
 pub use counter::{Counter, CounterId};
 pub use endpoint::Endpoint;

@@ -7,4 +7,3 @@ pub(crate) mod job;
 pub(crate) mod log;
 pub(crate) mod placement;
 pub(crate) mod port;
-pub(crate) mod shared;

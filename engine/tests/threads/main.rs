@@ -3,7 +3,6 @@
 mod engine;
 mod futures;
 mod port;
-mod shared;
 
 use std::net::Ipv4Addr;
 use std::sync::mpsc;
