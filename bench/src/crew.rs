@@ -61,7 +61,12 @@ impl Crew {
         let (job, (sender, results)) = (Arc::new(job), mpsc::channel());
         for (index, thread) in self.jobs.iter().enumerate() {
             let (job, sender) = (job.clone(), sender.clone());
-            let job = move |link: &mut Link| drop(sender.send(job(link).map(|it| (index, it))));
+            let job = move |link: &mut Link| {
+                let result = job(link).map(|result| (index, result));
+                // The job holds the progress bar, which must be cleared before results are printed.
+                drop(job);
+                drop(sender.send(result));
+            };
             thread
                 .send(Box::new(job))
                 .ok()

@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result, bail, ensure};
 use spinwire::{
-    AtomicOp, Buffer, Element, Kind, Level, Operation, Region, RemoteRegion, Rights, Tag,
+    AtomicOp, Buffer, Element, Kind, Level, Operation, Peer, Region, RemoteRegion, Rights, Tag,
 };
 
 use crate::case::{Case, Test};
@@ -18,7 +18,7 @@ pub struct Workload {
     case: Case,
     /// The buffers that are not in flight.
     payloads: Vec<Buffer>,
-    replies: Vec<Buffer>,
+    reply: Option<Buffer>,
     /// The number of the next message, which both ends count alike.
     sequence: u64,
     /// The follower's region for one-sided operations.
@@ -64,7 +64,7 @@ impl Workload {
         Ok(Workload {
             case,
             payloads: link.end.buffers(payloads, case.size)?,
-            replies: link.end.buffers(1, REPLY_BYTES)?,
+            reply: Some(link.end.pool.take(REPLY_BYTES)?),
             sequence: 0,
             region: None,
             remote: RemoteRegion::from_key(0),
@@ -260,34 +260,24 @@ impl<const VERIFY: bool> Round<'_, VERIFY> {
     }
 
     fn reply(&mut self) -> Result<()> {
-        let buffer = self
-            .state
-            .replies
-            .pop()
-            .context("the reply's buffer was not handed back")?;
-        self.link
-            .end
-            .post(Operation::send(self.link.peer, REPLY, buffer))?;
+        self.pass_reply(|peer, buffer| Operation::send(peer, REPLY, buffer))?;
         // A staged reply should not wait until the next window is posted.
         self.link.end.endpoint.push();
-        self.state
-            .replies
-            .extend(self.link.end.next_success()?.buffer);
         Ok(())
     }
 
     fn await_reply(&mut self) -> Result<()> {
+        self.pass_reply(|peer, buffer| Operation::receive(peer, REPLY, buffer))
+    }
+
+    fn pass_reply(&mut self, operation: impl FnOnce(Peer, Buffer) -> Operation) -> Result<()> {
         let buffer = self
             .state
-            .replies
-            .pop()
+            .reply
+            .take()
             .context("the reply's buffer was not handed back")?;
-        self.link
-            .end
-            .post(Operation::receive(self.link.peer, REPLY, buffer))?;
-        self.state
-            .replies
-            .extend(self.link.end.next_success()?.buffer);
+        self.link.end.post(operation(self.link.peer, buffer))?;
+        self.state.reply = self.link.end.next_success()?.buffer;
         Ok(())
     }
 

@@ -150,7 +150,7 @@ fn main() -> Result<(), Box<dyn Error>> {
             .and_then(|link| link.transport)
             .map(|it| format!(" over {it}"));
         println!(
-            "{ranks} ranks{} agree with the serial solver",
+            "a job of {ranks}{} agrees with the serial solver",
             over.unwrap_or_default()
         );
     }
