@@ -6,7 +6,7 @@ use super::{Machine, device};
 use crate::runtime::config::excerpt;
 
 /// Longer than any real location, and short enough to resolve at once.
-const MAX_LENGTH: usize = 4096;
+pub(super) const MAX_LENGTH: usize = 4096;
 
 pub(super) fn resolve(machine: &Machine, text: &str) -> Result<CpuSet, String> {
     if text.len() > MAX_LENGTH {

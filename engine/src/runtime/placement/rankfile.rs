@@ -5,7 +5,7 @@ use std::path::Path;
 
 use super::Machine;
 use super::cpu_list::{self, CpuSet};
-use super::location::pick;
+use super::location::{MAX_LENGTH, pick};
 use crate::runtime::config::{ConfigError, Origin, excerpt};
 
 struct Line<'a> {
@@ -82,6 +82,9 @@ fn fields(line: &str) -> Option<(usize, &str, &str)> {
 
 /// Reads `CORES`, `PACKAGES:CORES` or `PACKAGES:CORES:THREADS`, or several joined by `;`.
 fn slots(machine: &Machine, text: &str) -> Result<CpuSet, String> {
+    if text.len() > MAX_LENGTH {
+        return Err(format!("slot= is longer than {MAX_LENGTH} characters"));
+    }
     let mut cpus = CpuSet::new();
     for group in text.split(';').filter(|group| !group.trim().is_empty()) {
         let lists = Vec::from_iter(group.split(':').map(str::trim));

@@ -156,6 +156,10 @@ fn rankfile_errors_give_the_line() {
             "line 2: rankfile: \"node7 slots=4\" is not rank N=HOST",
         ),
         ("rank 1=a slot=0", "no line for rank 0"),
+        (
+            &format!("rank 0=a slot={}", "0;".repeat(3000)),
+            "longer than 4096 characters",
+        ),
     ] {
         let message = from_rankfile(&NODE, text, 0).unwrap_err();
         assert!(message.contains(expected), "{text:?} gave: {message}");
