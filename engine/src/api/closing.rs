@@ -49,6 +49,12 @@ impl Endpoint {
         result
     }
 
+    /// Whether sends that count as complete still have data here, which [`close`](Endpoint::close)
+    /// can deliver only as fast as their peers take it.
+    pub fn owes_data(&self) -> bool {
+        self.core.owes_data() || self.wire.has_staged()
+    }
+
     fn poll_until(&mut self, deadline: Instant, done: impl Fn(&Endpoint) -> bool) {
         loop {
             let moved = self.poll();

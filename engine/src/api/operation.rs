@@ -230,7 +230,7 @@ impl Operation {
     }
 
     /// Holds back every later send, put, get and atomic to `peer` until every earlier put, get and
-    /// atomic to it is done.
+    /// atomic to it is done. At [`Level::Applied`] it also waits for earlier sends to complete.
     pub fn fence(peer: Peer) -> Operation {
         Operation::new(Kind::Fence, Some(peer), 0, Memory::empty())
     }

@@ -40,6 +40,11 @@ impl Core {
         }
     }
 
+    /// Whether an injected send has yet to hand over its data.
+    pub fn owes_data(&self) -> bool {
+        self.ops.all_pending().any(|(_, op)| op.is_owed())
+    }
+
     /// Whether every link has ended.
     pub fn has_parted(&self) -> bool {
         self.peers

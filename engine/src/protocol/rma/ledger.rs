@@ -2,10 +2,10 @@
 
 use crate::protocol::Core;
 use crate::protocol::frame::{Frame, Outcome, Violation};
-use crate::protocol::ops::State;
+use crate::protocol::ops::{Op, State};
 use crate::protocol::transmit::emit;
 use crate::protocol::wire::{LinkId, Wire};
-use crate::{Error, OpId};
+use crate::{Error, Kind, Level, OpId};
 
 impl Core {
     /// Numbers an operation whose one frame has just left. With `ack`, it waits for the count.
@@ -66,7 +66,13 @@ impl Core {
     ) -> bool {
         self.ask_for_count(wire, index, link);
         let ledger = &self.peers[index].link.ledger;
-        let passed = ledger.requests() == 0 && ledger.settled(ledger.last_write);
+        let is_send = |op: &Op| {
+            op.request.kind == Kind::Send && op.peer() == index && op.state != State::Queued
+        };
+        let passed = ledger.requests() == 0
+            && ledger.settled(ledger.last_write)
+            && !(self.ops[id.slot()].request.level == Level::Applied
+                && self.ops.all_pending().any(|(_, op)| is_send(op)));
         if passed {
             self.complete(id.slot());
         }
