@@ -15,6 +15,7 @@ pub use api::*;
 pub use memory::{Buffer, Memory, Pool};
 pub use runtime::config::{Config, ConfigError, Driver, Idle, Origin, Poller, ZeroCopy};
 pub use runtime::engine::{Engine, Worker};
+pub use runtime::guarded::{Attended, Embedder, Guard, Guarded};
 pub use runtime::idle::Idler;
 pub use runtime::job::{Job, JobError};
 pub use runtime::log::init as log_to_stderr;

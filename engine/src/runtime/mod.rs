@@ -2,6 +2,7 @@
 
 pub(crate) mod config;
 pub(crate) mod engine;
+pub(crate) mod guarded;
 pub(crate) mod idle;
 pub(crate) mod job;
 pub(crate) mod log;

@@ -1,0 +1,201 @@
+//! The thread that drives an endpoint while its callers are away.
+//!
+//! While they poll, it only naps and looks at a count. Once the count stands still it takes the
+//! guard, polls, and sleeps on the endpoint's descriptor until a caller comes back.
+
+use std::os::fd::OwnedFd;
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU32};
+use std::time::Duration;
+
+use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
+
+use super::Embedder;
+use super::lock::{self, Lock};
+
+/// The nap while callers have lately left work staged.
+const TICK: Duration = Duration::from_micros(800);
+/// The nap while they have not. It bounds the wait of a peer that needs this side to move.
+const DOZE: Duration = Duration::from_millis(4);
+/// How long a caller has to poll once the helper has seen staged work.
+const GRACE: Duration = Duration::from_micros(200);
+const QUIET_TICKS: u32 = 8;
+/// The time slice that the helper asks for. A short one lets it preempt a computing thread.
+const SLICE: Duration = Duration::from_micros(100);
+
+/// The values of [`Signals::pace`].
+const DOZING: u8 = 0;
+const TICKING: u8 = 1;
+const NEEDED: u8 = 2;
+
+/// What callers and the helper tell each other without the guard.
+#[derive(Debug)]
+pub(super) struct Signals {
+    /// Rises with each poll by a caller.
+    pub polls: AtomicU32,
+    /// Whether work is staged that needs a poll.
+    pub staged: AtomicBool,
+    /// Whether a caller sleeps until the helper has news.
+    pub awaited: AtomicBool,
+    pace: AtomicU8,
+    driving: AtomicBool,
+    summoned: AtomicBool,
+    stopping: AtomicBool,
+    bell: OwnedFd,
+}
+
+impl Signals {
+    pub fn new() -> rustix::io::Result<Signals> {
+        Ok(Signals {
+            polls: AtomicU32::new(0),
+            staged: AtomicBool::new(false),
+            awaited: AtomicBool::new(false),
+            pace: AtomicU8::new(DOZING),
+            driving: AtomicBool::new(false),
+            summoned: AtomicBool::new(false),
+            stopping: AtomicBool::new(false),
+            bell: eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?,
+        })
+    }
+
+    fn ring(&self) {
+        // It fails only if the count is full, and then the helper is being woken anyway.
+        let _ = rustix::io::write(&self.bell, &1u64.to_ne_bytes());
+    }
+
+    #[inline(always)]
+    pub fn note_staged(&self) {
+        self.staged.store(true, Relaxed);
+        if self.pace.load(Relaxed) != NEEDED {
+            self.quicken();
+        }
+    }
+
+    #[cold]
+    fn quicken(&self) {
+        if self.pace.swap(NEEDED, AcqRel) == DOZING {
+            self.ring();
+        }
+    }
+
+    /// A caller is back. Whatever it does undoes the helper's preparations for sleep.
+    pub fn relieve(&self) {
+        if self.driving.load(Relaxed) && self.driving.swap(false, AcqRel) {
+            self.pace.store(NEEDED, Relaxed);
+            self.ring();
+        }
+    }
+
+    pub fn summon(&self) {
+        self.awaited.store(true, Relaxed);
+        self.summoned.store(true, Release);
+        self.ring();
+    }
+
+    pub fn stop(&self) {
+        self.stopping.store(true, Release);
+        self.ring();
+    }
+
+    /// Returns whether the bell rang.
+    fn sleep(&self, endpoint: Option<&OwnedFd>, timeout: Option<Duration>) -> bool {
+        let mut sources = [&self.bell, endpoint.unwrap_or(&self.bell)]
+            .map(|source| PollFd::new(source, PollFlags::IN));
+        let timeout = timeout.and_then(|timeout| Timespec::try_from(timeout).ok());
+        let _ = poll(&mut sources, timeout.as_ref());
+        !sources[0].revents().is_empty() && rustix::io::read(&self.bell, &mut [0; 8]).is_ok()
+    }
+}
+
+pub(super) fn run<T: Embedder>(lock: &Lock<T>, signals: &Signals, descriptor: &OwnedFd) {
+    ask_for_short_slices();
+    lock::enable_favour();
+    let (mut nap, mut quiet) = (TICK, 0);
+    while !signals.stopping.load(Acquire) {
+        let polls = signals.polls.load(Relaxed);
+        let rang = signals.sleep(None, Some(nap));
+        let deserted = !rang && signals.polls.load(Relaxed) == polls;
+        let wanted = signals.summoned.swap(false, AcqRel) || deserted;
+        if wanted && drive(lock, signals, descriptor) {
+            nap = if signals.awaited.load(Relaxed) {
+                GRACE
+            } else {
+                TICK
+            };
+            continue;
+        }
+        let shift = |from, to| signals.pace.compare_exchange(from, to, AcqRel, Acquire);
+        quiet = match shift(NEEDED, TICKING) {
+            Ok(_) => 0,
+            Err(_) => QUIET_TICKS.min(quiet + 1),
+        };
+        let staged = signals.staged.load(Relaxed);
+        nap = if wanted || signals.awaited.load(Relaxed) || staged && nap != GRACE {
+            GRACE
+        } else if staged || quiet < QUIET_TICKS || shift(TICKING, DOZING) == Err(NEEDED) {
+            TICK
+        } else {
+            DOZE
+        };
+    }
+}
+
+/// Drives the endpoint until a caller comes back. False if one was there all along.
+fn drive<T: Embedder>(lock: &Lock<T>, signals: &Signals, descriptor: &OwnedFd) -> bool {
+    let Some(mut held) = lock.try_lock() else {
+        return false;
+    };
+    signals.driving.store(true, Release);
+    held.attended().note_desertion();
+    loop {
+        let endpoint = &mut held.attended().endpoint;
+        let may_sleep = !endpoint.poll() && endpoint.arm();
+        if signals.awaited.load(Relaxed) {
+            held.helped();
+        }
+        drop(held);
+        if may_sleep {
+            signals.sleep(Some(descriptor), None);
+        }
+        let stays = signals.driving.load(Acquire) && !signals.stopping.load(Acquire);
+        match stays.then(|| lock.try_lock()).flatten() {
+            Some(again) => held = again,
+            None => break,
+        }
+    }
+    signals.driving.store(false, Release);
+    // The ring of the caller's return must not cut the next nap short, but a summons must.
+    let _ = rustix::io::read(&signals.bell, &mut [0; 8]);
+    if signals.summoned.load(Acquire) {
+        signals.ring();
+    }
+    true
+}
+
+/// Kernels before 6.12 ignore the request, and let a thread that slept preempt anyway.
+fn ask_for_short_slices() {
+    // SAFETY: zeroes are a valid value, and both calls stay within the size that they are given.
+    unsafe {
+        let mut attributes: libc::sched_attr = std::mem::zeroed();
+        let size = size_of_val(&attributes);
+        if libc::syscall(libc::SYS_sched_getattr, 0, &raw mut attributes, size, 0) == 0
+            && attributes.sched_policy == libc::SCHED_OTHER as u32
+        {
+            attributes.sched_runtime = SLICE.as_nanos() as u64;
+            libc::syscall(libc::SYS_sched_setattr, 0, &raw const attributes, 0);
+        }
+    }
+}
+
+/// Runs `start` with every signal blocked, so that a thread it starts takes none of the program's.
+pub(super) fn without_signals<R>(start: impl FnOnce() -> R) -> R {
+    // SAFETY: zeroes are a valid set, and the calls touch only the two sets.
+    unsafe {
+        let (mut all, mut before) = (std::mem::zeroed(), std::mem::zeroed());
+        libc::sigfillset(&mut all);
+        libc::pthread_sigmask(libc::SIG_SETMASK, &all, &mut before);
+        let started = start();
+        libc::pthread_sigmask(libc::SIG_SETMASK, &before, std::ptr::null_mut());
+        started
+    }
+}
