@@ -1,0 +1,67 @@
+//! The endpoints that a queue, a counter, an address vector or a domain has to reach.
+
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::sync::{Arc, OnceLock, PoisonError, RwLock};
+
+use super::{Port, State};
+
+/// An endpoint, and which of its two lanes of entries is meant.
+type Member = (Arc<Port>, usize);
+
+#[derive(Default)]
+pub struct Members {
+    all: RwLock<Vec<Member>>,
+    /// The first ever added. It is kept after its endpoint closes, so reading it takes no lock.
+    first: OnceLock<Member>,
+    first_is_alone: AtomicBool,
+    turn: AtomicUsize,
+}
+
+impl Members {
+    fn change(&self, change: impl FnOnce(&mut Vec<Member>)) {
+        let mut all = self.all.write().unwrap_or_else(PoisonError::into_inner);
+        change(&mut all);
+        let alone = matches!(&all[..], [only] if Arc::ptr_eq(&only.0, &self.first.get_or_init(|| only.clone()).0));
+        self.first_is_alone.store(alone, Release);
+    }
+
+    pub fn add(&self, port: &Arc<Port>, lane: usize) {
+        self.change(|all| {
+            if !all.iter().any(|member| Arc::ptr_eq(&member.0, port)) {
+                all.push((port.clone(), lane));
+            }
+        });
+    }
+
+    pub fn remove(&self, port: &Arc<Port>) {
+        self.change(|all| all.retain(|member| !Arc::ptr_eq(&member.0, port)));
+    }
+
+    /// The one member, in the usual case that there has been no other.
+    #[inline(always)]
+    pub fn only(&self) -> Option<(&Port, usize)> {
+        let (port, lane) = self.first.get()?;
+        self.first_is_alone.load(Acquire).then_some((port, *lane))
+    }
+
+    /// Visits every member, starting with a different one each time so that none starves.
+    pub fn in_turn(&self, mut visit: impl FnMut(&Port, usize)) {
+        if let Some((port, lane)) = self.only() {
+            return visit(port, lane);
+        }
+        let all = self.all.read().unwrap_or_else(PoisonError::into_inner);
+        let (last, first) = all.split_at(self.turn.fetch_add(1, Relaxed) % all.len().max(1));
+        for (port, lane) in first.iter().chain(last) {
+            visit(port, *lane);
+        }
+    }
+
+    pub fn each(&self, mut visit: impl FnMut(&mut State)) {
+        self.in_turn(|port, _| visit(&mut port.lock()));
+    }
+
+    pub fn hand_over(&self) {
+        self.in_turn(|port, _| port.hand_over());
+    }
+}

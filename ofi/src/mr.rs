@@ -1,0 +1,138 @@
+//! Memory regions. Peers address them by the application's key and an offset.
+
+use std::ffi::{c_int, c_void};
+use std::sync::{Arc, Mutex};
+
+use spinwire::{Memory, Region, Rights};
+
+use crate::boundary::{Class, Object, array, locked, required, status};
+use crate::domain::Domain;
+use crate::error::{Errno, Result};
+use crate::sys::*;
+
+struct MemoryRegion {
+    /// Local buffers need no registration, so a region that peers cannot reach has none.
+    region: Mutex<Option<Region>>,
+    domain: Arc<Object<Domain>>,
+}
+
+impl Class for MemoryRegion {
+    type Handle = fid_mr;
+    const CLASS: u32 = FI_CLASS_MR;
+
+    /// Returns only when no peer's transfer can touch the memory.
+    fn close(&self) {
+        let Some(closing) = locked(&self.region).take().map(Region::deregister) else {
+            return;
+        };
+        while !closing.is_done() {
+            self.domain.endpoints.each(|state| _ = state.engine.poll());
+            std::thread::yield_now();
+        }
+    }
+
+    /// A region serves every endpoint of its domain from the start, and counts no accesses.
+    unsafe fn bind(&self, other: *mut fid, _: u64) -> Result {
+        // SAFETY: the contract is the same.
+        Errno::NOT_IMPLEMENTED.unless(unsafe { required(other) }?.fclass == FI_CLASS_EP as usize)
+    }
+
+    unsafe fn control(&self, command: u32, _: *mut c_void) -> Result {
+        Errno::NOT_IMPLEMENTED.unless(matches!(command, FI_ENABLE | FI_REFRESH))
+    }
+}
+
+pub static OPS: fi_ops_mr = fi_ops_mr {
+    size: size_of::<fi_ops_mr>(),
+    reg: Some(reg),
+    regv: Some(regv),
+    regattr: Some(regattr),
+};
+
+fn rights(access: u64) -> Option<Rights> {
+    match (access & FI_REMOTE_READ != 0, access & FI_REMOTE_WRITE != 0) {
+        (true, true) => Some(Rights::READ_WRITE),
+        (true, false) => Some(Rights::READ),
+        (false, true) => Some(Rights::WRITE),
+        (false, false) => None,
+    }
+}
+
+unsafe extern "C" fn reg(
+    domain: *mut fid,
+    start: *const c_void,
+    len: usize,
+    access: u64,
+    offset: u64,
+    key: u64,
+    flags: u64,
+    out: *mut *mut fid_mr,
+    context: *mut c_void,
+) -> c_int {
+    // SAFETY: the caller's promise, by which the memory stays valid until the region is closed.
+    status(|| unsafe {
+        Errno::BAD_FLAGS.unless(flags & (FI_RMA_EVENT | FI_RMA_PMEM) == 0)?;
+        // MPICH offers the whole address space for dynamic windows, and copes with a refusal.
+        let is_memory = len <= isize::MAX as usize && (len == 0 || !start.is_null());
+        Errno::INVALID.unless(is_memory && offset == 0)?;
+        let domain = Object::<Domain>::share(domain)?;
+        let memory = Memory::from_raw(start.cast_mut().cast(), len);
+        let region =
+            rights(access).map(|rights| domain.engine.register_with_key(memory, rights, key));
+        let region = Mutex::new(region.transpose()?);
+        Object::publish(MemoryRegion { region, domain }, context, out, |fid| {
+            fid_mr {
+                fid,
+                mem_desc: std::ptr::null_mut(),
+                key,
+            }
+        })
+    })
+}
+
+unsafe extern "C" fn regv(
+    domain: *mut fid,
+    parts: *const iovec,
+    count: usize,
+    access: u64,
+    offset: u64,
+    key: u64,
+    flags: u64,
+    out: *mut *mut fid_mr,
+    context: *mut c_void,
+) -> c_int {
+    // SAFETY: the caller's promise.
+    unsafe {
+        let (start, len) = match array(parts, count) {
+            Ok([]) => (std::ptr::null_mut(), 0),
+            Ok([only]) => (only.iov_base, only.iov_len),
+            _ => return -libc::EINVAL,
+        };
+        reg(domain, start, len, access, offset, key, flags, out, context)
+    }
+}
+
+unsafe extern "C" fn regattr(
+    domain: *mut fid,
+    attributes: *const fi_mr_attr,
+    flags: u64,
+    out: *mut *mut fid_mr,
+) -> c_int {
+    // SAFETY: the caller's promise. Without FI_HMEM the manual says to ignore `iface`.
+    unsafe {
+        let Ok(given) = required(attributes) else {
+            return -libc::EINVAL;
+        };
+        regv(
+            domain,
+            given.mr_iov,
+            given.iov_count,
+            given.access,
+            given.offset,
+            given.requested_key,
+            flags,
+            out,
+            given.context,
+        )
+    }
+}

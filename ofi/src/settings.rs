@@ -1,0 +1,74 @@
+//! The engine's settings as the provider wants them. The user's variables and file override them.
+
+use std::io::{self, Write};
+use std::net::SocketAddr;
+use std::path::{Path, PathBuf};
+
+use spinwire::{Config, OpenError};
+
+use crate::log;
+
+/// Where the key is kept that stands in for a job key, under the home folder.
+const USER_KEY: &str = ".spinwire-key";
+/// MPI has no answer to a full queue but to hang, so these limits are out of reach.
+const UNLIMITED: u32 = 1 << 30;
+
+/// `source` is where the application asked to listen. `by_name` says that it uses `HOST:PORT`
+/// addresses, which hold no token.
+pub fn config(source: Option<SocketAddr>, by_name: bool) -> Result<Config, OpenError> {
+    let mut defaults = Config::default()
+        .queue_depth(UNLIMITED as usize)
+        .unexpected_headers(UNLIMITED);
+    if !Config::default().admits_by_name()?
+        && let Some(path) = user_key(by_name)
+    {
+        defaults = defaults.key_file(path);
+    }
+    let mut config = Config::default();
+    if let Some(ip) = source.map(|at| at.ip()).filter(|ip| !ip.is_unspecified()) {
+        config = config.bind(ip);
+    }
+    if let Some(port) = source.map(|at| at.port()).filter(|&port| port != 0) {
+        config = config.ports(port..=port);
+    }
+    Ok(config.or(defaults))
+}
+
+/// libfabric programs know nothing of job keys, and an endpoint must not admit strangers. A key
+/// that only this user can read admits the user's own programs wherever the home folder is shared.
+fn user_key(needed: bool) -> Option<PathBuf> {
+    let home = std::env::home_dir()?;
+    let path = home.join(USER_KEY);
+    if needed
+        && !path.exists()
+        && let Err(error) = create_key(&home, &path)
+        && error.kind() != io::ErrorKind::AlreadyExists
+    {
+        let path = path.display();
+        log::error(&format_args!(
+            "cannot create {path} ({error}): set SPINWIRE_KEY to use HOST:PORT addresses"
+        ));
+    }
+    path.exists().then_some(path)
+}
+
+/// The file appears whole or not at all, and only its owner can read it.
+fn create_key(folder: &Path, path: &Path) -> io::Result<()> {
+    let mut file = tempfile::NamedTempFile::new_in(folder)?;
+    writeln!(file, "{:016x}{:016x}", getrandom::u64()?, getrandom::u64()?)?;
+    file.persist_noclobber(path)?;
+    Ok(())
+}
+
+/// Tells `spinwire exec` that a process of its job has used the provider.
+pub fn bear_witness() {
+    if let Some(path) = std::env::var_os("SPINWIRE_EXEC_WITNESS") {
+        let file = std::fs::File::options()
+            .append(true)
+            .create(true)
+            .open(path);
+        let line = format!("{}\n", std::process::id());
+        // The file may be on another host, and the job must run all the same.
+        let _ = file.and_then(|mut file| file.write_all(line.as_bytes()));
+    }
+}

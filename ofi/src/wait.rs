@@ -1,0 +1,144 @@
+//! Blocking on a queue or a counter, in one of our calls or on its descriptor.
+//!
+//! A sleeper hands its endpoints to their helper threads, which ring its bell when there is news.
+
+use std::ffi::{c_int, c_void};
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::sync::{Arc, Condvar, Mutex};
+use std::time::{Duration, Instant};
+
+use rustix::event::{EventfdFlags, eventfd};
+
+use crate::boundary::{locked, put};
+use crate::endpoint::Members;
+use crate::error::{Errno, Result};
+use crate::sys::*;
+
+/// How long a blocking call polls before it sleeps: about what a sleep would cost.
+const SPIN: Duration = Duration::from_micros(60);
+
+/// An object's wait object.
+pub struct Bell {
+    kind: fi_wait_obj,
+    state: Mutex<Rings>,
+    rung: Condvar,
+}
+
+#[derive(Default)]
+struct Rings {
+    count: u64,
+    sleepers: usize,
+    /// Made when the application first asks for it.
+    descriptor: Option<OwnedFd>,
+}
+
+impl Bell {
+    pub fn new(kind: fi_wait_obj) -> Result<Arc<Bell>> {
+        let kind = match kind {
+            FI_WAIT_UNSPEC => FI_WAIT_FD,
+            FI_WAIT_NONE | FI_WAIT_FD | FI_WAIT_YIELD => kind,
+            _ => return Err(Errno::NOT_IMPLEMENTED),
+        };
+        Ok(Arc::new(Bell {
+            kind,
+            state: Mutex::default(),
+            rung: Condvar::new(),
+        }))
+    }
+
+    pub fn ring(&self) {
+        let mut state = locked(&self.state);
+        state.count += 1;
+        if state.sleepers > 0 {
+            self.rung.notify_all();
+        }
+        if let Some(descriptor) = &state.descriptor {
+            // It fails only if the count is full, and then the descriptor is readable anyway.
+            let _ = rustix::io::write(descriptor, &1u64.to_ne_bytes());
+        }
+    }
+
+    /// `FI_GETWAIT` and `FI_GETWAITOBJ`.
+    ///
+    /// # Safety
+    /// `out` must be null or point at an `int`.
+    pub unsafe fn control(&self, command: u32, out: *mut c_void) -> Result {
+        let value = match command {
+            FI_GETWAITOBJ => self.kind as c_int,
+            FI_GETWAIT => self.descriptor()?,
+            _ => return Err(Errno::NOT_IMPLEMENTED),
+        };
+        // SAFETY: the contract is the same.
+        unsafe { put(out.cast(), value) }
+    }
+
+    fn descriptor(&self) -> Result<c_int> {
+        Errno::NO_DATA.unless(self.kind == FI_WAIT_FD)?;
+        Ok(match &mut locked(&self.state).descriptor {
+            Some(descriptor) => descriptor.as_raw_fd(),
+            none => {
+                let made = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK);
+                none.insert(made.map_err(std::io::Error::from)?).as_raw_fd()
+            }
+        })
+    }
+
+    /// `fi_trywait`: unless `has_news`, the next news will make the descriptor readable.
+    pub fn try_wait(
+        self: &Arc<Self>,
+        members: &Members,
+        has_news: impl FnOnce() -> bool,
+    ) -> Result {
+        Errno::INVALID.unless(self.kind == FI_WAIT_FD)?;
+        self.descriptor()?;
+        if let Some(descriptor) = &locked(&self.state).descriptor {
+            let _ = rustix::io::read(descriptor, &mut [0; 8]);
+        }
+        members.each(|state| state.ring_on_news(self));
+        Errno::AGAIN.unless(!has_news())?;
+        members.hand_over();
+        Ok(())
+    }
+
+    /// Repeats `attempt` until it gives something, or for `timeout` ms if that is not negative.
+    pub fn wait<T>(
+        self: &Arc<Self>,
+        members: &Members,
+        timeout: c_int,
+        mut attempt: impl FnMut() -> Option<T>,
+    ) -> Option<T> {
+        let limit = u64::try_from(timeout).map_or(Duration::MAX, Duration::from_millis);
+        let first = attempt();
+        if first.is_some() || limit.is_zero() {
+            return first;
+        }
+        let start = Instant::now();
+        loop {
+            let waited = start.elapsed();
+            let sleeps = waited > SPIN && self.kind != FI_WAIT_YIELD;
+            let rings = sleeps.then(|| {
+                let rings = locked(&self.state).count;
+                members.each(|state| state.ring_on_news(self));
+                rings
+            });
+            let outcome = attempt();
+            if outcome.is_some() || waited >= limit {
+                return outcome;
+            }
+            if let Some(rings) = rings {
+                members.hand_over();
+                self.sleep(rings, limit - waited);
+            }
+        }
+    }
+
+    /// Sleeps unless the bell has rung since its count was `rings`.
+    fn sleep(&self, rings: u64, timeout: Duration) {
+        let mut state = locked(&self.state);
+        state.sleepers += 1;
+        let silent = |state: &mut Rings| state.count == rings;
+        if let Ok((mut state, _)) = self.rung.wait_timeout_while(state, timeout, silent) {
+            state.sleepers -= 1;
+        }
+    }
+}
