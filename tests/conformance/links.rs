@@ -22,8 +22,11 @@ fn variant_takes_its_own_path(role: Role) {
     if role.id == 0 {
         me.send_pattern(peer, Tag(1), MIB);
         let direct = me.traffic().direct_transfers + me.hear::<u64>(1);
-        let copies = role.variant.is_tcp() || role.variant == Variant::ShmRing;
-        assert_eq!(direct == 0, copies, "{direct} direct transfers");
+        assert_eq!(
+            direct > 0,
+            role.variant.is_direct(),
+            "{direct} direct transfers"
+        );
         assert_eq!(me.traffic().rendezvous_sent, 1);
         match role.variant {
             Variant::ZeroCopy => assert!(me.stats().zero_copy_sends > 0),

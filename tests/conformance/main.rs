@@ -1,10 +1,32 @@
 //! The conformance suite: each scenario is written once, and runs on every variant.
 
+mod atomics;
+mod cancelling;
+mod claims;
+mod firewalls;
+mod lifetime;
 mod links;
+mod messages;
+mod one_host;
+mod promises;
+mod remote_memory;
+mod transfers;
 
 use std::process::ExitCode;
 
 fn main() -> ExitCode {
-    let groups = [links::scenarios()];
+    let groups = [
+        atomics::scenarios(),
+        cancelling::scenarios(),
+        claims::scenarios(),
+        firewalls::scenarios(),
+        lifetime::scenarios(),
+        links::scenarios(),
+        messages::scenarios(),
+        one_host::scenarios(),
+        promises::scenarios(),
+        remote_memory::scenarios(),
+        transfers::scenarios(),
+    ];
     spinwire_tests::main(groups.concat())
 }

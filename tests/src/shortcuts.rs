@@ -127,6 +127,14 @@ impl Node {
         region
     }
 
+    /// Deregisters what was [exposed](Node::expose), and waits for its buffer.
+    #[track_caller]
+    pub fn deregister(&mut self, region: Region) -> Buffer {
+        let closing = region.deregister();
+        self.until(|_| closing.is_done());
+        closing.finish().unwrap().expect("a registered buffer")
+    }
+
     /// Tells every other role how to reach a region.
     pub fn announce(&self, region: &Region) {
         self.role

@@ -87,6 +87,11 @@ impl Variant {
         self.transport() == Transport::Shm
     }
 
+    /// Whether large transfers go straight between the two ends' memory.
+    pub fn is_direct(self) -> bool {
+        matches!(self, Self::Shm | Self::ShmUnsplit | Self::Verbs)
+    }
+
     /// Whether it is its transport with default settings.
     pub fn is_plain(self) -> bool {
         matches!(self, Self::Uring | Self::Shm | Self::Verbs)

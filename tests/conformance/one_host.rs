@@ -1,0 +1,122 @@
+//! When shared memory is chosen, and what it leaves behind.
+
+use std::fs;
+
+use spinwire::{Operation, Rights, Tag, Transport};
+use spinwire_tests::{MIB, Role, Scenario, Variant, pattern, refuse_system_calls, scenario};
+
+use crate::transfers::every_way;
+
+pub fn scenarios() -> Vec<Scenario> {
+    let shm = |variant| variant == Variant::Shm;
+    vec![
+        scenario!(transports_side_by_side)
+            .roles(4)
+            .only(|variant| matches!(variant, Variant::Shm | Variant::Verbs)),
+        scenario!(another_pid_namespace_falls_back_to_tcp)
+            .only(shm)
+            .namespaces()
+            .launcher(|id| match id {
+                0 => &[],
+                _ => &["unshare", "--pid", "--mount-proc", "--kill-child"],
+            }),
+        scenario!(nothing_is_left_in_dev_shm)
+            .only(shm)
+            .namespaces()
+            .launcher(|_| {
+                &[
+                    "unshare",
+                    "--mount",
+                    "sh",
+                    "-ec",
+                    "mount -t tmpfs none /dev/shm; exec \"$@\"",
+                    "sh",
+                ]
+            }),
+        scenario!(single_copy_is_refused_on_one_side).only(shm),
+    ]
+}
+
+/// Role 0 allows every transport, and one receive from any source serves them all.
+fn transports_side_by_side(role: Role) {
+    let theirs = [Transport::Tcp, Transport::Shm, role.variant.transport()];
+    let mine = if role.id == 0 {
+        &theirs[..]
+    } else {
+        &theirs[role.id - 1..role.id]
+    };
+    let (mut me, peers) = role.mesh(role.config().transports(mine.iter().copied()));
+    me.expect_transports(mine);
+    for len in [8, MIB] {
+        if role.id != 0 {
+            me.send_pattern(peers[0], Tag(role.id as u64), len);
+            me.receive_pattern(peers[0], Tag(0), len);
+            continue;
+        }
+        let mut senders = Vec::from_iter(role.others().map(|_| {
+            let done = me.run(Operation::receive(None, Tag(0), me.poisoned(len)).ignore(!0));
+            let id = done.tag.0 as usize;
+            assert_eq!((done.peer, done.len), (Some(peers[id]), len));
+            assert_eq!(
+                me.peer_stats(peers[id]).unwrap().transport,
+                Some(theirs[id - 1])
+            );
+            pattern::check(done.tag.0, done.bytes());
+            id
+        }));
+        senders.sort_unstable();
+        assert_eq!(senders, [1, 2, 3]);
+        role.others()
+            .for_each(|id| me.send_pattern(peers[id], Tag(0), len));
+    }
+}
+
+fn another_pid_namespace_falls_back_to_tcp(role: Role) {
+    assert_eq!(std::process::id() == 1, role.id == 1);
+    for dialler in [0, 1] {
+        let (mut me, peer) = role.pair(role.config().transports([Transport::Shm, Transport::Tcp]));
+        me.expect_transports(&[Transport::Tcp]);
+        me.greet(peer, role.id == dialler);
+        let send = me.start_send(peer, Tag(1), MIB);
+        me.receive_pattern(peer, Tag(1), MIB);
+        me.wait_ok(send);
+        me.barrier();
+    }
+}
+
+/// Each role has an empty /dev/shm of its own, so that other programs' files do not count.
+fn nothing_is_left_in_dev_shm(role: Role) {
+    let (me, _) = role.linked_pair(role.config());
+    let _region = me.domain().allocate(MIB, Rights::READ_WRITE).unwrap();
+    let maps = fs::read_to_string("/proc/self/maps").unwrap();
+    let shared = maps
+        .lines()
+        .filter(|line| line.contains(" rw-s ") && !line.contains("[io_uring]"));
+    let shared = Vec::from_iter(shared);
+    assert!(
+        shared.len() >= 2 && shared.iter().all(|line| line.contains("/memfd:")),
+        "{shared:#?}"
+    );
+    if role.id == 1 {
+        role.tell(0, std::process::id());
+        return role.barrier();
+    }
+    let theirs = fs::read_dir(format!("/proc/{}/root/dev/shm", role.hear::<u32>(1))).unwrap();
+    role.kill(1);
+    assert_eq!(theirs.chain(fs::read_dir("/dev/shm").unwrap()).count(), 0);
+}
+
+/// As under Yama, where a parent may read its child but not the reverse. The refusal also comes
+/// after single copy has worked.
+fn single_copy_is_refused_on_one_side(role: Role) {
+    let (mut me, peer) = role.linked_pair(role.config());
+    let lengths = [100_000, 3 * MIB];
+    every_way(&mut me, peer, &lengths);
+    if role.id == 1 {
+        refuse_system_calls(&[libc::SYS_process_vm_readv, libc::SYS_process_vm_writev]);
+    }
+    let direct = me.traffic().direct_transfers;
+    assert!(direct > 0);
+    (0..2).for_each(|_| every_way(&mut me, peer, &lengths));
+    assert!(role.id == 0 || me.traffic().direct_transfers == direct);
+}
