@@ -106,12 +106,9 @@ impl Core {
         if self.parting.is_empty() {
             return;
         }
-        // Matched transfers finish first. So do completed sends, unless the peer has already left.
-        let holds_up = |op: &&Op| {
-            op.marked(mark::ON_LINK)
-                && (op.marked(mark::RESPONDER)
-                    || op.is_owed() && !self.peers[op.peer()].link.goodbye_heard)
-        };
+        // Matched transfers and completed sends finish first: a peer reads until it hears a goodbye.
+        let holds_up =
+            |op: &&Op| op.marked(mark::ON_LINK) && (op.marked(mark::RESPONDER) || op.is_owed());
         let busy: foldhash::HashSet<u32> = self
             .ops
             .all_pending()
@@ -122,9 +119,10 @@ impl Core {
         for index in std::mem::take(&mut self.parting) {
             let link = &mut self.peers[index].link;
             let Some(id) = link.id else { continue };
-            let quiet = link.control.is_empty()
-                && !link.status_due
-                && (link.queued == 0 || link.goodbye_heard);
+            // A peer that is leaving posts no receive, and so frees no more credit.
+            let starved = link.goodbye_heard && link.credit.headers == 0;
+            let quiet =
+                link.control.is_empty() && !link.status_due && (link.queued == 0 || starved);
             if !link.goodbye_sent && quiet && !busy.contains(&index) {
                 link.goodbye_sent = emit(wire, id, Frame::Goodbye);
                 self.steps += u64::from(link.goodbye_sent);

@@ -104,7 +104,6 @@ impl Core {
     fn start_backlog(&mut self, wire: &mut impl Wire, index: u32, id: LinkId) {
         let mut at = 0;
         while let link = &mut self.peers[index].link
-            && !link.goodbye_heard
             && link.control.is_empty()
             && let Some(&op) = link.backlog.get(at)
         {
