@@ -181,7 +181,9 @@ impl FromStr for Address {
             text: text.chars().take(80).collect(),
             reason,
         };
-        let sockets: Vec<_> = text
+        // The resolver knows an interface's name as a zone, but not the brackets around it.
+        let sockets: Vec<_> = (text.strip_prefix('['))
+            .map_or_else(|| text.to_owned(), |rest| rest.replacen("]:", ":", 1))
             .to_socket_addrs()
             .map_err(|error| unresolved(error.to_string()))?
             .collect();
