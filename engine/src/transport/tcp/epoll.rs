@@ -10,6 +10,8 @@ use rustix::time::Timespec;
 use super::driver::{Action, Interest, Notice, Token, Transfer};
 use crate::api::errno;
 
+const EVENTS: usize = 64;
+
 pub(super) struct Epoll {
     set: OwnedFd,
     /// What each slot is being watched for, since epoll keeps one entry for both directions.
@@ -42,12 +44,18 @@ impl Epoll {
     pub fn collect(&mut self, notices: &mut Vec<Notice>) {
         self.turns = 0;
         notices.append(&mut self.failed);
-        let mut events = [MaybeUninit::uninit(); 64];
+        // All of them, or a deadline could pass over a dial that has long been answered.
+        while self.collect_batch(notices) == EVENTS {}
+    }
+
+    /// Returns how many sockets were ready.
+    fn collect_batch(&mut self, notices: &mut Vec<Notice>) -> usize {
+        let mut events = [MaybeUninit::uninit(); EVENTS];
         let Ok((events, _)) = epoll::wait(&self.set, &mut events, Some(&Timespec::default()))
         else {
-            return;
+            return 0;
         };
-        for event in events {
+        for event in &*events {
             let data = event.data.u64();
             let token = Token {
                 slot: data as u32,
@@ -66,6 +74,7 @@ impl Epoll {
                 );
             }
         }
+        events.len()
     }
 
     pub fn watch(&mut self, token: Token, fd: BorrowedFd<'_>, interest: Interest) {

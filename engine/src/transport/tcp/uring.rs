@@ -78,9 +78,10 @@ impl Uring {
 
     pub fn collect(&mut self, notices: &mut Vec<Notice>) {
         self.reap(&mut []);
-        if self.ring.submission().cq_overflow() {
-            // What overflowed moves into the ring now, where the next turn finds it.
+        // All of them, or a deadline could pass over a dial that has long been answered.
+        while self.ring.submission().cq_overflow() {
             self.enter(0);
+            self.reap(&mut []);
         }
         notices.append(&mut self.notices);
     }
