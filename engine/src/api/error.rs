@@ -129,6 +129,9 @@ pub enum Cause {
     /// No transport that both ends allow works between them.
     #[error("no allowed transport reaches it: check SPINWIRE_TRANSPORTS at both ends")]
     NoTransport,
+    /// It has no descriptor left for another link.
+    #[error("it has no descriptor left for another link: raise its limit (ulimit -n)")]
+    Full,
     /// It broke the protocol. The log has the detail.
     #[error("it sent a malformed frame: the log has the detail")]
     Malformed,

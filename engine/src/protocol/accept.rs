@@ -12,6 +12,7 @@ use crate::{Cause, Error};
 /// How long a caller has for each of its two messages.
 const PATIENCE: Duration = Duration::from_secs(5);
 /// The most callers that may be unproven at once. One more drops the oldest; an honest one redials.
+/// They also get no more than half of the process's descriptors.
 const MAX_CALLERS: usize = 1024;
 
 impl Core {
@@ -30,7 +31,11 @@ impl Core {
 
     /// Drops the callers that are late or too many. Returns when the next one will be late.
     pub(super) fn time_callers(&mut self, wire: &mut impl Wire, now: Instant) -> Option<Instant> {
-        let excess = self.connections.callers.len().saturating_sub(MAX_CALLERS);
+        if self.connections.callers.is_empty() {
+            return None;
+        }
+        let most = MAX_CALLERS.min(wire.descriptor_limit() / 2);
+        let excess = self.connections.callers.len().saturating_sub(most);
         let mut due: Option<Instant> = None;
         for (position, slot) in self.connections.callers.clone().into_iter().enumerate() {
             let Some(Role::Acceptor { deadline, .. }) =
@@ -139,6 +144,10 @@ impl Core {
             return Ok(Step::Drop);
         }
         let Some((upgraded, answer)) = wire.answer(link, terms.transports) else {
+            if wire.is_out_of_descriptors() {
+                say(wire, link, &[]);
+                return Err(Cause::System(libc::EMFILE));
+            }
             say(
                 wire,
                 link,

@@ -17,7 +17,8 @@ use crate::{Cause, OpId};
 /// The wait before the next address is tried, and before a crossed dial is tried again.
 const STAGGER: Duration = Duration::from_millis(200);
 /// How long a receive waits for its peer to call before it dials to see whether the peer lives.
-const RECEIVE_PATIENCE: Duration = Duration::from_secs(1);
+/// With the default `connect_timeout`, it leaves a dead address found out within five seconds.
+const RECEIVE_PATIENCE: Duration = Duration::from_millis(500);
 /// How often a dial starts over after being hung up on, as a busy listener does to a slow caller.
 const MAX_RESTARTS: u32 = 8;
 
@@ -243,6 +244,9 @@ impl Core {
         let Some(handshake) = self.handshake_mut(slot) else {
             return Ok(Step::Drop);
         };
+        if body.is_empty() {
+            return Err(Cause::Full);
+        }
         if handshake.instance.is_some() {
             return self.verdict_heard(wire, slot, index, body);
         }
@@ -271,6 +275,9 @@ impl Core {
         self.peers.bind(index, Some(challenge.instance));
         self.connections.dials += 1;
         let offer = wire.offer(link, challenge.abilities);
+        if offer.is_empty() && wire.is_out_of_descriptors() {
+            return Err(Cause::System(libc::EMFILE));
+        }
         let Some(dial) = &mut self.peers[index].dial else {
             return Ok(Step::Drop);
         };

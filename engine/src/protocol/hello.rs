@@ -37,6 +37,11 @@ pub(super) fn wrap(body: &[u8]) -> Vec<u8> {
     .concat()
 }
 
+/// What a listener with no descriptor to spare says in place of a challenge or a verdict.
+pub(crate) fn turned_away() -> Vec<u8> {
+    wrap(&[])
+}
+
 /// Takes the first message's body out of `inbox`, if all of it has come.
 pub(super) fn unwrap(inbox: &mut Vec<u8>) -> Result<Option<Vec<u8>>, Cause> {
     if !MAGIC.starts_with(&inbox[..inbox.len().min(MAGIC.len())]) {

@@ -43,6 +43,7 @@ use arrivals::Arrivals;
 use cancel::Timers;
 pub(crate) use frame::{MAX_HEADER, MAX_PAYLOAD};
 use handshake::{Connections, Owner};
+pub(crate) use hello::turned_away;
 pub(crate) use link::Credit;
 use matching::Posted;
 use ops::Ops;

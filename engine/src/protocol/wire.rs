@@ -118,6 +118,16 @@ pub(crate) trait Wire {
     /// Ends a link. Nothing more is reported about it.
     fn close(&mut self, link: LinkId, how: Parting);
 
+    /// How many descriptors the process may have.
+    fn descriptor_limit(&self) -> usize {
+        usize::MAX
+    }
+
+    /// Whether the process has no descriptor left, which is then why a transport cannot be set up.
+    fn is_out_of_descriptors(&self) -> bool {
+        false
+    }
+
     /// What the accepting side tells a dialler about its transports.
     fn abilities(&self) -> Vec<u8>;
 

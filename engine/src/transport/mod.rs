@@ -150,6 +150,15 @@ impl Wire for Transports {
         }
     }
 
+    fn descriptor_limit(&self) -> usize {
+        let limit = rustix::process::getrlimit(rustix::process::Resource::Nofile);
+        limit.current.map_or(usize::MAX, |limit| limit as usize)
+    }
+
+    fn is_out_of_descriptors(&self) -> bool {
+        self.tcp.is_out_of_descriptors()
+    }
+
     fn abilities(&self) -> Vec<u8> {
         self.allowed.abilities()
     }

@@ -36,10 +36,13 @@ const HOT_TURNS: u32 = 1 << 14;
 /// Says what is lacking, if this process cannot offer shared memory.
 pub(super) fn check() -> Result<(), String> {
     let probe = Segment::create(4096).and_then(|(_, name, _file)| Segment::open(name));
-    probe.map(drop).map_err(|error| {
-        format!(
+    probe.map(drop).map_err(|error| match error.raw_os_error() {
+        Some(errno @ (libc::EMFILE | libc::ENFILE | libc::ENOMEM)) => {
+            Cause::System(errno).to_string()
+        }
+        _ => format!(
             "an anonymous segment cannot be shared ({error}): mount /proc, and allow memfd_create"
-        )
+        ),
     })
 }
 

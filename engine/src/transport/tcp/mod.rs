@@ -3,8 +3,10 @@
 //! Small frames are staged and leave together when the endpoint is polled. Large payloads go
 //! straight from and into the user's memory. `turn.rs` is the data path.
 
+mod connect;
 mod driver;
 mod epoll;
+mod listener;
 mod outbox;
 mod sockets;
 mod turn;
@@ -15,12 +17,13 @@ use std::net::{Shutdown, SocketAddr};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::time::{Duration, Instant};
 
+use connect::Connecting;
 use driver::{Driver, Interest, Notice, Token, Transfer};
+use listener::{Call, Listener};
 use outbox::Outbox;
 use socket2::Socket;
-use sockets::{Health, Options, cause_of};
+use sockets::{Health, Options};
 
-use crate::api::errno;
 use crate::protocol::wire::{Limits, LinkId, Parting};
 use crate::protocol::{Core, MAX_PAYLOAD};
 use crate::runtime::config::Settings;
@@ -41,8 +44,12 @@ const LISTENER: Token = Token {
 const ACCEPTS_PER_TURN: usize = 32;
 /// How long a closed connection may take to send its last bytes and see the other side close.
 const LINGER: Duration = Duration::from_secs(2);
-/// How often the timers run while any connection needs them.
-const TICK: Duration = Duration::from_millis(250);
+
+/// When the timers run next, while any connection needs them. The wait is random, so that endpoints
+/// which start together do not redial together.
+fn next_tick(now: Instant) -> Instant {
+    now + Duration::from_micros(150_000 + u64::from(getrandom::u32().unwrap_or(0) % 200_000))
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Phase {
@@ -83,10 +90,8 @@ struct Pinned {
 
 pub(super) struct Tcp {
     driver: Driver,
-    listener: Socket,
-    address: SocketAddr,
-    /// Whether accepting failed for lack of descriptors or memory, and waits for the timer.
-    accept_paused: bool,
+    listener: Listener,
+    connecting: Vec<Connecting>,
     options: Options,
     zero_copy: ZeroCopy,
     connections: Vec<Option<Connection>>,
@@ -114,9 +119,9 @@ impl Tcp {
             peer_timeout: settings.peer_timeout,
             congestion: settings.congestion.clone(),
         };
-        let (listener, address) = sockets::listen(settings, &options)?;
         let mut driver = Driver::open(settings.driver)?;
-        driver.watch(LISTENER, listener.as_fd(), Interest::Read);
+        let listener = Listener::open(settings, &options, &driver)?;
+        driver.watch(LISTENER, listener.descriptor(), Interest::Read);
         let mut tcp = Tcp {
             zero_copy: if driver.has_zero_copy() {
                 settings.zero_copy
@@ -125,8 +130,7 @@ impl Tcp {
             },
             driver,
             listener,
-            address,
-            accept_paused: false,
+            connecting: Vec::new(),
             options,
             connections: vec![None],
             free: Vec::new(),
@@ -148,7 +152,11 @@ impl Tcp {
     }
 
     pub fn local_address(&self) -> SocketAddr {
-        self.address
+        self.listener.address
+    }
+
+    pub fn is_out_of_descriptors(&self) -> bool {
+        self.listener.is_out_of_descriptors()
     }
 
     pub fn descriptor(&self) -> BorrowedFd<'_> {
@@ -218,68 +226,20 @@ impl Tcp {
         }
     }
 
-    pub fn dial(&mut self, to: SocketAddr) -> Result<LinkId, Cause> {
-        let socket =
-            sockets::connect(to, &self.options).map_err(|error| cause_of(errno(&error), true))?;
-        let link = self.add(socket, to, Phase::Connecting);
-        self.submit_watches();
-        Ok(link)
-    }
-
-    /// A connecting socket's watch has ended.
-    fn finish_connecting(&mut self, slot: u32, core: &mut Core) {
-        let Some(connection) = &mut self.connections[slot as usize] else {
-            return;
-        };
-        match connection.socket.take_error().unwrap_or_else(Some) {
-            Some(error) => self.lose(slot, cause_of(errno(&error), true)),
-            None if connection.socket.peer_addr().is_err() => {
-                self.driver
-                    .watch(connection.token, connection.socket.as_fd(), Interest::Write);
-            }
-            None => {
-                connection.phase = Phase::Handshake;
-                self.reading.push_back(slot);
-                self.sending.push_back(slot);
-                core.connected(LinkId {
-                    slot,
-                    transport: Transport::Tcp,
-                });
-            }
-        }
-    }
-
     fn accept(&mut self, core: &mut Core) {
         for _ in 0..ACCEPTS_PER_TURN {
-            match self
-                .listener
-                .accept4(libc::SOCK_CLOEXEC | libc::SOCK_NONBLOCK)
-            {
-                Ok((socket, from)) => {
-                    let mut from = from.as_socket().unwrap_or(self.address);
-                    from.set_ip(from.ip().to_canonical());
-                    core.accepted(self.add(socket, from, Phase::Handshake), from);
-                    self.accept_paused = false;
+            match self.listener.next_call() {
+                Call::Caller(socket, from) => {
+                    core.accepted(self.add(socket, from, Phase::Handshake), from)
                 }
-                Err(error)
-                    if matches!(
-                        errno(&error),
-                        libc::EMFILE | libc::ENFILE | libc::ENOBUFS | libc::ENOMEM
-                    ) =>
-                {
-                    if !std::mem::replace(&mut self.accept_paused, true) {
-                        tracing::warn!("callers must wait: {}", Cause::System(errno(&error)));
-                    }
-                    return self.start_timer();
-                }
-                Err(error) if errno(&error) == libc::EAGAIN => break,
-                // Any other error belongs to that one caller.
-                Err(_) => {}
+                Call::Dropped => {}
+                Call::Nobody => break,
+                // The timer tries again.
+                Call::Starved => return self.start_timer(),
             }
         }
-        self.accept_paused = false;
         self.driver
-            .watch(LISTENER, self.listener.as_fd(), Interest::Read);
+            .watch(LISTENER, self.listener.descriptor(), Interest::Read);
     }
 
     /// The handshake has chosen `transport` for this connection's link.
@@ -321,6 +281,13 @@ impl Tcp {
         {
             return self.remove(slot, Parting::Reset);
         }
+        // A caller that never got a link keeps no descriptor. Its last message leaves at once.
+        if connection.phase == Phase::Handshake {
+            if connection.sending {
+                self.flush();
+            }
+            return self.remove(slot, Parting::Graceful);
+        }
         // Closing with unread input would reset the connection and lose its last bytes.
         connection.phase = Phase::Lingering(Instant::now() + LINGER);
         connection.outbox.detach();
@@ -357,18 +324,17 @@ impl Tcp {
     }
 
     pub fn shut_down(&mut self) {
-        self.driver.forget(LISTENER, self.listener.as_fd());
-        // The ring drops its hold on the listener only later, and the port should be free now.
-        let _ = self.listener.shutdown(Shutdown::Both);
+        self.driver.forget(LISTENER, self.listener.descriptor());
+        self.listener.shut_down();
         (0..self.connections.len() as u32).for_each(|slot| self.remove(slot, Parting::Graceful));
     }
 
     fn start_timer(&mut self) {
-        self.due.get_or_insert_with(|| Instant::now() + TICK);
+        self.due.get_or_insert_with(|| next_tick(Instant::now()));
     }
 
     pub fn fire_timers(&mut self, now: Instant) {
-        let mut again = false;
+        let mut again = self.redial(now);
         for slot in 0..self.connections.len() as u32 {
             let Some(connection) = &mut self.connections[slot as usize] else {
                 continue;
@@ -386,9 +352,9 @@ impl Tcp {
                 _ => {}
             }
         }
-        if self.accept_paused {
+        if self.listener.take_pause() {
             self.notices.push(Notice::Ready(LISTENER, Interest::Read));
         }
-        self.due = again.then(|| now + TICK);
+        self.due = again.then(|| next_tick(now));
     }
 }

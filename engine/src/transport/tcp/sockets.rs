@@ -5,6 +5,7 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::os::fd::AsRawFd;
 use std::time::Duration;
 
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use socket2::{Domain, Socket, TcpKeepalive, Type};
 
 use crate::runtime::config::Settings;
@@ -110,6 +111,12 @@ pub(super) fn connect(to: SocketAddr, options: &Options) -> io::Result<Socket> {
         Err(error) if error.raw_os_error() != Some(libc::EINPROGRESS) => Err(error),
         _ => Ok(socket),
     }
+}
+
+/// Whether a connecting socket has had neither an answer nor an error.
+pub(super) fn is_calling(socket: &Socket) -> bool {
+    let mut outcome = [PollFd::new(socket, PollFlags::OUT)];
+    poll(&mut outcome, Some(&Timespec::default())) == Ok(0)
 }
 
 /// Resets the connection and drops what it has queued, whoever else holds the socket.
