@@ -40,6 +40,7 @@ impl Device {
             other.port.device == port.device
                 && identity(&other.port) == identity(port)
                 && other.gid == gid
+                && other.context.is_of_this_process()
                 && !other.subscribers.device_failed()
         };
         if let Some(shared) = open.iter().filter_map(Weak::upgrade).find(same) {

@@ -75,6 +75,8 @@ pub(crate) fn library() -> Result<&'static Library, Error> {
 pub(crate) struct Owned<T> {
     object: NonNull<T>,
     destroy: unsafe extern "C" fn(*mut T) -> c_int,
+    /// A forked child shares the kernel's object, and must not destroy it under its parent.
+    process: u32,
 }
 
 // SAFETY: libibverbs and its drivers lock their objects, so any thread may call any verb.
@@ -94,7 +96,15 @@ impl<T> Owned<T> {
     ) -> Result<Self, Error> {
         let failed = || Error::call(call, std::io::Error::last_os_error());
         let object = NonNull::new(object).ok_or_else(failed)?;
-        Ok(Self { object, destroy })
+        Ok(Self {
+            object,
+            destroy,
+            process: std::process::id(),
+        })
+    }
+
+    pub fn is_of_this_process(&self) -> bool {
+        self.process == std::process::id()
     }
 
     #[inline]
@@ -111,6 +121,9 @@ impl<T> std::fmt::Debug for Owned<T> {
 
 impl<T> Drop for Owned<T> {
     fn drop(&mut self) {
+        if !self.is_of_this_process() {
+            return;
+        }
         // SAFETY: the object is ours, and all that was made from it has gone. That leaves one way
         // to fail, a device that was removed, and then the kernel has freed the object.
         unsafe { (self.destroy)(self.object.as_ptr()) };

@@ -114,6 +114,9 @@ pub enum Cause {
     /// Its host stopped answering the kernel's or the NIC's retries.
     #[error("its host stopped answering: check the network, or raise peer_timeout")]
     Silent,
+    /// This side's RDMA port went down, or its device failed.
+    #[error("the RDMA port here went down or failed: see `spinwire info` and `rdma link`")]
+    PortDown,
     /// Another endpoint listens at its address.
     #[error("another endpoint listens there: get its current address")]
     WrongEndpoint,

@@ -27,6 +27,6 @@ pub use handles::{Claim, OpId, Peer, Tag};
 pub(crate) use operation::flag;
 pub use operation::{Kind, Level, Operation};
 pub use region::{Deregistration, Domain, Region, RemoteAddress, RemoteRegion, Rights};
-pub use stats::{InUse, PeerStats, Stats, Traffic};
+pub use stats::{InUse, PeerStats, Stats, Traffic, VerbsStats};
 pub use transport::{Transport, UnknownTransport};
 pub use waiting::Waker;

@@ -90,6 +90,24 @@ pub struct InUse {
     pub fragments: usize,
 }
 
+/// What an endpoint has asked of its RDMA device. All zero if it has used none.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct VerbsStats {
+    /// Sends, reads and writes posted. One send may carry many messages.
+    pub work_requests: u64,
+    /// Calls that posted them.
+    pub doorbells: u64,
+    /// Those of them that asked for a completion.
+    pub signalled: u64,
+    /// Bytes copied into send buffers, headers included. The peer copies them out again.
+    pub bytes_copied: u64,
+    /// Bytes that this end read or wrote by RDMA, with no copy.
+    pub bytes_direct: u64,
+    /// Registrations made of buffers, regions and raw memory.
+    pub registrations: u64,
+}
+
 /// An endpoint's counters.
 #[derive(Clone, Copy, Debug, Default)]
 #[non_exhaustive]
@@ -102,6 +120,8 @@ pub struct Stats {
     pub driver: &'static str,
     /// Sends handed to the kernel with zero copy.
     pub zero_copy_sends: u64,
+    /// The work given to the RDMA device.
+    pub verbs: VerbsStats,
     /// Connections dropped before they proved the token or key.
     pub strangers: u64,
     /// The longest poll turn, among those with parked work and a sample of the others.

@@ -3,6 +3,8 @@
 mod arithmetic;
 mod buffer;
 mod numa;
+#[cfg(feature = "verbs")]
+mod pins;
 mod pool;
 mod region;
 mod segment;
@@ -11,6 +13,8 @@ mod table;
 mod window;
 
 pub use buffer::Buffer;
+#[cfg(feature = "verbs")]
+pub(crate) use pins::Pins;
 pub use pool::Pool;
 pub(crate) use pool::Spare;
 pub(crate) use region::{Backing, RegionState};

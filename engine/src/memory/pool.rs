@@ -46,6 +46,8 @@ impl Shelves {
 /// One mapping, cut into slots of one size.
 #[derive(Debug)]
 pub(super) struct Chunk {
+    #[cfg(feature = "verbs")]
+    pins: super::Pins,
     map: MmapRaw,
     home: Weak<Shelves>,
 }
@@ -70,6 +72,21 @@ impl Lease {
 
     pub(super) fn len(&self) -> usize {
         self.0.len
+    }
+
+    #[cfg(feature = "verbs")]
+    pub(super) fn home(&self) -> super::pins::Home<'_> {
+        use spinwire_rdma::Access;
+        let Chunk { pins, map, .. } = &*self.0.chunk;
+        super::pins::Home {
+            pins,
+            whole: super::Piece {
+                start: map.as_mut_ptr(),
+                len: map.len(),
+            },
+            // Peers write only to regions, which have registrations of their own.
+            access: Access::LOCAL_WRITE | Access::REMOTE_READ,
+        }
     }
 
     pub(super) fn share(&self) -> Lease {
@@ -149,6 +166,8 @@ impl Chunk {
             let _ = super::numa::prefer(&map, node);
         }
         Ok(Arc::new(Chunk {
+            #[cfg(feature = "verbs")]
+            pins: super::Pins::default(),
             map: map.into(),
             home,
         }))

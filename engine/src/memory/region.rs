@@ -24,6 +24,8 @@ pub(crate) struct RegionState {
     /// How many accesses are in flight, and [`CLOSED`].
     accesses: AtomicUsize,
     name: Option<SegmentName>,
+    #[cfg(feature = "verbs")]
+    pins: super::Pins,
     backing: Mutex<Option<Backing>>,
 }
 
@@ -42,6 +44,8 @@ impl RegionState {
             view,
             accesses: AtomicUsize::new(0),
             name,
+            #[cfg(feature = "verbs")]
+            pins: super::Pins::default(),
             backing: Mutex::new(Some(backing)),
         }
     }
@@ -86,6 +90,8 @@ impl RegionState {
 
     pub fn close(&self) {
         self.accesses.fetch_or(CLOSED, Ordering::AcqRel);
+        #[cfg(feature = "verbs")]
+        self.pins.close();
         let mut backing = self.backing();
         if let Some(Backing::Shared(pages)) = &*backing {
             pages.close();
@@ -114,6 +120,24 @@ impl RegionState {
 }
 
 impl Access {
+    #[cfg(feature = "verbs")]
+    pub fn home(&self) -> Option<super::pins::Home<'_>> {
+        use spinwire_rdma::Access;
+        let grant = |right, access| {
+            if self.0.rights.allow(right) {
+                access
+            } else {
+                Access::LOCAL_READ
+            }
+        };
+        Some(super::pins::Home {
+            pins: &self.0.pins,
+            whole: self.0.view.contiguous()?,
+            access: grant(Rights::READ, Access::REMOTE_READ)
+                | grant(Rights::WRITE, Access::REMOTE_WRITE),
+        })
+    }
+
     pub fn is_revoked(&self) -> bool {
         self.0.accesses.load(Ordering::Relaxed) & CLOSED != 0
     }

@@ -188,6 +188,21 @@ impl Memory {
         matches!(&self.owner, Owner::Region(access) if access.is_revoked())
     }
 
+    /// The chunk or region that keeps its registrations. The caller's raw memory has none.
+    #[cfg(feature = "verbs")]
+    pub(crate) fn home(&self) -> Option<super::pins::Home<'_>> {
+        match &self.owner {
+            Owner::Buffer { lease, .. } => Some(lease.home()),
+            Owner::Region(access) => access.home(),
+            Owner::Caller | Owner::Scattered(_) => None,
+        }
+    }
+
+    #[cfg(feature = "verbs")]
+    pub(crate) fn is_in_region(&self) -> bool {
+        matches!(self.owner, Owner::Region(_))
+    }
+
     /// Whether it stays valid only by the caller's promise.
     pub(crate) fn is_raw(&self) -> bool {
         matches!(self.owner, Owner::Caller | Owner::Scattered(_))

@@ -4,8 +4,8 @@
 //! takes the best offer that really works. Offers and answers are lists of entries: a transport's
 //! code, a length byte, and that transport's own terms.
 
-use super::{Transports, host};
-use crate::protocol::wire::LinkId;
+use super::{Transports, Verbs, host};
+use crate::protocol::wire::{LinkId, Parting};
 use crate::runtime::config::Settings;
 use crate::{OpenError, Transport};
 
@@ -23,8 +23,9 @@ pub(super) struct Allowed {
 }
 
 impl Allowed {
-    pub fn new(settings: &Settings) -> Result<Allowed, OpenError> {
-        let mut codes = 0;
+    /// Also returns the RDMA device, since opening it is the only way to know that it can be had.
+    pub fn new(settings: &Settings) -> Result<(Allowed, Option<Verbs>), OpenError> {
+        let (mut codes, mut verbs) = (0, None);
         for (transport, code) in PREFERENCE {
             let named = settings
                 .transports
@@ -32,9 +33,9 @@ impl Allowed {
                 .map(|named| named.contains(&transport));
             let lacking = match transport {
                 Transport::Shm if named != Some(false) => super::shm::check().err(),
-                Transport::Verbs => {
-                    Some("this build has no verbs: build with `--features verbs`".to_owned())
-                }
+                Transport::Verbs if named != Some(false) => Verbs::open(settings)
+                    .map(|opened| verbs = Some(opened))
+                    .err(),
                 _ => None,
             };
             match (named, lacking) {
@@ -42,13 +43,12 @@ impl Allowed {
                     return Err(OpenError::Unavailable { transport, reason });
                 }
                 (Some(true) | None, None) => codes |= code,
+                (None, Some(reason)) => tracing::info!("not using {transport}: {reason}"),
                 _ => {}
             }
         }
-        Ok(Allowed {
-            codes,
-            machine: host::machine_id(),
-        })
+        let machine = host::machine_id();
+        Ok((Allowed { codes, machine }, verbs))
     }
 
     pub fn abilities(&self) -> Vec<u8> {
@@ -83,10 +83,19 @@ impl Transports {
         let Some((&theirs, rest)) = abilities.split_first() else {
             return Vec::new();
         };
-        let same_machine = rest.starts_with(&self.allowed.machine.to_le_bytes());
+        let machine = rest.first_chunk().map_or(0, |&id| u64::from_le_bytes(id));
+        let same_machine = machine == self.allowed.machine;
+        let has_tcp = self
+            .usable(theirs)
+            .any(|(transport, _)| transport == Transport::Tcp);
         let offers = self.usable(theirs).filter_map(|(transport, code)| {
             let terms = match transport {
                 Transport::Shm if same_machine => self.shm.offer(slot)?,
+                Transport::Verbs => self
+                    .verbs
+                    .as_mut()
+                    .filter(|verbs| !(has_tcp && verbs.cannot_reach(machine)))?
+                    .offer(slot, machine)?,
                 Transport::Tcp => Vec::new(),
                 _ => return None,
             };
@@ -100,6 +109,7 @@ impl Transports {
             let terms = terms_in(offer, code)?;
             let answer = match transport {
                 Transport::Shm => self.shm.answer(slot, terms)?,
+                Transport::Verbs => self.verbs.as_mut()?.answer(slot, terms)?,
                 Transport::Tcp => Vec::new(),
                 _ => return None,
             };
@@ -114,6 +124,11 @@ impl Transports {
         match transport {
             Transport::Shm => self.shm.confirm(slot, terms)?,
             _ => self.shm.close(slot),
+        }
+        match (transport, &mut self.verbs) {
+            (Transport::Verbs, verbs) => verbs.as_mut()?.confirm(slot, terms)?,
+            (_, Some(verbs)) => drop(verbs.close(slot, Parting::Reset)),
+            (_, None) => {}
         }
         Some(self.tcp.establish(slot, transport))
     }

@@ -9,6 +9,8 @@ mod local;
 mod shm;
 mod sleep;
 mod tcp;
+#[cfg_attr(not(feature = "verbs"), path = "verbs/absent.rs")]
+mod verbs;
 
 use std::net::SocketAddr;
 use std::time::Instant;
@@ -19,6 +21,7 @@ use local::Local;
 use shm::Shm;
 pub(crate) use sleep::Sleeper;
 use tcp::Tcp;
+use verbs::Verbs;
 
 use crate::memory::Piece;
 use crate::protocol::Core;
@@ -28,9 +31,17 @@ use crate::protocol::wire::{
 use crate::runtime::config::Settings;
 use crate::{Cause, Memory, OpId, OpenError, Stats, Transport};
 
+const VERBS_LIMITS: Limits = Limits {
+    frame: 8 << 10,
+    eager: 8 << 10,
+    chunk: 8 << 10,
+    attaches: false,
+};
+
 pub(crate) struct Transports {
     tcp: Tcp,
     shm: Shm,
+    verbs: Option<Verbs>,
     local: Local,
     allowed: Allowed,
     eager_limit: Option<usize>,
@@ -39,8 +50,10 @@ pub(crate) struct Transports {
 
 impl Transports {
     pub fn open(settings: &Settings) -> Result<Transports, OpenError> {
+        let (allowed, verbs) = Allowed::new(settings)?;
         Ok(Transports {
-            allowed: Allowed::new(settings)?,
+            allowed,
+            verbs,
             tcp: Tcp::open(settings)?,
             shm: Shm::new(settings),
             local: Local::default(),
@@ -64,7 +77,17 @@ impl Transports {
             moved |= self.shm.turn(core, thorough);
             self.shm.wake_sleepers(&mut self.tcp);
         }
-        if self.tcp.wants_turn(thorough, self.shm.has_links()) | self.local.has_bytes() {
+        let mut busy = self.shm.has_links();
+        if let Some(verbs) = self
+            .verbs
+            .as_mut()
+            .filter(|verbs| verbs.has_links() | thorough)
+        {
+            moved |= verbs.turn(core, thorough);
+            busy |= verbs.has_links();
+            self.close_parted();
+        }
+        if self.tcp.wants_turn(thorough, busy) | self.local.has_bytes() {
             moved |= self.system_turn(core);
         }
         moved
@@ -78,32 +101,56 @@ impl Transports {
                 // What the peer wrote before it went is still delivered.
                 self.shm.drain(link, core);
             }
+            if let (Transport::Verbs, Some(verbs)) = (link.transport, &mut self.verbs) {
+                verbs.drain(core);
+                if verbs.socket_ended(link.slot) {
+                    continue;
+                }
+            }
             core.lost(link, cause);
         }
+        self.close_parted();
         moved
+    }
+
+    /// Closes the sockets that were kept open for a queue pair's last frames.
+    #[inline]
+    fn close_parted(&mut self) {
+        while let Some(slot) = self.verbs.as_mut().and_then(|verbs| verbs.next_parted()) {
+            self.tcp.close(slot, Parting::Graceful);
+        }
     }
 
     /// Sends what is staged.
     pub fn flush(&mut self) {
         self.shm.wake_sleepers(&mut self.tcp);
         self.tcp.flush();
+        if let Some(verbs) = &mut self.verbs {
+            verbs.flush();
+        }
     }
 
     /// Whether something emitted needs another turn or flush to reach its peer.
     #[inline]
     pub fn has_staged(&self) -> bool {
-        self.tcp.has_staged() || self.shm.has_unsignalled() || self.local.has_bytes()
+        self.tcp.has_staged()
+            || self.shm.has_unsignalled()
+            || self.local.has_bytes()
+            || self.verbs.as_ref().is_some_and(Verbs::has_staged)
     }
 
     /// Whether a turn should be thorough now and then, because ordinary ones leave things out.
     #[inline(always)]
     pub fn skimps(&self) -> bool {
-        self.tcp.skimps() | self.shm.skimps()
+        self.tcp.skimps() | self.shm.skimps() | self.verbs.as_ref().is_some_and(Verbs::has_links)
     }
 
     #[inline(always)]
     pub fn due(&self) -> Option<Instant> {
-        self.tcp.due()
+        match self.verbs.as_ref().and_then(Verbs::due) {
+            Some(due) => Some(self.tcp.due().map_or(due, |other| other.min(due))),
+            None => self.tcp.due(),
+        }
     }
 
     pub fn fire_timers(&mut self, now: Instant) {
@@ -113,16 +160,22 @@ impl Transports {
     /// Has all later traffic wake `sleeper`. False if there is traffic already.
     pub fn arm(&mut self) -> bool {
         self.flush();
-        self.tcp.arm() & self.shm.arm() && !self.local.has_bytes()
+        self.tcp.arm() & self.shm.arm() & self.verbs.as_mut().is_none_or(|verbs| verbs.arm())
+            && !self.local.has_bytes()
     }
 
     pub fn sleeper(&self) -> Result<Sleeper, OpenError> {
-        Sleeper::new(&[self.tcp.descriptor()])
-            .map_err(OpenError::system("make the descriptor to sleep on"))
+        let mut sources = vec![self.tcp.descriptor()];
+        sources.extend(self.verbs.as_ref().map(Verbs::descriptor));
+        Sleeper::new(&sources).map_err(OpenError::system("make the descriptor to sleep on"))
     }
 
     /// Stops listening and ends every connection, even where a forked child holds a copy.
     pub fn shut_down(&mut self) {
+        if let Some(verbs) = &mut self.verbs {
+            verbs.shut_down();
+        }
+        self.close_parted();
         self.tcp.shut_down();
     }
 
@@ -130,6 +183,9 @@ impl Transports {
         stats.in_use.fragments = self.tcp.fragments() + self.shm.fragments();
         (stats.driver, stats.zero_copy_sends) =
             (self.tcp.driver_name(), self.tcp.zero_copy_sends());
+        if let Some(verbs) = &self.verbs {
+            verbs.add_stats(stats);
+        }
     }
 }
 
@@ -146,7 +202,13 @@ impl Wire for Transports {
         if link.transport != Transport::Local {
             // An unfinished handshake may have prepared any transport.
             self.shm.close(link.slot);
-            self.tcp.close(link.slot, how);
+            if !self
+                .verbs
+                .as_mut()
+                .is_some_and(|verbs| verbs.close(link.slot, how))
+            {
+                self.tcp.close(link.slot, how);
+            }
         }
     }
 
@@ -178,6 +240,7 @@ impl Wire for Transports {
     fn limits(&self, link: LinkId) -> Limits {
         let own = match link.transport {
             Transport::Shm => shm::LIMITS,
+            Transport::Verbs => VERBS_LIMITS,
             Transport::Local => local::LIMITS,
             _ => tcp::LIMITS,
         };
@@ -195,6 +258,10 @@ impl Wire for Transports {
             return self.shm.emit(link.slot, len, fill);
         }
         let room = match link.transport {
+            Transport::Verbs => self
+                .verbs
+                .as_mut()
+                .and_then(|verbs| verbs.reserve(link.slot, len)),
             Transport::Local => self.local.reserve(len),
             _ => self.tcp.reserve(link.slot, len),
         };
@@ -218,6 +285,7 @@ impl Wire for Transports {
             Transport::Shm => self
                 .shm
                 .lend(link.slot, op, memory.contiguous()?, direction),
+            Transport::Verbs => self.verbs.as_mut()?.lend(link.slot, op, memory, direction),
             _ => None,
         }
     }
@@ -236,21 +304,27 @@ impl Wire for Transports {
                 self.shm
                     .borrow(link.slot, op, loan, all.first(len), direction)
             }
+            (Transport::Verbs, _) => self
+                .verbs
+                .as_mut()
+                .is_some_and(|verbs| verbs.borrow(link.slot, op, loan, memory, len, direction)),
             _ => false,
         }
     }
 
     fn advance_transfer(&mut self, link: LinkId, op: OpId) -> Progress {
-        match link.transport {
-            Transport::Shm => self.shm.advance(link.slot, op),
+        match (link.transport, &mut self.verbs) {
+            (Transport::Shm, _) => self.shm.advance(link.slot, op),
+            (Transport::Verbs, Some(verbs)) => verbs.advance(link.slot, op),
             _ => Progress::Failed,
         }
     }
 
     fn release(&mut self, link: LinkId, op: OpId, why: Release) -> Hold {
-        match link.transport {
-            Transport::Shm => self.shm.release(link.slot, op),
-            Transport::Tcp => self.tcp.release(link.slot, op, why.hurry),
+        match (link.transport, &mut self.verbs) {
+            (Transport::Shm, _) => self.shm.release(link.slot, op),
+            (Transport::Verbs, Some(verbs)) => verbs.release(link.slot, op, why),
+            (Transport::Tcp, _) => self.tcp.release(link.slot, op, why.hurry),
             _ => Hold::Nobody,
         }
     }

@@ -1,0 +1,79 @@
+//! RDMA registrations, kept by the chunk or region that owns the memory.
+//!
+//! A cache keyed by address would serve stale pages after `munmap`. These end with their owner.
+
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+
+use spinwire_rdma::{Access, Device, Error, Registration};
+
+use super::Piece;
+
+/// One registration for each device that has used the memory, or `None` once its owner is closed.
+type Kept = Mutex<Option<Vec<Arc<Registration>>>>;
+
+/// Every owner that has kept a registration, since the limit on locked memory is the process's.
+static OWNERS: Mutex<Vec<Weak<Kept>>> = Mutex::new(Vec::new());
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+#[derive(Debug)]
+pub(crate) struct Pins(Arc<Kept>);
+
+impl Default for Pins {
+    fn default() -> Pins {
+        Pins(Arc::new(Mutex::new(Some(Vec::new()))))
+    }
+}
+
+impl Pins {
+    /// Keeps nothing from now on. A registration in use ends with its last operation.
+    pub(super) fn close(&self) {
+        *lock(&self.0) = None;
+    }
+
+    /// Lets go of every kept registration in the process, to make room for another.
+    pub fn evict_all() {
+        let owners = std::mem::take(&mut *lock(&OWNERS));
+        for kept in owners.iter().filter_map(Weak::upgrade) {
+            lock(&kept).iter_mut().for_each(Vec::clear);
+        }
+    }
+}
+
+/// The chunk or region that some memory is part of.
+pub(crate) struct Home<'a> {
+    pub(super) pins: &'a Pins,
+    pub whole: Piece,
+    pub access: Access,
+}
+
+impl Home<'_> {
+    /// The registration of the whole on `device`. If none is kept, `register` makes it.
+    pub fn registration(
+        &self,
+        device: &Device,
+        register: impl FnOnce() -> Result<Registration, Error>,
+    ) -> Result<Arc<Registration>, Error> {
+        let find =
+            |kept: &[Arc<Registration>]| kept.iter().find(|kept| kept.device() == device).cloned();
+        if let Some(found) = lock(&self.pins.0).as_deref().and_then(find) {
+            return Ok(found);
+        }
+        // With no lock held: it is slow, and may evict.
+        let made = Arc::new(register()?);
+        if let Some(kept) = lock(&self.pins.0)
+            .as_mut()
+            .filter(|kept| find(kept).is_none())
+        {
+            kept.push(made.clone());
+        }
+        let mut owners = lock(&OWNERS);
+        if owners.len() == owners.capacity() {
+            owners.retain(|owner| owner.strong_count() > 0);
+        }
+        owners.push(Arc::downgrade(&self.pins.0));
+        Ok(made)
+    }
+}

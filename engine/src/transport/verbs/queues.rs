@@ -1,0 +1,85 @@
+//! Opening the device, and the queues that all of an endpoint's links share.
+
+use std::os::fd::{AsFd, BorrowedFd};
+
+use spinwire_rdma::{CompletionQueue, Device, Error, Events, QueuePair, Selector};
+
+use super::inbox::Inbox;
+use super::keys::with_room;
+use super::link::{self, Link};
+use super::outbox::Outbox;
+use crate::runtime::config::Settings;
+
+/// Enough for some thirty links before the first resize.
+const FIRST_DEPTH: u32 = 4095;
+
+/// The port that the settings name, or else the best one for the calling thread.
+pub(super) fn selector(settings: &Settings) -> Result<Selector, String> {
+    let too_high = |_| "rdma_gid is above 255, the highest index that verbs can use".to_owned();
+    let mut selector = Selector::default();
+    selector.device = settings.rdma_device.clone();
+    selector.port = settings.rdma_port;
+    selector.gid_index = settings
+        .rdma_gid
+        .map(u8::try_from)
+        .transpose()
+        .map_err(too_high)?;
+    selector.numa_node = current_numa_node();
+    Ok(selector)
+}
+
+fn current_numa_node() -> Option<u32> {
+    let (mut cpu, mut node) = (0u32, 0u32);
+    // SAFETY: the call writes the two integers, and ignores its third argument.
+    let status = unsafe { libc::syscall(libc::SYS_getcpu, &raw mut cpu, &raw mut node, 0usize) };
+    (status == 0).then_some(node)
+}
+
+pub(super) struct Queues {
+    pub inbox: Inbox,
+    pub events: Events,
+    pub completions: CompletionQueue,
+    depth: u32,
+}
+
+impl Queues {
+    pub fn open(selector: &Selector) -> Result<Queues, Error> {
+        let device = Device::open(selector)?;
+        let depth = FIRST_DEPTH.min(device.limits().completion_depth);
+        let completions = with_room(0, || CompletionQueue::new(&device, depth))?;
+        Ok(Queues {
+            events: Events::new(&completions)?,
+            inbox: Inbox::new(&completions)?,
+            completions,
+            depth,
+        })
+    }
+
+    pub fn device(&self) -> &Device {
+        self.completions.device()
+    }
+
+    /// One of these is readable when an armed queue has news.
+    pub fn descriptors(&self) -> [BorrowedFd<'_>; 3] {
+        let [device, mailbox] = self.events.descriptors();
+        [self.completions.as_fd(), device, mailbox]
+    }
+
+    /// Makes an unconnected link, and room for all that it can have posted.
+    pub fn new_link(&mut self, slot: u32) -> Result<Link, Error> {
+        let links = self.inbox.links() + 1;
+        self.inbox.provide_for(links)?;
+        // A queue pair that fails reports every request, signalled or not.
+        let needed = self.inbox.buffers() + links * link::DEPTH;
+        if needed > self.depth {
+            let depth = (2 * needed)
+                .min(self.device().limits().completion_depth)
+                .max(needed);
+            with_room(0, || self.completions.resize(depth))?;
+            self.depth = depth;
+        }
+        let pair = with_room(0, || QueuePair::new(&self.inbox.queue, link::DEPTH))?;
+        let outbox = Outbox::new(self.device())?;
+        Ok(Link::new(slot, pair, outbox, self.inbox.open_window()))
+    }
+}
