@@ -17,7 +17,7 @@ MPI_PACKAGES := hpcc libfabric1 libopenmpi-dev openmpi-bin
 
 .PHONY: compare debug-build test-mpi test-mpi-conda
 .PHONY: install package crates test-examples
-.PHONY: run build test test-workspace test-verbs lint build-packages test-packages
+.PHONY: run build test test-workspace test-verbs bench-verbs lint build-packages test-packages
 .NOTPARALLEL:
 
 # Measures this machine between two pinned processes. For example: make run ARGS='--transport shm'
@@ -72,6 +72,11 @@ debug-build: test-packages
 compare: build
 	@$(NEED) $(MPI_PACKAGES) gnuplot-nox hwloc-nox iproute2 jq libfabric-bin
 	bench/compare/run $(ARGS)
+
+# spinwire beside perftest, on this machine's RDMA device or else in the guest.
+bench-verbs: build
+	@$(NEED) iproute2 jq perftest
+	tools/with-rdma bench/verbs-compare
 
 # A shell script is any tracked file whose first line names a shell.
 lint: build-packages

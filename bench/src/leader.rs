@@ -21,6 +21,18 @@ pub struct Timing {
     pub grouped: Histogram<u64>,
     /// Rounds timed one by one, since averaging hides the slow ones. Only latency tests have any.
     pub single: Histogram<u64>,
+    /// What the leader asked of its RDMA device for each message, by name.
+    pub verbs: [(&'static str, f64); 4],
+}
+
+fn verbs_counts(link: &Link) -> [(&'static str, u64); 4] {
+    let verbs = link.end.endpoint.stats().verbs;
+    [
+        ("work_requests", verbs.work_requests),
+        ("doorbells", verbs.doorbells),
+        ("signalled", verbs.signalled),
+        ("bytes_copied", verbs.bytes_copied),
+    ]
 }
 
 pub fn measure(link: &mut Link, case: Case, time: Duration, progress: &Progress) -> Result<Timing> {
@@ -35,9 +47,24 @@ pub fn measure(link: &mut Link, case: Case, time: Duration, progress: &Progress)
     let show = || progress.set(start.elapsed().div_duration_f64(time + time / 10));
 
     timer.sample(link, 1, time / 10, 2, &show)?;
+    let before = verbs_counts(link);
     let grouped = timer.sample(link, group, time - tails, LEAST_SAMPLES, &show)?;
+    let (after, messages) = (
+        verbs_counts(link),
+        grouped.len() * group * case.window as u64,
+    );
+    let verbs = std::array::from_fn(|at| {
+        (
+            after[at].0,
+            (after[at].1 - before[at].1) as f64 / messages as f64,
+        )
+    });
     let single = timer.sample(link, 1, tails, u64::from(!tails.is_zero()), &show)?;
-    Ok(Timing { grouped, single })
+    Ok(Timing {
+        grouped,
+        single,
+        verbs,
+    })
 }
 
 pub struct Timer {

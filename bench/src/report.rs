@@ -29,6 +29,7 @@ pub struct Measurement {
     /// The 99th and 99.9th percentiles of a latency.
     tails: Option<[f64; 2]>,
     samples: u64,
+    verbs: [(&'static str, f64); 4],
 }
 
 impl Measurement {
@@ -54,6 +55,7 @@ impl Measurement {
             },
             tails: is_latency.then(|| [0.99, 0.999].map(|quantile| figure(&all.single, quantile))),
             samples: all.grouped.len(),
+            verbs: all.verbs,
         })
     }
 
@@ -79,6 +81,9 @@ impl Measurement {
         });
         if let Some([p99, p999]) = self.tails {
             (object["p99"], object["p99.9"]) = (p99.into(), p999.into());
+        }
+        if session.transport == Transport::Verbs {
+            object["per_message"] = Value::from_iter(self.verbs);
         }
         if test.is_one_sided() {
             object["region"] = if registered {

@@ -317,6 +317,11 @@ impl Endpoint {
         stats
     }
 
+    /// The RDMA port that it has opened, if any, as `DEVICE:PORT:GID_INDEX`.
+    pub fn rdma_port(&self) -> Option<String> {
+        self.wire.rdma_port()
+    }
+
     /// Every peer that has a handle, but for the endpoint itself.
     pub fn peers(&self) -> impl Iterator<Item = Peer> {
         self.core.peers()

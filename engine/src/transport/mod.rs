@@ -179,6 +179,10 @@ impl Transports {
         self.tcp.shut_down();
     }
 
+    pub fn rdma_port(&self) -> Option<String> {
+        self.verbs.as_ref().map(Verbs::port)
+    }
+
     pub fn add_stats(&self, stats: &mut Stats) {
         stats.in_use.fragments = self.tcp.fragments() + self.shm.fragments();
         (stats.driver, stats.zero_copy_sends) =

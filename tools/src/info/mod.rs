@@ -2,6 +2,7 @@
 
 mod host;
 mod provider;
+mod rdma;
 
 use std::io::{self, Write};
 
@@ -42,6 +43,7 @@ pub fn run(args: Args) -> anyhow::Result<()> {
         ("topology", host::topology()),
         ("io_uring", host::io_uring()),
         ("single_copy", host::single_copy()),
+        ("rdma", rdma::rdma()),
         ("memlock", host::memlock()),
         ("descriptors", host::descriptors()),
         ("configuration", host::configuration()),

@@ -6,6 +6,7 @@ mod exec;
 mod info;
 mod launch;
 mod ping;
+mod rdma;
 
 use std::process::Command;
 

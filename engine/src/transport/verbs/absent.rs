@@ -21,7 +21,7 @@ macro_rules! never_called {
 
 impl Verbs {
     pub fn open(_: &Settings) -> Result<Verbs, String> {
-        Err("this build has no verbs: build with `--features verbs`".into())
+        Err("this build has no verbs; build with `--features verbs`".into())
     }
 
     never_called! {
@@ -30,6 +30,7 @@ impl Verbs {
         answer(u32, &[u8]) -> Option<Vec<u8>>;
         confirm(u32, &[u8]) -> Option<()>;
         descriptor() -> BorrowedFd<'_>;
+        port() -> String;
         add_stats(&mut Stats);
         has_links() -> bool;
         has_staged() -> bool;

@@ -181,6 +181,10 @@ impl Verbs {
         self.wake.as_fd()
     }
 
+    pub fn port(&self) -> String {
+        self.queues.device().to_string()
+    }
+
     pub fn add_stats(&self, stats: &mut Stats) {
         let held = self
             .links
