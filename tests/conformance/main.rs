@@ -9,6 +9,7 @@ mod links;
 mod messages;
 mod one_host;
 mod promises;
+mod rdma;
 mod remote_memory;
 mod transfers;
 
@@ -25,6 +26,7 @@ fn main() -> ExitCode {
         messages::scenarios(),
         one_host::scenarios(),
         promises::scenarios(),
+        rdma::scenarios(),
         remote_memory::scenarios(),
         transfers::scenarios(),
     ];

@@ -1,0 +1,309 @@
+//! What only the verbs transport has: work requests, registrations, queue pairs and ports.
+
+use std::process::Command;
+use std::time::Instant;
+use std::{env, fs};
+
+use rustix::process::{Resource, Rlimit, setrlimit};
+use rustix::thread::{CapabilitySet, capabilities, set_capabilities};
+use spinwire::{Cause, Error, Event, Memory, Operation, Peer, Tag, Transport};
+use spinwire_tests::{KIB, MIB, Node, Role, Scenario, Variant, pattern, scale, scenario};
+
+pub fn scenarios() -> Vec<Scenario> {
+    let mut all = vec![
+        scenario!(small_sends_share_doorbells_and_signals),
+        scenario!(a_stopped_receiver_is_never_overrun),
+        scenario!(large_transfers_copy_nothing),
+        scenario!(raw_memory_is_registered_afresh),
+        scenario!(a_low_memlock_limit_falls_back_to_copying),
+        scenario!(queues_grow_with_the_links),
+        scenario!(a_killed_lender_is_down_and_is_relinked),
+        scenario!(a_lent_region_is_taken_back_by_a_reset),
+    ];
+    // These add devices and take them down, which only a throw-away machine can allow.
+    if env::var_os("RDMA_GUEST").is_some() {
+        all.push(scenario!(a_port_that_goes_down_fails_its_links));
+        all.push(scenario!(an_unreachable_port_gives_way_to_tcp));
+    }
+    let on_verbs = |scenario: Scenario| scenario.only(|variant| variant == Variant::Verbs);
+    all.into_iter().map(on_verbs).collect()
+}
+
+/// The bytes that the message headers of one large transfer may take.
+const HEADERS: u64 = 512;
+
+/// Every send is posted by itself, which is the worst case for signals, and then in bursts.
+fn small_sends_share_doorbells_and_signals(role: Role) {
+    const SENDS: u64 = 256;
+    let (mut me, peer) = role.linked_pair(role.config());
+    for burst in [1, 64] {
+        let before = me.stats().verbs;
+        for first in (0..SENDS).step_by(burst) {
+            let tags = (first..).take(burst).map(Tag);
+            if role.id == 0 {
+                tags.for_each(|tag| me.inject(peer, tag, &pattern::bytes(tag.0, 8)).unwrap());
+                me.receive_pattern(peer, Tag(first), 0);
+            } else {
+                tags.for_each(|tag| me.receive_pattern(peer, tag, 8));
+                me.send_pattern(peer, Tag(first), 0);
+            }
+        }
+        let after = me.stats().verbs;
+        let doorbells = after.doorbells - before.doorbells;
+        assert!(after.signalled - before.signalled <= SENDS / 16, "{after:?}");
+        assert!(doorbells >= SENDS / burst as u64, "{after:?}");
+        assert!(burst == 1 || doorbells <= SENDS / 8, "{after:?}");
+    }
+}
+
+/// How often the device has met a receiver with no buffer, where its driver counts that.
+fn not_ready_count(me: &Node) -> Option<u64> {
+    let port = me.rdma_port()?;
+    let mut parts = port.split(':');
+    let (device, number) = (parts.next()?, parts.next()?);
+    let counters = format!("/sys/class/infiniband/{device}/ports/{number}/hw_counters");
+    let read = |name| fs::read_to_string(format!("{counters}/{name}")).ok();
+    ["send_rnr_err", "out_of_buffer"].into_iter().find_map(read)?.trim().parse().ok()
+}
+
+/// More packets are sent than the receiver has buffers, while it cannot post any.
+fn a_stopped_receiver_is_never_overrun(role: Role) {
+    const SENDS: u64 = 200;
+    const LEN: usize = 5000;
+    let (mut me, peer) = role.linked_pair(role.config());
+    if role.id == 1 {
+        return (0..SENDS).for_each(|tag| me.receive_pattern(peer, Tag(tag), LEN));
+    }
+    let (not_ready, before) = (not_ready_count(&me), me.stats().verbs);
+    role.stop(1);
+    let sends = Vec::from_iter((0..SENDS).map(|tag| me.start_send(peer, Tag(tag), LEN)));
+    me.poll_for(scale::millis(50));
+    let posted = me.stats().verbs.work_requests - before.work_requests;
+    assert!((1..=64).contains(&posted), "{posted} sends were posted");
+    role.resume(1);
+    me.wait_all(sends);
+    assert_eq!(not_ready_count(&me), not_ready);
+}
+
+fn large_transfers_copy_nothing(role: Role) {
+    const ROUNDS: u64 = 2;
+    const LEN: usize = MIB + 1;
+    let (mut me, peer) = role.linked_pair(role.config());
+    let before = me.stats().verbs;
+    if role.id == 1 {
+        let _region = me.expose(me.poisoned(LEN));
+        (0..ROUNDS).for_each(|round| me.send_pattern(peer, Tag(round), LEN));
+        me.barrier();
+    } else {
+        let place = me.hear_region(1).at(0);
+        for round in 0..ROUNDS {
+            me.receive_pattern(peer, Tag(round), LEN);
+            me.run(Operation::put(peer, me.patterned(7 + round, LEN), place));
+            me.run(Operation::flush(peer));
+            let get = me.start(Operation::get(peer, me.poisoned(LEN), place));
+            me.wait_pattern(get, 7 + round, LEN);
+        }
+        me.barrier();
+        assert_eq!(me.stats().verbs.bytes_direct, 3 * ROUNDS * LEN as u64);
+    }
+    let after = me.stats().verbs;
+    assert!(after.bytes_copied - before.bytes_copied < 3 * ROUNDS * HEADERS, "{after:?}");
+    // One chunk at each end, and the region.
+    assert_eq!(after.registrations, 1 + role.id as u64);
+}
+
+/// The same address holds other pages in each round, which a cache of registrations would miss.
+fn raw_memory_is_registered_afresh(role: Role) {
+    const LEN: usize = 600 * KIB;
+    let (mut me, peer) = role.linked_pair(role.config());
+    let mut start = std::ptr::null_mut();
+    for round in 0..3 {
+        let fixed = if round == 0 { 0 } else { libc::MAP_FIXED };
+        let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | fixed;
+        // SAFETY: it replaces only the last round's mapping, whose operation has ended.
+        start = unsafe { libc::mmap(start, LEN, libc::PROT_READ | libc::PROT_WRITE, flags, -1, 0) };
+        assert_ne!(start, libc::MAP_FAILED);
+        // SAFETY: the range is mapped, and the slice is used only while no operation has it.
+        let bytes = || unsafe { std::slice::from_raw_parts_mut(start.cast::<u8>(), LEN) };
+        // SAFETY: the range stays mapped and untouched until the operation has ended.
+        let memory = unsafe { Memory::from_raw(start.cast(), LEN) };
+        if role.id == 0 {
+            pattern::fill(round, bytes());
+            // SAFETY: nothing writes the range again.
+            assert_eq!(unsafe { libc::mprotect(start, LEN, libc::PROT_READ) }, 0);
+            me.run(Operation::send(peer, Tag(round), memory));
+        } else {
+            me.run(Operation::receive(peer, Tag(round), memory));
+            pattern::check(round, bytes());
+            assert_eq!(me.traffic().direct_transfers, round + 1);
+        }
+    }
+}
+
+fn limit_locked_memory(bytes: usize) {
+    let mut sets = capabilities(None).unwrap();
+    sets.effective.remove(CapabilitySet::IPC_LOCK);
+    set_capabilities(None, sets).unwrap();
+    let bytes = Some(bytes as u64);
+    setrlimit(Resource::Memlock, Rlimit { current: bytes, maximum: bytes }).unwrap();
+}
+
+fn a_low_memlock_limit_falls_back_to_copying(role: Role) {
+    const LIMIT: usize = 4 * MIB;
+    if role.id == 0 {
+        limit_locked_memory(LIMIT);
+    }
+    let (mut me, peer) = role.linked_pair(role.config());
+    if role.id == 1 {
+        me.receive_pattern(peer, Tag(1), LIMIT);
+        assert_eq!(me.traffic().direct_transfers, 0);
+        me.send_pattern(peer, Tag(2), LIMIT);
+        me.send_pattern(peer, Tag(3), 200 * KIB);
+    } else {
+        me.send_pattern(peer, Tag(1), LIMIT);
+        assert!(role.output().contains("ulimit -l"));
+        // The side that reads can pin a fragment at a time.
+        me.receive_pattern(peer, Tag(2), LIMIT);
+        assert_eq!(me.traffic().direct_transfers, 1);
+        // This leaves a chunk of 2 MiB pinned, which must give way to another endpoint's queues.
+        me.receive_pattern(peer, Tag(3), 200 * KIB);
+    }
+    me.barrier();
+    role.linked_pair(role.config());
+}
+
+/// More links than the first completion queue and the first receive buffers provide for.
+fn queues_grow_with_the_links(role: Role) {
+    const LINKS: u64 = 36;
+    if role.id == 0 {
+        let mut me = role.open(role.config());
+        role.tell_address(1, me.address());
+        for tag in (0..LINKS).map(Tag) {
+            let receive = me.start_receive(None, tag, 8);
+            let client = me.wait_pattern(receive, tag.0, 8).peer.unwrap();
+            me.send_pattern(client, tag, 8);
+        }
+        assert_eq!(me.traffic().links, LINKS);
+        assert_eq!(me.next_event(), None);
+        return role.tell(1, ());
+    }
+    let address = role.hear_address(0);
+    for tag in (0..LINKS).map(Tag) {
+        let mut me = role.open(role.config());
+        let server = me.peer(&address).unwrap();
+        me.send_pattern(server, tag, 8);
+        me.receive_pattern(server, tag, 8);
+    }
+    role.hear::<()>(0);
+}
+
+fn expect_peer_down(me: &mut Node, peer: Peer) -> Cause {
+    match me.wait_event() {
+        Event::PeerDown { peer: down, cause } if down == peer => cause,
+        other => panic!("{other:?}"),
+    }
+}
+
+/// The receiver starts reading memory whose queue pair has gone with its process.
+fn a_killed_lender_is_down_and_is_relinked(role: Role) {
+    if role.id == 1 {
+        let mut me = role.open(role.config());
+        let peer = me.peer(&role.hear_address(0)).unwrap();
+        me.send_pattern(peer, Tag(role.life as u64), MIB);
+        return;
+    }
+    let mut me = role.open(role.config());
+    role.tell_address(1, me.address());
+    me.until(|me| me.stats().in_use.unexpected_messages == 1);
+    let peer = me.peers().next().unwrap();
+    role.kill(1);
+    let receive = me.start_receive(None, Tag(0), MIB);
+    assert_eq!(me.wait_err(receive), Error::PeerDown(Cause::Reset));
+    assert_eq!(expect_peer_down(&mut me, peer), Cause::Reset);
+    role.restart(1);
+    role.tell_address(1, me.address());
+    me.receive_pattern(None, Tag(1), MIB);
+}
+
+/// A writer holds a loan and says nothing, so only the queue pair's end takes the region back.
+fn a_lent_region_is_taken_back_by_a_reset(role: Role) {
+    let grace = scale::millis(400);
+    let (mut me, peer) = role.linked_pair(role.config().cancel_grace(grace));
+    if role.id == 1 {
+        let place = me.hear_region(0).at(0);
+        let put = me.start(Operation::put(peer, me.patterned(1, MIB), place));
+        me.push();
+        role.hear::<()>(0);
+        assert!(me.wait(put).result.is_err());
+        expect_peer_down(&mut me, peer);
+        return me.send_pattern(peer, Tag(2), MIB);
+    }
+    let region = me.expose(me.poisoned(MIB));
+    me.until(|me| me.stats().in_use.fragments == 1);
+    let (start, ending) = (Instant::now(), region.deregister());
+    me.until(|_| ending.is_done());
+    assert!(start.elapsed() >= grace / 2, "the region came back while the peer could write it");
+    let Ok(Some(buffer)) = ending.finish() else { panic!("no buffer") };
+    role.tell(1, ());
+    me.receive_pattern(None, Tag(2), MIB);
+    pattern::check_poison(&buffer);
+    assert_eq!(me.traffic().links, 2);
+}
+
+fn shell(script: &str) {
+    let status = Command::new("sh").args(["-ec", script]).status().unwrap();
+    assert!(status.success(), "{script}");
+}
+
+/// Adds a Soft-RoCE device, on an interface that leads nowhere.
+fn add_device(name: &str, address: &str) {
+    shell(&format!(
+        "ip link add {name}_net type dummy
+         ip address add {address}/32 dev {name}_net
+         ip link set {name}_net up
+         rdma link add {name} type rxe netdev {name}_net"
+    ));
+}
+
+fn a_port_that_goes_down_fails_its_links(role: Role) {
+    if role.id == 0 {
+        add_device("falling", "198.51.100.1");
+    }
+    role.barrier();
+    let (mut me, peer) = role.linked_pair(role.config().rdma_device("falling"));
+    me.barrier();
+    if role.id == 1 {
+        // It does not poll meanwhile, so the other end can only learn from its own port.
+        role.hear::<()>(0);
+        expect_peer_down(&mut me, peer);
+        role.tell(0, ());
+        return me.receive_pattern(None, Tag(2), MIB);
+    }
+    let receive = me.start_receive(peer, Tag(1), 8);
+    shell("ip link set falling_net down");
+    assert_eq!(me.wait_err(receive), Error::PeerDown(Cause::PortDown));
+    assert_eq!(expect_peer_down(&mut me, peer), Cause::PortDown);
+    shell("ip link set falling_net up; until rdma link show falling/1 | grep -q ACTIVE; do :; done");
+    role.tell(1, ());
+    me.hear::<()>(1);
+    me.send_pattern(peer, Tag(2), MIB);
+}
+
+/// The handshake succeeds, and then the device's retries run out.
+fn an_unreachable_port_gives_way_to_tcp(role: Role) {
+    let name = ["island0", "island1"][role.id];
+    add_device(name, &format!("203.0.113.{}", role.id + 1));
+    let both = [Transport::Verbs, Transport::Tcp];
+    let config = role.config().transports(both).rdma_device(name);
+    let (mut me, peer) = role.pair(config.peer_timeout(scale::millis(500)));
+    me.expect_transports(&both);
+    if role.id == 1 {
+        expect_peer_down(&mut me, peer);
+        return me.receive_pattern(None, Tag(2), 8);
+    }
+    let first = me.outcome(Operation::send(peer, Tag(1), me.poisoned(MIB)));
+    assert_eq!(first, Err(Error::PeerDown(Cause::Silent)));
+    assert!(role.output().contains("rdma_device"));
+    me.send_pattern(peer, Tag(2), 8);
+    assert_eq!(me.peer_stats(peer).unwrap().transport, Some(Transport::Tcp));
+}
