@@ -15,6 +15,7 @@ TEST_PACKAGES := iproute2 nftables
 TEST_PACKAGES += hwloc-nox libpmix2 mpich openmpi-bin
 MPI_PACKAGES := hpcc libfabric1 libopenmpi-dev openmpi-bin
 
+.PHONY: fuzz memcheck
 .PHONY: compare debug-build test-mpi test-mpi-conda
 .PHONY: install package crates test-examples
 .PHONY: run build test test-workspace test-verbs bench-verbs lint build-packages test-packages
@@ -77,6 +78,24 @@ compare: build
 bench-verbs: build
 	@$(NEED) iproute2 jq perftest
 	tools/with-rdma bench/verbs-compare
+
+# Needs `rustup toolchain install nightly`. The corpus is kept in fuzz/corpus.
+FUZZ_SECONDS ?= 600
+FUZZ_TARGETS ?= frames hello address cpu_list rankfile
+fuzz:
+	@$(NEED) $(RUN_PACKAGES) g++
+	$(CARGO) fuzz --version || $(CARGO) install --locked cargo-fuzz
+	for target in $(FUZZ_TARGETS); do \
+	    $(CARGO) +nightly fuzz run --sanitizer none --codegen-units 16 $$target -- \
+	        -dict=fuzz/words.dict -max_len=1024 -max_total_time=$(FUZZ_SECONDS) || exit; \
+	done
+
+# valgrind cannot see what io_uring writes, so TCP runs on epoll.
+memcheck:
+	@$(NEED) $(RUN_PACKAGES) valgrind
+	SPINWIRE_DRIVER=epoll SIMULATOR_SEEDS=100 PROPTEST_CASES=8 $(CARGO) test --locked \
+	    --config "target.'cfg(all())'.runner = 'valgrind --quiet --error-exitcode=1 --fair-sched=yes'" \
+	    -p spinwire -p spinwire-rings --lib --test rings
 
 # A shell script is any tracked file whose first line names a shell.
 lint: build-packages

@@ -6,9 +6,14 @@
 //! Peers reach the [`Region`]s of a [`Domain`].
 
 mod api;
+#[cfg(any(test, fuzzing))]
+#[doc(hidden)]
+pub mod fuzzing;
 mod memory;
 mod protocol;
 mod runtime;
+#[cfg(test)]
+mod simulator;
 mod transport;
 
 pub use api::*;

@@ -46,7 +46,8 @@ impl Traffic {
         self.messages_sent += other.messages_sent;
         self.bytes_sent += other.bytes_sent;
         self.messages_received += other.messages_received;
-        self.bytes_received += other.bytes_received;
+        // A peer can offer a message of any length.
+        self.bytes_received = self.bytes_received.wrapping_add(other.bytes_received);
         self.rendezvous_sent += other.rendezvous_sent;
         self.rma_started += other.rma_started;
         self.rma_bytes += other.rma_bytes;

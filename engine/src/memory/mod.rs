@@ -1,6 +1,8 @@
 //! Memory behind safe types, so that the protocol moves bytes with no `unsafe` of its own.
 
 mod arithmetic;
+#[cfg(test)]
+mod arithmetic_tests;
 mod buffer;
 mod numa;
 #[cfg(feature = "verbs")]

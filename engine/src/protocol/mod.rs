@@ -19,9 +19,13 @@ mod closing;
 mod dial;
 mod finish;
 mod frame;
+#[cfg(any(test, fuzzing))]
+pub(crate) mod fuzzing;
 mod handshake;
 mod hello;
 mod inbound;
+#[cfg(any(test, fuzzing))]
+pub(crate) mod inspect;
 mod link;
 mod matching;
 mod ops;

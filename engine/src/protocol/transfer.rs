@@ -211,14 +211,10 @@ impl Core {
 
     pub(super) fn stream(&mut self, wire: &mut impl Wire, index: u32, link: LinkId) {
         for _ in 0..CHUNKS_PER_TURN {
-            let Some(&id) = self.peers[index].link.streams.front() else {
-                return;
-            };
-            if !self.ops.is(id, State::Sending) {
-                self.peers[index].link.streams.pop_front();
-                self.steps += 1;
-                continue;
-            }
+            // Ended ones use none of the turn, or a peer could add them faster than they go.
+            let streams = &mut self.peers[index].link.streams;
+            while (streams.pop_front_if(|id| !self.ops.is(*id, State::Sending))).is_some() {}
+            let Some(&id) = streams.front() else { return };
             let before = self.ops[id.slot()].progress.cursor;
             if !self.emit_chunk(wire, index, link, id) {
                 return;

@@ -6,6 +6,8 @@
 
 mod posted;
 mod queue;
+#[cfg(test)]
+mod tests;
 mod unexpected;
 
 pub(super) use posted::Posted;

@@ -51,6 +51,7 @@ impl Core {
                     .windows
                     .retain(|_, window| window.as_ref().is_none_or(Window::is_open));
                 peer.link.windows.insert(key, None);
+                self.steps += 1;
             }
         }
         let len = request.memory.len();

@@ -32,6 +32,7 @@ impl Core {
                 return false;
             }
             ledger.asked = ledger.sent;
+            self.steps += 1;
         }
         true
     }

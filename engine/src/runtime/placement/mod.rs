@@ -7,6 +7,8 @@
 mod assign;
 mod cpu_list;
 mod device;
+#[cfg(any(test, fuzzing))]
+pub(crate) mod fuzzing;
 #[cfg(feature = "hwloc")]
 mod hwloc;
 mod location;

@@ -8,6 +8,8 @@ mod driver;
 mod epoll;
 mod listener;
 mod outbox;
+#[cfg(test)]
+mod outbox_tests;
 mod sockets;
 mod turn;
 mod uring;

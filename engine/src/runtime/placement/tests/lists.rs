@@ -2,22 +2,10 @@
 
 use proptest::collection::{btree_set, vec};
 use proptest::prelude::*;
-use proptest::test_runner::RngSeed;
 
+pub(super) use crate::fuzzing::seeded;
 use crate::runtime::placement::cpu_list::{self, CpuSet};
 use crate::runtime::placement::slurm;
-
-/// The same cases on every run, unless PROPTEST_RNG_SEED asks for others.
-pub(super) fn seeded() -> ProptestConfig {
-    let mut config = ProptestConfig {
-        failure_persistence: None,
-        ..ProptestConfig::default()
-    };
-    if config.rng_seed == RngSeed::Random {
-        config.rng_seed = RngSeed::Fixed(1);
-    }
-    config
-}
 
 proptest! {
     #![proptest_config(seeded())]

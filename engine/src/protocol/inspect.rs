@@ -1,0 +1,72 @@
+//! The little of the protocol's insides that the simulator and the fuzz targets need.
+
+use std::time::Duration;
+
+use super::{Credit, Setup};
+
+impl Setup {
+    /// The default limits, for an endpoint that `number` tells from others.
+    pub fn example(number: u8) -> Setup {
+        Setup {
+            token: [number; 16],
+            seed: [number; 32],
+            key: None,
+            open: false,
+            port: 7000,
+            host: 0,
+            no_connect: false,
+            firewalled: false,
+            queue_depth: 1 << 18,
+            unexpected: Credit {
+                headers: 1 << 16,
+                bytes: 4 << 20,
+            },
+            transfer_window: 4,
+            connect_timeout: Duration::from_secs(4),
+            cancel_grace: Duration::from_secs(1),
+        }
+    }
+}
+
+/// What a frame means to a model of matching.
+#[cfg(test)]
+#[derive(Clone, Copy, Debug)]
+pub enum Meaning {
+    /// With `id`, the sender can withdraw it. It is `whole` if its data comes with it.
+    Message {
+        tag: u64,
+        id: Option<u64>,
+        whole: bool,
+    },
+    Withdrawal(u64),
+    Goodbye,
+}
+
+#[cfg(test)]
+impl Meaning {
+    pub fn of(bytes: &[u8]) -> Option<Meaning> {
+        use super::frame::{Frame, Lead, WORD};
+        let lead = Lead::read(*bytes.first_chunk()?).ok()?;
+        let (tag, id, whole) = match Frame::read(lead, &bytes[WORD..lead.header]).ok()? {
+            Frame::Message { envelope, id, .. } => (envelope.tag, id, true),
+            Frame::Offer { envelope, id, .. } => (envelope.tag, Some(id), false),
+            Frame::End { transfer, .. } if !transfer.to_origin => {
+                return Some(Meaning::Withdrawal(transfer.id));
+            }
+            Frame::Goodbye => return Some(Meaning::Goodbye),
+            _ => return None,
+        };
+        Some(Meaning::Message { tag, id, whole })
+    }
+}
+
+#[cfg(test)]
+impl super::Core {
+    /// The peer whose link is in `slot`.
+    pub fn peer_in(&self, slot: u32) -> Option<crate::Peer> {
+        match *self.owners.get(slot as usize)? {
+            super::Owner::Peer(index) => Some(self.peers[index].handle),
+            _ => None,
+        }
+    }
+}

@@ -1,0 +1,104 @@
+//! A seeded simulation of several endpoints, which checks every promise against naive models.
+//!
+//! The protocol cores are the real ones; the wire and the clock are not. A seed picks the limits,
+//! the fault rates and every step, so a failure repeats exactly.
+//!
+//! | Variable | Effect |
+//! |---|---|
+//! | `SIMULATOR_SEEDS=100000` | runs that many seeds |
+//! | `SIMULATOR_SEED=17` | runs that one, and prints each step |
+
+/// Prints a step, if this run is traced.
+macro_rules! trace {
+    ($network:expr, $($words:tt)*) => {
+        if $network.traced {
+            eprintln!("{:>12.6?} {}", $network.now - $network.start, format_args!($($words)*));
+        }
+    };
+}
+
+mod access;
+mod bytes;
+mod ending;
+mod loans;
+mod matching;
+mod network;
+mod rules;
+mod scenario;
+mod turn;
+mod wire;
+mod workload;
+mod world;
+
+use std::collections::BTreeMap;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+use world::World;
+
+const SEEDS: u64 = 2000;
+
+/// How often each thing of note happened, to show that the runs reach it.
+type Tally = BTreeMap<&'static str, u64>;
+
+fn variable(name: &str) -> Option<u64> {
+    let text = std::env::var(name).ok()?;
+    Some(text.trim().parse().expect("a whole number"))
+}
+
+fn run(seed: u64, traced: bool) -> Option<Tally> {
+    let mut world = World::new(seed, traced);
+    if catch_unwind(AssertUnwindSafe(|| world.run())).is_ok() {
+        return Some(world.network.tally);
+    }
+    if traced {
+        world.dump();
+    }
+    eprintln!("seed {seed} failed; to see its steps:");
+    eprintln!("    SIMULATOR_SEED={seed} cargo test -p spinwire --lib simulator::every");
+    None
+}
+
+#[test]
+fn every_promise_holds() {
+    if let Some(seed) = variable("SIMULATOR_SEED") {
+        return assert!(run(seed, true).is_some());
+    }
+    let (mut total, mut failed) = (Tally::new(), Vec::new());
+    for seed in 0..variable("SIMULATOR_SEEDS").unwrap_or(SEEDS) {
+        match run(seed, false) {
+            Some(tally) => tally.into_iter().for_each(|(what, count)| {
+                *total.entry(what).or_default() += count;
+            }),
+            None if failed.len() < 30 => failed.push(seed),
+            None => break,
+        }
+    }
+    assert!(failed.is_empty(), "these seeds failed: {failed:?}");
+    eprintln!("{total:#?}");
+    for what in [
+        "checked flushes",
+        "checked gets",
+        "checked messages",
+        "clean closes",
+        "crossed dials",
+        "failed transfers",
+        "fetched atomics",
+        "full wires",
+        "held by a device",
+        "held by a peer",
+        "merged handles",
+        "pulled loans",
+        "pushed loans",
+        "revoked loans",
+        "withdrawn messages",
+    ] {
+        assert!(total.contains_key(what), "no run had any {what}");
+    }
+}
+
+#[test]
+fn a_seed_repeats_exactly() {
+    for seed in 0..50 {
+        assert_eq!(run(seed, false), run(seed, false));
+    }
+}

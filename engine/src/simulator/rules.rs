@@ -1,0 +1,485 @@
+//! The promises, checked as things happen. Each message starts with the name of the one it guards.
+
+use super::bytes::{BLANK, pattern};
+use super::matching::{Match, Message, Receive};
+use super::network::{EndId, Request};
+use super::workload::TAG_BITS;
+use super::world::{Life, Record, World, pair};
+use crate::{Cause, Completion, Error, Event, Fate, Kind, Level, OpId};
+
+pub fn never_started(result: Option<Result<(), Error>>) -> bool {
+    use {Error::*, Fate::NeverStarted};
+    matches!(
+        result,
+        Some(Err(Cancelled(NeverStarted) | TimedOut(NeverStarted)))
+    )
+}
+
+impl World {
+    /// Judges all that a node has done since it was last observed.
+    pub fn observe(&mut self, node: usize) {
+        self.follow_merges(node);
+        for request in std::mem::take(&mut self.network.requests) {
+            self.check_request(node, request);
+        }
+        while let Some(done) = self.nodes[node].core.next_completion() {
+            trace!(self.network, "{node} reaps {done:?}");
+            self.check_completion(node, done);
+        }
+        for number in self.nodes[node].pending.clone() {
+            let record = &self.records[number];
+            if record.silent && record.counter.as_ref().is_some_and(|it| it.succeeded() > 0) {
+                self.end(number, Ok(()));
+            }
+        }
+        while let Some(event) = self.nodes[node].core.next_event() {
+            trace!(self.network, "{node} hears {event:?}");
+            self.check_event(node, event);
+        }
+    }
+
+    /// A receive from a `HOST:PORT` handle follows it to the handle that the endpoint already had.
+    fn follow_merges(&mut self, node: usize) {
+        let state = &mut self.nodes[node];
+        for source in state
+            .matcher
+            .posted
+            .iter_mut()
+            .flat_map(|it| &mut it.source)
+        {
+            if let Some(merged) = state.core.canonical(*source).ok().filter(|it| it != source) {
+                *source = merged;
+                self.network.count("merged handles");
+            }
+        }
+        self.pair_up(node);
+    }
+
+    fn pair_up(&mut self, node: usize) {
+        let matcher = &mut self.nodes[node].matcher;
+        matcher.pair_up();
+        for found in &matcher.matches {
+            self.records[found.message.send].taker = Some(found.op);
+        }
+    }
+
+    fn check_request(&mut self, node: usize, request: Request) {
+        let here = self.nodes[node].site;
+        match request {
+            Request::Dial { site } => {
+                // Nothing shows which peer a decoy was dialled for.
+                let decoys = self.network.scenario.decoys > 0;
+                let mut ours = self.handles.iter().filter(|it| it.node == node);
+                let wanted = ours.any(|it| it.wanted && (it.site == site || decoys));
+                assert!(wanted, "no-connect: node {node} dialled site {site}");
+            }
+            Request::Admit { caller } => {
+                let (ours, theirs) = (&self.nodes[node].setup, &self.nodes[caller].setup);
+                let token = self
+                    .handles
+                    .iter()
+                    .any(|it| (it.node, it.token) == (caller, Some(node)));
+                let key = theirs.key.map_or(ours.open, |key| ours.key == Some(key));
+                assert!(token || key, "private: node {node} admitted node {caller}");
+            }
+            Request::Emit { connection, tag } => {
+                let before = self.records[tag as usize >> TAG_BITS]
+                    .connection
+                    .replace(connection);
+                assert_eq!(before, None, "once: a message left twice");
+            }
+            Request::Close { end, abruptly } => {
+                self.nodes[node]
+                    .matcher
+                    .abandon(false, |it| it.connection == end.connection);
+                let far = self.network.far(end);
+                if abruptly && self.may_force_reset(node) {
+                    let there = self.nodes[self.network.end(far).host].site;
+                    self.broken.insert(pair(here, there));
+                }
+            }
+            Request::Goodbye(end) => {
+                let parts =
+                    self.nodes[node].life != Life::Running || self.network.end(end).may_part;
+                assert!(parts, "closed: node {node} said goodbye for no reason");
+            }
+            Request::Fault { site } => _ = self.broken.insert(pair(here, site)),
+            Request::PeerHolds(id) => {
+                for &number in &self.nodes[node].pending {
+                    // A piece's id is not known, so its buffer is given the benefit of the doubt.
+                    let record = &mut self.records[number];
+                    if record.id == id || record.kind == Kind::ReceiveMany {
+                        record.overdue.iter_mut().for_each(|overdue| overdue.1 = 0);
+                    }
+                }
+            }
+        }
+    }
+
+    /// Whether the grace of something that was stopped on this node may be running out.
+    fn may_force_reset(&self, node: usize) -> bool {
+        let soon = self.network.now + self.nodes[node].setup.cancel_grace / 4;
+        let late = |&number: &usize| self.records[number].overdue.is_some_and(|it| it.0 <= soon);
+        self.nodes[node].pending.iter().any(late) || self.is_deregistering(node)
+    }
+
+    pub fn arrive(&mut self, node: usize, end: EndId, tag: u64, id: Option<u64>, whole: bool) {
+        let (send, slot) = (tag as usize >> TAG_BITS, self.network.end(end).link.slot);
+        let record = &mut self.records[send];
+        let handle = &mut self.handles[record.handle.expect("a send has a peer")];
+        assert_eq!(
+            handle.site, self.nodes[node].site,
+            "message {send} went astray"
+        );
+        let before = handle.last_arrival.replace(send);
+        let (route, len, untagged) = (
+            self.pair_of(self.records[send].handle.unwrap_or(0)),
+            self.records[send].memory.piece.len,
+            self.records[send].untagged,
+        );
+        let overtaken = before.filter(|&before| before > send);
+        // What was sent on a link that has since ended may still be read after its successor.
+        let relinked =
+            overtaken.is_some_and(|it| self.records[it].connection != Some(end.connection));
+        assert!(
+            overtaken.is_none() || relinked && !self.is_calm(route),
+            "ordered: {send} came after {before:?}"
+        );
+        self.records[send].arrived = true;
+        let source = self.nodes[node]
+            .core
+            .peer_in(slot)
+            .expect("a message came with no link");
+        self.nodes[node].matcher.unexpected.push(Message {
+            send,
+            source,
+            tag,
+            untagged,
+            len,
+            connection: end.connection,
+            id,
+            whole,
+            claim: None,
+        });
+        self.pair_up(node);
+        if self.nodes[node].life != Life::Running {
+            self.nodes[node].matcher.abandon(false, |_| true);
+        }
+    }
+
+    pub fn check_admission(&self, record: &Record, linked: bool, outcome: Result<OpId, Error>) {
+        let node = &self.nodes[record.node];
+        let inbound = matches!(
+            record.kind,
+            Kind::Receive | Kind::ReceiveMany | Kind::Peek | Kind::Discard
+        );
+        let route = record.handle.map(|handle| self.pair_of(handle));
+        let excused = match outcome {
+            Ok(_) => inbound || linked || record.may_dial,
+            Err(Error::QueueFull) => {
+                let needs_credit = record.kind == Kind::Send || record.data.is_some();
+                needs_credit || node.core.stats().in_use.operations >= node.setup.queue_depth
+            }
+            // A peer may also have said in its hello that it is firewalled.
+            Err(Error::NotConnected) => {
+                !linked
+                    && (!record.may_dial
+                        || self.network.scenario.odd_endpoints > 0
+                        || route.is_some_and(|route| !self.is_calm(route)))
+            }
+            Err(error) => route.is_some_and(|route| self.explains(route, error)),
+        };
+        assert!(
+            excused,
+            "no-connect: a {:?} was met with {outcome:?}",
+            record.kind
+        );
+    }
+
+    /// Whether what has happened between two sites accounts for an error.
+    pub fn explains(&self, route: [usize; 2], error: Error) -> bool {
+        match error {
+            Error::PeerDown(Cause::Malformed | Cause::NotSpinwire | Cause::Version(_)) => false,
+            // A goodbye is not a failure, but a dial after one is.
+            Error::PeerDown(Cause::Reset)
+            | Error::LinkReset
+            | Error::StaleHandle
+            | Error::NotConnected => self.broken.contains(&route),
+            Error::PeerDown(_) | Error::PeerClosed => !self.is_calm(route),
+            _ => false,
+        }
+    }
+
+    pub fn check_peek(&mut self, node: usize, receive: &Receive, claims: bool) {
+        let done = self.nodes[node]
+            .core
+            .next_completion()
+            .expect("peek: it has an outcome at once");
+        match self.nodes[node].matcher.peek(receive) {
+            Some(message) => {
+                let seen = (
+                    done.result,
+                    done.peer,
+                    done.tag.0,
+                    done.message_len,
+                    done.claim.is_some(),
+                );
+                assert_eq!(
+                    seen,
+                    (
+                        Ok(()),
+                        Some(message.source),
+                        message.tag,
+                        message.len,
+                        claims
+                    ),
+                    "peek"
+                );
+                message.claim = done.claim;
+                self.records[message.send].taker = done.claim.map(|_| receive.op);
+            }
+            None => assert!(done.result.is_err(), "peek: it found what is not there"),
+        }
+        self.end(receive.op, done.result);
+    }
+
+    fn check_completion(&mut self, node: usize, mut done: Completion) {
+        if done.kind == Kind::RemotePut {
+            return self.check_notification(node, &done);
+        }
+        let number = done.context as usize;
+        let record = &mut self.records[number];
+        assert!(
+            record.node == node && record.result.is_none(),
+            "once: {number} ended again"
+        );
+        if done.kind != Kind::Piece {
+            assert_eq!((done.op, done.kind), (record.id, record.kind));
+            assert!(
+                !record.silent || done.result.is_err(),
+                "a silent success was reported"
+            );
+            assert_ne!(
+                record.memory.buffer.is_some(),
+                done.buffer.is_some(),
+                "{number}'s buffer"
+            );
+            record.memory.buffer = record.memory.buffer.take().or(done.buffer.take());
+        }
+        if matches!(
+            done.kind,
+            Kind::Receive | Kind::Discard | Kind::Piece | Kind::ReceiveMany
+        ) {
+            self.check_receive(node, number, &done);
+        }
+        if done.kind != Kind::Piece {
+            self.end(number, done.result);
+        }
+    }
+
+    fn check_receive(&mut self, node: usize, number: usize, done: &Completion) {
+        let matcher = &mut self.nodes[node].matcher;
+        let owed =
+            |it: &Match| it.op == number && (it.offset == done.offset || done.kind != Kind::Piece);
+        let Some(found) = matcher
+            .matches
+            .iter()
+            .position(owed)
+            .map(|at| matcher.matches.remove(at))
+        else {
+            let waited = matcher.posted.extract_if(.., |it| it.op == number).count() > 0;
+            let matched = matches!(
+                done.result,
+                Ok(()) | Err(Error::Truncated | Error::Withdrawn)
+            );
+            assert!(
+                !matched || done.kind == Kind::ReceiveMany && !waited,
+                "ordered: {number} had nothing to match"
+            );
+            return;
+        };
+        let Match {
+            message,
+            offset,
+            len,
+            ..
+        } = found;
+        assert_ne!(
+            done.kind,
+            Kind::ReceiveMany,
+            "released: {number} ended before its pieces"
+        );
+        let (record, send) = (&self.records[number], &self.records[message.send]);
+        let seen = (done.peer, done.tag.0, done.data, done.message_len);
+        assert_eq!(
+            seen,
+            (Some(message.source), message.tag, send.data, message.len),
+            "ordered: {number}"
+        );
+        assert!(
+            !never_started(Some(done.result)),
+            "cancel: {number} took a message"
+        );
+        let truncated = len < message.len && done.kind != Kind::Discard;
+        match done.result {
+            Ok(()) | Err(Error::Truncated) => {
+                assert_eq!(
+                    (done.len, done.result.is_err()),
+                    (len, truncated),
+                    "whole: {number}"
+                );
+                let bytes = record.memory.contents();
+                assert!(
+                    bytes[offset..offset + len] == pattern(message.send, len),
+                    "released: {number} got wrong bytes"
+                );
+                let untouched = bytes[offset + len..].iter().all(|&byte| byte == BLANK);
+                assert!(
+                    untouched || done.kind == Kind::Piece,
+                    "whole: {number} was overfilled"
+                );
+                self.network.count("checked messages");
+            }
+            Err(error) => {
+                let route = pair(self.nodes[node].site, self.nodes[send.node].site);
+                let withdrawn =
+                    error == Error::Withdrawn && (self.was_stopped(send) || !self.is_calm(route));
+                let excused =
+                    withdrawn || self.explains(route, error) || self.is_own_doing(record, error);
+                assert!(
+                    excused && !message.whole,
+                    "{number} lost message {}: {error:?}",
+                    message.send
+                );
+            }
+        }
+    }
+
+    pub fn was_stopped(&self, record: &Record) -> bool {
+        record.cancelled || record.deadline.is_some_and(|at| at <= self.network.now)
+    }
+
+    fn is_own_doing(&self, record: &Record, error: Error) -> bool {
+        match error {
+            Error::Cancelled(_) => record.cancelled,
+            Error::TimedOut(_) => record.deadline.is_some_and(|at| at <= self.network.now),
+            Error::Closed => self.nodes[record.node].life != Life::Running,
+            Error::NoMessage => record.kind == Kind::Peek,
+            _ => false,
+        }
+    }
+
+    fn end(&mut self, number: usize, result: Result<(), Error>) {
+        self.records[number].result = Some(result);
+        let record = &self.records[number];
+        self.nodes[record.node]
+            .pending
+            .retain(|&other| other != number);
+        assert!(
+            !self.network.holds(record.memory.piece),
+            "released: {number} is still held"
+        );
+        if let Some(counter) = &record.counter {
+            let expected = (u64::from(result.is_ok()), u64::from(result.is_err()));
+            assert_eq!(
+                (counter.succeeded(), counter.failed()),
+                expected,
+                "once: {number}'s counter"
+            );
+        }
+        let route = record.handle.map(|handle| self.pair_of(handle));
+        let excused = match (record.kind, result) {
+            (_, Err(error)) if self.is_own_doing(record, error) => true,
+            (_, Err(error)) if route.is_some_and(|route| self.explains(route, error)) => true,
+            (Kind::Send, Ok(())) => match record.level {
+                Level::Reusable => true,
+                Level::Received => record.arrived,
+                Level::Applied => record.taker.is_some(),
+            },
+            (Kind::Send, Err(Error::Withdrawn)) => {
+                let taker = record.taker.map(|taker| &self.records[taker]);
+                taker.is_some_and(|it| self.was_stopped(it))
+                    || route.is_some_and(|it| !self.is_calm(it))
+            }
+            (Kind::Receive | Kind::Discard, _) => {
+                result.is_ok() || self.records.iter().any(|send| send.taker == Some(number))
+            }
+            (Kind::Send | Kind::Peek | Kind::ReceiveMany, _) => result.is_ok(),
+            _ => self.check_access(number, result),
+        };
+        assert!(
+            excused,
+            "delivered: nothing accounts for {number} ending with {result:?}"
+        );
+        self.records[number].memory.poison();
+    }
+
+    fn check_event(&mut self, node: usize, event: Event) {
+        let (peer, error) = match event {
+            Event::PeerDown { peer, cause } => (peer, Error::PeerDown(cause)),
+            Event::PeerClosed { peer } => (peer, Error::PeerClosed),
+        };
+        let handle = self
+            .handles
+            .iter()
+            .position(|it| (it.node, it.peer) == (node, peer));
+        let routes = handle.map_or_else(|| self.pairs_of(node), |it| vec![self.pair_of(it)]);
+        assert!(
+            routes.into_iter().any(|route| self.explains(route, error)),
+            "prompt: {event:?} is false"
+        );
+        let state = &mut self.nodes[node];
+        if let Event::PeerDown { .. } = event {
+            let news = (peer, state.core.stats().traffic.links);
+            assert!(!state.down.contains(&news), "prompt: {event:?} came twice");
+            state.down.push(news);
+        }
+    }
+
+    /// What must hold at the end of each turn.
+    pub fn check_turn(&mut self, node: usize) {
+        let state = &self.nodes[node];
+        for &number in &state.pending {
+            if let Some((due, turns)) = &mut self.records[number].overdue
+                && *due < self.network.now
+            {
+                // One turn to use force, and two for the wire to let go.
+                *turns += 1;
+                assert!(*turns <= 3, "cancel: {number} has outlasted the grace");
+            }
+        }
+        let held = &state.matcher.unexpected;
+        assert_eq!(
+            state.core.stats().in_use.unexpected_messages,
+            held.len(),
+            "ordered: {held:?}"
+        );
+        for peer in state.core.peers() {
+            let theirs = held.iter().filter(|message| message.source == peer);
+            let bytes: usize = theirs.clone().filter(|it| it.whole).map(|it| it.len).sum();
+            let room = state.setup.unexpected;
+            assert!(
+                theirs.count() as u64 <= room.headers && bytes as u64 <= room.bytes,
+                "bounded"
+            );
+        }
+        for at in 0..self.handles.len() {
+            if self.handles[at].node == node && self.is_linked(node, self.handles[at].peer) {
+                self.handles[at].wanted = false;
+            }
+        }
+    }
+
+    pub fn check_close(&mut self, node: usize, result: Result<(), Error>) {
+        match result {
+            Ok(()) => self.network.count("clean closes"),
+            Err(error) => {
+                let excused = self
+                    .pairs_of(node)
+                    .into_iter()
+                    .any(|route| !self.is_calm(route));
+                assert!(excused, "closed: {error:?}");
+            }
+        }
+    }
+}

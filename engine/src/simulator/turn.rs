@@ -1,0 +1,169 @@
+//! Driving a core as its module says, and no more: a core that would sleep is left asleep.
+
+use std::time::Duration;
+
+use super::bytes::write;
+use super::network::{EndId, Input, Phase, socket_of};
+use super::world::{Life, World};
+use crate::protocol::inspect::Meaning;
+use crate::protocol::wire::{Intake, LinkId};
+use crate::{InUse, Transport};
+
+impl World {
+    /// Returns whether anything moved.
+    pub fn turn(&mut self, node: usize) -> bool {
+        let mut moved = self.flush(node);
+        for end in self.network.ends_of(node) {
+            moved |= self.listen(node, end);
+        }
+        let (core, now) = (&self.nodes[node].core, self.network.now);
+        let awake = std::mem::take(&mut self.network.hosts[node].woken) || core.needs_watching();
+        if awake && core.has_work() || core.due().is_some_and(|due| due <= now) {
+            let before = self.network.hosts[node].emitted;
+            let advanced = self.call(node, |core, wire| core.advance(wire));
+            let host = &mut self.network.hosts[node];
+            assert!(
+                advanced || host.emitted == before,
+                "prompt: it would sleep on a staged frame"
+            );
+            host.woken |= advanced;
+            self.observe(node);
+            self.flush(node);
+        }
+        self.check_turn(node);
+        self.finish_deregistrations(node);
+        moved | self.go_on_closing(node) | self.network.hosts[node].woken
+    }
+
+    fn flush(&mut self, node: usize) -> bool {
+        let capacity = self.network.scenario.capacity;
+        let ends = self.network.ends_of(node).into_iter();
+        ends.fold(false, |moved, end| {
+            self.network.flush(end, capacity) | moved
+        })
+    }
+
+    fn listen(&mut self, node: usize, end: EndId) -> bool {
+        if let Phase::Unaccepted(at) = self.network.end(end).phase {
+            if at > self.network.now {
+                return false;
+            }
+            let (link, far) = (self.network.give_slot(end), self.network.far(end));
+            let from = socket_of(self.nodes[self.network.end(far).host].site);
+            self.network.end(end).phase = Phase::Open;
+            self.network.hosts[node].woken = true;
+            self.nodes[node].core.accepted(link, from);
+            return true;
+        }
+        let (link, mut moved) = (self.network.end(end).link, false);
+        for _ in 0..1 + self.network.random.below(4) {
+            match self.network.input(end) {
+                Some(Input::Connected) => self.nodes[node].core.connected(link),
+                Some(Input::Lost(cause)) => {
+                    trace!(self.network, "{node} loses connection {}", end.connection);
+                    self.nodes[node].core.lost(link, cause);
+                }
+                Some(Input::Bytes(bytes, meanings)) => {
+                    trace!(
+                        self.network,
+                        "{node} reads {} on connection {}: {meanings:?}",
+                        bytes.len(),
+                        end.connection
+                    );
+                    self.pass_on(node, link, &bytes);
+                    meanings
+                        .into_iter()
+                        .for_each(|meaning| self.hear(node, end, meaning));
+                    self.observe(node);
+                }
+                None => break,
+            }
+            moved = true;
+        }
+        moved
+    }
+
+    fn pass_on(&mut self, node: usize, link: LinkId, mut bytes: &[u8]) {
+        let core = &mut self.nodes[node].core;
+        if let (Transport::Tcp, Intake::Payload(piece)) = (link.transport, core.intake(link)) {
+            let direct = bytes
+                .split_off(..piece.len.min(bytes.len()))
+                .unwrap_or_default();
+            write(piece, direct);
+            core.absorbed(link, direct.len());
+        }
+        if !bytes.is_empty() {
+            core.received(link, bytes);
+        }
+    }
+
+    /// Shows the model of matching what the core has just been shown.
+    fn hear(&mut self, node: usize, end: EndId, meaning: Meaning) {
+        let (matcher, on) = (&mut self.nodes[node].matcher, end.connection);
+        match meaning {
+            Meaning::Message { tag, id, whole } => self.arrive(node, end, tag, id, whole),
+            Meaning::Withdrawal(id) => {
+                if matcher.abandon(true, |it| (it.connection, it.id) == (on, Some(id))) {
+                    self.network.count("withdrawn messages");
+                }
+            }
+            Meaning::Goodbye => {
+                matcher.abandon(false, |it| it.connection == on);
+                self.network.end(end).may_part = true;
+            }
+        }
+    }
+
+    pub fn begin_close(&mut self, node: usize, patience: Duration) {
+        trace!(self.network, "{node} begins to close, with {patience:?}");
+        self.nodes[node].life = Life::Parting(self.network.now + patience);
+        self.nodes[node].matcher.abandon(false, |_| true);
+        self.parted.extend(self.pairs_of(node));
+        self.network.hosts[node].woken = true;
+        self.call(node, |core, wire| core.begin_close(wire));
+    }
+
+    /// The steps of `Endpoint::close`. Returns whether it took one.
+    fn go_on_closing(&mut self, node: usize) -> bool {
+        let (core, now) = (&self.nodes[node].core, self.network.now);
+        match self.nodes[node].life {
+            Life::Parting(until)
+                if until <= now || core.has_parted() && !self.network.has_staged(node) =>
+            {
+                // Whoever is still linked, or in the middle of calling, is cut off.
+                if !core.has_parted() || !self.network.ends_of(node).is_empty() {
+                    self.broken.extend(self.pairs_of(node));
+                }
+                self.nodes[node].life = Life::Draining(now + self.nodes[node].setup.cancel_grace);
+                let result = self.call(node, |core, wire| core.finish_close(wire));
+                trace!(self.network, "{node} finishes closing: {result:?}");
+                (
+                    self.network.hosts[node].listens,
+                    self.network.hosts[node].woken,
+                ) = (false, true);
+                for end in self.network.ends_of(node) {
+                    let unaccepted = matches!(self.network.end(end).phase, Phase::Unaccepted(_));
+                    assert!(unaccepted, "closed: a connection was left open");
+                    self.network.close(end, true);
+                }
+                self.nodes[node].matcher.unexpected.clear();
+                self.observe(node);
+                self.check_close(node, result);
+            }
+            Life::Draining(until) if until <= now || core.is_drained() => {
+                if core.is_drained() {
+                    assert_eq!(
+                        self.nodes[node].pending,
+                        [],
+                        "closed: operations never ended"
+                    );
+                    assert_eq!(core.stats().in_use, InUse::default(), "whole: node {node}");
+                }
+                self.network.kill(node);
+                self.nodes[node].life = Life::Gone;
+            }
+            _ => return false,
+        }
+        true
+    }
+}

@@ -1,0 +1,264 @@
+//! One host's view of the network, which is as awkward as [`Wire`] allows.
+
+use std::net::{IpAddr, SocketAddr};
+use std::time::Instant;
+
+use super::network::{BLACK_HOLE, EndId, Network, Phase, Request, Segment};
+use crate::memory::Piece;
+use crate::protocol::inspect::Meaning;
+use crate::protocol::wire::{
+    Direction, Hold, Limits, LinkId, Loan, Parting, Progress, Release, Wire,
+};
+use crate::{Cause, Memory, OpId, Transport};
+
+const TRANSPORTS: [Transport; 3] = [Transport::Tcp, Transport::Shm, Transport::Verbs];
+
+pub struct Port<'a> {
+    pub network: &'a mut Network,
+    pub host: usize,
+}
+
+impl Port<'_> {
+    fn end(&self, link: LinkId) -> EndId {
+        self.network.hosts[self.host].slots[link.slot as usize].expect("a closed link was used")
+    }
+
+    fn has_room(&mut self, end: EndId) -> bool {
+        let network = &mut *self.network;
+        if network.random.percent(network.scenario.refusals) {
+            network.hosts[self.host].woken = true;
+            return false;
+        }
+        let outbound = network.end(end).outbound.iter();
+        let staged: usize = outbound
+            .filter(|it| it.arrives.is_none())
+            .map(Segment::len)
+            .sum();
+        let room = staged < network.scenario.capacity;
+        if !room {
+            network.count("full wires");
+        }
+        room
+    }
+
+    fn stage(&mut self, link: LinkId, bytes: Vec<u8>, attached: Option<(OpId, Piece)>) {
+        let (end, network) = (self.end(link), &mut *self.network);
+        let meaning = Meaning::of(&bytes);
+        if let Some(Meaning::Message { tag, .. }) = meaning {
+            let connection = end.connection;
+            network.requests.push(Request::Emit { connection, tag });
+        }
+        if let Some(Meaning::Goodbye) = meaning {
+            network.requests.push(Request::Goodbye(end));
+        }
+        network.hosts[self.host].emitted += 1;
+        let segment = Segment {
+            bytes,
+            attached,
+            zero_copy: network.random.percent(network.scenario.zero_copy),
+            transport: link.transport,
+            meaning,
+            arrives: None,
+        };
+        network.end(end).outbound.push_back(segment);
+    }
+
+    fn upgrade(&mut self, link: LinkId, code: u8) -> LinkId {
+        let end = self.end(link);
+        let link = &mut self.network.end(end).link;
+        link.transport = TRANSPORTS[usize::from(code)];
+        *link
+    }
+
+    fn release_attached(&mut self, op: OpId, hurry: bool) -> Hold {
+        let (network, mut hold) = (&mut *self.network, Hold::Nobody);
+        let mut lingering = None;
+        for (connection, both) in network.connections.iter_mut().enumerate() {
+            let last = both.ends.len() - 1;
+            let far_host = [both.ends[last].host, both.ends[0].host];
+            for (end, far_host) in both.ends.iter_mut().zip(far_host) {
+                let ours = |it: &&mut Segment| it.attached.is_some_and(|(held, _)| held == op);
+                for segment in end.outbound.iter_mut().filter(ours) {
+                    if end.host != self.host {
+                        break;
+                    } else if hurry && segment.arrives.is_none() {
+                        segment.detach();
+                    } else {
+                        hold = Hold::Device;
+                        if hurry && end.phase == Phase::Closed {
+                            lingering = Some((connection, network.hosts[far_host].site));
+                        }
+                    }
+                }
+            }
+        }
+        if let Some((connection, site)) = lingering {
+            network.requests.push(Request::Fault { site });
+            network.reset(connection);
+        }
+        hold
+    }
+}
+
+impl Wire for Port<'_> {
+    fn now(&mut self) -> Instant {
+        self.network.now
+    }
+
+    fn dial(&mut self, to: SocketAddr) -> Result<LinkId, Cause> {
+        let IpAddr::V4(ip) = to.ip() else {
+            return Err(Cause::Unreachable);
+        };
+        let (network, site) = (&mut *self.network, usize::from(ip.octets()[3]));
+        network.requests.push(Request::Dial { site });
+        let at = network.now + network.random.up_to(network.scenario.delay * 10);
+        let listener = (network.hosts.iter()).position(|host| host.site == site && host.listens);
+        let refused = Phase::Connecting(at, Err(Cause::Refused));
+        let end = if network.random.percent(network.scenario.failed_dials) {
+            network.requests.push(Request::Fault { site });
+            let phase = network
+                .random
+                .pick(&[Some(refused), Some(Phase::Unanswered), None]);
+            network.connect(&[(self.host, phase.ok_or(Cause::System(libc::EMFILE))?)])
+        } else if let Some(listener) = listener {
+            let dials_us = |end: &EndId| {
+                let both = &network.connections[end.connection].ends;
+                end.side == 0 && both.get(1).is_some_and(|far| far.host == self.host)
+            };
+            if network.ends_of(listener).iter().any(dials_us) {
+                network.count("crossed dials");
+            }
+            let connecting = Phase::Connecting(at, Ok(()));
+            network.connect(&[(self.host, connecting), (listener, Phase::Unaccepted(at))])
+        } else {
+            let phase = if site == BLACK_HOLE {
+                Phase::Unanswered
+            } else {
+                refused
+            };
+            network.connect(&[(self.host, phase)])
+        };
+        trace!(
+            network,
+            "{} dials site {site}: connection {}", self.host, end.connection
+        );
+        Ok(network.give_slot(end))
+    }
+
+    fn close(&mut self, link: LinkId, how: Parting) {
+        let (end, abruptly) = (self.end(link), how == Parting::Reset);
+        trace!(
+            self.network,
+            "{} closes connection {}: {how:?}", self.host, end.connection
+        );
+        self.network.hosts[self.host].slots[link.slot as usize] = None;
+        self.network.requests.push(Request::Close { end, abruptly });
+        self.network.revoke_loans(end.connection);
+        self.network.close(end, abruptly);
+    }
+
+    fn abilities(&self) -> Vec<u8> {
+        b"able".into()
+    }
+
+    fn offer(&mut self, _: LinkId, abilities: &[u8]) -> Vec<u8> {
+        assert_eq!(abilities, b"able");
+        let transport = self.network.random.pick(self.network.scenario.transports);
+        Vec::from_iter((0..3).find(|&code| TRANSPORTS[usize::from(code)] == transport))
+    }
+
+    fn answer(&mut self, link: LinkId, offer: &[u8]) -> Option<(LinkId, Vec<u8>)> {
+        let far = self.network.far(self.end(link));
+        let caller = self.network.end(far).host;
+        trace!(
+            self.network,
+            "{} admits {caller} on connection {}", self.host, far.connection
+        );
+        self.network.requests.push(Request::Admit { caller });
+        Some((self.upgrade(link, offer[0]), offer.into()))
+    }
+
+    fn confirm(&mut self, link: LinkId, answer: &[u8]) -> Option<LinkId> {
+        Some(self.upgrade(link, answer[0]))
+    }
+
+    fn limits(&self, link: LinkId) -> Limits {
+        let attaches = matches!(link.transport, Transport::Tcp | Transport::Verbs);
+        self.network.scenario.limits(attaches)
+    }
+
+    fn emit(&mut self, link: LinkId, len: usize, fill: impl FnOnce(&mut [u8])) -> bool {
+        let mut bytes = vec![0; len];
+        fill(&mut bytes);
+        let room = bytes.starts_with(b"SPINWIRE") || self.has_room(self.end(link));
+        if room {
+            let (host, end, head) = (self.host, self.end(link), &bytes[..len.min(24)]);
+            trace!(
+                self.network,
+                "{host} emits on connection {}: {head:?}", end.connection
+            );
+            self.stage(link, bytes, None);
+        }
+        room
+    }
+
+    fn attach(&mut self, link: LinkId, header: &[u8], op: OpId, payload: Piece) -> bool {
+        let room = self.has_room(self.end(link));
+        if room {
+            trace!(
+                self.network,
+                "{} attaches {} bytes of {op:?}", self.host, payload.len
+            );
+            self.stage(link, header.into(), None);
+            self.stage(link, Vec::new(), Some((op, payload)));
+        }
+        room
+    }
+
+    fn lend(
+        &mut self,
+        link: LinkId,
+        op: OpId,
+        memory: &Memory,
+        direction: Direction,
+    ) -> Option<Loan> {
+        let end = self.end(link);
+        self.network.lend(end, op, memory.contiguous()?, direction)
+    }
+
+    fn start_transfer(
+        &mut self,
+        _: LinkId,
+        op: OpId,
+        loan: Loan,
+        memory: &Memory,
+        len: usize,
+        direction: Direction,
+    ) -> bool {
+        let borrow = |all: Piece| {
+            self.network
+                .borrow(self.host, op, loan, all.first(len), direction)
+        };
+        memory.contiguous().is_some_and(borrow)
+    }
+
+    fn advance_transfer(&mut self, _: LinkId, op: OpId) -> Progress {
+        self.network.advance_loan(self.host, op)
+    }
+
+    fn release(&mut self, _: LinkId, op: OpId, why: Release) -> Hold {
+        let hold = match self.release_attached(op, why.hurry) {
+            Hold::Nobody => self.network.release_loan(self.host, op, why),
+            hold => hold,
+        };
+        match hold {
+            Hold::Device => self.network.count("held by a device"),
+            Hold::Peer => {
+                self.network.count("held by a peer");
+                self.network.requests.push(Request::PeerHolds(op));
+            }
+            Hold::Nobody => {}
+        }
+        hold
+    }
+}

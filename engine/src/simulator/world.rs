@@ -1,0 +1,284 @@
+//! The endpoints, what is remembered about them, and the faults that befall them.
+
+use std::collections::BTreeSet;
+use std::time::{Duration, Instant};
+
+use super::access::{Area, Target};
+use super::bytes::Watched;
+use super::matching::Matcher;
+use super::network::{BLACK_HOLE, NOBODY, Network, Phase, socket_of};
+use super::scenario::Action;
+use super::wire::Port;
+use crate::protocol::{Core, Setup};
+use crate::{Address, Counter, Domain, Error, Kind, Level, OpId, Peer, Pool};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Life {
+    Running,
+    /// Exchanging goodbyes, and then waiting for memory; each until this time at most.
+    Parting(Instant),
+    Draining(Instant),
+    Gone,
+}
+
+/// One life of one endpoint. Its number is also its host's.
+pub struct Node {
+    pub core: Core,
+    pub setup: Setup,
+    pub domain: Domain,
+    pub site: usize,
+    pub life: Life,
+    pub stopped_until: Instant,
+    pub matcher: Matcher,
+    /// The numbers of its operations that have not ended.
+    pub pending: Vec<usize>,
+    /// The peers that have been reported down, and have had no link since.
+    pub down: Vec<(Peer, u64)>,
+}
+
+/// What one node has made of one address.
+pub struct Handle {
+    pub node: usize,
+    pub peer: Peer,
+    pub site: usize,
+    /// The node whose token it was made from.
+    pub token: Option<usize>,
+    pub no_connect: bool,
+    /// Whether an operation that may dial has used it since it last had a link.
+    pub wanted: bool,
+    pub forgotten: bool,
+    /// The last of its messages to arrive.
+    pub last_arrival: Option<usize>,
+}
+
+/// One accepted operation. Its number is its context.
+pub struct Record {
+    pub node: usize,
+    pub handle: Option<usize>,
+    pub id: OpId,
+    pub kind: Kind,
+    pub level: Level,
+    pub untagged: bool,
+    pub data: Option<u64>,
+    pub may_dial: bool,
+    pub silent: bool,
+    pub memory: Watched,
+    pub counter: Option<Counter>,
+    pub target: Option<Target>,
+    pub deadline: Option<Instant>,
+    pub cancelled: bool,
+    /// When it must have ended, and how many turns have passed since then.
+    pub overdue: Option<(Instant, u32)>,
+    pub result: Option<Result<(), Error>>,
+    /// For a send: the connection that it left on, whether it came, and what took or claimed it.
+    pub connection: Option<usize>,
+    pub arrived: bool,
+    pub taker: Option<usize>,
+}
+
+pub struct World {
+    pub network: Network,
+    pub nodes: Vec<Node>,
+    pub handles: Vec<Handle>,
+    pub records: Vec<Record>,
+    pub areas: Vec<Area>,
+    pub pool: Pool,
+    /// The pairs of sites between which something has gone wrong, and those that have said goodbye.
+    pub broken: BTreeSet<[usize; 2]>,
+    pub parted: BTreeSet<[usize; 2]>,
+}
+
+pub fn pair(one: usize, other: usize) -> [usize; 2] {
+    [one.min(other), one.max(other)]
+}
+
+impl World {
+    pub fn new(seed: u64, traced: bool) -> World {
+        World {
+            network: Network::new(seed, traced),
+            nodes: Vec::new(),
+            handles: Vec::new(),
+            records: Vec::new(),
+            areas: Vec::new(),
+            pool: Pool::new(),
+            broken: BTreeSet::new(),
+            parted: BTreeSet::new(),
+        }
+    }
+
+    pub fn run(&mut self) {
+        trace!(self.network, "{:?}", self.network.scenario);
+        (0..self.network.scenario.sites).for_each(|site| self.start_node(site));
+        for _ in 0..self.network.scenario.steps {
+            self.step();
+        }
+        self.finish();
+    }
+
+    fn step(&mut self) {
+        let network = &mut self.network;
+        network.now += network.random.up_to(network.scenario.tick);
+        let site = network.random.below(network.scenario.sites);
+        let action = network.scenario.action(&mut network.random);
+        let (node, now) = (self.node_at(site), self.network.now);
+        match (self.nodes[node].life, action) {
+            (Life::Gone, _) if self.network.random.percent(3) => self.start_node(site),
+            (Life::Gone, _) => {}
+            (_, Action::Kill) => self.kill(node),
+            (_, Action::Reset) => self.reset(node),
+            _ if self.nodes[node].stopped_until > now => {}
+            (_, Action::Stop) => {
+                let longest = Duration::from_millis(self.network.random.pick(&[10, 1500, 8000]));
+                self.nodes[node].stopped_until = now + self.network.random.up_to(longest);
+                trace!(self.network, "{node} is stopped");
+            }
+            (Life::Running, Action::Turn) | (Life::Parting(_) | Life::Draining(_), _) => {
+                self.turn(node);
+            }
+            (Life::Running, action) => self.act(node, action),
+        }
+    }
+
+    /// The latest node at a site.
+    pub fn node_at(&self, site: usize) -> usize {
+        self.nodes
+            .iter()
+            .rposition(|node| node.site == site)
+            .expect("every site starts with one")
+    }
+
+    fn start_node(&mut self, site: usize) {
+        let network = &mut self.network;
+        let host = network.add_host(site);
+        let (setup, domain) = (
+            network.scenario.setup(host, &mut network.random),
+            Domain::new(),
+        );
+        trace!(
+            network,
+            "{host} starts at site {site}, with room for {:?}", setup.unexpected
+        );
+        self.nodes.push(Node {
+            core: Core::new(
+                setup.clone(),
+                domain.regions.clone(),
+                &mut Port { network, host },
+            ),
+            setup,
+            domain,
+            site,
+            life: Life::Running,
+            stopped_until: network.now,
+            matcher: Matcher::default(),
+            pending: Vec::new(),
+            down: Vec::new(),
+        });
+    }
+
+    /// Calls a node's core.
+    pub fn call<R>(&mut self, node: usize, call: impl FnOnce(&mut Core, &mut Port) -> R) -> R {
+        let (network, host) = (&mut self.network, node);
+        call(&mut self.nodes[node].core, &mut Port { network, host })
+    }
+
+    /// One of a node's handles, which may be new.
+    pub fn handle(&mut self, node: usize) -> usize {
+        let (random, scenario) = (&mut self.network.random, &self.network.scenario);
+        let (site, named) = (random.below(scenario.sites), random.percent(scenario.names));
+        let (stale, decoy) = (random.percent(10), random.percent(scenario.decoys));
+        let elsewhere = random.pick(&[BLACK_HOLE, NOBODY, (site + 1) % scenario.sites]);
+        let target = self.node_at(site);
+        let token = (!named).then_some(target);
+        let fits = |it: &Handle| {
+            let same = it.token == token || stale;
+            (it.node, it.site) == (node, site) && same && !it.forgotten
+        };
+        if let Some(known) = self.handles.iter().position(fits) {
+            return known;
+        }
+        let theirs = &self.nodes[target].setup;
+        let sites = (decoy && !named)
+            .then_some(elsewhere)
+            .into_iter()
+            .chain([site]);
+        let mut address =
+            Address::new((!named).then_some(theirs.token), 7000, sites.map(socket_of));
+        address.firewalled = theirs.firewalled && !named;
+        // Whoever listens there, now or later, may refuse the key.
+        if named && self.network.scenario.odd_endpoints > 0 {
+            self.broken.insert(pair(self.nodes[node].site, site));
+        }
+        let peer = self.nodes[node].core.peer(&address);
+        trace!(
+            self.network,
+            "{node} has {peer:?} for {address:?}, with the token of {token:?}"
+        );
+        let twin = self
+            .handles
+            .iter()
+            .find(|it| (it.node, it.peer) == (node, peer));
+        self.handles.push(Handle {
+            node,
+            peer,
+            site,
+            token,
+            no_connect: twin.is_some_and(|twin| twin.no_connect),
+            wanted: false,
+            forgotten: false,
+            last_arrival: None,
+        });
+        self.handles.len() - 1
+    }
+
+    /// The pairs that a node belongs to.
+    pub fn pairs_of(&self, node: usize) -> Vec<[usize; 2]> {
+        Vec::from_iter(
+            (0..self.network.scenario.sites).map(|site| pair(self.nodes[node].site, site)),
+        )
+    }
+
+    pub fn pair_of(&self, handle: usize) -> [usize; 2] {
+        pair(
+            self.nodes[self.handles[handle].node].site,
+            self.handles[handle].site,
+        )
+    }
+
+    pub fn is_calm(&self, pair: [usize; 2]) -> bool {
+        !self.broken.contains(&pair) && !self.parted.contains(&pair)
+    }
+
+    fn kill(&mut self, node: usize) {
+        trace!(self.network, "{node} is killed");
+        self.network.kill(node);
+        self.nodes[node].life = Life::Gone;
+        self.broken.extend(self.pairs_of(node));
+    }
+
+    fn reset(&mut self, node: usize) {
+        let ends = self.network.ends_of(node);
+        let Some(&end) = ends.get(self.network.random.below(ends.len() + 1)) else {
+            return;
+        };
+        let far = self.network.far(end);
+        if far != end && self.network.end(end).phase == Phase::Open {
+            trace!(self.network, "connection {} is reset", end.connection);
+            let other = self.network.end(far).host;
+            self.broken
+                .insert(pair(self.nodes[node].site, self.nodes[other].site));
+            self.network.reset(end.connection);
+        }
+    }
+
+    pub fn dump(&self) {
+        for (number, node) in self
+            .nodes
+            .iter()
+            .enumerate()
+            .filter(|it| it.1.life != Life::Gone)
+        {
+            let dump = std::fmt::from_fn(|f| node.core.dump(f));
+            eprintln!("node {number}, {:?}:\n{dump}", node.life);
+        }
+    }
+}

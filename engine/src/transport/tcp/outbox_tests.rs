@@ -1,0 +1,45 @@
+//! The outbox against a plain queue of bytes.
+
+use proptest::collection::vec;
+use proptest::prelude::*;
+
+use super::outbox::Outbox;
+use crate::fuzzing::seeded;
+use crate::{Memory, OpId, Pool};
+
+proptest! {
+    #![proptest_config(seeded())]
+
+    #[test]
+    fn bytes_leave_in_order_however_they_are_cut(steps in vec((0..6u8, 1..700usize), 0..60)) {
+        let (pool, mut outbox, mut unsent) = (Pool::new(), Outbox::default(), Vec::new());
+        let mut attached = Memory::empty();
+        for (number, (action, len)) in steps.into_iter().enumerate() {
+            let bytes = Vec::from_iter((0..len).map(|at| (number + at) as u8));
+            match action {
+                0 => {
+                    outbox.reserve(len).copy_from_slice(&bytes);
+                    unsent.extend(bytes);
+                }
+                1 | 2 if outbox.attached().is_none() => {
+                    outbox.reserve(1).fill(action);
+                    attached = pool.copy_of(&bytes).unwrap().into();
+                    outbox.attach(OpId(0), attached.piece(0));
+                    unsent.extend([action].into_iter().chain(bytes));
+                }
+                3 => outbox.detach(),
+                _ => outbox.consume(unsent.drain(..len.min(unsent.len())).count()),
+            }
+            if outbox.attached().is_none() {
+                attached.write(0, &vec![0xfe; attached.len()]);
+            }
+            let parts = outbox.parts().map(|part| (part.start, part.len));
+            // SAFETY: the parts lie in the stage and in `attached`, which are left alone meanwhile.
+            let parts = unsafe { Memory::from_raw_parts(parts) };
+            let mut offered = vec![0; parts.len()];
+            parts.read(0, &mut offered);
+            prop_assert_eq!(&offered, &unsent);
+            prop_assert_eq!(outbox.is_empty(), unsent.is_empty());
+        }
+    }
+}
