@@ -146,7 +146,7 @@ impl Verbs {
             self.flush();
             self.heed_events();
             let reaped = self.reap(|_, _| {});
-            if !self.tend_closing(reaped < COMPLETIONS_PER_POLL.into()) && reaped == 0 {
+            if !self.tend_closing(reaped < usize::from(COMPLETIONS_PER_POLL)) && reaped == 0 {
                 std::thread::sleep(Duration::from_micros(100));
             }
         }

@@ -79,7 +79,7 @@ impl Verbs {
             moved = true;
         }
         if self.due.is_some() {
-            moved |= self.tend_closing(reaped < COMPLETIONS_PER_POLL.into());
+            moved |= self.tend_closing(reaped < usize::from(COMPLETIONS_PER_POLL));
         }
         if !self.losses.is_empty() {
             self.drain(core);
