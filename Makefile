@@ -9,7 +9,7 @@ RUN_PACKAGES := gcc libc6-dev
 # Everything, with every feature on.
 BUILD_PACKAGES := $(RUN_PACKAGES)
 BUILD_PACKAGES += cmake make libclang-dev pkg-config python3 libnl-3-dev libnl-route-3-dev libibverbs-dev
-BUILD_PACKAGES += libhwloc-dev
+BUILD_PACKAGES += libhwloc-dev libudev-dev
 BUILD_PACKAGES += libfabric-dev
 TEST_PACKAGES := iproute2 nftables
 TEST_PACKAGES += hwloc-nox libpmix2 mpich openmpi-bin
