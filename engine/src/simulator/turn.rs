@@ -154,7 +154,7 @@ impl World {
                 if core.is_drained() {
                     assert_eq!(
                         self.nodes[node].pending,
-                        [],
+                        [0_usize; 0],
                         "closed: operations never ended"
                     );
                     assert_eq!(core.stats().in_use, InUse::default(), "whole: node {node}");
