@@ -14,6 +14,7 @@ pub fn scenarios() -> Vec<Scenario> {
         scenario!(endpoint_outlives_its_threads),
         scenario!(close_delivers_before_there_is_a_link).unlinked(),
         scenario!(both_close_at_once),
+        scenario!(last_messages_wait_for_a_slow_closer),
         scenario!(close_gives_up_on_a_stopped_peer),
         scenario!(drop_says_goodbye),
     ]
@@ -182,6 +183,30 @@ fn both_close_at_once(role: Role) {
         me.wait_err(unmatched),
         Error::Closed | Error::PeerClosed
     ));
+}
+
+/// The first to say goodbye goes on granting credit, which must not reset a socket that is still
+/// full of the other's last messages.
+fn last_messages_wait_for_a_slow_closer(role: Role) {
+    let (mut me, peer) = role.linked_pair(role.config());
+    let (count, len) = (300, 8 * KIB);
+    if role.id == 1 {
+        let receives = Vec::from_iter((0..count).map(|_| me.start_receive(peer, Tag(1), len)));
+        role.barrier();
+        assert_eq!(me.close(Instant::now() + scale::seconds(30)), Ok(()));
+        return (receives.into_iter()).for_each(|op| _ = me.wait_pattern(op, 1, len));
+    }
+    role.barrier();
+    thread::sleep(scale::millis(200));
+    role.stop(1);
+    (0..count).for_each(|_| me.inject(peer, Tag(1), &pattern::bytes(1, len)).unwrap());
+    thread::scope(|scope| {
+        scope.spawn(|| {
+            thread::sleep(scale::millis(200));
+            role.resume(1);
+        });
+        assert_eq!(me.close(Instant::now() + scale::seconds(30)), Ok(()));
+    });
 }
 
 fn close_gives_up_on_a_stopped_peer(role: Role) {

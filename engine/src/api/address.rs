@@ -198,7 +198,7 @@ impl FromStr for Address {
 impl fmt::Display for Address {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match (self.token, &self.sockets[..]) {
-            (None, [only]) => only.fmt(f),
+            (None, [only]) if self.host == 0 && !self.firewalled => only.fmt(f),
             _ => write!(f, "{PREFIX}{}", BASE64URL_NOPAD.encode(&self.to_bytes())),
         }
     }

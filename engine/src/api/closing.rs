@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use crate::{Endpoint, Error};
+use crate::{Endpoint, Error, Fate};
 
 /// How long dropping an endpoint waits for goodbyes.
 const DROP_PATIENCE: Duration = Duration::from_millis(100);
@@ -19,10 +19,13 @@ impl Endpoint {
             return result;
         }
         self.core.begin_close(&mut self.wire);
-        self.poll_until(deadline, |endpoint| {
-            endpoint.core.has_parted() && !endpoint.wire.has_staged()
+        let delivered = self.poll_until(deadline, |endpoint| {
+            endpoint.core.has_parted() && !endpoint.wire.is_delivering()
         });
-        let result = self.core.finish_close(&mut self.wire);
+        let mut result = self.core.finish_close(&mut self.wire);
+        if !delivered {
+            result = result.and(Err(Error::TimedOut(Fate::MayHaveTakenEffect)));
+        }
         self.wire.flush();
         self.wire.shut_down();
         self.poll_until(Instant::now() + self.cancel_grace, |endpoint| {
@@ -55,12 +58,14 @@ impl Endpoint {
         self.core.owes_data() || self.wire.has_staged()
     }
 
-    fn poll_until(&mut self, deadline: Instant, done: impl Fn(&Endpoint) -> bool) {
+    /// Returns whether it was done in time.
+    fn poll_until(&mut self, deadline: Instant, done: impl Fn(&Endpoint) -> bool) -> bool {
         loop {
             let moved = self.poll();
             let left = deadline.saturating_duration_since(Instant::now());
-            if done(self) || left.is_zero() {
-                return;
+            let finished = done(self);
+            if finished || left.is_zero() {
+                return finished;
             }
             if !moved && self.arm() && !done(self) {
                 self.sleeper

@@ -28,13 +28,16 @@ impl Core {
             .map(|peer| peer.handle.index)
             .collect::<Vec<_>>()
         {
-            let link = &mut self.peers[index].link;
+            let peer = &mut self.peers[index];
+            // The peer may take such a dial for a link already, and is owed a goodbye.
+            let proven = peer.dial.as_ref().is_some_and(|dial| dial.proof_sent);
+            let link = &mut peer.link;
             link.express = None;
             if link.id.is_some() {
                 self.part_with(index);
                 // Two endpoints that close at once must not each wait for the other to receive.
                 self.disown_arrivals(index, Error::Closed, Some(Outcome::Closed));
-            } else if link.queued == 0 {
+            } else if link.queued == 0 && !proven {
                 self.abandon_dial(wire, index);
             }
         }

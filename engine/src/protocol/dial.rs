@@ -11,6 +11,7 @@ use super::Core;
 use super::handshake::{Role, Step, say};
 use super::hello::{self, Greeting, Secret, Terms, credential, verdict};
 use super::ops::State;
+use super::peers::Standing;
 use super::wire::{Parting, Wire};
 use crate::{Cause, OpId};
 
@@ -351,7 +352,10 @@ impl Core {
         self.abandon_dial(wire, named);
         self.peers.bind(named, None);
         self.peers[named].alias = Some(known);
-        self.peers[named].standing = self.peers[known].standing;
+        self.peers[known].has_aliases = true;
+        if self.peers[known].link.id.is_some() {
+            self.peers[named].standing = Standing::Good;
+        }
 
         let handle = Some(self.peers[known].handle);
         let old = std::mem::take(&mut self.peers[named].link);

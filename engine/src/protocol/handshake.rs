@@ -6,7 +6,6 @@ use std::time::Instant;
 
 use super::Core;
 use super::hello::{self, Greeting, Nonce};
-use super::peers::Standing;
 use super::wire::{LinkId, Parting, Wire};
 use crate::Cause;
 
@@ -261,8 +260,8 @@ impl Core {
         self.leave_handshake(id.slot);
         self.abandon_dial(wire, index);
         self.set_owner(id.slot, Owner::Peer(index));
+        self.peers.set_linked(index);
         let peer = &mut self.peers[index];
-        (peer.standing, peer.alias) = (Standing::Good, None);
         (peer.link.id, peer.link.limits) = (Some(id), wire.limits(id));
         peer.link.owed = peer.room;
         if id != LinkId::LOCAL {

@@ -39,6 +39,8 @@ pub(super) struct PeerState {
     pub instance: Option<u64>,
     /// The other handle of the same endpoint, which has the link.
     pub alias: Option<u32>,
+    /// Whether it has ever been another handle's alias.
+    pub has_aliases: bool,
     pub no_connect: bool,
     pub firewalled: bool,
     pub standing: Standing,
@@ -125,6 +127,7 @@ impl Peers {
             address: None,
             instance: None,
             alias: None,
+            has_aliases: false,
             no_connect: false,
             firewalled: false,
             standing: Standing::Good,
@@ -137,6 +140,16 @@ impl Peers {
             None => self.states.push(state),
         }
         handle.index
+    }
+
+    /// Records that a peer has a link, for each of its handles.
+    pub fn set_linked(&mut self, index: u32) {
+        (self[index].standing, self[index].alias) = (Standing::Good, None);
+        if self[index].has_aliases {
+            let others = self.states.iter_mut();
+            (others.filter(|other| other.alias == Some(index)))
+                .for_each(|other| other.standing = Standing::Good);
+        }
     }
 
     fn remove(&mut self, index: u32) {

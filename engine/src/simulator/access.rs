@@ -295,8 +295,12 @@ impl World {
         match (record.target, result) {
             (None, Ok(())) => self.check_barrier(number),
             (None, Err(error)) => {
-                // The handles of one endpoint share its link, and so its refusals.
-                let mut writes = (0..number).filter(|&it| self.records[it].node == record.node);
+                // The handles of one endpoint share its link, and so its refusals, in no set order.
+                let covered = |&it: &usize| {
+                    let other = &self.records[it];
+                    other.node == record.node && (it < number || other.handle != record.handle)
+                };
+                let mut writes = (0..self.records.len()).filter(covered);
                 return record.kind == Kind::Flush && writes.any(|it| self.may_refuse(it, error));
             }
             (Some(_), Err(error)) => return self.may_refuse(number, error),

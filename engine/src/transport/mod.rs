@@ -139,6 +139,11 @@ impl Transports {
             || self.verbs.as_ref().is_some_and(Verbs::has_staged)
     }
 
+    /// Whether something emitted could still be lost by shutting down. It makes system calls.
+    pub fn is_delivering(&self) -> bool {
+        self.has_staged() || self.tcp.is_delivering()
+    }
+
     /// Whether a turn should be thorough now and then, because ordinary ones leave things out.
     #[inline(always)]
     pub fn skimps(&self) -> bool {

@@ -44,8 +44,10 @@ const LISTENER: Token = Token {
     generation: 0,
 };
 const ACCEPTS_PER_TURN: usize = 32;
-/// How long a closed connection may take to send its last bytes and see the other side close.
+/// How long a closed connection waits for the other side to close.
 const LINGER: Duration = Duration::from_secs(2);
+/// How much longer it may take, if the peer's kernel has yet to acknowledge its last bytes.
+const LAST_BYTES: Duration = Duration::from_secs(60);
 
 /// When the timers run next, while any connection needs them. The wait is random, so that endpoints
 /// which start together do not redial together.
@@ -61,7 +63,7 @@ enum Phase {
     Linked(Transport),
     /// It has been reported lost, and waits to be closed.
     Lost,
-    /// The protocol has closed it. What arrives is dropped, and it goes at this time at the latest.
+    /// The protocol has closed it. What arrives is dropped, and it waits until about this time.
     Lingering(Instant),
 }
 
@@ -80,6 +82,15 @@ struct Connection {
     zero_copy: bool,
     /// Whether it has sent anything since it was last seen to be fully acknowledged.
     unchecked: bool,
+}
+
+impl Connection {
+    /// Whether it is closed, with bytes that the peer's kernel has yet to acknowledge. Once the
+    /// socket is gone, any byte from the peer would reset it and lose them.
+    fn is_delivering(&self, timeout: Duration) -> bool {
+        matches!(self.phase, Phase::Lingering(_))
+            && matches!(sockets::health(&self.socket, timeout), Health::Sending)
+    }
 }
 
 /// A zero-copy send that the kernel still holds.
@@ -325,6 +336,11 @@ impl Tcp {
         });
     }
 
+    pub fn is_delivering(&self) -> bool {
+        (self.connections.iter().flatten())
+            .any(|connection| connection.is_delivering(self.options.peer_timeout))
+    }
+
     pub fn shut_down(&mut self) {
         self.driver.forget(LISTENER, self.listener.descriptor());
         self.listener.shut_down();
@@ -342,8 +358,14 @@ impl Tcp {
                 continue;
             };
             match connection.phase {
-                Phase::Lingering(until) if until <= now => self.remove(slot, Parting::Graceful),
-                Phase::Lingering(_) => again = true,
+                Phase::Lingering(until) => {
+                    let delivers = || connection.is_delivering(self.options.peer_timeout);
+                    if now < until || now < until + LAST_BYTES && delivers() {
+                        again = true;
+                    } else {
+                        self.remove(slot, Parting::Graceful);
+                    }
+                }
                 _ if connection.unchecked => {
                     match sockets::health(&connection.socket, self.options.peer_timeout) {
                         Health::Quiet => connection.unchecked = false,
