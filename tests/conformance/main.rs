@@ -3,6 +3,7 @@
 mod atomics;
 mod cancelling;
 mod claims;
+mod faults;
 mod firewalls;
 mod lifetime;
 mod links;
@@ -20,6 +21,7 @@ fn main() -> ExitCode {
         atomics::scenarios(),
         cancelling::scenarios(),
         claims::scenarios(),
+        faults::scenarios(),
         firewalls::scenarios(),
         lifetime::scenarios(),
         links::scenarios(),
