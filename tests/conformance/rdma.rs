@@ -50,7 +50,10 @@ fn small_sends_share_doorbells_and_signals(role: Role) {
         }
         let after = me.stats().verbs;
         let doorbells = after.doorbells - before.doorbells;
-        assert!(after.signalled - before.signalled <= SENDS / 16, "{after:?}");
+        assert!(
+            after.signalled - before.signalled <= SENDS / 16,
+            "{after:?}"
+        );
         assert!(doorbells >= SENDS / burst as u64, "{after:?}");
         assert!(burst == 1 || doorbells <= SENDS / 8, "{after:?}");
     }
@@ -63,7 +66,12 @@ fn not_ready_count(me: &Node) -> Option<u64> {
     let (device, number) = (parts.next()?, parts.next()?);
     let counters = format!("/sys/class/infiniband/{device}/ports/{number}/hw_counters");
     let read = |name| fs::read_to_string(format!("{counters}/{name}")).ok();
-    ["send_rnr_err", "out_of_buffer"].into_iter().find_map(read)?.trim().parse().ok()
+    ["send_rnr_err", "out_of_buffer"]
+        .into_iter()
+        .find_map(read)?
+        .trim()
+        .parse()
+        .ok()
 }
 
 /// More packets are sent than the receiver has buffers, while it cannot post any.
@@ -107,7 +115,10 @@ fn large_transfers_copy_nothing(role: Role) {
         assert_eq!(me.stats().verbs.bytes_direct, 3 * ROUNDS * LEN as u64);
     }
     let after = me.stats().verbs;
-    assert!(after.bytes_copied - before.bytes_copied < 3 * ROUNDS * HEADERS, "{after:?}");
+    assert!(
+        after.bytes_copied - before.bytes_copied < 3 * ROUNDS * HEADERS,
+        "{after:?}"
+    );
     // One chunk at each end, and the region.
     assert_eq!(after.registrations, 1 + role.id as u64);
 }
@@ -145,7 +156,14 @@ fn limit_locked_memory(bytes: usize) {
     sets.effective.remove(CapabilitySet::IPC_LOCK);
     set_capabilities(None, sets).unwrap();
     let bytes = Some(bytes as u64);
-    setrlimit(Resource::Memlock, Rlimit { current: bytes, maximum: bytes }).unwrap();
+    setrlimit(
+        Resource::Memlock,
+        Rlimit {
+            current: bytes,
+            maximum: bytes,
+        },
+    )
+    .unwrap();
 }
 
 fn a_low_memlock_limit_falls_back_to_copying(role: Role) {
@@ -242,8 +260,13 @@ fn a_lent_region_is_taken_back_by_a_reset(role: Role) {
     me.until(|me| me.stats().in_use.fragments == 1);
     let (start, ending) = (Instant::now(), region.deregister());
     me.until(|_| ending.is_done());
-    assert!(start.elapsed() >= grace / 2, "the region came back while the peer could write it");
-    let Ok(Some(buffer)) = ending.finish() else { panic!("no buffer") };
+    assert!(
+        start.elapsed() >= grace / 2,
+        "the region came back while the peer could write it"
+    );
+    let Ok(Some(buffer)) = ending.finish() else {
+        panic!("no buffer")
+    };
     role.tell(1, ());
     me.receive_pattern(None, Tag(2), MIB);
     pattern::check_poison(&buffer);
@@ -283,7 +306,9 @@ fn a_port_that_goes_down_fails_its_links(role: Role) {
     shell("ip link set falling_net down");
     assert_eq!(me.wait_err(receive), Error::PeerDown(Cause::PortDown));
     assert_eq!(expect_peer_down(&mut me, peer), Cause::PortDown);
-    shell("ip link set falling_net up; until rdma link show falling/1 | grep -q ACTIVE; do :; done");
+    shell(
+        "ip link set falling_net up; until rdma link show falling/1 | grep -q ACTIVE; do :; done",
+    );
     role.tell(1, ());
     me.hear::<()>(1);
     me.send_pattern(peer, Tag(2), MIB);

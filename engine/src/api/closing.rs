@@ -13,10 +13,16 @@ impl Endpoint {
     ///
     /// Success means that every peer has confirmed. At `deadline` it stops waiting for them, and
     /// takes at most the cancel grace more to get memory back. What it cannot get back is leaked,
-    /// and has no completion.
+    /// and has no completion. Raw memory cannot be leaked, so for that it waits until a peer that
+    /// is stopped in the middle of a copy goes on or dies.
+    ///
+    /// In a forked child it does nothing, since the links are the parent's.
     pub fn close(&mut self, deadline: Instant) -> Result<(), Error> {
         if let Some(result) = self.closed {
             return result;
+        }
+        if self.process != std::process::id() {
+            return Ok(());
         }
         self.core.begin_close(&mut self.wire);
         let delivered = self.poll_until(deadline, |endpoint| {
@@ -28,9 +34,10 @@ impl Endpoint {
         }
         self.wire.flush();
         self.wire.shut_down();
-        self.poll_until(Instant::now() + self.cancel_grace, |endpoint| {
+        while !self.poll_until(Instant::now() + self.cancel_grace, |endpoint| {
             endpoint.core.is_drained()
-        });
+        }) && !self.core.can_leak_held_memory()
+        {}
         self.core.leak_held_memory();
         self.closed = Some(result);
         let stats = self.stats();
@@ -79,8 +86,6 @@ impl Endpoint {
 /// Closes with a deadline of a tenth of a second.
 impl Drop for Endpoint {
     fn drop(&mut self) {
-        if self.process == std::process::id() {
-            let _ = self.close(Instant::now() + DROP_PATIENCE);
-        }
+        let _ = self.close(Instant::now() + DROP_PATIENCE);
     }
 }

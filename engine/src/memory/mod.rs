@@ -8,6 +8,7 @@ mod numa;
 #[cfg(feature = "verbs")]
 mod pins;
 mod pool;
+mod racy;
 mod region;
 mod segment;
 mod span;

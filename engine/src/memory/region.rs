@@ -138,6 +138,10 @@ impl Access {
         })
     }
 
+    pub fn can_be_leaked(&self) -> bool {
+        !matches!(&*self.0.backing(), Some(Backing::Given(memory)) if memory.is_raw())
+    }
+
     pub fn is_revoked(&self) -> bool {
         self.0.accesses.load(Ordering::Relaxed) & CLOSED != 0
     }

@@ -3,9 +3,9 @@
 use std::sync::atomic::AtomicU64;
 use std::{fmt, mem, ptr};
 
-use super::Buffer;
 use super::pool::Lease;
 use super::region::Access;
+use super::{Buffer, racy};
 
 /// The bytes that an operation reads or writes: a [`Buffer`], or the caller's raw memory.
 pub struct Memory {
@@ -171,16 +171,21 @@ impl Memory {
     /// As [`Memory::take`], for a slot that is about to be overwritten: only the owner is reset.
     #[inline(always)]
     pub(crate) fn take_buffer(&mut self) -> Option<Buffer> {
-        let (len, owner) = (
-            mem::take(&mut self.len),
-            mem::replace(&mut self.owner, Owner::Caller),
-        );
-        Memory {
-            start: self.start,
-            len,
-            owner,
+        let (start, len) = (self.start, mem::take(&mut self.len));
+        if let Owner::Buffer { .. } = self.owner {
+            let owner = mem::replace(&mut self.owner, Owner::Caller);
+            return Memory { start, len, owner }.into_buffer();
         }
-        .into_buffer()
+        if !matches!(self.owner, Owner::Caller) {
+            self.disown();
+        }
+        None
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn disown(&mut self) {
+        self.owner = Owner::Caller;
     }
 
     /// Whether this is part of a region that has since been closed.
@@ -206,6 +211,14 @@ impl Memory {
     /// Whether it stays valid only by the caller's promise.
     pub(crate) fn is_raw(&self) -> bool {
         matches!(self.owner, Owner::Caller | Owner::Scattered(_))
+    }
+
+    /// Whether forgetting this value keeps its bytes valid for ever.
+    pub(crate) fn can_be_leaked(&self) -> bool {
+        match &self.owner {
+            Owner::Region(access) => access.can_be_leaked(),
+            _ => !self.is_raw() || self.len == 0,
+        }
     }
 
     /// All of it, unless it is scattered.
@@ -246,6 +259,8 @@ impl Memory {
         self.check(offset, into.len());
         match &self.owner {
             Owner::Scattered(pieces) => gather(pieces, offset, into),
+            // SAFETY: the range was checked.
+            Owner::Region(_) => unsafe { read_region(self.start.wrapping_add(offset), into) },
             // SAFETY: the range was checked, and `into` is borrowed apart from it.
             _ => unsafe {
                 copy(
@@ -263,8 +278,26 @@ impl Memory {
         self.check(offset, bytes.len());
         match &self.owner {
             Owner::Scattered(pieces) => scatter(pieces, offset, bytes),
+            // SAFETY: the range was checked.
+            Owner::Region(_) => unsafe { write_region(self.start.wrapping_add(offset), bytes) },
             // SAFETY: the range was checked, and only memory given to be filled is written.
             _ => unsafe { copy(bytes.as_ptr(), self.start.wrapping_add(offset), bytes.len()) },
+        }
+    }
+
+    /// Calls `visit` with each contiguous run, and its offset.
+    #[inline(always)]
+    pub(super) fn for_each_piece(&self, mut visit: impl FnMut(usize, Piece)) {
+        let (start, len) = (self.start, self.len);
+        match &self.owner {
+            Owner::Scattered(pieces) => {
+                std::hint::cold_path();
+                pieces.iter().fold(0, |offset, &piece| {
+                    visit(offset, piece);
+                    offset + piece.len
+                });
+            }
+            _ => visit(0, Piece { start, len }),
         }
     }
 
@@ -298,6 +331,22 @@ fn runs(pieces: &[Piece], mut offset: usize, mut len: usize) -> impl Iterator<It
         run
     };
     pieces.iter().map(cut).filter(|run| run.len > 0)
+}
+
+/// # Safety
+/// `from` must be valid to read for as many bytes.
+#[cold]
+unsafe fn read_region(from: *mut u8, into: &mut [u8]) {
+    // SAFETY: the contract is the same.
+    unsafe { racy::load(from, into.as_mut_ptr(), into.len()) }
+}
+
+/// # Safety
+/// `to` must be valid to write for as many bytes.
+#[cold]
+unsafe fn write_region(to: *mut u8, bytes: &[u8]) {
+    // SAFETY: the contract is the same.
+    unsafe { racy::store(bytes.as_ptr(), to, bytes.len()) }
 }
 
 #[cold]

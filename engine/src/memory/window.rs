@@ -8,7 +8,7 @@ use std::sync::atomic::{Ordering, fence};
 
 use rustix::fs::{FallocateFlags, fallocate};
 
-use super::{Memory, Segment, SegmentName};
+use super::{Memory, Segment, SegmentName, racy};
 use crate::api::errno;
 use crate::{Error, Rights};
 
@@ -110,12 +110,16 @@ impl Window {
         let Some(start) = self.range(offset, from.len(), Rights::WRITE) else {
             return false;
         };
-        // SAFETY: the range is mapped, and the slice lives only for one copy into it.
-        from.read(0, unsafe {
-            std::slice::from_raw_parts_mut(start, from.len())
-        });
+        // SAFETY: the piece is the operation's, and its place lies in the mapped range.
+        from.for_each_piece(|at, run| unsafe { racy::store(run.start, start.add(at), run.len) });
         fence(Ordering::Release);
         true
+    }
+
+    /// Makes this thread's puts visible everywhere, before it reads anything more.
+    #[inline(always)]
+    pub fn settle() {
+        fence(Ordering::SeqCst);
     }
 
     /// Loads `into` from `offset`. False if what it holds now is not the region's data.
@@ -124,8 +128,8 @@ impl Window {
         let Some(start) = self.range(offset, into.len(), Rights::READ) else {
             return false;
         };
-        // SAFETY: the range is mapped, and the slice lives only for one copy out of it.
-        into.write(0, unsafe { std::slice::from_raw_parts(start, into.len()) });
+        // SAFETY: the piece is the operation's to fill, and its place lies in the mapped range.
+        into.for_each_piece(|at, run| unsafe { racy::load(start.add(at), run.start, run.len) });
         // Closing zeroes the pages, so the copy counts only if the region outlasted it.
         fence(Ordering::Acquire);
         self.is_open()

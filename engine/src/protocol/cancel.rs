@@ -168,6 +168,7 @@ impl Core {
 
     /// Ends a receive that is still posted. A buffer for many messages first waits for its pieces.
     pub(super) fn unpost(&mut self, slot: u32, error: Error) {
+        self.queue_fresh();
         let op = &mut self.ops[slot];
         if op.request.kind == Kind::ReceiveMany {
             op.error = Some(error);

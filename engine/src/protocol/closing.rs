@@ -85,6 +85,10 @@ impl Core {
         self.releasing.is_empty()
     }
 
+    pub fn can_leak_held_memory(&self) -> bool {
+        (self.ops.all_pending()).all(|(_, op)| op.request.memory.can_be_leaked())
+    }
+
     /// Gives up for good the memory that could not be shown to be released.
     pub fn leak_held_memory(&mut self) {
         self.ops.leak_pending();

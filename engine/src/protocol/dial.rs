@@ -372,6 +372,7 @@ impl Core {
         (link.express, link.queued, link.reserved) =
             (None, link.queued + old.queued, link.reserved + old.reserved);
         self.peers.mark_dirty(known);
+        self.queue_fresh();
         for space in 0..self.posted.len() {
             let slots = self.posted[space]
                 .slots()

@@ -20,9 +20,9 @@ impl Core {
         let Some(&Owner::Peer(index)) = self.owners.get(link.slot as usize) else {
             return self.handshake_received(link, bytes);
         };
-        match self.deliver_at_once(index, bytes) {
-            Some([]) => {}
-            rest => self.parse(link, index, rest.unwrap_or(bytes)),
+        let rest = self.deliver_at_once(index, bytes);
+        if !rest.is_empty() {
+            self.parse(link, index, rest);
         }
     }
 
@@ -62,12 +62,9 @@ impl Core {
     #[inline(never)]
     fn parse(&mut self, link: LinkId, index: u32, mut bytes: &[u8]) {
         while !bytes.is_empty() {
-            bytes = match self.deliver_at_once(index, bytes) {
-                Some(rest) => rest,
-                None => match self.parse_step(index, bytes) {
-                    Ok(rest) => rest,
-                    Err(violation) => return self.violated(link, index, violation),
-                },
+            bytes = match self.parse_step(index, bytes) {
+                Ok(rest) => self.deliver_at_once(index, rest),
+                Err(violation) => return self.violated(link, index, violation),
             };
         }
     }

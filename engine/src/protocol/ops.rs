@@ -65,7 +65,7 @@ pub(super) struct Op {
     pub state: State,
     pub marks: u16,
     generation: u32,
-    /// The next free slot, or the next completion.
+    /// The next free slot, or the next in its chain.
     next: u32,
     pub error: Option<Error>,
     /// How many bytes it moves.
@@ -114,12 +114,40 @@ impl Op {
     }
 }
 
+/// Slots linked through [`Op::next`], oldest first.
+#[derive(Debug)]
+struct Chain {
+    first: u32,
+    /// Means nothing while the chain is empty.
+    last: u32,
+}
+
+impl Chain {
+    const EMPTY: Chain = Chain {
+        first: NONE,
+        last: NONE,
+    };
+
+    /// Adds the slots that lead from `first` to `last`, after which there is none.
+    #[inline(always)]
+    fn append(&mut self, slots: &mut [Op], first: u32, last: u32) {
+        if self.first == NONE {
+            self.first = first;
+        } else {
+            slots[self.last as usize].next = first;
+        }
+        self.last = last;
+    }
+}
+
 #[derive(Debug)]
 pub(super) struct Ops {
     slots: Vec<Op>,
     free: u32,
-    first_done: u32,
-    last_done: u32,
+    done: Chain,
+    /// Plain receives, newer than any in the matching queues. Messages that come in the order of
+    /// their receives take them from here, and they never enter those queues.
+    fresh: Chain,
     live: usize,
     depth: usize,
 }
@@ -129,8 +157,8 @@ impl Ops {
         Ops {
             slots: Vec::new(),
             free: NONE,
-            first_done: NONE,
-            last_done: NONE,
+            done: Chain::EMPTY,
+            fresh: Chain::EMPTY,
             live: 0,
             depth,
         }
@@ -171,8 +199,48 @@ impl Ops {
     #[inline(always)]
     pub fn insert_done(&mut self, request: Operation) -> OpId {
         let id = self.insert(request, State::Done);
-        self.append_done(id.slot());
+        self.done.append(&mut self.slots, id.slot(), id.slot());
         id
+    }
+
+    #[inline(always)]
+    pub fn insert_fresh(&mut self, request: Operation) -> OpId {
+        let id = self.insert(request, State::Posted);
+        self.fresh.append(&mut self.slots, id.slot(), id.slot());
+        id
+    }
+
+    /// Offers `fill` each fresh receive in turn until it declines one, and completes those it took.
+    #[inline(always)]
+    pub fn complete_fresh(&mut self, mut fill: impl FnMut(&mut Op) -> bool) {
+        let (first, mut last, mut next) = (self.fresh.first, NONE, self.fresh.first);
+        let slots = &mut self.slots[..];
+        while let Some(op) = slots.get_mut(next as usize)
+            && fill(op)
+        {
+            op.state = State::Done;
+            (last, next) = (next, op.next);
+        }
+        if let Some(op) = slots.get_mut(last as usize) {
+            (op.next, self.fresh.first) = (NONE, next);
+            self.done.append(slots, first, last);
+        }
+    }
+
+    /// Takes the oldest fresh receive off its chain.
+    #[inline]
+    pub fn pop_fresh(&mut self) -> Option<u32> {
+        let next = &mut self.slots.get_mut(self.fresh.first as usize)?.next;
+        Some(mem::replace(
+            &mut self.fresh.first,
+            mem::replace(next, NONE),
+        ))
+    }
+
+    /// Oldest first.
+    pub fn fresh(&self) -> impl Iterator<Item = &Op> {
+        let at = |slot: u32| self.slots.get(slot as usize);
+        std::iter::successors(at(self.fresh.first), move |op| at(op.next))
     }
 
     #[cold]
@@ -239,34 +307,24 @@ impl Ops {
     #[inline(always)]
     pub fn push_done(&mut self, slot: u32) {
         self.slots[slot as usize].state = State::Done;
-        self.append_done(slot);
-    }
-
-    #[inline(always)]
-    fn append_done(&mut self, slot: u32) {
-        if self.first_done == NONE {
-            self.first_done = slot;
-        } else {
-            self.slots[self.last_done as usize].next = slot;
-        }
-        self.last_done = slot;
+        self.done.append(&mut self.slots, slot, slot);
     }
 
     #[inline(always)]
     pub fn has_done(&self) -> bool {
-        self.first_done != NONE
+        self.done.first != NONE
     }
 
     #[inline(always)]
     pub fn first_done(&self) -> Option<&Op> {
-        self.slots.get(self.first_done as usize)
+        self.slots.get(self.done.first as usize)
     }
 
     #[inline(always)]
     pub fn pop_done(&mut self) -> Option<Completion> {
-        let slot = self.first_done;
+        let slot = self.done.first;
         let op = self.slots.get(slot as usize)?;
-        self.first_done = op.next;
+        self.done.first = op.next;
         let request = &op.request;
         let placed = matches!(request.kind, Kind::Piece | Kind::RemotePut);
         let claimed = request.kind == Kind::Peek && request.has(flag::CLAIM) && op.error.is_none();

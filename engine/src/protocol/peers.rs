@@ -65,6 +65,18 @@ impl PeerState {
         self.traffic.bytes_received = self.traffic.bytes_received.wrapping_add(len as u64);
     }
 
+    /// Accounts for messages that went straight to their receives. Returns whether the peer should
+    /// be told now.
+    #[inline(always)]
+    pub fn count_delivered(&mut self, Credit { headers, bytes }: Credit) -> bool {
+        self.link.expects_data = false;
+        self.traffic.messages_received += headers;
+        self.traffic.bytes_received = self.traffic.bytes_received.wrapping_add(bytes);
+        self.link.owed.headers += headers;
+        self.link.owed.bytes += bytes;
+        self.owes_credit()
+    }
+
     /// Frees one header and `bytes` for the peer. Returns whether it should be told now.
     #[inline(always)]
     pub fn owe_credit(&mut self, bytes: usize) -> bool {

@@ -23,6 +23,11 @@ impl Operation {
     fn pattern(&self) -> Pattern {
         Pattern::new(self.peer.map(|peer| peer.index), self.tag, self.mask)
     }
+
+    #[inline(always)]
+    pub(super) fn accepts(&self, source: Peer, tag: u64) -> bool {
+        (self.tag ^ tag) & !self.mask == 0 && self.peer.is_none_or(|peer| peer == source)
+    }
 }
 
 impl Op {
@@ -38,8 +43,18 @@ impl Op {
 }
 
 impl Core {
-    #[inline(always)]
-    pub(super) fn post(&mut self, operation: Operation) -> OpId {
+    /// Moves the fresh receives to the matching queue. Returns whether there were any.
+    pub(super) fn queue_fresh(&mut self) -> bool {
+        let mut any = false;
+        while let Some(slot) = self.ops.pop_fresh() {
+            self.posted[0].push(slot, self.ops[slot].request.pattern());
+            any = true;
+        }
+        any
+    }
+
+    fn post(&mut self, operation: Operation) -> OpId {
+        self.queue_fresh();
         let (space, pattern) = (operation.space(), operation.pattern());
         let id = self.ops.insert(operation, State::Posted);
         self.posted[space].push(id.slot(), pattern);
@@ -137,9 +152,12 @@ impl Core {
     fn find_receive(&mut self, source: u32, envelope: Envelope, len: usize) -> Option<u32> {
         let space = usize::from(envelope.untagged);
         loop {
-            let slot = self.posted[space].find(source, envelope.tag)?;
-            if let Some(slot) = self.take_posted(space, slot, len) {
-                return Some(slot);
+            if let Some(slot) = self.posted[space].find(source, envelope.tag) {
+                if let Some(slot) = self.take_posted(space, slot, len) {
+                    return Some(slot);
+                }
+            } else if envelope.untagged || !self.queue_fresh() {
+                return None;
             }
         }
     }

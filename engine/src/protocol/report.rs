@@ -46,7 +46,7 @@ impl Core {
         list(
             out,
             "posted receives",
-            posted.map(|slot| describe(&self.ops[slot])),
+            (posted.map(|slot| &self.ops[slot]).chain(self.ops.fresh())).map(describe),
         )?;
         let unexpected = self.arrivals.queues.iter().flat_map(|queue| queue.slots());
         let claimed = self

@@ -1,5 +1,5 @@
-//! The short paths: a small send, a mapped put or get, a plain receive, and a message that meets
-//! the oldest receive. Each does nothing unless it can do everything, and the general path follows.
+//! The short paths: a small send, a mapped put or get, a plain receive, and messages that come
+//! in the order of their receives. Each does nothing unless it can do everything, and the general path follows.
 //!
 //! They are inlined, so that a caller who builds an operation in place pays for one kind only and
 //! never stores it. Taking its address for any call would undo that, and so would a drop on
@@ -10,7 +10,7 @@ use std::mem::ManuallyDrop;
 use super::Core;
 use super::finish::UNUSUAL;
 use super::frame::{self, Frame};
-use super::link::Parsing;
+use super::link::{Credit, Parsing};
 use super::ops::State;
 use super::transmit::emit_with;
 use super::wire::Wire;
@@ -26,7 +26,7 @@ impl Core {
                 Kind::Send => self.send_at_once(wire, &operation),
                 Kind::Put | Kind::Get => self.access_at_once(&mut operation),
                 Kind::Receive if self.can_post_at_once(&operation) => {
-                    return Ok(self.post(ManuallyDrop::into_inner(operation)));
+                    return Ok(self.ops.insert_fresh(ManuallyDrop::into_inner(operation)));
                 }
                 _ => false,
             };
@@ -101,36 +101,43 @@ impl Core {
             None => !self.closing,
         };
         linked
-            && !operation.has(flag::CLAIM | flag::DEADLINE)
-            && self.arrivals.queues[operation.space()].is_empty()
+            && !operation.has(UNUSUAL | flag::CLAIM | flag::UNTAGGED)
+            && self.arrivals.queues[0].is_empty()
     }
 
-    /// Delivers the frame at the start of `bytes`, if it is a whole message that fits the oldest
-    /// receive, and returns what follows it.
+    /// Delivers the whole messages at the start of `bytes`, for as long as each is for the oldest
+    /// fresh receive. Returns what follows them.
     #[inline(always)]
-    pub(super) fn deliver_at_once<'a>(&mut self, index: u32, bytes: &'a [u8]) -> Option<&'a [u8]> {
-        let (envelope, payload, rest) = frame::plain_message(bytes)?;
-        let (peer, posted) = (&mut self.peers[index], &mut self.posted[0]);
-        let slot = posted.oldest_if_accepts(index, envelope.tag)?;
-        let op = &mut self.ops[slot];
-        let plain = op.request.kind == Kind::Receive && !op.request.has(UNUSUAL);
-        if !(plain
-            && payload.len() <= op.request.memory.len()
-            && matches!(peer.link.parsing, Parsing::Boundary))
-        {
-            return None;
+    pub(super) fn deliver_at_once<'a>(&mut self, index: u32, mut bytes: &'a [u8]) -> &'a [u8] {
+        let (peer, older) = (&mut self.peers[index], &mut self.posted[0]);
+        if !matches!(peer.link.parsing, Parsing::Boundary) {
+            return bytes;
         }
-        posted.remove(slot);
-        op.len = payload.len();
-        op.describe(peer.handle, envelope, payload.len());
-        peer.link.expects_data = false;
-        peer.count_arrival(payload.len());
-        let grant_is_due = peer.owe_credit(payload.len());
-        op.request.memory.write(0, payload);
-        self.ops.push_done(slot);
-        if grant_is_due {
+        let (source, mut delivered) = (peer.handle, Credit::default());
+        self.ops.complete_fresh(
+            #[inline(always)]
+            |op| {
+                let Some((envelope, payload, rest)) = frame::plain_message(bytes) else {
+                    return false;
+                };
+                if !op.request.accepts(source, envelope.tag)
+                    || payload.len() > op.request.memory.len()
+                    || !older.is_empty() && older.has_match(index, envelope.tag)
+                {
+                    return false;
+                }
+                op.len = payload.len();
+                op.describe(source, envelope, payload.len());
+                op.request.memory.write(0, payload);
+                delivered.headers += 1;
+                delivered.bytes += payload.len() as u64;
+                bytes = rest;
+                true
+            },
+        );
+        if delivered.headers > 0 && peer.count_delivered(delivered) {
             self.status_due(index);
         }
-        Some(rest)
+        bytes
     }
 }

@@ -20,6 +20,8 @@ const CLOSING: Duration = Duration::from_secs(2);
 pub struct Engine {
     domain: Domain,
     pollers: Vec<(Arc<Gate>, thread::JoinHandle<()>)>,
+    /// A forked child has no pollers to wait for.
+    process: u32,
 }
 
 /// What a closure given to [`Engine::run`] has on its thread.
@@ -138,6 +140,7 @@ impl Engine {
         let mut engine = Engine {
             domain: Domain::new(),
             pollers: Vec::new(),
+            process: std::process::id(),
         };
         let depth = config.resolve()?.queue_depth;
         for (index, placement) in config.placements()?.into_iter().enumerate() {
@@ -182,13 +185,15 @@ impl Engine {
     ///
     /// Sends and one-sided operations that ports have accepted get the first half of the time to
     /// finish. Ports can still reap afterwards: every accepted operation has its completion. One
-    /// whose memory the endpoint had to leak ends with [`Error::Closed`] and no buffer, so raw
-    /// memory that ends that way after a failed close must be leaked too.
+    /// whose buffer the endpoint had to leak ends with [`Error::Closed`] and no buffer.
     pub fn close(mut self, deadline: Instant) -> Result<(), Error> {
         self.close_pollers(deadline)
     }
 
     fn close_pollers(&mut self, deadline: Instant) -> Result<(), Error> {
+        if self.process != std::process::id() {
+            std::mem::forget(std::mem::take(&mut self.pollers));
+        }
         let closing = Vec::from_iter(self.pollers.iter().map(|(gate, _)| gate.close(deadline)));
         let mut outcome = Ok(());
         for ((gate, thread), closed) in self.pollers.drain(..).zip(closing) {

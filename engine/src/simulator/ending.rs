@@ -152,8 +152,7 @@ impl World {
         }
         for node in self.running() {
             assert_eq!(
-                self.nodes[node].pending,
-                [0_usize; 0],
+                self.nodes[node].pending, [0_usize; 0],
                 "prompt: operations have stalled"
             );
             assert_eq!(

@@ -466,6 +466,8 @@ impl World {
         for at in 0..self.handles.len() {
             if self.handles[at].node == node && self.is_linked(node, self.handles[at].peer) {
                 self.handles[at].wanted = false;
+                let linked = self.handles[at].peer;
+                self.nodes[node].down.retain(|&(peer, _)| peer != linked);
             }
         }
     }

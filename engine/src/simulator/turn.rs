@@ -153,8 +153,7 @@ impl World {
             Life::Draining(until) if until <= now || core.is_drained() => {
                 if core.is_drained() {
                     assert_eq!(
-                        self.nodes[node].pending,
-                        [0_usize; 0],
+                        self.nodes[node].pending, [0_usize; 0],
                         "closed: operations never ended"
                     );
                     assert_eq!(core.stats().in_use, InUse::default(), "whole: node {node}");

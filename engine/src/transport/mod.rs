@@ -75,7 +75,7 @@ impl Transports {
         let mut moved = false;
         if self.shm.has_links() {
             moved |= self.shm.turn(core, thorough);
-            self.shm.wake_sleepers(&mut self.tcp);
+            self.shm.flush(&mut self.tcp);
         }
         let mut busy = self.shm.has_links();
         if let Some(verbs) = self
@@ -123,7 +123,7 @@ impl Transports {
 
     /// Sends what is staged.
     pub fn flush(&mut self) {
-        self.shm.wake_sleepers(&mut self.tcp);
+        self.shm.flush(&mut self.tcp);
         self.tcp.flush();
         if let Some(verbs) = &mut self.verbs {
             verbs.flush();
@@ -264,7 +264,11 @@ impl Wire for Transports {
     #[inline(always)]
     fn emit(&mut self, link: LinkId, len: usize, fill: impl FnOnce(&mut [u8])) -> bool {
         if link.transport == Transport::Shm {
-            return self.shm.emit(link.slot, len, fill);
+            let Some(room) = self.shm.reserve(link.slot, len) else {
+                return self.shm.emit(link.slot, len, fill);
+            };
+            fill(room);
+            return true;
         }
         let room = match link.transport {
             Transport::Verbs => self

@@ -262,3 +262,21 @@ fn close_delivers_what_was_accepted_and_ends_the_rest() {
         assert_eq!(a.port.stats().unwrap_err(), Error::Closed);
     });
 }
+
+#[test]
+fn events_that_nobody_takes_hold_nothing_back() {
+    on_each_transport(|transport| {
+        let config = config(transport, Idle::Sleep, 1);
+        let engine = Engine::start(config.clone().queue_depth(8)).unwrap();
+        let (_deaf, mut port) = (engine.port(0), engine.port(0));
+        for client in 0..100_u8 {
+            let mut endpoint = spinwire::Endpoint::open(config.clone()).unwrap();
+            let server = endpoint.peer(port.address()).unwrap();
+            endpoint.inject(server, Tag(1), &[client]).unwrap();
+            endpoint.close(Instant::now() + PATIENCE).unwrap();
+            let receive = Operation::receive(None, Tag(1), port.pool().take(1).unwrap());
+            port.submit(receive).unwrap();
+            assert_eq!(success(&mut port).bytes(), [client]);
+        }
+    });
+}

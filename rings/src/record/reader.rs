@@ -1,6 +1,6 @@
 //! The reading end of a record ring.
 
-use super::{Corrupt, HEADER_BYTES, SKIP, Shape, Stamp, footprint, max_len};
+use super::{Corrupt, HEADER_BYTES, LINE, SKIP, Shape, Stamp, footprint, max_len};
 use crate::sync::Mapping;
 use crate::sync::Ordering::{Acquire, Release};
 
@@ -52,6 +52,9 @@ impl Reader {
             self.follow_skip(len)?
         };
         let payload = self.shape.offset(start) + HEADER_BYTES;
+        if len > LINE {
+            self.prefetch(payload, len);
+        }
         // SAFETY: the length was checked against the ring's end, and the header hands the bytes
         // over until a position past them is published.
         let result = unsafe { self.mapping.read(payload, len, visit) };
@@ -67,6 +70,14 @@ impl Reader {
     pub fn publish(&mut self) {
         let position = self.next.0.wrapping_sub(Stamp::FIRST.0);
         self.mapping.consumed().store(position, Release);
+    }
+
+    /// Has a record's first lines leave the writer's cache together, not as each is reached.
+    #[inline]
+    fn prefetch(&self, payload: usize, len: usize) {
+        for ahead in (LINE..len.min(8 * LINE)).step_by(LINE) {
+            self.mapping.prefetch_for_read(payload + ahead);
+        }
     }
 
     #[inline]

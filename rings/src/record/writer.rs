@@ -4,9 +4,6 @@ use super::{HEADER_BYTES, LINE, SKIP, Shape, Stamp, footprint, max_len};
 use crate::sync::Mapping;
 use crate::sync::Ordering::{Acquire, Relaxed, Release};
 
-/// How far ahead [`Writer::prefetch`] asks.
-const AHEAD: usize = 6 * LINE;
-
 /// The writing end of a record ring.
 pub struct Writer {
     mapping: Mapping,
@@ -83,14 +80,20 @@ impl Writer {
         true
     }
 
-    /// Asks for a line a little ahead, so that a burst does not wait for each in turn to leave the
-    /// reader's cache. For a lone record it would only cost the reader a miss.
-    #[inline(always)]
-    pub fn prefetch(&self) {
-        if self.room > AHEAD {
+    /// Asks for the lines of a coming record of `len` bytes, so that writing it does not wait for
+    /// each in turn to leave the reader's cache. The first is left to the reader, who polls it.
+    pub fn prefetch(&self, len: usize) {
+        for ahead in (LINE..footprint(len).min(self.room)).step_by(LINE) {
             self.mapping
-                .prefetch_for_write(self.shape.offset(self.next) + AHEAD);
+                .prefetch_for_write(self.shape.offset(self.next) + ahead);
         }
+    }
+
+    /// Asks for the line that the reader polls, for a record that is about to be written.
+    #[inline(always)]
+    pub fn prefetch_next(&self) {
+        self.mapping
+            .prefetch_for_write(self.shape.offset(self.next));
     }
 
     /// Makes sure that no old payload passes for the header that follows a new record.

@@ -46,6 +46,8 @@ impl Mapping {
 
     pub fn prefetch_for_write(&self, _offset: usize) {}
 
+    pub fn prefetch_for_read(&self, _offset: usize) {}
+
     pub fn consumed(&self) -> &AtomicU32 {
         &self.memory().consumed
     }

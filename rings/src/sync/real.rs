@@ -51,6 +51,17 @@ impl Mapping {
         };
     }
 
+    /// The same for a line that will soon be read.
+    #[inline(always)]
+    pub fn prefetch_for_read(&self, offset: usize) {
+        let _line = self.records.wrapping_add(offset);
+        #[cfg(target_arch = "x86_64")]
+        // SAFETY: a prefetch never faults.
+        unsafe {
+            std::arch::x86_64::_mm_prefetch(_line.cast(), std::arch::x86_64::_MM_HINT_T0)
+        };
+    }
+
     /// The first word of a line.
     ///
     /// # Safety

@@ -9,7 +9,7 @@ use rustix::process::{
     DumpableBehavior, Resource, Rlimit, Signal, geteuid, set_dumpable_behavior,
     set_parent_process_death_signal, setrlimit,
 };
-use spinwire::{Driver, Endpoint, Event, Operation, Rights};
+use spinwire::{Driver, Endpoint, Engine, Event, Idle, Operation, Rights, Transport};
 use spinwire_tests::{KIB, Node, Role, Scenario, Variant, refuse_system_calls, scale, scenario};
 
 use super::{assert_within, use_every_operation};
@@ -103,7 +103,7 @@ fn fork_and_system_under_load(role: Role) {
     });
 }
 
-/// One child drops its copies of the endpoint and a region. Another holds its copies open.
+/// One child opens an endpoint of its own, and drops all that it inherited. Another holds on to it.
 fn forked_child_neither_ends_nor_keeps_a_link(role: Role) {
     let (mut me, peer) = role.linked_pair(role.config());
     if role.id == 0 {
@@ -120,7 +120,14 @@ fn forked_child_neither_ends_nor_keeps_a_link(role: Role) {
     }
     let mut region = Some(me.domain().allocate(64, Rights::READ_WRITE).unwrap());
     let mut endpoint = Some(me.into_endpoint());
-    assert_eq!(reap(fork(|| drop((endpoint.take(), region.take())))), 0);
+    let mut engine = Some(Engine::start(role.config().idle(Idle::Sleep)).unwrap());
+    let child = fork(|| {
+        let mut own = Endpoint::open(role.config().transports([Transport::Tcp])).unwrap();
+        assert_eq!(endpoint.take().unwrap().close(Instant::now()), Ok(()));
+        drop((region.take(), engine.take()));
+        own.poll();
+    });
+    assert_eq!(reap(child), 0);
     let mut me = Node::new(role, endpoint.unwrap());
     me.announce(region.as_ref().unwrap());
     use_every_operation(&mut me, peer);

@@ -22,14 +22,19 @@ impl Posted {
     /// The oldest receive that accepts the message.
     #[inline]
     pub fn find(&mut self, source: u32, tag: u64) -> Option<u32> {
-        self.oldest_if_accepts(source, tag)
-            .or_else(|| self.search(source, tag))
+        let (first, pattern) = self.queue.first()?;
+        (pattern.accepts(source, tag).then_some(first)).or_else(|| self.search(source, tag))
     }
 
     #[inline(always)]
-    pub fn oldest_if_accepts(&self, source: u32, tag: u64) -> Option<u32> {
-        let (first, pattern) = self.queue.first()?;
-        pattern.accepts(source, tag).then_some(first)
+    pub fn is_empty(&self) -> bool {
+        self.queue.is_empty()
+    }
+
+    #[cold]
+    #[inline(never)]
+    pub fn has_match(&mut self, source: u32, tag: u64) -> bool {
+        self.find(source, tag).is_some()
     }
 
     #[inline(always)]

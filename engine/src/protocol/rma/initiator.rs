@@ -25,6 +25,9 @@ impl PeerState {
             Kind::Get => window.get(operation.mask, &mut operation.memory),
             _ => false,
         };
+        if operation.kind == Kind::Put && operation.level > Level::Reusable {
+            Window::settle();
+        }
         self.traffic.rma_started += u64::from(done);
         self.traffic.rma_mapped += u64::from(done);
         done

@@ -1,5 +1,6 @@
 //! Knowing which writes the target has applied: acknowledgements, flushes and fences.
 
+use crate::memory::Window;
 use crate::protocol::Core;
 use crate::protocol::frame::{Frame, Outcome, Violation};
 use crate::protocol::ops::{Op, State};
@@ -24,8 +25,9 @@ impl Core {
         }
     }
 
-    /// Makes sure that an acknowledgement of every write so far will come.
+    /// Makes sure that every write so far is visible, or that its acknowledgement will come.
     fn ask_for_count(&mut self, wire: &mut impl Wire, index: u32, link: LinkId) -> bool {
+        Window::settle();
         let ledger = &mut self.peers[index].link.ledger;
         if ledger.asked.max(ledger.acknowledged) < ledger.last_write {
             if !emit(wire, link, Frame::Sync) {

@@ -15,6 +15,9 @@ use super::parked::is_incoming;
 use crate::api::flag;
 use crate::{Completion, Error, Event, Kind, OpId, Operation, Peer, Tag};
 
+/// A port need not take its events, so they hold nothing back, and past this the oldest go.
+const MOST_EVENTS: usize = 1 << 16;
+
 /// A ring to a port, and what has not fitted in it yet.
 pub(super) struct Outbox<T> {
     ring: Producer<T>,
@@ -58,14 +61,6 @@ impl Mailbox {
             events: Some(events),
         }
     }
-
-    fn backlog(&self) -> usize {
-        self.completions.backlog.len()
-            + self
-                .events
-                .as_ref()
-                .map_or(0, |events| events.backlog.len())
-    }
 }
 
 /// Where an operation stands with the endpoint.
@@ -97,7 +92,7 @@ pub(super) struct Routes {
     mailboxes: Vec<Mailbox>,
     /// How many routes are of operations that are not incoming.
     outgoing: usize,
-    /// The longest backlog after the last flush.
+    /// The longest backlog of completions after the last flush.
     backlog: usize,
     has_mail: bool,
     closed: bool,
@@ -232,7 +227,12 @@ impl Routes {
             .mailboxes
             .iter_mut()
             .filter_map(|mailbox| mailbox.events.as_mut());
-        outboxes.for_each(|events| events.backlog.push_back(event));
+        for events in outboxes {
+            if events.backlog.len() >= MOST_EVENTS {
+                events.backlog.pop_front();
+            }
+            events.backlog.push_back(event);
+        }
         self.has_mail = true;
     }
 
@@ -267,7 +267,7 @@ impl Routes {
             return false;
         }
         let mut any = false;
-        self.backlog = 0;
+        (self.backlog, self.has_mail) = (0, false);
         for mailbox in &mut self.mailboxes {
             let moved =
                 mailbox.completions.flush() | mailbox.events.as_mut().is_some_and(Outbox::flush);
@@ -279,14 +279,20 @@ impl Routes {
                 mailbox.shared.waker.wake();
             }
             any |= moved;
-            self.backlog = self.backlog.max(mailbox.backlog());
+            self.backlog = self.backlog.max(mailbox.completions.backlog.len());
+            self.has_mail |= (mailbox.events.iter()).any(|events| !events.backlog.is_empty());
         }
-        self.has_mail = self.backlog > 0;
+        self.has_mail |= self.backlog > 0;
         any
     }
 
     pub fn longest_backlog(&self) -> usize {
         self.backlog
+    }
+
+    /// Whether anything waits for room in a port's ring.
+    pub fn has_mail(&self) -> bool {
+        self.has_mail
     }
 
     pub fn has_outgoing(&self) -> bool {

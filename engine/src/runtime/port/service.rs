@@ -16,6 +16,8 @@ const REQUESTS_PER_TURN: usize = 256;
 /// Nothing wakes the poller for a parked deadline, or for room in a port's ring, so while it has
 /// such work it looks this often.
 const RECHECK: Duration = Duration::from_millis(1);
+/// The same for events, which a port may never take.
+const EVENT_RECHECK: Duration = Duration::from_millis(100);
 /// How often a closed poller answers ports that have outlived their engine.
 const LINGER: Duration = Duration::from_millis(10);
 
@@ -96,7 +98,8 @@ impl Service {
         busy |= work.routes.flush();
         if self.idler.should_sleep(busy) {
             let is_waiting = !work.parked.is_empty() || work.routes.longest_backlog() > 0;
-            let timeout = is_waiting.then_some(RECHECK).or(longest_sleep);
+            let timeout = (is_waiting.then_some(RECHECK).or(longest_sleep))
+                .or(work.routes.has_mail().then_some(EVENT_RECHECK));
             self.bell
                 .sleep_unless(|| self.requests.is_ready(), || endpoint.sleep(timeout));
         }

@@ -48,6 +48,8 @@ pub(super) struct Channel {
     pub writer: Writer,
     pub reader: Reader,
     pub unsignalled: bool,
+    /// How many records have been written since the last flush.
+    pub written: u8,
     /// How many turns in a row have found nothing.
     pub idle: u32,
     /// Whether records have been coming several at a time.
@@ -90,6 +92,7 @@ impl Channel {
             // SAFETY: likewise, and only this side reads it.
             reader: unsafe { Reader::from_raw(ring(theirs), CAPACITY) },
             unsignalled: false,
+            written: 0,
             idle: 0,
             streaming: false,
             consumed: 0,
@@ -118,6 +121,10 @@ impl Channel {
     pub fn serve(&mut self, link: LinkId, core: &mut Core, unsignalled: &mut Vec<u32>) -> bool {
         // Looking past a lone record costs a cache miss just when its reply is most urgent.
         self.streaming |= std::mem::take(&mut self.idle) == 0;
+        if !self.streaming {
+            // A reply is likely, and its line can be on the way while this record is handled.
+            self.writer.prefetch_next();
+        }
         let records = self.read(
             link,
             core,

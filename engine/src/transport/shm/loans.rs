@@ -106,6 +106,8 @@ struct Part {
     direction: Direction,
     /// For a borrower, where the lender's memory is.
     address: u64,
+    /// For a borrower, whether the copy has yet to end.
+    copying: bool,
 }
 
 #[derive(Debug)]
@@ -154,8 +156,8 @@ impl Loans {
         !self.lent.is_empty()
     }
 
-    pub fn is_borrowing(&self) -> bool {
-        !self.borrowed.is_empty()
+    pub fn is_copying(&self) -> bool {
+        self.borrowed.iter().any(|part| part.copying)
     }
 
     pub fn lend(
@@ -188,6 +190,7 @@ impl Loans {
             memory,
             direction,
             address: 0,
+            copying: false,
         });
         Some(Loan([
             memory.start as u64,
@@ -236,13 +239,14 @@ impl Loans {
             memory,
             direction,
             address,
+            copying: true,
         });
         true
     }
 
     /// Copies one chunk as the borrower.
     pub fn advance(&mut self, segment: &Segment, op: OpId, fail: bool) -> Progress {
-        let Some(part) = self.borrowed.iter().find(|part| part.op == op) else {
+        let Some(part) = self.borrowed.iter_mut().find(|part| part.op == op) else {
             return Progress::Failed;
         };
         let reads = part.direction == Direction::Pull;
@@ -257,7 +261,7 @@ impl Loans {
         };
         part.ticket
             .copy_chunk(segment, BORROWER_BUSY, part.memory, copy);
-        match part.ticket.update(segment, |_| None) {
+        let progress = match part.ticket.update(segment, |_| None) {
             Some(state) if state & REVOKED == 0 => {
                 let copied =
                     (state & NEXT_CHUNK) as usize * chunk_size(part.memory.len) >= part.memory.len;
@@ -268,7 +272,9 @@ impl Loans {
                 }
             }
             _ => Progress::Revoked,
-        }
+        };
+        part.copying = progress == Progress::Pending;
+        progress
     }
 
     /// Copies one chunk as the lender, if a borrower has opened a loan. Returns whether it did.
@@ -310,6 +316,7 @@ impl Loans {
                 .is_some_and(|state| state & busy != 0)
         };
         if let Some(at) = self.borrowed.iter().position(|part| part.op == op) {
+            self.borrowed[at].copying = false;
             if claimed(&self.borrowed[at], LENDER_BUSY) && !self.peer.is_gone() {
                 return Some(Hold::Peer);
             }

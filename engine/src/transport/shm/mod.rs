@@ -3,6 +3,7 @@
 //! Large transfers take one copy, straight between the two processes (`loans.rs`). Where that is
 //! refused, their data is pipelined through the same rings.
 
+mod burst;
 mod channel;
 mod loans;
 mod process;
@@ -10,6 +11,7 @@ mod process;
 use std::fs::File;
 use std::sync::atomic::{Ordering, fence};
 
+use burst::Burst;
 use channel::{Channel, Side};
 use foldhash::HashMap;
 
@@ -57,6 +59,7 @@ pub(super) struct Shm {
     next_cold: usize,
     /// The slots whose peer may have to be woken.
     unsignalled: Vec<u32>,
+    burst: Burst,
     /// Whether the peers have been told that this side sleeps.
     asleep: bool,
     /// Segments that a handshake has offered, each with the file that keeps it open to the peer.
@@ -139,6 +142,7 @@ impl Shm {
 
     pub fn close(&mut self, slot: u32) {
         self.offered.remove(&slot);
+        self.end_burst();
         let Some(mut channel) = self.channels.get_mut(slot as usize).and_then(Option::take) else {
             return;
         };
@@ -171,6 +175,14 @@ impl Shm {
         !self.unsignalled.is_empty()
     }
 
+    /// Room for a frame among those of a burst, if the channel has one going.
+    #[inline(always)]
+    pub fn reserve(&mut self, slot: u32, len: usize) -> Option<&mut [u8]> {
+        (self.burst.is_for(slot) && (self.burst.fits(len) || self.renew_burst(slot, len)))
+            .then(|| self.burst.reserve(len))
+    }
+
+    /// Writes a frame as a record of its own, after `reserve` has found no room for it.
     #[inline(always)]
     pub fn emit(&mut self, slot: u32, len: usize, fill: impl FnOnce(&mut [u8])) -> bool {
         let Some(Some(channel)) = self.channels.get_mut(slot as usize) else {
@@ -179,20 +191,44 @@ impl Shm {
         if !channel.writer.write(len, fill) {
             return false;
         }
-        if channel.unsignalled {
-            channel.writer.prefetch();
-        } else {
-            channel.unsignalled = true;
+        if !std::mem::replace(&mut channel.unsignalled, true) {
             self.unsignalled.push(slot);
+        }
+        channel.written = channel.written.saturating_add(1);
+        if channel.written >= burst::UNPACKED && len <= burst::SMALL {
+            self.burst.begin(slot, &mut channel.writer);
         }
         true
     }
 
-    /// Wakes the sleeping peers that have been written to. The fence is paid once a turn.
+    #[cold]
+    #[inline(never)]
+    fn renew_burst(&mut self, slot: u32, len: usize) -> bool {
+        self.end_burst();
+        if let Some(channel) = &mut self.channels[slot as usize]
+            && len <= burst::SMALL
+        {
+            self.burst.begin(slot, &mut channel.writer);
+        }
+        self.burst.is_for(slot)
+    }
+
+    #[inline(never)]
+    fn end_burst(&mut self) {
+        if let Some(Some(channel)) = (self.burst.slot()).map(|it| &mut self.channels[it as usize]) {
+            self.burst.end(&mut channel.writer);
+        }
+    }
+
+    /// Ends a burst, and wakes the sleeping peers that have been written to. The fence is paid once
+    /// a turn.
     #[inline(always)]
-    pub fn wake_sleepers(&mut self, tcp: &mut Tcp) {
+    pub fn flush(&mut self, tcp: &mut Tcp) {
         if self.unsignalled.is_empty() {
             return;
+        }
+        if self.burst.slot().is_some() {
+            self.end_burst();
         }
         // Pairs with the fence in `arm`: either the peer sees the record, or this sees its flag.
         fence(Ordering::SeqCst);
@@ -200,7 +236,7 @@ impl Shm {
             let Some(channel) = self.channel(slot) else {
                 continue;
             };
-            channel.unsignalled = false;
+            (channel.unsignalled, channel.written) = (false, 0);
             if channel.take_peer_asleep() {
                 ring(tcp, slot);
             }
@@ -300,7 +336,7 @@ impl Shm {
             .channels
             .iter()
             .flatten()
-            .any(|channel| channel.reader.is_ready() || channel.loans.is_borrowing())
+            .any(|channel| channel.reader.is_ready() || channel.loans.is_copying())
     }
 
     pub fn fragments(&self) -> usize {

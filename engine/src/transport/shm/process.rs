@@ -1,9 +1,11 @@
 //! Copying to and from the peer's memory.
 //!
-//! A process id can be reused, and can mean another process in another namespace. So every copy
-//! also reads the cookie from where the peer maps the pair's segment, which no other process has.
+//! A process id can be reused, and can mean another process in another namespace. So each read,
+//! and a call just before each write, also reads the cookie from where the peer maps the pair's
+//! segment, which no other process has.
 
 use std::io;
+use std::os::fd::OwnedFd;
 
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::process::{Pid, PidfdFlags, pidfd_open};
@@ -19,6 +21,8 @@ pub(super) struct Process {
     cookie: u64,
     /// Whether the kernel allows the copies, once that has been tried.
     reachable: Option<bool>,
+    /// Goes on naming the peer after its id has been reused.
+    handle: Option<OwnedFd>,
 }
 
 fn part(address: u64, len: usize) -> libc::iovec {
@@ -43,12 +47,15 @@ impl Process {
             cookie_address,
             cookie,
             reachable: None,
+            handle: None,
         }
     }
 
     pub fn is_reachable(&mut self) -> bool {
         if self.reachable.is_none() {
+            let handle = Pid::from_raw(self.pid).map(|pid| pidfd_open(pid, PidfdFlags::empty()));
             let found = self.identify();
+            self.handle = handle.and_then(Result::ok).filter(|_| found.is_ok());
             if let Err(errno) = found {
                 let error = io::Error::from_raw_os_error(errno);
                 tracing::info!(
@@ -123,17 +130,10 @@ impl Process {
             // It has unmapped the segment, or the id is now another process's.
             Err(libc::EFAULT) => true,
             // Its first thread may have gone before the one that copies.
-            Err(errno) => {
-                match Pid::from_raw(self.pid).map(|pid| pidfd_open(pid, PidfdFlags::empty())) {
-                    Some(Ok(process)) => {
-                        poll(
-                            &mut [PollFd::new(&process, PollFlags::IN)],
-                            Some(&Timespec::default()),
-                        ) == Ok(1)
-                    }
-                    _ => errno == libc::ESRCH,
-                }
-            }
+            Err(errno) => self.handle.as_ref().map_or(errno == libc::ESRCH, |handle| {
+                let now = Timespec::default();
+                poll(&mut [PollFd::new(handle, PollFlags::IN)], Some(&now)) == Ok(1)
+            }),
         }
     }
 }

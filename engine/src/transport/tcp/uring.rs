@@ -47,7 +47,6 @@ impl Uring {
         let ring = IoUring::builder()
             .setup_cqsize(COMPLETIONS)
             .setup_submit_all()
-            .dontfork()
             .build(SUBMISSIONS)?;
         let mut probe = Probe::new();
         ring.submitter().register_probe(&mut probe)?;
