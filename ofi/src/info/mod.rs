@@ -188,7 +188,8 @@ fn describe_domain(hints: &fi_domain_attr, domain: &mut fi_domain_attr) {
     // The helper thread makes progress automatic, but polling is much faster.
     domain.data_progress = given_or(hints.data_progress, FI_PROGRESS_MANUAL);
     domain.resource_mgmt = given_or(hints.resource_mgmt, FI_RM_ENABLED);
-    domain.av_type = given_or(hints.av_type, FI_AV_TABLE);
+    // Left unspecified, it says that every type works.
+    domain.av_type = hints.av_type;
     if hints.mr_mode == FI_MR_SCALABLE as c_int {
         domain.mr_mode = hints.mr_mode;
     }

@@ -1,0 +1,118 @@
+/* Peers that are stopped, dead, finished or behind a firewall; and cancelling. */
+#include "harness.h"
+
+#include <signal.h>
+
+CASE(cancel_needs_no_help_from_the_peer) {
+    start_linked();
+    char *bytes = pattern(LARGE, 0);
+    struct fid_mr *region = expose(bytes, LARGE, FI_REMOTE_READ | FI_REMOTE_WRITE);
+    meet();
+    if (first) {
+        signal_second(SIGSTOP);
+        OK(receive_with(0, bytes, SMALL, 1, CONTEXT(1)));
+        OK(send_with(0, bytes + SMALL, LARGE / 4, 1, CONTEXT(2)));
+        OK(fi_write(ep, bytes + SMALL, LARGE / 4, NULL, peer, 0, KEY, CONTEXT(3)));
+        OK(fi_read(ep, bytes + LARGE / 2, LARGE / 2, NULL, peer, 0, KEY, CONTEXT(4)));
+        OK(send_with(FI_DELIVERY_COMPLETE, "a", 1, 2, CONTEXT(5)));
+        silence();
+        for (int context = 5; context > 0; context--) {
+            OK(fi_cancel(&ep->fid, CONTEXT(context)));
+            failure(CONTEXT(context), FI_ECANCELED);
+        }
+        OK(fi_cancel(&ep->fid, CONTEXT(1)));
+        signal_second(SIGCONT);
+        OK(fi_tinject(ep, "b", 1, peer, 1));
+    } else {
+        meet();
+        char last[2];
+        OK(receive_with(0, last, 2, 3, CONTEXT(1)));
+        success(CONTEXT(1));
+        OK(receive_with(0, last, 2, 1, CONTEXT(2)));
+        CHECK(success(CONTEXT(2)).len == 1 && last[0] == 'b');
+    }
+    if (first) {
+        OK(fi_tinject(ep, NULL, 0, peer, 3));
+        meet();
+    }
+    OK(fi_close(&region->fid));
+}
+
+CASE(a_dead_peer_is_an_error_entry) {
+    start_linked();
+    if (!first) pause();
+    OK(fi_trecv(ep, NULL, 0, NULL, peer, 1, 0, CONTEXT(1)));
+    OK(send_with(0, pattern(LARGE, 0), LARGE, 1, CONTEXT(1)));
+    signal_second(SIGKILL);
+    CHECK((failure(CONTEXT(1), FI_ECONNRESET).flags ^ failure(CONTEXT(1), FI_ECONNRESET).flags) == (FI_SEND | FI_RECV));
+    OK(send_with(0, "a", 1, 1, CONTEXT(2)));
+    failure(CONTEXT(2), FI_ECONNREFUSED);
+    OK(fi_inject(ep, "a", 1, peer));
+    EQUAL(failure(NULL, FI_ECONNREFUSED).flags, FI_MSG | FI_SEND);
+}
+
+CASE(a_goodbye_leaves_receives_pending) {
+    start_linked();
+    if (first) OK(fi_trecv(ep, NULL, 0, NULL, peer, 1, 0, CONTEXT(1)));
+    meet();
+    if (!first) close_endpoint();
+    meet();
+    if (!first) return;
+    silence();
+    OK(fi_trecv(ep, NULL, 0, NULL, peer, 1, 0, CONTEXT(2)));
+    silence();
+    for (int context = 1; context <= 2; context++) {
+        OK(fi_cancel(&ep->fid, CONTEXT(context)));
+        failure(CONTEXT(context), FI_ECANCELED);
+    }
+    OK(send_with(0, "a", 1, 1, CONTEXT(3)));
+    failure(CONTEXT(3), FI_ESHUTDOWN);
+}
+
+/* The first process may not dial, and is refused with `error` until the second has. */
+static void only_answer(uint64_t flags, int error) {
+    char *bytes = pattern(LARGE, first);
+    if (first) EQUAL(send_with(flags, bytes, LARGE, 1, CONTEXT(1)), -error);
+    meet();
+    OK(first ? receive_with(0, NULL, 0, 2, CONTEXT(2)) : send_with(0, NULL, 0, 2, CONTEXT(2)));
+    success(CONTEXT(2));
+    OK(first ? send_with(flags, bytes, LARGE, 1, CONTEXT(3)) : receive_with(0, bytes, LARGE, 1, CONTEXT(3)));
+    success(CONTEXT(3));
+    CHECK(has_pattern(bytes, LARGE, 1));
+}
+
+CASE(the_no_connect_flag_never_dials) {
+    start();
+    only_answer(NO_CONNECT, FI_ENOTCONN);
+}
+
+CASE(an_address_inserted_as_firewalled_is_never_dialled) {
+    insert_flags = first ? FIREWALL_ADDR : 0;
+    start();
+    only_answer(0, EFIREWALLADDR);
+}
+
+CASE(an_endpoint_says_that_it_is_firewalled) {
+    if (!first) setenv("SPINWIRE_FIREWALLED", "1", 1);
+    start();
+    int firewalled = -1;
+    OK(fi_getopt(&ep->fid, FI_OPT_ENDPOINT, OPT_FIREWALL_ADDR, &firewalled, &(size_t){sizeof firewalled}));
+    EQUAL(firewalled, !first);
+    only_answer(0, EFIREWALLADDR);
+}
+
+CASE(a_removed_address_can_be_inserted_again) {
+    hints->addr_format = FI_SOCKADDR_IN;
+    start_linked();
+    char name[FI_NAME_MAX], text[FI_NAME_MAX];
+    OK(fi_av_lookup(av, peer, name, &(size_t){sizeof name}));
+    CHECK(strstr(fi_av_straddr(av, name, text, &(size_t){sizeof text}), "fi_sockaddr_in://192.0.2.1:"));
+    OK(fi_av_remove(av, &peer, 1, 0));
+    EQUAL(fi_inject(ep, "a", 1, peer), -FI_EINVAL);
+    EQUAL(fi_av_insertsvc(av, "192.0.2.1", strrchr(text, ':') + 1, &peer, 0, NULL), 1);
+    char byte = 0;
+    OK(fi_recv(ep, &byte, 1, NULL, peer, CONTEXT(1)));
+    OK(fi_inject(ep, "a", 1, peer));
+    success(CONTEXT(1));
+    EQUAL(byte, 'a');
+}

@@ -1,0 +1,132 @@
+/* What happens between calls, in blocking calls, and on several threads. */
+#include "harness.h"
+
+#include <poll.h>
+#include <pthread.h>
+#include <sys/resource.h>
+
+static void inject_many(int count, size_t len) {
+    char *bytes = pattern(len, 1);
+    for (int tag = 0; tag < count; tag++) OK(fi_tinject(ep, bytes, len, peer, tag));
+    memset(bytes, 0, len);
+}
+
+static void receive_many(int count, size_t len) {
+    char *bytes = malloc(len);
+    for (int tag = 0; tag < count; tag++) {
+        OK(fi_trecv(ep, memset(bytes, 0, len), len, NULL, peer, 0, ~0ULL, CONTEXT(1)));
+        EQUAL(success(CONTEXT(1)).tag, tag);
+        CHECK(has_pattern(bytes, len, 1));
+    }
+}
+
+CASE(sends_leave_without_another_call) {
+    start();
+    for (int count = 1; count < 1000; count *= 3) {
+        (first ? inject_many : receive_many)(count, SMALL);
+        meet();
+    }
+    char *bytes = pattern(LARGE, first);
+    OK((first ? send_with : receive_with)(0, bytes, LARGE, 1, CONTEXT(1)));
+    if (!first) success(CONTEXT(1));
+    meet();
+    CHECK(has_pattern(bytes, LARGE, 1));
+}
+
+CASE(closing_delivers_a_flood) {
+    /* More bytes than a peer holds for messages that have no receive. */
+    enum { COUNT = 3000, LEN = 4096 };
+    start();
+    if (first) inject_many(COUNT, LEN);
+    meet();
+    first ? close_endpoint() : receive_many(COUNT, LEN);
+}
+
+CASE(more_messages_than_any_default_cap_are_taken) {
+    enum { COUNT = 70000 };
+    start();
+    if (first) inject_many(COUNT, 1);
+    meet();
+    if (!first) receive_many(COUNT, 1);
+}
+
+static long context_switches(void) {
+    struct rusage usage;
+    OK(getrusage(RUSAGE_SELF, &usage));
+    return usage.ru_nvcsw;
+}
+
+CASE(an_idle_process_sleeps) {
+    start_linked();
+    usleep(300000);
+    long before = context_switches();
+    usleep(500000);
+    /* A helper that kept to its slowest tick would wake over a hundred times. */
+    CHECK(context_switches() - before < 20);
+}
+
+CASE(the_wait_descriptor_wakes_a_sleeper) {
+    start();
+    struct pollfd wait = {.events = POLLIN};
+    struct fid *queue = &cq->fid;
+    OK(fi_control(queue, FI_GETWAIT, &wait.fd));
+    for (int round = 0; round < 50; round++) {
+        if (first) {
+            OK(receive_with(0, NULL, 0, 1, CONTEXT(1)));
+            OK(fi_trywait(fabric, &queue, 1));
+            EQUAL(poll(&wait, 1, round ? 0 : 50), 0);
+        }
+        meet();
+        if (!first) {
+            OK(fi_tinject(ep, NULL, 0, peer, 1));
+            continue;
+        }
+        EQUAL(poll(&wait, 1, -1), 1);
+        EQUAL(fi_trywait(fabric, &queue, 1), -FI_EAGAIN);
+        success(CONTEXT(1));
+    }
+}
+
+static void *block(void *unused) {
+    struct fi_cq_tagged_entry entry;
+    EQUAL(fi_cq_sread(cq, &entry, 1, NULL, -1), -FI_EAGAIN);
+    return unused;
+}
+
+CASE(a_signal_ends_a_blocking_read) {
+    start_linked();
+    pthread_t reader;
+    OK(pthread_create(&reader, NULL, block, NULL));
+    usleep(20000);
+    OK(fi_cq_signal(cq));
+    OK(pthread_join(reader, NULL));
+}
+
+enum { THREADS = 3, ROUNDS = 2000 };
+
+/* Any thread may read any thread's entry, so the context is a flag for its owner. */
+static void *exchange(void *tag) {
+    for (int round = 0; round < ROUNDS; round++) {
+        _Atomic bool done = false;
+        int theirs = -1;
+        OK(fi_trecv(ep, &theirs, sizeof theirs, NULL, peer, (uintptr_t)tag, 0, (void *)&done));
+        OK(fi_tinject(ep, &round, sizeof round, peer, (uintptr_t)tag));
+        while (!done) {
+            struct fi_cq_tagged_entry entry;
+            ssize_t read = fi_cq_read(cq, &entry, 1);
+            if (read == 1) *(_Atomic bool *)entry.op_context = true;
+            else EQUAL(read, -FI_EAGAIN);
+        }
+        EQUAL(theirs, round);
+    }
+    return NULL;
+}
+
+CASE(threads_share_an_endpoint) {
+    hints->domain_attr->threading = FI_THREAD_SAFE;
+    start();
+    pthread_t threads[THREADS];
+    for (int at = 1; at < THREADS; at++) OK(pthread_create(&threads[at], NULL, exchange, CONTEXT(at)));
+    exchange(CONTEXT(0));
+    for (int at = 1; at < THREADS; at++) OK(pthread_join(threads[at], NULL));
+}
