@@ -230,6 +230,13 @@ impl Endpoint {
         self.core.cancel(&mut self.wire, op)
     }
 
+    /// As [`cancel`](Endpoint::cancel), but a receive that has matched is left to finish, because
+    /// stopping it loses the message. It is stopped only if its peer sends no data for most of the
+    /// cancel grace.
+    pub fn cancel_unless_arriving(&mut self, op: OpId) -> bool {
+        self.core.cancel_unless_arriving(&mut self.wire, op)
+    }
+
     /// Runs one bounded turn: sends what is staged, reads and matches what has arrived, retries
     /// parked work and fires deadlines. Returns whether anything moved.
     #[inline(never)]

@@ -15,6 +15,8 @@ enum Alarm {
     Deadline,
     /// Most of the grace has passed. The rest is left for a reset to drain.
     Grace,
+    /// A matched receive is cancelled if its link's `data_heard` still has this value.
+    Stall(u64),
 }
 
 #[derive(Debug, Default)]
@@ -37,6 +39,43 @@ impl Core {
             self.stop(wire, id, Error::Cancelled(Fate::MayHaveTakenEffect));
         }
         pending
+    }
+
+    /// As [`Core::cancel`], but a message that has matched goes on for as long as data comes.
+    pub fn cancel_unless_arriving(&mut self, wire: &mut impl Wire, id: OpId) -> bool {
+        match self.ops.pending(id).map(|op| (op.request.kind, op.state)) {
+            Some((Kind::Receive, State::Receiving | State::Transferring)) => {
+                self.watch_for_stall(wire, id)
+            }
+            Some((Kind::ReceiveMany, state)) if self.ops[id.slot()].progress.family > 0 => {
+                if state == State::Posted {
+                    self.unpost(id.slot(), Error::Cancelled(Fate::MayHaveTakenEffect));
+                }
+                for piece in self.pieces_of(id.slot()) {
+                    self.watch_for_stall(wire, piece);
+                }
+            }
+            _ => return self.cancel(wire, id),
+        }
+        true
+    }
+
+    fn watch_for_stall(&mut self, wire: &mut impl Wire, id: OpId) {
+        let heard = self.peers[self.ops[id.slot()].peer()].link.data_heard;
+        let at = wire.now() + self.setup.cancel_grace * 3 / 4;
+        self.set_alarm(id, at, Alarm::Stall(heard));
+    }
+
+    fn stop_if_stalled(&mut self, wire: &mut impl Wire, id: OpId, heard: u64) {
+        let Some(op) = self.ops.pending(id) else {
+            return;
+        };
+        // A direct transfer needs nothing from the peer.
+        if op.state == State::Transferring || self.peers[op.peer()].link.data_heard != heard {
+            self.watch_for_stall(wire, id)
+        } else {
+            self.stop(wire, id, Error::Cancelled(Fate::MayHaveTakenEffect))
+        }
     }
 
     pub(super) fn set_deadline(&mut self, id: OpId, deadline: Instant) {
@@ -86,6 +125,7 @@ impl Core {
             match alarm {
                 Alarm::Deadline => self.stop(wire, id, Error::TimedOut(Fate::MayHaveTakenEffect)),
                 Alarm::Grace => self.force(wire, id),
+                Alarm::Stall(heard) => self.stop_if_stalled(wire, id, heard),
             }
         }
     }
@@ -178,15 +218,15 @@ impl Core {
         self.finish(slot, Err(error), None);
     }
 
-    fn stop_pieces(&mut self, wire: &mut impl Wire, slot: u32, error: Error) {
+    fn pieces_of(&self, slot: u32) -> Vec<OpId> {
         let ours =
             |op: &super::ops::Op| op.request.kind == Kind::Piece && op.progress.family == slot;
-        let pieces: Vec<OpId> = self
-            .ops
-            .all_pending()
-            .filter(|(_, op)| ours(op))
-            .map(|(id, _)| id)
-            .collect();
+        let pieces = self.ops.all_pending().filter(|(_, op)| ours(op));
+        pieces.map(|(id, _)| id).collect()
+    }
+
+    fn stop_pieces(&mut self, wire: &mut impl Wire, slot: u32, error: Error) {
+        let pieces = self.pieces_of(slot);
         if self.ops[slot].state == State::Posted {
             self.unpost(slot, error);
         }

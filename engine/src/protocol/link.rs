@@ -107,6 +107,8 @@ pub(super) struct Link {
 
     pub parsing: Parsing,
     pub expects_data: bool,
+    /// Rises whenever some of a data frame's payload is taken.
+    pub data_heard: u64,
     pub inbound: HashMap<u64, Inbound>,
     /// How many of the peer's requests are being served.
     pub serving: usize,

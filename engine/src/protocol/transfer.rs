@@ -160,6 +160,7 @@ impl Core {
     pub(super) fn data_arrived(&mut self, slot: u32, len: usize) {
         let op = &mut self.ops[slot];
         op.progress.cursor += len;
+        self.peers[op.peer()].link.data_heard += 1;
         if op.progress.cursor == op.len {
             // A peer that pushes data has stopped using any loan, and one that lent still waits.
             op.marks |= mark::END_HEARD;
