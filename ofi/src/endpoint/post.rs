@@ -291,6 +291,7 @@ impl State {
     }
 
     /// Cancels one operation that has `context`. If all have ended, their entries say how.
+    /// MPI requires that a receive either takes its message or leaves it for the next.
     pub(super) fn cancel(&mut self, context: usize) {
         let mut passed = 0;
         loop {
@@ -302,7 +303,7 @@ impl State {
             };
             let (kind, op) = (request.flags, request.op);
             match op {
-                Some(op) if self.engine.as_mut().cancel(op) => {}
+                Some(op) if self.engine.as_mut().cancel_unless_arriving(op) => {}
                 Some(_) => {
                     // It may have ended with its source's goodbye, which only reaping shows.
                     passed = if self.reap() { 0 } else { passed + 1 };

@@ -83,6 +83,7 @@ cases! {
     selective_completion_still_counts
     a_match_needs_a_receive_and_a_fence_waits_for_it
     cancel_needs_no_help_from_the_peer
+    cancelling_a_matched_receive_loses_no_message
     a_dead_peer_is_an_error_entry
     a_goodbye_leaves_receives_pending
     the_no_connect_flag_never_dials

@@ -116,3 +116,36 @@ CASE(a_removed_address_can_be_inserted_again) {
     success(CONTEXT(1));
     EQUAL(byte, 'a');
 }
+
+/* Posts a receive for a large message that has been announced, and cancels it. */
+static void cancel_once_matched(char *bytes, uint64_t tag, uint64_t flags) {
+    struct fi_msg_tagged tagged = {&(struct iovec){bytes, LARGE}, NULL, 1, peer, tag, 0, CONTEXT(2), 0};
+    struct fi_msg untagged = {&(struct iovec){bytes, 2 * LARGE}, NULL, 1, peer, CONTEXT(2), 0};
+    OK(flags ? fi_recvmsg(ep, &untagged, flags) : fi_trecvmsg(ep, &tagged, 0));
+    OK(fi_cancel(&ep->fid, CONTEXT(2)));
+}
+
+CASE(cancelling_a_matched_receive_loses_no_message) {
+    /* The data must come from the sender, so that stopping the sender stalls it. */
+    setenv("SPINWIRE_SINGLE_COPY", "false", 1);
+    start_linked();
+    if (!first) {
+        OK(send_with(0, pattern(LARGE, 1), LARGE, 1, CONTEXT(1)));
+        OK(fi_send(ep, pattern(LARGE, 2), LARGE, NULL, peer, CONTEXT(1)));
+        OK(send_with(0, pattern(LARGE, 3), LARGE, 3, CONTEXT(1)));
+        OK(fi_tinject(ep, NULL, 0, peer, 4));
+        return;
+    }
+    char *bytes = pattern(2 * LARGE, 0);
+    OK(receive_with(0, NULL, 0, 4, CONTEXT(1)));
+    success(CONTEXT(1));
+    cancel_once_matched(bytes, 1, 0);
+    CHECK(success(CONTEXT(2)).len == LARGE && has_pattern(bytes, LARGE, 1));
+    cancel_once_matched(bytes, 0, FI_MULTI_RECV);
+    CHECK(success(CONTEXT(2)).len == LARGE && has_pattern(bytes, LARGE, 2));
+    CHECK(failure(CONTEXT(2), FI_ECANCELED).flags & FI_MULTI_RECV);
+    signal_second(SIGSTOP);
+    cancel_once_matched(bytes, 3, 0);
+    failure(CONTEXT(2), FI_ECANCELED);
+    signal_second(SIGCONT);
+}
