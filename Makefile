@@ -13,6 +13,7 @@ BUILD_PACKAGES += libhwloc-dev
 BUILD_PACKAGES += libfabric-dev
 TEST_PACKAGES := iproute2 nftables
 TEST_PACKAGES += hwloc-nox libpmix2 mpich openmpi-bin
+TEST_PACKAGES += libfabric-bin
 MPI_PACKAGES := hpcc libfabric1 libopenmpi-dev openmpi-bin
 
 .PHONY: fuzz memcheck
@@ -44,7 +45,7 @@ crates:
 	@$(NEED) $(BUILD_PACKAGES)
 	$(CARGO) package --locked -p spinwire-rings -p spinwire-rdma -p spinwire
 
-test: test-workspace test-examples test-verbs
+test: test-workspace test-examples test-mpi test-verbs
 
 test-workspace: test-packages
 	$(CARGO) test --locked --workspace --all-features -- --skip verbs::

@@ -28,6 +28,6 @@ int describes(const MPI_Status *status, int source, int tag, int bytes);
 
 void probe(void), matched_probe(void), cancel(void), synchronous(void), truncation(void);
 void ordering(void), datatypes(void);
-void fence(void), lock(void), atomics(void), windows(void);
+void fence(void), lock(void), atomics(void), windows(void), dynamic(void);
 void collectives(void), communicators(void);
 void threads(void), flood(void), computing(void), crowded(void), killed(void);

@@ -15,6 +15,7 @@ static const struct {
     CASE(probe),       CASE(matched_probe), CASE(cancel),  CASE(synchronous), CASE(truncation), CASE(ordering),
     CASE(datatypes),   CASE(fence),         CASE(lock),    CASE(atomics),     CASE(windows),    CASE(collectives),
     CASE(communicators), CASE(threads),     CASE(flood),   CASE(computing),   CASE(crowded),    CASE(killed),
+    CASE(dynamic),
 };
 
 void fail(const char *file, int line, const char *what) {

@@ -133,8 +133,24 @@ void windows(void) {
     put_flush_and_tell(window, 0, memory, BYTES, 1);
     MPI_Win_free(&window);
 
+    MPI_Comm host;
+    MPI_Aint size;
+    int unit;
+    MPI_Comm_split_type(WORLD, MPI_COMM_TYPE_SHARED, 0, MPI_INFO_NULL, &host);
+    MPI_Win_allocate_shared(BYTES, 1, MPI_INFO_NULL, host, &memory, &window);
+    fill(memory, BYTES, 3);
+    MPI_Win_fence(0, window);
+    MPI_Win_shared_query(window, 0, &size, &unit, &memory);
+    CHECK(holds(memory, BYTES, 3));
+    MPI_Win_free(&window);
+    MPI_Comm_free(&host);
+}
+
+void dynamic(void) {
+    enum { BYTES = 70000 };
+    MPI_Win window;
     MPI_Aint here, there;
-    memory = blank(BYTES);
+    unsigned char *memory = blank(BYTES);
     MPI_Win_create_dynamic(MPI_INFO_NULL, WORLD, &window);
     MPI_Win_attach(window, memory, BYTES);
     MPI_Get_address(memory, &here);
@@ -143,15 +159,4 @@ void windows(void) {
     MPI_Win_detach(window, memory);
     MPI_Win_free(&window);
     free(memory);
-
-    MPI_Comm host;
-    int unit;
-    MPI_Comm_split_type(WORLD, MPI_COMM_TYPE_SHARED, 0, MPI_INFO_NULL, &host);
-    MPI_Win_allocate_shared(BYTES, 1, MPI_INFO_NULL, host, &memory, &window);
-    fill(memory, BYTES, 3);
-    MPI_Win_fence(0, window);
-    MPI_Win_shared_query(window, 0, &here, &unit, &memory);
-    CHECK(holds(memory, BYTES, 3));
-    MPI_Win_free(&window);
-    MPI_Comm_free(&host);
 }
