@@ -16,7 +16,9 @@ fn project(path: &str) -> PathBuf {
 
 static CASES: LazyLock<PathBuf> = LazyLock::new(|| {
     let program = Path::new(env!("CARGO_TARGET_TMPDIR")).join("provider-cases");
-    let sources = ["harness", "messages", "peers", "progress", "rma"];
+    let sources = [
+        "harness", "messages", "peers", "progress", "promises", "rma",
+    ];
     let built = Command::new("cc")
         .args(["-O1", "-Wall", "-Wextra", "-Werror", "-pthread", "-o"])
         .arg(&program)
@@ -33,7 +35,9 @@ struct Sandbox(TempDir);
 impl Sandbox {
     fn new() -> Sandbox {
         let home = TempDir::new().unwrap();
-        let built = std::env::current_exe().unwrap().with_file_name("libspinwire_fi.so");
+        let built = std::env::current_exe()
+            .unwrap()
+            .with_file_name("libspinwire_fi.so");
         std::os::unix::fs::symlink(built, home.path().join("libspinwire_fi.so")).unwrap();
         Sandbox(home)
     }
@@ -52,7 +56,10 @@ impl Sandbox {
             .output()
             .unwrap();
         let printed = [output.stdout, output.stderr].concat();
-        (output.status.success(), String::from_utf8_lossy(&printed).into())
+        (
+            output.status.success(),
+            String::from_utf8_lossy(&printed).into(),
+        )
     }
 }
 
@@ -60,7 +67,10 @@ fn passes_on_each_transport(script: &str) {
     for transport in TRANSPORTS {
         let (passed, printed) = Sandbox::new().run(transport, script);
         assert!(passed, "over {transport}:\n{printed}");
-        assert!(printed.contains(&format!("linked over {transport}")), "{printed}");
+        assert!(
+            printed.contains(&format!("linked over {transport}")),
+            "{printed}"
+        );
         assert!(!printed.contains("panicked"), "{printed}");
     }
 }
@@ -102,6 +112,16 @@ cases! {
     an_order_that_was_asked_for_is_kept
     bad_accesses_are_error_entries
     atomics_apply_in_order_and_fetch
+    a_directed_receive_passes_over_other_sources
+    delivery_needs_the_peer_but_no_receive
+    a_burst_leaves_within_about_a_millisecond
+    idle_polls_share_one_cpu
+    prompt_an_absent_peer_is_an_error_and_others_carry_on
+    bounded_a_cap_holds_the_sender_back_and_loses_nothing
+    closed_a_send_arrives_though_no_link_existed_at_the_close
+    private_a_name_with_another_token_gets_no_link
+    private_a_socket_address_needs_the_same_key
+    released_a_closed_region_is_never_written
 }
 
 #[test]
@@ -132,8 +152,12 @@ fn a_refused_hint_is_named() {
 
 #[test]
 fn a_bad_setting_is_explained() {
-    let (passed, printed) = Sandbox::new().run("pigeon", "SPINWIRE_LOG= \"$CASES\" an_idle_process_sleeps");
-    assert!(!passed && printed.contains("\"pigeon\" is not a transport"), "{printed}");
+    let (passed, printed) =
+        Sandbox::new().run("pigeon", "SPINWIRE_LOG= \"$CASES\" an_idle_process_sleeps");
+    assert!(
+        !passed && printed.contains("\"pigeon\" is not a transport"),
+        "{printed}"
+    );
 }
 
 #[test]
@@ -151,8 +175,16 @@ fn the_users_key_is_private_and_made_only_when_needed() {
     let sandbox = Sandbox::new();
     let key = sandbox.0.path().join(".spinwire-key");
     let by_name = "\"$CASES\" a_removed_address_can_be_inserted_again";
-    assert!(sandbox.run("tcp", "\"$CASES\" vectors_gather_and_scatter").0);
-    assert!(sandbox.run("tcp", &format!("SPINWIRE_KEY=secret {by_name}")).0);
+    assert!(
+        sandbox
+            .run("tcp", "\"$CASES\" vectors_gather_and_scatter")
+            .0
+    );
+    assert!(
+        sandbox
+            .run("tcp", &format!("SPINWIRE_KEY=secret {by_name}"))
+            .0
+    );
     assert!(!key.exists());
     assert!(sandbox.run("tcp", by_name).0);
     assert_eq!(key.metadata().unwrap().permissions().mode() & 0o777, 0o600);

@@ -5,6 +5,7 @@
 #include <sys/prctl.h>
 #include <sys/socket.h>
 #include <sys/wait.h>
+#include <time.h>
 
 enum { WATCHDOG_SECONDS = 60, SILENCE_MS = 100, MOST_CASES = 64 };
 
@@ -108,6 +109,12 @@ struct fi_cq_err_entry failure(void *context, int error) {
 void silence(void) {
     struct fi_cq_tagged_entry entry;
     EQUAL(fi_cq_sread(cq, &entry, 1, NULL, SILENCE_MS), -FI_EAGAIN);
+}
+
+double seconds(void) {
+    struct timespec now;
+    OK(clock_gettime(CLOCK_MONOTONIC, &now));
+    return now.tv_sec + now.tv_nsec / 1e9;
 }
 
 static char byte_at(size_t at, int seed) { return (char)(at % 251 + at / 4093 + seed); }

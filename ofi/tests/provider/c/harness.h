@@ -62,6 +62,9 @@ struct fi_cq_err_entry failure(void *context, int error);
 /* Checks that no entry comes for a while. */
 void silence(void);
 
+/* The time on a clock that both processes share. */
+double seconds(void);
+
 /* New memory, filled so that each seed and each offset gives different bytes. */
 char *pattern(size_t len, int seed);
 bool has_pattern(const char *bytes, size_t len, int seed);

@@ -1,6 +1,8 @@
 /* Sends and receives, as fi_msg(3), fi_tagged(3) and fi_cq(3) describe them. */
 #include "harness.h"
 
+#include <signal.h>
+
 static const size_t SIZES[] = {0, 1, SMALL, 4097, 70000, LARGE};
 #define EACH_SIZE(size) for (size_t at = 0, size; at < sizeof SIZES / sizeof *SIZES && (size = SIZES[at], 1); at++)
 
@@ -25,6 +27,48 @@ CASE(entries_describe_each_message) {
         OK(fi_recv(ep, memset(bytes, 0, size), size, NULL, peer, CONTEXT(4)));
         entry = success(CONTEXT(4));
         CHECK(entry.flags == (FI_MSG | FI_RECV) && entry.data == 0 && has_pattern(bytes, size, 1));
+    }
+}
+
+CASE(a_directed_receive_passes_over_other_sources) {
+    start_linked();
+    char name[FI_NAME_MAX], from_peer = 0, from_anyone = 0;
+    fi_addr_t self, source;
+    struct fi_cq_tagged_entry entry;
+    OK(fi_getname(&ep->fid, name, &(size_t){sizeof name}));
+    EQUAL(fi_av_insert(av, name, 1, &self, 0, NULL), 1);
+    OK(fi_recv(ep, &from_peer, 1, NULL, peer, CONTEXT(1)));
+    OK(fi_inject(ep, "s", 1, self));
+    silence();
+    meet();
+    OK(fi_inject(ep, "p", 1, peer));
+    success(CONTEXT(1));
+    OK(fi_recv(ep, &from_anyone, 1, NULL, FI_ADDR_UNSPEC, CONTEXT(2)));
+    EQUAL(fi_cq_sreadfrom(cq, &entry, 1, &source, NULL, -1), 1);
+    CHECK(from_peer == 'p' && from_anyone == 's' && source == self);
+}
+
+CASE(delivery_needs_the_peer_but_no_receive) {
+    start_linked();
+    char *bytes = pattern(SMALL, first);
+    if (first) {
+        signal_second(SIGSTOP);
+        OK(send_with(FI_DELIVERY_COMPLETE, bytes, SMALL, 1, CONTEXT(1)));
+        OK(send_with(FI_INJECT_COMPLETE, bytes, SMALL, 2, CONTEXT(2)));
+        success(CONTEXT(2));
+        silence();
+        signal_second(SIGCONT);
+        success(CONTEXT(1));
+        OK(send_with(FI_FENCE | FI_DELIVERY_COMPLETE, bytes, SMALL, 3, CONTEXT(3)));
+        success(CONTEXT(3));
+    }
+    meet();
+    for (int tag = 1; tag <= 3 && !first; tag++) {
+        OK(receive_with(FI_PEEK, NULL, 0, tag, CONTEXT(1)));
+        success(CONTEXT(1));
+        OK(receive_with(0, memset(bytes, 0, SMALL), SMALL, tag, CONTEXT(1)));
+        success(CONTEXT(1));
+        CHECK(has_pattern(bytes, SMALL, 1));
     }
 }
 

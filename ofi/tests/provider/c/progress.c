@@ -1,9 +1,12 @@
 /* What happens between calls, in blocking calls, and on several threads. */
+#define _GNU_SOURCE
 #include "harness.h"
 
 #include <poll.h>
 #include <pthread.h>
+#include <sched.h>
 #include <sys/resource.h>
+#include <time.h>
 
 static void inject_many(int count, size_t len) {
     char *bytes = pattern(len, 1);
@@ -31,6 +34,23 @@ CASE(sends_leave_without_another_call) {
     if (!first) success(CONTEXT(1));
     meet();
     CHECK(has_pattern(bytes, LARGE, 1));
+}
+
+/* A busy machine delays some rounds, so the best one stands for the provider's own delay. */
+CASE(a_burst_leaves_within_about_a_millisecond) {
+    enum { BURST = 20 };
+    start_linked();
+    double best = 1;
+    for (int round = 0; round < 100; round++) {
+        double sent[BURST];
+        for (int at = 0; at < BURST && !first; at++) OK(fi_recv(ep, &sent[at], sizeof *sent, NULL, peer, CONTEXT(1)));
+        meet();
+        for (int at = 0; at < BURST; at++)
+            first ? OK(fi_inject(ep, &(double){seconds()}, sizeof *sent, peer)) : (void)success(CONTEXT(1));
+        if (!first && seconds() - sent[BURST - 1] < best) best = seconds() - sent[BURST - 1];
+        meet();
+    }
+    CHECK(first || best < 0.002);
 }
 
 CASE(closing_delivers_a_flood) {
@@ -63,6 +83,27 @@ CASE(an_idle_process_sleeps) {
     usleep(500000);
     /* A helper that kept to its slowest tick would wake over a hundred times. */
     CHECK(context_switches() - before < 20);
+}
+
+/* Two processes that spun through their time slices would use over a millisecond for a round. */
+CASE(idle_polls_share_one_cpu) {
+    enum { TRIPS = 500 };
+    cpu_set_t cpus;
+    OK(sched_getaffinity(0, sizeof cpus, &cpus));
+    for (int cpu = 0; CPU_COUNT(&cpus) > 1; cpu++) CPU_CLR(cpu, &cpus);
+    OK(sched_setaffinity(0, sizeof cpus, &cpus));
+    start_linked();
+    clock_t began = clock();
+    for (int trip = 0, theirs; trip < TRIPS; trip++) {
+        struct fi_cq_tagged_entry entry;
+        ssize_t read;
+        OK(fi_recv(ep, &theirs, sizeof theirs, NULL, peer, CONTEXT(1)));
+        if (first) OK(fi_inject(ep, &trip, sizeof trip, peer));
+        while ((read = fi_cq_read(cq, &entry, 1)) != 1) EQUAL(read, -FI_EAGAIN);
+        EQUAL(theirs, trip);
+        if (!first) OK(fi_inject(ep, &trip, sizeof trip, peer));
+    }
+    CHECK(clock() - began < TRIPS * (CLOCKS_PER_SEC / 2000));
 }
 
 CASE(the_wait_descriptor_wakes_a_sleeper) {
