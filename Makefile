@@ -9,17 +9,13 @@ RUN_PACKAGES := gcc libc6-dev
 # Everything, with every feature on.
 BUILD_PACKAGES := $(RUN_PACKAGES)
 BUILD_PACKAGES += cmake make libclang-dev pkg-config python3 libnl-3-dev libnl-route-3-dev libibverbs-dev
-BUILD_PACKAGES += libhwloc-dev libudev-dev
-BUILD_PACKAGES += libfabric-dev
-TEST_PACKAGES := iproute2 nftables
-TEST_PACKAGES += hwloc-nox libpmix2 mpich openmpi-bin
-TEST_PACKAGES += libfabric-bin
+BUILD_PACKAGES += libhwloc-dev libudev-dev libfabric-dev
+TEST_PACKAGES := iproute2 nftables hwloc-nox libfabric-bin libpmix2 mpich openmpi-bin
 MPI_PACKAGES := hpcc libfabric1 libopenmpi-dev openmpi-bin
 
-.PHONY: fuzz memcheck
-.PHONY: compare debug-build test-mpi test-mpi-conda
-.PHONY: install package crates test-examples
-.PHONY: run build test test-workspace test-verbs bench-verbs lint build-packages test-packages
+.PHONY: run build install package crates compare bench-verbs lint
+.PHONY: test test-workspace test-examples test-soak test-verbs test-mpi test-mpi-conda
+.PHONY: soak fuzz memcheck debug-build build-packages test-packages
 .NOTPARALLEL:
 
 # Measures this machine between two pinned processes. For example: make run ARGS='--transport shm'
@@ -45,13 +41,20 @@ crates:
 	@$(NEED) $(BUILD_PACKAGES)
 	$(CARGO) package --locked -p spinwire-rings -p spinwire-rdma -p spinwire
 
-test: test-workspace test-examples test-mpi test-verbs
+test: test-workspace test-examples test-soak test-mpi test-verbs
 
 test-workspace: test-packages
 	$(CARGO) test --locked --workspace --all-features -- --skip verbs::
 
 test-examples: test-packages
 	CARGO='$(CARGO)' tools/test-examples
+
+test-soak:
+	$(MAKE) soak ARGS='--seed 1 --duration 20s'
+
+# 30 minutes, unless told otherwise: make soak ARGS='--seed 7 --duration 5m'
+soak: debug-build
+	tools/isolated $(or $(CARGO_TARGET_DIR),target)/debug/soak $(ARGS)
 
 # The tests that need an RDMA device: on this machine's, or else on Soft-RoCE in an emulated guest.
 test-verbs: test-packages
@@ -103,6 +106,7 @@ lint: build-packages
 	@$(NEED) git shellcheck
 	$(CARGO) fmt --all --check
 	$(CARGO) clippy --locked --workspace --all-targets --all-features -- -D warnings
+	RUSTDOCFLAGS='-D warnings' $(CARGO) doc --locked --workspace --all-features --no-deps --lib
 	git grep -nE '^#!.*\b(ba|da)?sh\b' | sed -n 's/:1:#!.*//p' | xargs shellcheck
 
 build-packages:

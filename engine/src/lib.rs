@@ -16,6 +16,10 @@ mod runtime;
 mod simulator;
 mod transport;
 
+#[cfg(doctest)]
+#[doc = include_str!("../../README.md")]
+struct Readme;
+
 pub use api::*;
 pub use memory::{Buffer, Memory, Pool};
 pub use runtime::config::{Config, ConfigError, Driver, Idle, Origin, Poller, ZeroCopy};

@@ -37,7 +37,17 @@ fn unprivileged_with_64_kib_of_locked_memory(role: Role) {
         set_dumpable_behavior(DumpableBehavior::Dumpable).unwrap();
         set_parent_process_death_signal(Some(Signal::KILL)).unwrap();
     }
-    let (mut me, peer) = role.linked_pair(role.config());
+    let mut config = role.config();
+    if role.variant == Variant::Verbs {
+        // The queues alone need more.
+        let refusal = Endpoint::open(config.clone()).unwrap_err().to_string();
+        assert!(refusal.contains("ulimit -l"), "{refusal}");
+        config = config.transports([Transport::Tcp]);
+    }
+    let (mut me, peer) = role.pair(config);
+    if role.variant == Variant::Verbs {
+        me.expect_transports(&[Transport::Tcp]);
+    }
     // Some kernels charge a ring to this limit, for all of a user's processes together.
     let driver = me.stats().driver;
     me.expect_driver(driver);

@@ -100,6 +100,8 @@ fn bind(socket: &Socket, address: SocketAddr) -> io::Result<SocketAddr> {
     socket.bind(&address.into())?;
     // The kernel cuts this down to `net.core.somaxconn`.
     socket.listen(i32::MAX)?;
+    // Connections inherit it, so that those in TIME_WAIT do not keep the port from a successor.
+    socket.set_reuse_address(true)?;
     Ok(socket.local_addr()?.as_socket().unwrap_or(address))
 }
 

@@ -25,6 +25,7 @@ use links::Links;
 use loans::Pipeline;
 use queues::Queues;
 use rustix::event::epoll;
+use rustix::io::{Errno, fcntl_dupfd_cloexec};
 use spinwire_rdma::{Completions, QueuePairAddress, Selector};
 
 use super::VERBS_LIMITS;
@@ -36,6 +37,8 @@ use crate::{Cause, Stats};
 const SLOT: usize = VERBS_LIMITS.frame + 128;
 const _: () = assert!(MAX_HEADER <= 128);
 const COMPLETIONS_PER_POLL: u16 = 64;
+/// How many descriptors opening a device may need at once.
+const DESCRIPTORS: usize = 6;
 
 pub(super) struct Verbs {
     /// First, so that the queue pairs have stopped before any memory that they use is let go.
@@ -71,8 +74,12 @@ impl Verbs {
     /// Opens the device, or says what is lacking.
     pub fn open(settings: &Settings) -> Result<Verbs, String> {
         let selector = queues::selector(settings)?;
+        let lacking = |errno: Errno| Cause::System(errno.raw_os_error()).to_string();
+        let wake = epoll::create(epoll::CreateFlags::CLOEXEC).map_err(lacking)?;
+        // Short of descriptors, libibverbs reports a missing library or device, and remembers it.
+        let spare = (0..DESCRIPTORS).map(|_| fcntl_dupfd_cloexec(&wake, 0));
+        spare.collect::<Result<Vec<_>, _>>().map_err(lacking)?;
         let queues = Queues::open(&selector).map_err(|error| error.to_string())?;
-        let wake = epoll::create(epoll::CreateFlags::CLOEXEC).map_err(|error| error.to_string())?;
         watch(&wake, &queues)?;
         tracing::info!(
             "RDMA port {}, with {:?}",
