@@ -2,6 +2,7 @@
  * MPI_Win_allocate into every rank and never calls the provider. */
 #include <stdint.h>
 #include <stdlib.h>
+#include <string.h>
 
 #include "cases.h"
 
@@ -116,12 +117,41 @@ static void elect_one(void) {
     free(winner);
 }
 
+/* MPI's own local reduction gives the expected bytes. Few elements, so that atomics carry them. */
+static void apply_each_operation(void) {
+    enum { FEW = 3, ROOM = 64 };
+    const MPI_Op operations[] = {MPI_MAX, MPI_MIN, MPI_SUM,  MPI_PROD, MPI_BAND,
+                                 MPI_BOR, MPI_BXOR, MPI_LAND, MPI_LOR,  MPI_LXOR};
+    const MPI_Datatype types[] = {MPI_UINT8_T, MPI_INT16_T, MPI_INT32_T, MPI_INT64_T};
+    unsigned char *exposed = blank(ROOM);
+    MPI_Win window = expose(exposed, ROOM, 1);
+    for (int i = 0; i < COUNT(operations) * COUNT(types); i++) {
+        MPI_Op operation = operations[i / COUNT(types)];
+        MPI_Datatype type = types[i % COUNT(types)];
+        int64_t operands[FEW], expected[ROOM / 8], before;
+        int size = 1 << i % COUNT(types);
+        fill(exposed, ROOM, i);
+        fill((unsigned char *)expected, ROOM, i);
+        fill((unsigned char *)operands, sizeof operands, 100 + i);
+        MPI_Win_fence(0, window);
+        MPI_Fetch_and_op(operands, &before, type, next, 0, operation, window);
+        MPI_Accumulate(operands, FEW, type, next, size, FEW, type, operation, window);
+        MPI_Win_fence(0, window);
+        MPI_Reduce_local(operands, expected, 1, type, operation);
+        MPI_Reduce_local(operands, (char *)expected + size, FEW, type, operation);
+        CHECK(holds((unsigned char *)&before, size, i) && !memcmp(exposed, expected, ROOM));
+    }
+    MPI_Win_free(&window);
+    free(exposed);
+}
+
 void atomics(void) {
     for (int under_fence = 0; under_fence < 2; under_fence++) {
         accumulate(under_fence);
         take_tickets(under_fence);
     }
     elect_one();
+    apply_each_operation();
 }
 
 /* The other kinds of window must still work under the settings that select spinwire. */
