@@ -32,7 +32,7 @@ pub struct Counter {
     pub endpoints: Members,
     /// The values that the application last saw.
     seen: [AtomicU64; 2],
-    bell: Arc<Bell>,
+    pub bell: Arc<Bell>,
     _domain: Arc<Object<Domain>>,
 }
 

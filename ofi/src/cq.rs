@@ -85,7 +85,7 @@ pub struct CompletionQueue {
     pub endpoints: Members,
     entry_size: usize,
     signalled: AtomicBool,
-    bell: Arc<Bell>,
+    pub bell: Arc<Bell>,
     _domain: Arc<Object<Domain>>,
 }
 

@@ -33,11 +33,11 @@ impl State {
         self.transmit(
             kind(tag.is_some(), FI_SEND),
             call,
-            local.memory.len(),
+            local.len,
             #[inline(always)]
             |peer| match tag {
-                Some(tag) => Operation::send(peer, Tag(tag), local.memory),
-                None => Operation::send(peer, Tag(0), local.memory).untagged(),
+                Some(tag) => Operation::send(peer, Tag(tag), local.memory()),
+                None => Operation::send(peer, Tag(0), local.memory()).untagged(),
             },
         )
     }
@@ -50,7 +50,9 @@ impl State {
             Some(_) => FI_PEEK | FI_CLAIM | FI_DISCARD,
             None => FI_MULTI_RECV,
         };
+        self.make_room();
         if flags & special != 0 {
+            std::hint::cold_path();
             return self.receive_specially(
                 local,
                 pattern,
@@ -63,8 +65,8 @@ impl State {
             self.wanted_source(call.address)?,
             pattern.unwrap_or_default().0,
         );
-        let operation = matching(Operation::receive(from, Tag(tag), local.memory), pattern);
-        self.post(operation, call.context, kind, flags, local.start)
+        let operation = matching(Operation::receive(from, Tag(tag), local.memory()), pattern);
+        self.post(operation, call.context, kind, flags, local.start.addr())
     }
 
     /// Peeks, claims, discards, and buffers for many messages.
@@ -87,7 +89,7 @@ impl State {
                 .filter(|_| flags & FI_CLAIM != 0);
             let claim = *claim.ok_or(Errno::INVALID)?;
             if flags & FI_DISCARD == 0 {
-                Operation::receive_claimed(claim, local.memory)
+                Operation::receive_claimed(claim, local.memory())
             } else {
                 kind |= FI_PEEK;
                 Operation::discard(claim)
@@ -97,7 +99,7 @@ impl State {
             kind |= flags & (FI_PEEK | FI_DISCARD | FI_MULTI_RECV);
             let operation = match flags & !NO_CONNECT {
                 FI_MULTI_RECV => {
-                    Operation::receive_many(from, tag, local.memory, self.options.least_room)
+                    Operation::receive_many(from, tag, local.memory(), self.options.least_room)
                 }
                 FI_PEEK => Operation::peek(from, tag),
                 _ => Operation::claim(from, tag),
@@ -105,7 +107,11 @@ impl State {
             matching(operation, pattern)
         };
         // A peek places no data, which a null buffer in its entry says.
-        let buffer = if kind & FI_PEEK != 0 { 0 } else { local.start };
+        let buffer = if kind & FI_PEEK != 0 {
+            0
+        } else {
+            local.start.addr()
+        };
         self.post(operation, call.context, kind, flags, buffer)?;
         if uses_claim {
             self.claims.remove(&call.context);

@@ -18,7 +18,7 @@ use std::time::Duration;
 
 pub use atomic::query_atomic;
 pub use members::Members;
-use spinwire::{Address, Guard, Guarded};
+use spinwire::{Address, Guarded};
 pub use state::State;
 use state::{COUNTED, Options, RX, TX};
 
@@ -165,15 +165,13 @@ impl Class for Endpoint {
 }
 
 impl Endpoint {
-    /// The guard of an enabled endpoint.
-    ///
     /// # Safety
     /// `handle` must be an open endpoint of this provider.
     #[inline(always)]
-    unsafe fn enter<'a, H>(handle: *mut H) -> Result<Guard<'a, State>> {
+    unsafe fn port<'a, H>(handle: *mut H) -> Result<&'a Port> {
         // SAFETY: the contract is the same.
         let port = unsafe { Object::<Endpoint>::of(handle) }.port.get();
-        Ok(port.ok_or(Errno::BAD_STATE)?.lock())
+        Ok(port.ok_or(Errno::BAD_STATE)?)
     }
 
     fn enable(&self) -> Result {
@@ -198,10 +196,13 @@ impl Endpoint {
         for (queue, lane) in setup.queues.iter().zip(lanes) {
             if let Some((queue, lane)) = queue.as_ref().zip(lane) {
                 queue.endpoints.add(port, lane);
+                // Whoever sleeps on it has yet to ask this endpoint for news.
+                queue.bell.ring();
             }
         }
         for counter in setup.counters.iter().flatten() {
             counter.endpoints.add(port, 0);
+            counter.bell.ring();
         }
         self.domain.endpoints.add(port, 0);
         locked(&ENABLED).push((Arc::downgrade(port), std::process::id()));

@@ -91,7 +91,7 @@ fn fixed_size(name: u32) -> Result<usize> {
 
 unsafe extern "C" fn cancel(endpoint: *mut fid, context: *mut c_void) -> isize {
     // SAFETY: the caller's promise.
-    status(|| unsafe { Endpoint::enter(endpoint) }.map(|mut state| state.cancel(context.addr())))
+    status(|| unsafe { Endpoint::port(endpoint) }.map(|port| port.lock().cancel(context.addr())))
         as isize
 }
 

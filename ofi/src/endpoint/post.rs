@@ -80,28 +80,31 @@ impl Call {
     }
 }
 
-/// The application's memory for one operation, and where it starts.
-pub(super) struct Local {
-    pub memory: Memory,
-    pub start: usize,
+/// The application's memory for one operation. It has nothing to drop, so it stays in registers.
+#[derive(Clone, Copy)]
+pub(super) struct Local<'a> {
+    pub start: *mut u8,
+    pub len: usize,
+    /// Empty unless there are several.
+    parts: &'a [iovec],
 }
 
-impl Local {
+impl Local<'_> {
     /// # Safety
     /// The range must be the application's to give, until the operation completes.
     #[inline(always)]
-    pub unsafe fn one(start: *const c_void, len: usize) -> Local {
+    pub unsafe fn one(start: *const c_void, len: usize) -> Self {
         Local {
-            // SAFETY: the contract is the same.
-            memory: unsafe { Memory::from_raw(start.cast_mut().cast(), len) },
-            start: start.addr(),
+            start: start.cast_mut().cast(),
+            len,
+            parts: &[],
         }
     }
 
     /// # Safety
     /// `parts` must be null or hold `count` ranges, each as for [`Local::one`].
     #[inline(always)]
-    pub unsafe fn many(parts: *const iovec, count: usize) -> Result<Local> {
+    pub unsafe fn many(parts: *const iovec, count: usize) -> Result<Self> {
         // SAFETY: the contract is the same.
         unsafe {
             Ok(match array(parts, count)? {
@@ -109,15 +112,25 @@ impl Local {
                 [only] => Local::one(only.iov_base, only.iov_len),
                 parts => {
                     Errno::INVALID.unless(count <= IOV_LIMIT)?;
-                    let ranges = parts
-                        .iter()
-                        .map(|part| (part.iov_base.cast(), part.iov_len));
+                    let len = parts.iter().map(|part| part.iov_len).sum();
                     Local {
-                        memory: Memory::from_raw_parts(ranges),
-                        start: parts[0].iov_base.addr(),
+                        parts,
+                        ..Local::one(parts[0].iov_base, len)
                     }
                 }
             })
+        }
+    }
+
+    #[inline(always)]
+    pub fn memory(self) -> Memory {
+        let ranges = (self.parts.iter()).map(|part| (part.iov_base.cast(), part.iov_len));
+        // SAFETY: the maker of this value has promised as much.
+        unsafe {
+            match self.parts {
+                [] => Memory::from_raw(self.start, self.len),
+                _ => Memory::from_raw_parts(ranges),
+            }
         }
     }
 }
@@ -133,8 +146,13 @@ pub(super) unsafe fn transfer(
 ) -> isize {
     status(
         #[inline(always)]
-        // SAFETY: the contract is the same.
-        || post(&mut *unsafe { Endpoint::enter(endpoint) }?),
+        || {
+            // SAFETY: the contract is the same.
+            let mut state = unsafe { Endpoint::port(endpoint) }?.lock();
+            let posted = post(&mut state);
+            state.tend_sleepers();
+            posted
+        },
     ) as isize
 }
 
@@ -177,6 +195,11 @@ impl State {
         if flags & FI_FENCE != 0 || self.options.ordered {
             self.fence(peer, flags)?;
         }
+        let unreported = matches!(call.flags, Flags::Inject) && self.counted & kind == 0;
+        if !unreported {
+            self.make_room();
+        }
+        // No call may come between here and the submission, or the operation is built in memory.
         let mut operation = operation(peer).level(level(kind, flags));
         if let Some(data) = call.data {
             operation = operation.data(data);
@@ -184,7 +207,7 @@ impl State {
         if injects {
             operation = operation.inject();
         }
-        if matches!(call.flags, Flags::Inject) && self.counted & kind == 0 {
+        if unreported {
             let operation = dialling(operation, flags)
                 .silent()
                 .context(NO_REQUEST | kind);
@@ -227,7 +250,7 @@ impl State {
         self.peers.get(address).map(Some)
     }
 
-    /// Submits an operation that has a request. `kind` is that request's flags.
+    /// Submits an operation that has a request, after `make_room`. `kind` is that request's flags.
     #[inline(always)]
     pub(super) fn post(
         &mut self,
@@ -237,7 +260,6 @@ impl State {
         flags: u64,
         buffer: usize,
     ) -> Result {
-        self.make_room();
         let operation = dialling(operation, flags).context(self.requests.next() as u64);
         match self.engine.submit(operation) {
             Ok(op) => self.requests.add(context, kind, buffer, Some(op)),

@@ -17,7 +17,7 @@ pub(super) fn place(offset: u64, key: u64) -> RemoteAddress {
 
 impl State {
     fn get(&mut self, local: Local, from: RemoteAddress, call: Call) -> Result {
-        let get = |peer| Operation::get(peer, local.memory, from);
+        let get = |peer| Operation::get(peer, local.memory(), from);
         self.transmit(FI_RMA | FI_READ, call, 0, get)
     }
 
@@ -26,9 +26,9 @@ impl State {
         self.transmit(
             FI_RMA | FI_WRITE,
             call,
-            local.memory.len(),
+            local.len,
             #[inline(always)]
-            |peer| Operation::put(peer, local.memory, to),
+            |peer| Operation::put(peer, local.memory(), to),
         )
     }
 }
@@ -36,7 +36,10 @@ impl State {
 /// # Safety
 /// `message` must be null or as fi_rma(3) describes.
 #[inline(always)]
-unsafe fn unpack(message: *const fi_msg_rma, flags: u64) -> Result<(Local, RemoteAddress, Call)> {
+unsafe fn unpack<'a>(
+    message: *const fi_msg_rma,
+    flags: u64,
+) -> Result<(Local<'a>, RemoteAddress, Call)> {
     // SAFETY: the contract is the same.
     unsafe {
         let it = required(message)?;
@@ -44,7 +47,7 @@ unsafe fn unpack(message: *const fi_msg_rma, flags: u64) -> Result<(Local, Remot
         let [remote] = array(it.rma_iov, it.rma_iov_count)? else {
             return Err(Errno::INVALID);
         };
-        Errno::INVALID.unless(remote.len >= local.memory.len())?;
+        Errno::INVALID.unless(remote.len >= local.len)?;
         let call = Call::given(it.addr, it.context, it.data, flags);
         Ok((local, place(remote.addr, remote.key), call))
     }

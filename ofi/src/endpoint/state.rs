@@ -105,6 +105,14 @@ impl State {
         }
     }
 
+    /// A call that polls keeps the helper away, so it must reap for the sleepers in its place.
+    #[inline(always)]
+    pub(super) fn tend_sleepers(&mut self) {
+        if !self.sleepers.is_empty() {
+            self.reap();
+        }
+    }
+
     #[cold]
     fn wake_sleepers(&mut self) {
         self.sleepers.drain(..).for_each(|bell| bell.ring());

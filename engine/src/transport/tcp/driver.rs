@@ -5,10 +5,12 @@
 //! can move between threads. Waiting is done by one-shot watches. Zero-copy sends are the exception,
 //! and say when they let go.
 
+use std::io;
 use std::os::fd::{BorrowedFd, RawFd};
 
 use super::epoll::Epoll;
 use super::uring::Uring;
+use crate::api::errno;
 use crate::memory::Piece;
 use crate::{Driver as Choice, OpenError};
 
@@ -112,6 +114,25 @@ impl Transfer {
             }
     }
 
+    /// Does it with a plain system call.
+    ///
+    /// # Safety
+    /// As for [`Driver::exchange`].
+    #[inline]
+    pub unsafe fn perform(&mut self) {
+        let (fd, flags) = (self.fd, self.flags());
+        // SAFETY: the caller vouches for the descriptor and the parts.
+        let result = unsafe {
+            match (self.action, self.parts()) {
+                (Action::Receive, [only]) => libc::recv(fd, only.iov_base, only.iov_len, flags),
+                (Action::Receive, _) => libc::recvmsg(fd, &mut self.message(), flags),
+                (_, [only]) => libc::send(fd, only.iov_base, only.iov_len, flags),
+                (_, _) => libc::sendmsg(fd, &self.message(), flags),
+            }
+        };
+        self.result = usize::try_from(result).map_err(|_| errno(&io::Error::last_os_error()));
+    }
+
     pub fn message(&self) -> libc::msghdr {
         // SAFETY: all zeros is a valid `msghdr`, with no name and no control data.
         let mut message: libc::msghdr = unsafe { std::mem::zeroed() };
@@ -200,6 +221,16 @@ impl Driver {
     #[inline]
     pub unsafe fn exchange(&mut self, transfers: &mut [Transfer]) {
         // SAFETY: the contract is the same.
-        either!(self, driver => unsafe { driver.exchange(transfers) })
+        unsafe {
+            match (self, transfers) {
+                // Spinning on one socket through the ring would add a tenth to the latency.
+                (Driver::Uring(uring), [only]) if only.action == Action::Receive => {
+                    uring.exchange(&mut []);
+                    only.perform();
+                }
+                (Driver::Uring(uring), transfers) => uring.exchange(transfers),
+                (Driver::Epoll(_), transfers) => transfers.iter_mut().for_each(|it| it.perform()),
+            }
+        }
     }
 }

@@ -7,8 +7,7 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix::time::Timespec;
 
-use super::driver::{Action, Interest, Notice, Token, Transfer};
-use crate::api::errno;
+use super::driver::{Interest, Notice, Token};
 
 const EVENTS: usize = 64;
 
@@ -106,25 +105,6 @@ impl Epoll {
             *watched = EventFlags::empty();
             // It fails only if the socket was never watched.
             let _ = epoll::delete(&self.set, fd);
-        }
-    }
-
-    /// # Safety
-    /// As for [`Driver::exchange`](super::driver::Driver::exchange).
-    pub unsafe fn exchange(&mut self, transfers: &mut [Transfer]) {
-        for transfer in transfers {
-            let (fd, flags) = (transfer.fd, transfer.flags());
-            // SAFETY: the caller vouches for the descriptor and the parts.
-            let result = unsafe {
-                match (transfer.action, transfer.parts()) {
-                    (Action::Receive, [only]) => libc::recv(fd, only.iov_base, only.iov_len, flags),
-                    (Action::Receive, _) => libc::recvmsg(fd, &mut transfer.message(), flags),
-                    (_, [only]) => libc::send(fd, only.iov_base, only.iov_len, flags),
-                    (_, _) => libc::sendmsg(fd, &transfer.message(), flags),
-                }
-            };
-            transfer.result =
-                usize::try_from(result).map_err(|_| errno(&io::Error::last_os_error()));
         }
     }
 }

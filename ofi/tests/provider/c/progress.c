@@ -143,6 +143,52 @@ CASE(a_signal_ends_a_blocking_read) {
     OK(pthread_join(reader, NULL));
 }
 
+static _Atomic bool woken;
+
+static void *await_message(void *unused) {
+    success(CONTEXT(2));
+    woken = true;
+    return unused;
+}
+
+CASE(a_sleeper_hears_of_an_endpoint_enabled_later) {
+    start_linked();
+    pthread_t reader;
+    OK(pthread_create(&reader, NULL, await_message, NULL));
+    usleep(50000);
+    struct fi_info *info;
+    struct fid_ep *later;
+    OK(fi_getinfo(FI_VERSION(1, 17), NULL, NULL, 0, hints, &info));
+    OK(fi_endpoint(domain, info, &later, NULL));
+    fi_freeinfo(info);
+    OK(fi_ep_bind(later, &av->fid, 0));
+    OK(fi_ep_bind(later, &cq->fid, FI_TRANSMIT | FI_RECV));
+    OK(fi_enable(later));
+    OK(fi_tsend(later, NULL, 0, NULL, peer, 1, CONTEXT(2)));
+    OK(pthread_join(reader, NULL));
+    meet();
+    OK(fi_close(&later->fid));
+}
+
+CASE(a_flood_of_injects_does_not_hide_news_from_a_sleeper) {
+    start_linked();
+    if (!first) {
+        usleep(50000);
+        OK(fi_tinject(ep, NULL, 0, peer, 2));
+        return meet();
+    }
+    pthread_t reader;
+    OK(receive_with(0, NULL, 0, 2, CONTEXT(2)));
+    OK(pthread_create(&reader, NULL, await_message, NULL));
+    usleep(45000);
+    for (int sent = 0; !woken; sent++) {
+        CHECK(sent < 5000000);
+        OK(fi_tinject(ep, NULL, 0, peer, 3));
+    }
+    OK(pthread_join(reader, NULL));
+    meet();
+}
+
 enum { THREADS = 3, ROUNDS = 2000 };
 
 /* Any thread may read any thread's entry, so the context is a flag for its owner. */
