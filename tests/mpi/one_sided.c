@@ -117,7 +117,7 @@ static void elect_one(void) {
     free(winner);
 }
 
-/* MPI's own local reduction gives the expected bytes. Few elements, so that atomics carry them. */
+/* MPI's own local reduction gives the expected bytes. */
 static void apply_each_operation(void) {
     enum { FEW = 3, ROOM = 64 };
     const MPI_Op operations[] = {MPI_MAX, MPI_MIN, MPI_SUM,  MPI_PROD, MPI_BAND,

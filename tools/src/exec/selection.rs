@@ -8,7 +8,7 @@ use anyhow::{Context, ensure};
 use super::{Variables, say, users};
 use crate::provider;
 
-const SETTINGS: [(&str, &str); 11] = [
+const SETTINGS: [(&str, &str); 12] = [
     ("FI_PROVIDER", "spinwire"),
     // Open MPI: messages go through mtl/ofi, and one-sided calls through btl/ofi.
     ("OMPI_MCA_pml", "cm"),
@@ -21,6 +21,8 @@ const SETTINGS: [(&str, &str); 11] = [
     // btl/ofi aborts on most operations in version 4, and takes every integer for unsigned in 5.
     // With this, accumulates use only its compare-and-swap.
     ("OMPI_MCA_osc_rdma_acc_use_amo", "0"),
+    // Each swap takes two round trips, so several elements go faster by a get and a put.
+    ("OMPI_MCA_osc_rdma_network_max_amo", "1"),
     // These collectives bring transports of their own.
     ("OMPI_MCA_coll", "^sm,xhc,hcoll,ucc"),
     // MPICH: without NOLOCAL, the ranks of one host never reach libfabric.
