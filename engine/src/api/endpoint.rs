@@ -39,7 +39,7 @@ const TIMED_TURNS: u32 = 1 << 12;
 /// ```
 pub struct Endpoint {
     pub(super) core: Core,
-    pub(super) wire: Transports,
+    pub(crate) wire: Transports,
     clock: Clock,
     turns: u32,
     /// Whether the next turn makes every check, as after a sleep.

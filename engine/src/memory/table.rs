@@ -45,6 +45,13 @@ impl RegionTable {
         }
     }
 
+    /// All of the region that has `key`, if it may be entered.
+    pub fn enter_whole(&self, key: u64, wanted: Rights) -> Option<Memory> {
+        let guard = epoch::pin();
+        let region = self.find(key, &guard)?;
+        region.enter(0, region.len() as u64, wanted).ok()
+    }
+
     pub fn name_of(&self, key: u64) -> Option<SegmentName> {
         self.find(key, &epoch::pin())?.name()
     }

@@ -80,6 +80,9 @@ impl Core {
                         .on_message(index, envelope, None, payload)
                         .map(|()| rest);
                 }
+                if let Some(rest) = self.apply_at_once(index, bytes) {
+                    return Ok(rest);
+                }
                 let extent = extent_of(bytes)?;
                 if let Some((frame, rest)) = bytes.split_at_checked(extent) {
                     self.on_frame(index, frame)?;

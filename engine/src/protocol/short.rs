@@ -1,5 +1,6 @@
-//! The short paths: a small send, a mapped put or get, a plain receive, and messages that come
-//! in the order of their receives. Each does nothing unless it can do everything, and the general path follows.
+//! The short paths: a small send or put, a mapped get, a plain receive, messages that come in the
+//! order of their receives, and puts into one region. Each does nothing unless it can do everything,
+//! and the general path follows.
 //!
 //! They are inlined, so that a caller who builds an operation in place pays for one kind only and
 //! never stores it. Taking its address for any call would undo that, and so would a drop on
@@ -9,13 +10,13 @@ use std::mem::ManuallyDrop;
 
 use super::Core;
 use super::finish::UNUSUAL;
-use super::frame::{self, Frame};
+use super::frame::{self, Frame, Place};
 use super::link::{Credit, Parsing};
 use super::ops::State;
 use super::transmit::emit_with;
 use super::wire::Wire;
 use crate::api::flag;
-use crate::{Kind, Level, OpId, Operation, Rejected};
+use crate::{Kind, Level, OpId, Operation, Rejected, Rights, Transport};
 
 impl Core {
     #[inline(always)]
@@ -24,7 +25,7 @@ impl Core {
         if self.ops.has_room() {
             let ended = match operation.kind {
                 Kind::Send => self.send_at_once(wire, &operation),
-                Kind::Put | Kind::Get => self.access_at_once(&mut operation),
+                Kind::Put | Kind::Get => self.access_at_once(wire, &mut operation),
                 Kind::Receive if self.can_post_at_once(&operation) => {
                     return Ok(self.ops.insert_fresh(ManuallyDrop::into_inner(operation)));
                 }
@@ -68,13 +69,37 @@ impl Core {
     }
 
     #[inline(always)]
-    fn access_at_once(&mut self, operation: &mut Operation) -> bool {
+    fn access_at_once(&mut self, wire: &mut impl Wire, operation: &mut Operation) -> bool {
         let Some(peer) = operation.peer.and_then(|peer| self.peers.get_mut(peer)) else {
             return false;
         };
-        operation.has(flag::MAPPABLE)
-            && peer.link.express.is_some()
-            && peer.access_mapped(operation)
+        let (link, len) = (&mut peer.link, operation.memory.len());
+        let Some(id) = link.express else { return false };
+        if operation.has(flag::MAPPABLE) && id.transport == Transport::Shm {
+            return peer.access_mapped(operation);
+        }
+        let frame = Frame::Put {
+            place: Place {
+                key: operation.tag,
+                offset: operation.mask,
+            },
+            data: None,
+            ack: false,
+        };
+        if !(operation.kind == Kind::Put
+            && operation.level == Level::Reusable
+            && !operation.has(flag::DATA)
+            && len <= link.limits.eager
+            && link.control.is_empty()
+            && emit_with(wire, id, frame, &operation.memory, 0, len))
+        {
+            return false;
+        }
+        link.ledger.sent += 1;
+        link.ledger.last_write = link.ledger.sent;
+        peer.traffic.rma_started += 1;
+        peer.traffic.rma_bytes += len as u64;
+        true
     }
 
     #[inline(always)]
@@ -139,5 +164,30 @@ impl Core {
             self.status_due(index);
         }
         bytes
+    }
+
+    /// Applies the whole puts at the start of `bytes` that one region allows, entering it only
+    /// once. Returns what follows them, if there were any.
+    pub(super) fn apply_at_once<'a>(
+        &mut self,
+        index: u32,
+        mut bytes: &'a [u8],
+    ) -> Option<&'a [u8]> {
+        let key = frame::plain_put(bytes)?.0.key;
+        let mut region = self.regions.enter_whole(key, Rights::WRITE)?;
+        let (mut applied, mut asked) = (0, false);
+        while let Some((place, ack, payload, rest)) = frame::plain_put(bytes)
+            && place.key == key
+            && place.offset.saturating_add(payload.len() as u64) <= region.len() as u64
+        {
+            region.write(place.offset as usize, payload);
+            (applied, asked, bytes) = (applied + 1, asked | ack, rest);
+        }
+        let link = &mut self.peers[index].link;
+        (link.applied, link.expects_data) = (link.applied + applied, false);
+        if asked {
+            self.status_due(index);
+        }
+        (applied > 0).then_some(bytes)
     }
 }

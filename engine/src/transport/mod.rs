@@ -130,6 +130,11 @@ impl Transports {
         }
     }
 
+    /// Has every frame for shared memory go straight into its ring.
+    pub fn stop_packing(&mut self) {
+        self.shm.stop_packing();
+    }
+
     /// Whether something emitted needs another turn or flush to reach its peer.
     #[inline]
     pub fn has_staged(&self) -> bool {

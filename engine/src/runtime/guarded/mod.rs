@@ -78,6 +78,8 @@ impl<T: Embedder> Guarded<T> {
         embed: impl FnOnce(Attended) -> T,
     ) -> Result<Guarded<T>, OpenError> {
         const ACTION: &str = "start the helper thread";
+        // These callers give no sign that a burst is over, so its tail would wait for their next poll.
+        endpoint.wire.stop_packing();
         let descriptor = endpoint.descriptor()?.try_clone_to_owned();
         let descriptor = descriptor.map_err(OpenError::system(ACTION))?;
         let signals = Arc::new(Signals::new().map_err(OpenError::system(ACTION))?);
@@ -155,7 +157,7 @@ impl<T> Drop for Guarded<T> {
 
 /// The endpoint inside a [`Guarded`]. It tells the helper what its callers leave undone.
 ///
-/// A lone send leaves at once. The sends of a burst are staged, and leave together.
+/// A lone send leaves at once. Over a network, the sends of a burst are staged and leave together.
 #[derive(Debug)]
 pub struct Attended {
     endpoint: Endpoint,

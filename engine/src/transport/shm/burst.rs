@@ -17,6 +17,7 @@ const NOBODY: u32 = 0;
 
 /// Frames that have room set aside in one channel's ring, and have yet to be written to it.
 pub(super) struct Burst {
+    pub allowed: bool,
     slot: u32,
     filled: usize,
     bytes: [u8; BYTES],
@@ -25,6 +26,7 @@ pub(super) struct Burst {
 impl Default for Burst {
     fn default() -> Burst {
         Burst {
+            allowed: true,
             slot: NOBODY,
             filled: 0,
             bytes: [0; BYTES],
@@ -46,7 +48,7 @@ impl Burst {
 
     /// Starts a burst, unless there is one already or the ring is too full.
     pub fn begin(&mut self, slot: u32, writer: &mut Writer) {
-        if self.slot == NOBODY && writer.has_room(BYTES) {
+        if self.allowed && self.slot == NOBODY && writer.has_room(BYTES) {
             writer.prefetch(BYTES);
             self.slot = slot;
         }

@@ -175,6 +175,10 @@ impl Shm {
         !self.unsignalled.is_empty()
     }
 
+    pub fn stop_packing(&mut self) {
+        self.burst.allowed = false;
+    }
+
     /// Room for a frame among those of a burst, if the channel has one going.
     #[inline(always)]
     pub fn reserve(&mut self, slot: u32, len: usize) -> Option<&mut [u8]> {

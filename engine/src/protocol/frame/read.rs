@@ -1,0 +1,269 @@
+//! Turning a peer's bytes into a frame.
+
+use super::{
+    Envelope, Frame, MAX_PAYLOAD, MAX_WORDS, OUTCOMES, Place, Transfer, Violation, WORD, flag, kind,
+};
+use crate::memory::SegmentName;
+use crate::protocol::wire::Loan;
+use crate::{AtomicOp, Element};
+
+impl Frame {
+    /// Reads a header, given as the lead and the words that follow it.
+    pub fn read(lead: Lead, words: &[u8]) -> Result<Frame, Violation> {
+        let mut reader = Reader {
+            words,
+            flags: lead.flags,
+        };
+        let frame = reader
+            .frame(lead)
+            .ok_or(Violation("a frame of unknown kind or shape"))?;
+        let carries = matches!(
+            frame,
+            Frame::Message { .. } | Frame::Put { .. } | Frame::Atomic { .. } | Frame::Data { .. }
+        );
+        match reader.words.is_empty() && (carries || lead.payload == 0) {
+            true => Ok(frame),
+            false => Err(Violation("a frame longer than its kind allows")),
+        }
+    }
+}
+
+/// A frame's first word.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Lead {
+    kind: u8,
+    flags: u8,
+    code: u8,
+    /// The header's length, this word included.
+    pub header: usize,
+    pub payload: usize,
+}
+
+impl Lead {
+    #[inline]
+    pub fn read(word: [u8; WORD]) -> Result<Lead, Violation> {
+        let [kind, flags, code, words, payload @ ..] = word;
+        let payload = u32::from_le_bytes(payload) as usize;
+        if !(kind::MESSAGE..=kind::GOODBYE).contains(&kind) {
+            return Err(Violation("a frame of unknown kind"));
+        }
+        if usize::from(words) > MAX_WORDS || (payload > MAX_PAYLOAD && kind != kind::DATA) {
+            return Err(Violation("a frame past the size limit"));
+        }
+        Ok(Lead {
+            kind,
+            flags,
+            code,
+            header: WORD + usize::from(words) * WORD,
+            payload,
+        })
+    }
+
+    /// How much must have arrived before the frame is acted on. A data frame's payload streams.
+    #[inline]
+    pub fn extent(&self) -> usize {
+        self.header
+            + if self.kind == kind::DATA {
+                0
+            } else {
+                self.payload
+            }
+    }
+}
+
+/// The short path: a whole tagged message that asks for no reply, its payload, and what follows.
+#[inline(always)]
+pub fn plain_message(bytes: &[u8]) -> Option<(Envelope, &[u8], &[u8])> {
+    const BARE: u32 = u32::from_le_bytes([kind::MESSAGE, 0, 0, 1]);
+    const WITH_DATA: u32 = u32::from_le_bytes([kind::MESSAGE, flag::SIDE_DATA, 0, 2]);
+    let mut reader = Reader {
+        words: bytes,
+        flags: 0,
+    };
+    let (lead, tag) = (reader.word()?, reader.word()?);
+    let data = match lead as u32 {
+        BARE => None,
+        WITH_DATA => Some(reader.word()?),
+        _ => return None,
+    };
+    let (payload, rest) = reader.words.split_at_checked((lead >> 32) as usize)?;
+    (payload.len() <= MAX_PAYLOAD).then_some((
+        Envelope {
+            untagged: false,
+            tag,
+            data,
+        },
+        payload,
+        rest,
+    ))
+}
+
+/// Likewise a whole put with no side data: its place, whether it asks for a `Status`, its payload,
+/// and what follows.
+#[inline(always)]
+pub fn plain_put(bytes: &[u8]) -> Option<(Place, bool, &[u8], &[u8])> {
+    const BARE: u32 = u32::from_le_bytes([kind::PUT, 0, 0, 2]);
+    const WITH_ACK: u32 = u32::from_le_bytes([kind::PUT, flag::ACK, 0, 2]);
+    let mut reader = Reader {
+        words: bytes,
+        flags: 0,
+    };
+    let lead = (reader.word()).filter(|&lead| matches!(lead as u32, BARE | WITH_ACK))?;
+    let (key, offset) = (reader.word()?, reader.word()?);
+    let (payload, rest) = reader.words.split_at_checked((lead >> 32) as usize)?;
+    let place = Place { key, offset };
+    (payload.len() <= MAX_PAYLOAD).then_some((place, lead as u32 == WITH_ACK, payload, rest))
+}
+
+struct Reader<'a> {
+    words: &'a [u8],
+    flags: u8,
+}
+
+impl Reader<'_> {
+    #[inline(always)]
+    fn word(&mut self) -> Option<u64> {
+        let (word, rest) = self.words.split_first_chunk()?;
+        self.words = rest;
+        Some(u64::from_le_bytes(*word))
+    }
+
+    fn has(&self, flag: u8) -> bool {
+        self.flags & flag != 0
+    }
+
+    /// The outer `None` is a header that is too short.
+    fn optional<T>(
+        &mut self,
+        flag: u8,
+        read: impl FnOnce(&mut Self) -> Option<T>,
+    ) -> Option<Option<T>> {
+        if self.has(flag) {
+            read(self).map(Some)
+        } else {
+            Some(None)
+        }
+    }
+
+    fn envelope(&mut self, tag: u64) -> Option<Envelope> {
+        Some(Envelope {
+            untagged: self.has(flag::UNTAGGED),
+            tag,
+            data: self.side_data()?,
+        })
+    }
+
+    fn side_data(&mut self) -> Option<Option<u64>> {
+        self.optional(flag::SIDE_DATA, Self::word)
+    }
+
+    fn place(&mut self) -> Option<Place> {
+        Some(Place {
+            key: self.word()?,
+            offset: self.word()?,
+        })
+    }
+
+    fn transfer(&mut self) -> Option<Transfer> {
+        Some(Transfer {
+            id: self.word()?,
+            to_origin: self.has(flag::TO_ORIGIN),
+        })
+    }
+
+    fn loan(&mut self) -> Option<Loan> {
+        Some(Loan([
+            self.word()?,
+            self.word()?,
+            self.word()?,
+            self.word()?,
+        ]))
+    }
+
+    fn frame(&mut self, lead: Lead) -> Option<Frame> {
+        let ack = self.has(flag::ACK);
+        let outcome = || Some(OUTCOMES.get(usize::from(lead.code))?.0);
+        Some(match lead.kind {
+            kind::MESSAGE => {
+                let tag = self.word()?;
+                Frame::Message {
+                    envelope: self.envelope(tag)?,
+                    id: self.optional(flag::ID, Self::word)?,
+                    ack,
+                }
+            }
+            kind::OFFER => {
+                let (tag, id, len) = (self.word()?, self.word()?, self.word()?);
+                let envelope = self.envelope(tag)?;
+                Frame::Offer {
+                    envelope,
+                    id,
+                    len,
+                    loan: self.optional(flag::LOAN, Self::loan)?,
+                    confirm: ack,
+                }
+            }
+            kind::PUT => Frame::Put {
+                place: self.place()?,
+                data: self.side_data()?,
+                ack,
+            },
+            kind::PUT_OFFER => Frame::PutOffer {
+                place: self.place()?,
+                id: self.word()?,
+                len: self.word()?,
+                data: self.side_data()?,
+            },
+            kind::GET => Frame::Get {
+                place: self.place()?,
+                id: self.word()?,
+                len: self.word()?,
+                direct: self.has(flag::LOAN),
+            },
+            kind::ATOMIC => Frame::Atomic {
+                place: self.place()?,
+                arithmetic: (
+                    AtomicOp::from_code(lead.code >> 4)?,
+                    Element::from_code(lead.code & 15)?,
+                ),
+                fetch: self.optional(flag::ID, Self::word)?,
+                ack,
+            },
+            kind::ASK => Frame::Ask {
+                transfer: self.transfer()?,
+                len: self.word()?,
+            },
+            kind::LEND => Frame::Lend {
+                id: self.word()?,
+                loan: self.loan()?,
+            },
+            kind::DATA => Frame::Data {
+                transfer: self.transfer()?,
+                offset: self.word()?,
+            },
+            kind::END => Frame::End {
+                transfer: self.transfer()?,
+                outcome: outcome()?,
+            },
+            kind::REFUSE => Frame::Refuse {
+                number: self.word()?,
+                outcome: outcome()?,
+            },
+            kind::SYNC => Frame::Sync,
+            kind::STATUS => Frame::Status {
+                applied: self.word()?,
+                headers: self.word()?,
+                bytes: self.word()?,
+            },
+            kind::RESOLVE => Frame::Resolve { key: self.word()? },
+            kind::WINDOW => Frame::Window {
+                key: self.word()?,
+                name: self.optional(flag::LOAN, |r| {
+                    Some(SegmentName::from_words([r.word()?, r.word()?]))
+                })?,
+            },
+            kind::GOODBYE => Frame::Goodbye,
+            _ => return None,
+        })
+    }
+}

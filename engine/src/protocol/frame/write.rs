@@ -1,0 +1,179 @@
+//! Turning a frame into bytes.
+
+use super::{Envelope, Frame, WORD, flag, kind};
+use crate::memory::SegmentName;
+
+impl Envelope {
+    #[inline(always)]
+    fn flags(&self) -> u8 {
+        when(self.untagged, flag::UNTAGGED)
+    }
+}
+
+#[inline(always)]
+fn when(condition: bool, flag: u8) -> u8 {
+    if condition { flag } else { 0 }
+}
+
+/// Passes on each word of a header, and collects the flags of the optional ones.
+struct Words<F> {
+    emit: F,
+    flags: u8,
+}
+
+impl<F: FnMut(u64)> Words<F> {
+    #[inline(always)]
+    fn fixed<const N: usize>(&mut self, words: [u64; N], flags: u8) -> &mut Self {
+        for word in &words {
+            (self.emit)(*word);
+        }
+        self.flags |= flags;
+        self
+    }
+
+    #[inline(always)]
+    fn optional<const N: usize>(&mut self, words: Option<[u64; N]>, flag: u8) -> &mut Self {
+        match words {
+            Some(words) => self.fixed(words, flag),
+            None => self,
+        }
+    }
+
+    #[inline(always)]
+    fn one(&mut self, word: Option<u64>, flag: u8) -> &mut Self {
+        self.optional(word.map(|word| [word]), flag)
+    }
+}
+
+impl Frame {
+    /// Gives `emit` each word after the lead, and returns the kind, flags and code.
+    #[inline(always)]
+    fn visit(&self, emit: impl FnMut(u64)) -> [u8; 3] {
+        use flag::{ACK, ID, LOAN, SIDE_DATA, TO_ORIGIN};
+        let mut words = Words { emit, flags: 0 };
+        let (w, mut code) = (&mut words, 0);
+        let (kind, w) = match *self {
+            Frame::Message {
+                envelope: e,
+                id,
+                ack,
+            } => (
+                kind::MESSAGE,
+                w.fixed([e.tag], e.flags() | when(ack, ACK))
+                    .one(e.data, SIDE_DATA)
+                    .one(id, ID),
+            ),
+            Frame::Offer {
+                envelope: e,
+                id,
+                len,
+                loan,
+                confirm,
+            } => {
+                w.fixed([e.tag, id, len], e.flags() | when(confirm, ACK))
+                    .one(e.data, SIDE_DATA);
+                (kind::OFFER, w.optional(loan.map(|loan| loan.0), LOAN))
+            }
+            Frame::Put { place, data, ack } => (
+                kind::PUT,
+                w.fixed([place.key, place.offset], when(ack, ACK))
+                    .one(data, SIDE_DATA),
+            ),
+            Frame::PutOffer {
+                place,
+                id,
+                len,
+                data,
+            } => (
+                kind::PUT_OFFER,
+                w.fixed([place.key, place.offset, id, len], 0)
+                    .one(data, SIDE_DATA),
+            ),
+            Frame::Get {
+                place,
+                id,
+                len,
+                direct,
+            } => (
+                kind::GET,
+                w.fixed([place.key, place.offset, id, len], when(direct, LOAN)),
+            ),
+            Frame::Atomic {
+                place,
+                arithmetic: (op, element),
+                fetch,
+                ack,
+            } => {
+                code = (op as u8) << 4 | element as u8;
+                (
+                    kind::ATOMIC,
+                    w.fixed([place.key, place.offset], when(ack, ACK))
+                        .one(fetch, ID),
+                )
+            }
+            Frame::Ask { transfer: t, len } => (
+                kind::ASK,
+                w.fixed([t.id, len], when(t.to_origin, TO_ORIGIN)),
+            ),
+            Frame::Lend { id, loan } => (kind::LEND, w.fixed([id], 0).fixed(loan.0, 0)),
+            Frame::Data {
+                transfer: t,
+                offset,
+            } => (
+                kind::DATA,
+                w.fixed([t.id, offset], when(t.to_origin, TO_ORIGIN)),
+            ),
+            Frame::End {
+                transfer: t,
+                outcome,
+            } => {
+                code = outcome as u8;
+                (kind::END, w.fixed([t.id], when(t.to_origin, TO_ORIGIN)))
+            }
+            Frame::Refuse { number, outcome } => {
+                code = outcome as u8;
+                (kind::REFUSE, w.fixed([number], 0))
+            }
+            Frame::Sync => (kind::SYNC, w),
+            Frame::Status {
+                applied,
+                headers,
+                bytes,
+            } => (kind::STATUS, w.fixed([applied, headers, bytes], 0)),
+            Frame::Resolve { key } => (kind::RESOLVE, w.fixed([key], 0)),
+            Frame::Window { key, name } => (
+                kind::WINDOW,
+                w.fixed([key], 0)
+                    .optional(name.map(SegmentName::to_words), LOAN),
+            ),
+            Frame::Goodbye => (kind::GOODBYE, w),
+        };
+        [kind, w.flags, code]
+    }
+
+    #[inline(always)]
+    pub fn header_len(&self) -> usize {
+        let mut len = WORD;
+        self.visit(
+            #[inline(always)]
+            |_| len += WORD,
+        );
+        len
+    }
+
+    /// Writes the header for a payload of `payload` bytes, and returns what is left of `out`.
+    #[inline(always)]
+    pub fn write<'a>(&self, payload: usize, out: &'a mut [u8]) -> &'a mut [u8] {
+        let mut at = WORD;
+        let [kind, flags, code] = self.visit(
+            #[inline(always)]
+            |word| {
+                out[at..at + WORD].copy_from_slice(&word.to_le_bytes());
+                at += WORD;
+            },
+        );
+        let head = u32::from_le_bytes([kind, flags, code, (at / WORD - 1) as u8]);
+        out[..WORD].copy_from_slice(&(u64::from(head) | (payload as u64) << 32).to_le_bytes());
+        &mut out[at..]
+    }
+}
