@@ -199,8 +199,11 @@ impl Shm {
             self.unsignalled.push(slot);
         }
         channel.written = channel.written.saturating_add(1);
-        if channel.written >= burst::UNPACKED && len <= burst::SMALL {
-            self.burst.begin(slot, &mut channel.writer);
+        if channel.written > 1 {
+            channel.writer.prefetch_ahead();
+            if channel.written >= burst::UNPACKED && len <= burst::SMALL {
+                self.burst.begin(slot, &mut channel.writer);
+            }
         }
         true
     }
