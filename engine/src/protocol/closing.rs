@@ -41,6 +41,8 @@ impl Core {
                 self.abandon_dial(wire, index);
             }
         }
+        // No receive will come for them, and their senders may need the credit in order to finish.
+        self.drop_arrivals(|_| true, None);
     }
 
     /// Whether an injected send has yet to hand over its data.
@@ -76,7 +78,6 @@ impl Core {
                 self.unpost(id.slot(), Error::Closed);
             }
         }
-        self.drop_arrivals(|_| true, None);
         self.unconfirmed.or(timed_out).map_or(Ok(()), Err)
     }
 

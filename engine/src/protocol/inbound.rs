@@ -7,6 +7,7 @@ use super::frame::{self, Frame, Lead, Violation, WORD};
 use super::handshake::Owner;
 use super::link::Parsing;
 use super::ops::State;
+use super::receive::Offer;
 use super::wire::{Intake, LinkId};
 use crate::{Cause, OpId};
 
@@ -150,7 +151,9 @@ impl Core {
         let (header, payload) = bytes.split_at(lead.header);
         let frame = Frame::read(lead, &header[WORD..])?;
         self.check_frame(index, &frame)?;
-        self.peers[index].link.expects_data = matches!(frame, Frame::Data { .. });
+        if lead.payload > 0 {
+            self.peers[index].link.expects_data = payload.is_empty();
+        }
         match frame {
             Frame::Message { envelope, id, ack } => {
                 self.on_message(index, envelope, id, payload)?;
@@ -164,7 +167,16 @@ impl Core {
                 len,
                 loan,
                 confirm,
-            } => self.on_offer(index, envelope, id, len as usize, loan, confirm)?,
+            } => {
+                let offer = Offer {
+                    id,
+                    len: len as usize,
+                    head: lead.payload,
+                    loan,
+                    confirm,
+                };
+                self.on_offer(index, envelope, offer)?
+            }
             Frame::Put { place, data, ack } => self.on_put(index, place, data, ack, payload)?,
             Frame::PutOffer {
                 place,
@@ -184,7 +196,11 @@ impl Core {
                 fetch,
                 ack,
             } => self.on_atomic(index, place, arithmetic, fetch, ack, payload),
-            Frame::Ask { transfer, len } => self.on_ask(index, transfer, len)?,
+            Frame::Ask {
+                transfer,
+                from,
+                len,
+            } => self.on_ask(index, transfer, from, len)?,
             Frame::Lend { id, loan } => self.on_lend(index, id, loan),
             Frame::Data { transfer, offset } => {
                 self.on_data(index, transfer, offset, lead.payload)?

@@ -8,10 +8,21 @@ use super::ops::{Op, State, mark};
 use super::peers::Standing;
 use super::wire::{Loan, Wire};
 use crate::api::flag;
-use crate::{Error, Kind, OpId, Operation, Peer};
+use crate::{Error, Kind, Memory, OpId, Operation, Peer};
 
 /// Pieces start at multiples of this, and even an empty one takes as much, which bounds them.
 const PIECE_ALIGNMENT: usize = 8;
+
+/// A message whose data is with its sender.
+#[derive(Clone, Copy)]
+pub(super) struct Offer {
+    pub id: u64,
+    pub len: usize,
+    /// How many of its first bytes come next on the link.
+    pub head: usize,
+    pub loan: Option<Loan>,
+    pub confirm: bool,
+}
 
 impl Operation {
     #[inline(always)]
@@ -87,6 +98,25 @@ impl Core {
             (_, false) => {}
         }
         Ok(())
+    }
+
+    /// A buffer for many messages may have been admitted for those that it has now taken.
+    pub(super) fn readmit(&mut self, wire: &mut impl Wire, id: OpId) {
+        let Some(op) = self.ops.pending(id).filter(|op| op.state == State::Posted) else {
+            return;
+        };
+        let Operation {
+            peer,
+            tag,
+            mask,
+            flags,
+            ..
+        } = op.request;
+        let mut rest = Operation::new(Kind::ReceiveMany, peer, tag, Memory::empty()).flagged(flags);
+        rest.mask = mask;
+        if let Some(Err(error)) = peer.map(|peer| self.admit_receive(wire, peer.index, &rest)) {
+            self.unpost(id.slot(), error);
+        }
     }
 
     pub(super) fn receive(&mut self, operation: Operation) -> OpId {
@@ -261,7 +291,16 @@ impl Core {
             }
             (Body::Offer { loan, confirm }, Some(id)) => {
                 self.describe(slot, source, envelope, len);
-                self.fetch_offer(slot, id, loan, confirm);
+                self.fetch_offer(
+                    slot,
+                    Offer {
+                        id,
+                        len,
+                        head: 0,
+                        loan,
+                        confirm,
+                    },
+                );
             }
             (body, _) => {
                 self.describe(slot, source, envelope, len);
@@ -276,19 +315,18 @@ impl Core {
         }
     }
 
-    /// Starts moving the data of a matched offer.
-    fn fetch_offer(&mut self, slot: u32, id: u64, loan: Option<Loan>, confirm: bool) {
-        self.join_transfer(
-            slot,
-            id,
-            State::Receiving,
-            if confirm { mark::CONFIRM } else { 0 },
-        );
-        match loan {
-            _ if self.ops[slot].len == 0 => self.finish(slot, Ok(()), Some(Outcome::Done)),
+    /// Starts moving the data of a matched offer. Returns whether the receive takes its head.
+    fn fetch_offer(&mut self, slot: u32, offer: Offer) -> bool {
+        let marks = if offer.confirm { mark::CONFIRM } else { 0 };
+        self.join_transfer(slot, offer.id, State::Receiving, marks);
+        let len = self.ops[slot].len;
+        let head = if offer.head <= len { offer.head } else { 0 };
+        match offer.loan {
+            _ if len == 0 => self.finish(slot, Ok(()), Some(Outcome::Done)),
             Some(loan) => self.borrow(slot, loan),
-            None => self.ask(slot),
+            None => self.ask(slot, head),
         }
+        head > 0
     }
 
     pub(super) fn on_message(
@@ -318,6 +356,11 @@ impl Core {
         id: Option<u64>,
         payload: &[u8],
     ) -> Result<(), Violation> {
+        if self.closing {
+            id.inspect(|&id| self.answer(source, id, Outcome::Closed));
+            self.owe_credit(source, payload.len());
+            return Ok(());
+        }
         let body = Body::Eager(self.spare.copy_of(payload));
         self.keep(Arrival {
             source,
@@ -333,16 +376,23 @@ impl Core {
         &mut self,
         source: u32,
         envelope: Envelope,
-        id: u64,
-        len: usize,
-        loan: Option<Loan>,
-        confirm: bool,
+        offer: Offer,
     ) -> Result<(), Violation> {
+        let Offer {
+            id,
+            len,
+            head,
+            loan,
+            confirm,
+        } = offer;
         self.peers[source].count_arrival(len);
+        self.advance_payload(source, OpId::OVER, head, 0);
         match self.find_receive(source, envelope, len) {
             Some(slot) => {
                 self.describe(slot, source, envelope, len);
-                self.fetch_offer(slot, id, loan, confirm);
+                if self.fetch_offer(slot, offer) {
+                    self.advance_payload(source, self.ops.id(slot), head, 0);
+                }
             }
             None if self.closing => self.answer(source, id, Outcome::Closed),
             None => {

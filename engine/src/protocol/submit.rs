@@ -40,7 +40,12 @@ impl Core {
         }
         let deadline = operation.deadline;
         let id = match operation.kind {
-            Kind::Receive | Kind::ReceiveMany | Kind::Discard => self.receive(operation),
+            Kind::Receive | Kind::Discard => self.receive(operation),
+            Kind::ReceiveMany => {
+                let id = self.receive(operation);
+                self.readmit(wire, id);
+                id
+            }
             Kind::Peek => self.peek(operation),
             _ => self.enqueue(wire, operation),
         };

@@ -5,7 +5,7 @@
 //! at most one `End`, and answers an `End` that reports failure with its own.
 
 use super::Core;
-use super::frame::{Frame, MAX_HEADER, Outcome, Transfer, Violation};
+use super::frame::{Frame, Outcome, Transfer, Violation};
 use super::link::Inbound;
 use super::ops::{State, mark};
 use super::transmit::emit_with;
@@ -73,8 +73,8 @@ impl Core {
         self.peers.mark_dirty(op.peer());
     }
 
-    /// Makes an operation the sink of data frames, and asks for them.
-    pub(super) fn ask(&mut self, slot: u32) {
+    /// Makes an operation the sink of data frames, and asks for what follows its first `head` bytes.
+    pub(super) fn ask(&mut self, slot: u32, head: usize) {
         let op = &mut self.ops[slot];
         op.state = State::Receiving;
         self.peers[op.peer()].link.expects_data = true;
@@ -82,6 +82,7 @@ impl Core {
             op.peer(),
             Frame::Ask {
                 transfer: op.transfer(),
+                from: head as u64,
                 len: op.len as u64,
             },
         );
@@ -100,21 +101,31 @@ impl Core {
         &mut self,
         index: u32,
         transfer: Transfer,
+        from: u64,
         len: u64,
     ) -> Result<(), Violation> {
-        let Some(id) = self
-            .party_to(index, transfer)
-            .filter(|&id| self.ops.is(id, State::Waiting))
-        else {
+        let Some(id) = self.party_to(index, transfer) else {
             return Ok(());
         };
         let op = &mut self.ops[id.slot()];
+        let head_is_all = from == len && len > 0;
+        match op.state {
+            State::Waiting => {}
+            // The cancel came too late, and the peer will have nothing more to say.
+            State::Withdrawing if head_is_all && !op.marked(mark::CONFIRM) => op.error = None,
+            _ => return Ok(()),
+        }
         let injected = op.request.has(crate::api::flag::INJECT) && op.request.memory.is_raw();
-        if len > op.len as u64 || op.progress.cursor > 0 || injected {
+        let headless = from > 0 && op.request.kind != Kind::Send;
+        if from > len || len > op.len as u64 || op.progress.cursor > 0 || injected || headless {
             return Err(Violation("a request for bytes that were not offered"));
         }
-        op.len = len as usize;
-        self.push(id.slot());
+        (op.progress.cursor, op.len) = (from as usize, len as usize);
+        if head_is_all {
+            self.all_pushed(id.slot());
+        } else {
+            self.push(id.slot());
+        }
         Ok(())
     }
 
@@ -232,32 +243,41 @@ impl Core {
     }
 
     fn emit_chunk(&mut self, wire: &mut impl Wire, index: u32, link: LinkId, id: OpId) -> bool {
-        let (op, limits) = (&mut self.ops[id.slot()], self.peers[index].link.limits);
-        let offset = op.progress.cursor;
+        let (op, chunk) = (&self.ops[id.slot()], self.peers[index].link.limits.chunk);
         let frame = Frame::Data {
             transfer: op.transfer(),
-            offset: offset as u64,
+            offset: op.progress.cursor as u64,
         };
-        let most = (op.len - offset).min(limits.chunk);
-        let sent = if limits.attaches && op.len > limits.eager {
-            let payload = op.request.memory.piece(offset).first(most);
-            let mut header = [0; MAX_HEADER];
-            frame.write(payload.len, &mut header);
-            if !wire.attach(link, &header[..frame.header_len()], id, payload) {
-                return false;
-            }
-            op.marks |= mark::HELD | mark::UNSENT;
-            op.progress.link = link;
-            payload.len
-        } else {
+        let sent = self.emit_part(wire, link, id, frame, chunk);
+        sent.inspect(|sent| self.ops[id.slot()].progress.cursor += sent)
+            .is_some()
+    }
+
+    /// Emits `frame` with up to `most` of an operation's next bytes, and returns how many.
+    pub(super) fn emit_part(
+        &mut self,
+        wire: &mut impl Wire,
+        link: LinkId,
+        id: OpId,
+        frame: Frame,
+        most: usize,
+    ) -> Option<usize> {
+        let op = &mut self.ops[id.slot()];
+        let (offset, limits) = (op.progress.cursor, self.peers[op.peer()].link.limits);
+        let most = most.min(op.len - offset);
+        if !limits.attaches || op.len <= limits.eager {
             let len = most.min(limits.frame);
-            if !emit_with(wire, link, frame, &op.request.memory, offset, len) {
-                return false;
-            }
-            len
-        };
-        op.progress.cursor += sent;
-        true
+            return emit_with(wire, link, frame, &op.request.memory, offset, len).then_some(len);
+        }
+        let payload = op.request.memory.piece(offset).first(most);
+        // Cancelling a send that has not matched must not take a reset.
+        let may_pin = matches!(frame, Frame::Data { .. });
+        wire.attach(link, &frame.padded(payload.len), id, payload, may_pin)
+            .then(|| {
+                op.marks |= mark::HELD | mark::UNSENT;
+                op.progress.link = link;
+                payload.len
+            })
     }
 
     fn all_pushed(&mut self, slot: u32) {
@@ -339,7 +359,7 @@ impl Core {
                 if kind == Kind::Put {
                     self.push(slot)
                 } else {
-                    self.ask(slot)
+                    self.ask(slot, 0)
                 }
             }
         }

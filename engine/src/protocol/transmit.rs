@@ -2,6 +2,7 @@
 
 use super::Core;
 use super::frame::Frame;
+use super::link::Link;
 use super::ops::{State, mark};
 use super::wire::{Direction, LinkId, Wire};
 use crate::api::flag;
@@ -180,7 +181,7 @@ impl Core {
         true
     }
 
-    /// Sends a message's header alone. If the wire is full it waits among the replies, which
+    /// Sends a message's header, with a head start if the wire is free. If the wire is full it waits among the replies, which
     /// everything later waits behind, so that a loan is never made twice.
     fn offer(&mut self, wire: &mut impl Wire, index: u32, link: LinkId, mut id: OpId) {
         self.copy_if_injected(id.slot());
@@ -190,9 +191,10 @@ impl Core {
             id = self.complete_ahead_of_copy(id);
         }
         self.begin_transfer(id, State::Waiting);
-        let eager = self.peers[index].link.limits.eager;
-        // A small message is here only for lack of credit, and not worth a loan.
-        let loan = (self.ops[id.slot()].len > eager)
+        let Link { limits, credit, .. } = self.peers[index].link;
+        // A small message is here only for lack of credit, and worth neither a loan nor a head start.
+        let large = self.ops[id.slot()].len > limits.eager;
+        let loan = large
             .then(|| self.lend(wire, link, id, Direction::Pull))
             .flatten();
         let op = &mut self.ops[id.slot()];
@@ -206,7 +208,10 @@ impl Core {
             confirm,
         };
         self.peers[index].traffic.rendezvous_sent += 1;
-        if !emit(wire, link, frame) {
+        let starts = large && loan.is_none() && (1..=credit.bytes).contains(&(limits.head as u64));
+        if !(starts && self.emit_part(wire, link, id, frame, limits.head).is_some()
+            || emit(wire, link, frame))
+        {
             self.peers[index].link.express = None;
             self.peers.reply(index, frame);
         }

@@ -35,6 +35,8 @@ pub(crate) struct Limits {
     pub eager: usize,
     /// The most that one data frame carries. It may pass `frame` only if the link `attaches`.
     pub chunk: usize,
+    /// How much of a large message travels with its offer, to cover the round trip. At most `chunk`.
+    pub head: usize,
     /// Whether [`Wire::attach`] works.
     pub attaches: bool,
 }
@@ -147,7 +149,15 @@ pub(crate) trait Wire {
     fn emit(&mut self, link: LinkId, len: usize, fill: impl FnOnce(&mut [u8])) -> bool;
 
     /// Sends `header`, then `payload` from where it lies. False if there is no room now.
-    fn attach(&mut self, link: LinkId, header: &[u8], op: OpId, payload: Piece) -> bool;
+    /// With `may_pin`, the kernel may hold the payload until the peer acknowledges it.
+    fn attach(
+        &mut self,
+        link: LinkId,
+        header: &[u8],
+        op: OpId,
+        payload: Piece,
+        may_pin: bool,
+    ) -> bool;
 
     /// Lets the peer move `memory` in `direction`. `None` if this link cannot.
     fn lend(

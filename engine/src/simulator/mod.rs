@@ -84,6 +84,7 @@ fn every_promise_holds() {
         "failed transfers",
         "fetched atomics",
         "full wires",
+        "head starts",
         "held by a device",
         "held by a peer",
         "merged handles",

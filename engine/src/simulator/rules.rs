@@ -163,7 +163,7 @@ impl World {
         });
         self.pair_up(node);
         if self.nodes[node].life != Life::Running {
-            self.nodes[node].matcher.abandon(false, |_| true);
+            self.nodes[node].matcher.unexpected.clear();
         }
     }
 

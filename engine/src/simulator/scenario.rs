@@ -91,6 +91,7 @@ pub struct Scenario {
     pub transports: &'static [Transport],
     pub eager: usize,
     pub chunk: usize,
+    head: usize,
     pub short_reads: usize,
     pub refusals: usize,
     pub failed_dials: usize,
@@ -124,6 +125,7 @@ impl Scenario {
             transports: random.pick(&[&[Tcp][..], &[Shm], &[Verbs], &[Tcp, Shm, Verbs]]),
             eager: random.pick(&[0, 16, 100]),
             chunk: random.pick(&[64, 100, 1000]),
+            head: random.pick(&[0, 20, 1000]),
             short_reads: random.pick(&[0, 20, 80]),
             refusals: random.pick(&[0, 0, 30]),
             failed_dials: random.pick(&[0, 0, 0, 30]),
@@ -159,6 +161,7 @@ impl Scenario {
             frame: MAX_ATOMIC_BYTES,
             eager: self.eager,
             chunk: self.chunk,
+            head: self.head.min(self.chunk),
             attaches,
         }
     }

@@ -117,7 +117,7 @@ impl World {
     pub fn begin_close(&mut self, node: usize, patience: Duration) {
         trace!(self.network, "{node} begins to close, with {patience:?}");
         self.nodes[node].life = Life::Parting(self.network.now + patience);
-        self.nodes[node].matcher.abandon(false, |_| true);
+        self.nodes[node].matcher.unexpected.clear();
         self.parted.extend(self.pairs_of(node));
         self.network.hosts[node].woken = true;
         self.call(node, |core, wire| core.begin_close(wire));
@@ -146,7 +146,6 @@ impl World {
                     assert!(unaccepted, "closed: a connection was left open");
                     self.network.close(end, true);
                 }
-                self.nodes[node].matcher.unexpected.clear();
                 self.observe(node);
                 self.check_close(node, result);
             }

@@ -41,9 +41,25 @@ impl Port<'_> {
         room
     }
 
-    fn stage(&mut self, link: LinkId, bytes: Vec<u8>, attached: Option<(OpId, Piece)>) {
-        let (end, network) = (self.end(link), &mut *self.network);
+    fn stage(&mut self, link: LinkId, mut bytes: Vec<u8>) {
         let meaning = Meaning::of(&bytes);
+        // An offer matches as soon as its header has come.
+        let head = matches!(meaning, Some(Meaning::Message { whole: false, .. }))
+            .then(|| bytes.split_off(8 + 8 * usize::from(bytes[3])));
+        self.add_segment(link, bytes, meaning, None);
+        if let Some(head) = head.filter(|head| !head.is_empty()) {
+            self.add_segment(link, head, None, None);
+        }
+    }
+
+    fn add_segment(
+        &mut self,
+        link: LinkId,
+        bytes: Vec<u8>,
+        meaning: Option<Meaning>,
+        attached: Option<(OpId, Piece)>,
+    ) {
+        let (end, network) = (self.end(link), &mut *self.network);
         if let Some(Meaning::Message { tag, .. }) = meaning {
             let connection = end.connection;
             network.requests.push(Request::Emit { connection, tag });
@@ -197,20 +213,30 @@ impl Wire for Port<'_> {
                 self.network,
                 "{host} emits on connection {}: {head:?}", end.connection
             );
-            self.stage(link, bytes, None);
+            self.stage(link, bytes);
         }
         room
     }
 
-    fn attach(&mut self, link: LinkId, header: &[u8], op: OpId, payload: Piece) -> bool {
+    fn attach(
+        &mut self,
+        link: LinkId,
+        header: &[u8],
+        op: OpId,
+        payload: Piece,
+        may_pin: bool,
+    ) -> bool {
         let room = self.has_room(self.end(link));
         if room {
+            if !may_pin {
+                self.network.count("head starts");
+            }
             trace!(
                 self.network,
                 "{} attaches {} bytes of {op:?}", self.host, payload.len
             );
-            self.stage(link, header.into(), None);
-            self.stage(link, Vec::new(), Some((op, payload)));
+            self.stage(link, header.into());
+            self.add_segment(link, Vec::new(), None, Some((op, payload)));
         }
         room
     }

@@ -7,6 +7,7 @@ pub(super) const LIMITS: Limits = Limits {
     frame: MAX_PAYLOAD,
     eager: MAX_PAYLOAD,
     chunk: MAX_PAYLOAD,
+    head: 0,
     attaches: false,
 };
 /// Small enough to stay in the cache between the two copies.

@@ -35,6 +35,7 @@ const VERBS_LIMITS: Limits = Limits {
     frame: 8 << 10,
     eager: 8 << 10,
     chunk: 8 << 10,
+    head: 0,
     attaches: false,
 };
 
@@ -259,9 +260,11 @@ impl Wire for Transports {
             _ => tcp::LIMITS,
         };
         let largest_chunk = if own.attaches { 1 << 30 } else { own.frame };
+        let chunk = self.chunk.unwrap_or(own.chunk).min(largest_chunk);
         Limits {
             eager: self.eager_limit.unwrap_or(own.eager).min(own.frame),
-            chunk: self.chunk.unwrap_or(own.chunk).min(largest_chunk),
+            chunk,
+            head: own.head.min(chunk),
             ..own
         }
     }
@@ -288,8 +291,15 @@ impl Wire for Transports {
         true
     }
 
-    fn attach(&mut self, link: LinkId, header: &[u8], op: OpId, payload: Piece) -> bool {
-        self.tcp.attach(link.slot, header, op, payload)
+    fn attach(
+        &mut self,
+        link: LinkId,
+        header: &[u8],
+        op: OpId,
+        payload: Piece,
+        may_pin: bool,
+    ) -> bool {
+        self.tcp.attach(link.slot, header, op, payload, may_pin)
     }
 
     fn lend(

@@ -16,7 +16,7 @@ pub const WORD: usize = 8;
 const MAX_WORDS: usize = 8;
 /// The longest frame header.
 pub const MAX_HEADER: usize = WORD + MAX_WORDS * WORD;
-/// The longest payload of any frame but a data frame.
+/// The longest payload of a frame that is acted on whole: any but an offer or a data frame.
 pub const MAX_PAYLOAD: usize = 64 << 10;
 
 mod kind {
@@ -46,6 +46,8 @@ mod flag {
     pub const LOAN: u8 = 8;
     pub const ACK: u8 = 16;
     pub const TO_ORIGIN: u8 = 32;
+    /// Words that mean nothing follow all the others.
+    pub const PADDED: u8 = 64;
 }
 
 /// How a peer broke the protocol.
@@ -129,7 +131,8 @@ pub(crate) enum Frame {
         ack: bool,
     },
     /// The header of a message whose data stays with the sender until it is matched.
-    /// With `confirm`, an `End` follows its last byte.
+    /// With `confirm`, an `End` follows its last byte. A payload is a head start: the message's
+    /// first bytes, which are dropped unless a receive is waiting.
     Offer {
         envelope: Envelope,
         id: u64,
@@ -164,9 +167,10 @@ pub(crate) enum Frame {
         fetch: Option<u64>,
         ack: bool,
     },
-    /// Asks for the first `len` bytes as `Data` frames.
+    /// Asks for the first `len` bytes as `Data` frames, but for those before `from`.
     Ask {
         transfer: Transfer,
+        from: u64,
         len: u64,
     },
     /// Answers a `PutOffer` or `Get`: the origin may move the bytes itself.

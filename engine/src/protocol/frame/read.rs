@@ -19,9 +19,15 @@ impl Frame {
             .ok_or(Violation("a frame of unknown kind or shape"))?;
         let carries = matches!(
             frame,
-            Frame::Message { .. } | Frame::Put { .. } | Frame::Atomic { .. } | Frame::Data { .. }
+            Frame::Message { .. }
+                | Frame::Offer { loan: None, .. }
+                | Frame::Put { .. }
+                | Frame::Atomic { .. }
+                | Frame::Data { .. }
         );
-        match reader.words.is_empty() && (carries || lead.payload == 0) {
+        match (reader.words.is_empty() || reader.has(flag::PADDED))
+            && (carries || lead.payload == 0)
+        {
             true => Ok(frame),
             false => Err(Violation("a frame longer than its kind allows")),
         }
@@ -47,7 +53,7 @@ impl Lead {
         if !(kind::MESSAGE..=kind::GOODBYE).contains(&kind) {
             return Err(Violation("a frame of unknown kind"));
         }
-        if usize::from(words) > MAX_WORDS || (payload > MAX_PAYLOAD && kind != kind::DATA) {
+        if usize::from(words) > MAX_WORDS || (payload > MAX_PAYLOAD && !streams(kind)) {
             return Err(Violation("a frame past the size limit"));
         }
         Ok(Lead {
@@ -59,16 +65,17 @@ impl Lead {
         })
     }
 
-    /// How much must have arrived before the frame is acted on. A data frame's payload streams.
+    /// How much must have arrived before the frame is acted on.
     #[inline]
     pub fn extent(&self) -> usize {
-        self.header
-            + if self.kind == kind::DATA {
-                0
-            } else {
-                self.payload
-            }
+        self.header + if streams(self.kind) { 0 } else { self.payload }
     }
+}
+
+/// Whether a frame's payload goes to its place as it comes.
+#[inline]
+fn streams(kind: u8) -> bool {
+    matches!(kind, kind::DATA | kind::OFFER)
 }
 
 /// The short path: a whole tagged message that asks for no reply, its payload, and what follows.
@@ -231,6 +238,7 @@ impl Reader<'_> {
             },
             kind::ASK => Frame::Ask {
                 transfer: self.transfer()?,
+                from: self.word()?,
                 len: self.word()?,
             },
             kind::LEND => Frame::Lend {

@@ -111,9 +111,13 @@ impl Frame {
                         .one(fetch, ID),
                 )
             }
-            Frame::Ask { transfer: t, len } => (
+            Frame::Ask {
+                transfer: t,
+                from,
+                len,
+            } => (
                 kind::ASK,
-                w.fixed([t.id, len], when(t.to_origin, TO_ORIGIN)),
+                w.fixed([t.id, from, len], when(t.to_origin, TO_ORIGIN)),
             ),
             Frame::Lend { id, loan } => (kind::LEND, w.fixed([id], 0).fixed(loan.0, 0)),
             Frame::Data {
@@ -175,5 +179,14 @@ impl Frame {
         let head = u32::from_le_bytes([kind, flags, code, (at / WORD - 1) as u8]);
         out[..WORD].copy_from_slice(&(u64::from(head) | (payload as u64) << 32).to_le_bytes());
         &mut out[at..]
+    }
+
+    /// The header for a payload that the kernel will copy, padded to a cache line. Zen 3 copies
+    /// twenty times slower to a place that lies 1 to 31 bytes further into its page.
+    pub fn padded(&self, payload: usize) -> [u8; 64] {
+        let mut header = [0; 64];
+        self.write(payload, &mut header);
+        (header[1], header[3]) = (header[1] | flag::PADDED, (header.len() / WORD - 1) as u8);
+        header
     }
 }

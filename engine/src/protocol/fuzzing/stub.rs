@@ -96,6 +96,7 @@ impl Wire for Stub {
             frame: crate::MAX_ATOMIC_BYTES,
             eager: 32,
             chunk: 64,
+            head: 48,
             attaches: self.is(1),
         }
     }
@@ -109,7 +110,7 @@ impl Wire for Stub {
         !self.is(0)
     }
 
-    fn attach(&mut self, _: LinkId, _: &[u8], _: OpId, _: Piece) -> bool {
+    fn attach(&mut self, _: LinkId, _: &[u8], _: OpId, _: Piece, _: bool) -> bool {
         !self.is(0)
     }
 

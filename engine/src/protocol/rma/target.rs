@@ -176,7 +176,7 @@ impl Core {
                         loan,
                     },
                 ),
-                (None, Direction::Push) => self.ask(id.slot()),
+                (None, Direction::Push) => self.ask(id.slot(), 0),
                 (None, Direction::Pull) => self.push(id.slot()),
             }
         }

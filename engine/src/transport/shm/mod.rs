@@ -22,11 +22,16 @@ use crate::protocol::wire::{Direction, Hold, Limits, LinkId, Loan, Progress};
 use crate::runtime::config::Settings;
 use crate::{Cause, OpId, Transport};
 
-const FRAME: usize = 16 << 10;
+const FRAME: usize = 30 << 10;
+/// Short, so that the reader copies one out while the writer copies the next in.
+const CHUNK: usize = 8 << 10;
+/// Up to this length, those two copies at once beat one by the kernel, which must pin the pages.
+const LONGEST_PIPELINED: usize = 64 << 10;
 pub(super) const LIMITS: Limits = Limits {
     frame: FRAME,
     eager: FRAME,
-    chunk: FRAME - 128,
+    chunk: CHUNK,
+    head: CHUNK,
     attaches: false,
 };
 
@@ -66,6 +71,7 @@ pub(super) struct Shm {
     offered: HashMap<u32, (Segment, SegmentName, File)>,
     /// Closed channels whose peer may still be copying.
     closed: Vec<Channel>,
+    longest_pipelined: usize,
     single_copy: bool,
     split_copy: bool,
     fail_every: u32,
@@ -85,6 +91,7 @@ impl Shm {
     pub fn new(settings: &Settings) -> Shm {
         let (single_copy, split_copy) = (settings.single_copy, settings.split_copy);
         Shm {
+            longest_pipelined: settings.eager_limit.unwrap_or(LONGEST_PIPELINED),
             single_copy,
             split_copy,
             fail_every: settings.fail_registration_every,
@@ -366,7 +373,8 @@ impl Shm {
         memory: Piece,
         direction: Direction,
     ) -> Option<Loan> {
-        let channel = self.channel(slot)?;
+        let worthwhile = memory.len > self.longest_pipelined;
+        let channel = self.channel(slot).filter(|_| worthwhile)?;
         let loan = channel
             .loans
             .lend(&channel.segment, op, memory, direction)?;

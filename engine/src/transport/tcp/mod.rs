@@ -22,6 +22,7 @@ use std::time::{Duration, Instant};
 use connect::Connecting;
 use driver::{Driver, Interest, Notice, Token, Transfer};
 use listener::{Call, Listener};
+use memmap2::MmapMut;
 use outbox::Outbox;
 use socket2::Socket;
 use sockets::{Health, Options};
@@ -35,6 +36,7 @@ pub(super) const LIMITS: Limits = Limits {
     frame: MAX_PAYLOAD,
     eager: MAX_PAYLOAD,
     chunk: 1 << 20,
+    head: 256 << 10,
     attaches: true,
 };
 
@@ -80,6 +82,8 @@ struct Connection {
     /// How many turns in a row have found nothing to read.
     idle: u32,
     zero_copy: bool,
+    /// Whether its attachment may be sent that way.
+    may_pin: bool,
     /// Whether it has sent anything since it was last seen to be fully acknowledged.
     unchecked: bool,
 }
@@ -118,7 +122,8 @@ pub(super) struct Tcp {
     collect: bool,
     notices: Vec<Notice>,
     transfers: Vec<Transfer>,
-    scratch: Vec<u8>,
+    /// It starts on a page, which makes the kernel's copies into it fastest.
+    scratch: MmapMut,
     spare_stages: Vec<Vec<u8>>,
     pinned: Vec<Pinned>,
     zero_copy_sends: u64,
@@ -153,7 +158,7 @@ impl Tcp {
             collect: false,
             notices: Vec::new(),
             transfers: Vec::with_capacity(driver::BATCH),
-            scratch: vec![0; turn::SCRATCH],
+            scratch: MmapMut::map_anon(turn::SCRATCH).map_err(OpenError::system("map memory"))?,
             spare_stages: Vec::new(),
             pinned: Vec::new(),
             zero_copy_sends: 0,
@@ -231,6 +236,7 @@ impl Tcp {
             broken: None,
             idle: 0,
             zero_copy,
+            may_pin: false,
             unchecked: false,
         });
         LinkId {

@@ -74,7 +74,14 @@ impl Tcp {
         Some(connection.outbox.reserve(len))
     }
 
-    pub fn attach(&mut self, slot: u32, header: &[u8], op: OpId, payload: Piece) -> bool {
+    pub fn attach(
+        &mut self,
+        slot: u32,
+        header: &[u8],
+        op: OpId,
+        payload: Piece,
+        may_pin: bool,
+    ) -> bool {
         let free = self.connections[slot as usize]
             .as_ref()
             .is_some_and(|connection| connection.outbox.attached().is_none());
@@ -82,9 +89,10 @@ impl Tcp {
             return false;
         };
         room.copy_from_slice(header);
-        self.connections[slot as usize]
-            .iter_mut()
-            .for_each(|connection| connection.outbox.attach(op, payload));
+        if let Some(connection) = &mut self.connections[slot as usize] {
+            connection.outbox.attach(op, payload);
+            connection.may_pin = may_pin;
+        }
         true
     }
 
@@ -226,8 +234,8 @@ impl Tcp {
             };
             let (fd, [head, payload, tail]) =
                 (connection.socket.as_raw_fd(), connection.outbox.parts());
-            self.transfers
-                .push(if !connection.zero_copy || payload.len < ZERO_COPY_FROM {
+            self.transfers.push(
+                if !(connection.zero_copy && connection.may_pin) || payload.len < ZERO_COPY_FROM {
                     Transfer::new(
                         slot,
                         fd,
@@ -246,7 +254,8 @@ impl Tcp {
                         },
                         [payload],
                     )
-                });
+                },
+            );
         }
     }
 
