@@ -83,14 +83,14 @@ bench-verbs: build
 	@$(NEED) iproute2 jq perftest
 	tools/with-rdma bench/verbs-compare
 
-# Needs `rustup toolchain install nightly`. The corpus is kept in fuzz/corpus.
+# The corpus is kept in fuzz/corpus.
 FUZZ_SECONDS ?= 600
 FUZZ_TARGETS ?= frames hello address cpu_list rankfile
 fuzz:
 	@$(NEED) $(RUN_PACKAGES) g++
 	$(CARGO) fuzz --version || $(CARGO) install --locked cargo-fuzz
 	for target in $(FUZZ_TARGETS); do \
-	    $(CARGO) +nightly fuzz run --sanitizer none --codegen-units 16 $$target -- \
+	    $(CARGO) fuzz run --sanitizer none --codegen-units 16 $$target -- \
 	        -dict=fuzz/words.dict -max_len=1024 -max_total_time=$(FUZZ_SECONDS) || exit; \
 	done
 

@@ -86,8 +86,12 @@ fn sizes_around_every_threshold(role: Role) {
         let short = short.into_iter().filter(|_| power <= 128 * KIB);
         every_way(&mut me, peer, &around(short.chain([power])));
     }
-    // Shared memory's largest whole message, and TCP's head start with one chunk more.
-    every_way(&mut me, peer, &around([30 * KIB, MIB + 256 * KIB]));
+    // The largest whole messages, and TCP's head start with one chunk more.
+    every_way(
+        &mut me,
+        peer,
+        &around([30 * KIB, 48 * KIB, MIB + 256 * KIB]),
+    );
 }
 
 fn tiny_chunks_and_windows(role: Role) {

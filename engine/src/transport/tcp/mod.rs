@@ -34,7 +34,8 @@ use crate::{Cause, OpId, OpenError, Transport, ZeroCopy};
 
 pub(super) const LIMITS: Limits = Limits {
     frame: MAX_PAYLOAD,
-    eager: MAX_PAYLOAD,
+    // Past this, the copies into and out of a stage cost more than an `Ask`.
+    eager: 48 << 10,
     chunk: 1 << 20,
     head: 256 << 10,
     attaches: true,
