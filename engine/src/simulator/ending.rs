@@ -110,10 +110,12 @@ impl World {
             .iter()
             .filter(|it| self.records[it.send].node == record.node);
         let at_cap = theirs.clone().count() as u64 >= far.setup.unexpected.headers;
-        // A put with side data needs credit too, and holds up what follows it.
+        // A put with side data needs credit too, and holds up what follows it on the link.
         let needs_credit = |&it: &usize| {
             let other = &self.records[it];
-            it <= number && other.kind == Kind::Put && other.data.is_some()
+            (it <= number || other.handle != record.handle)
+                && other.kind == Kind::Put
+                && other.data.is_some()
         };
         match record.kind {
             _ if self.was_stopped(record) => false,

@@ -440,8 +440,13 @@ impl World {
     pub fn check_turn(&mut self, node: usize) {
         let state = &self.nodes[node];
         for &number in &state.pending {
-            if let Some((due, turns)) = &mut self.records[number].overdue
-                && *due < self.network.now
+            let (record, now) = (&mut self.records[number], self.network.now);
+            // The grace runs from the first turn that can see the deadline pass.
+            if record.deadline.is_some_and(|at| at <= now) {
+                (record.overdue).get_or_insert((now + state.setup.cancel_grace, 0));
+            }
+            if let Some((due, turns)) = &mut record.overdue
+                && *due < now
             {
                 // One turn to use force, and two for the wire to let go.
                 *turns += 1;

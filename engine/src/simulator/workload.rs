@@ -172,7 +172,7 @@ impl World {
             target,
             deadline: operation.deadline,
             cancelled: false,
-            overdue: (operation.deadline).map(|at| (at + self.nodes[node].setup.cancel_grace, 0)),
+            overdue: None,
             result: None,
             connection: None,
             arrived: false,
