@@ -19,7 +19,7 @@ pub fn config(source: Option<SocketAddr>, by_name: bool) -> Result<Config, OpenE
     let mut defaults = Config::default()
         .queue_depth(UNLIMITED as usize)
         .unexpected_headers(UNLIMITED);
-    if !Config::default().admits_by_name()?
+    if !Config::default().admits_by_port()?
         && let Some(path) = user_key(by_name)
     {
         defaults = defaults.key_file(path);

@@ -13,6 +13,7 @@ pub fn scenarios() -> Vec<Scenario> {
         scenario!(transports_side_by_side)
             .roles(4)
             .only(|variant| matches!(variant, Variant::Shm | Variant::Verbs)),
+        scenario!(a_put_that_has_been_copied_lets_its_origin_sleep).only(shm),
         scenario!(another_pid_namespace_falls_back_to_tcp)
             .only(shm)
             .namespaces()
@@ -119,4 +120,25 @@ fn single_copy_is_refused_on_one_side(role: Role) {
     assert!(direct > 0);
     (0..2).for_each(|_| every_way(&mut me, peer, &lengths));
     assert!(role.id == 0 || me.traffic().direct_transfers == direct);
+}
+
+/// The target lends its memory and then computes, so the put's last word is long in coming.
+fn a_put_that_has_been_copied_lets_its_origin_sleep(role: Role) {
+    let (mut me, peer) = role.linked_pair(role.config());
+    if role.id == 1 {
+        let region = me.expose(me.poisoned(MIB));
+        while me.stats().in_use.fragments == 0 {
+            me.turn();
+        }
+        role.barrier();
+        me.barrier();
+        return pattern::check(1, &me.deregister(region));
+    }
+    let place = me.hear_region(1).at(0);
+    let put = me.start(Operation::put(peer, me.patterned(1, MIB), place));
+    me.until(|endpoint| endpoint.stats().traffic.direct_transfers == 1);
+    assert!((0..100).any(|_| !me.turn() && me.prepare_to_sleep()));
+    role.barrier();
+    me.wait_ok(put);
+    me.barrier();
 }

@@ -82,6 +82,7 @@ impl Error {
 
 /// How far an operation had come when it was stopped. One that had finished reports success.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Fate {
     /// It had no effect anywhere.
     NeverStarted,

@@ -347,7 +347,10 @@ impl Core {
                 self.try_release(wire, id);
             }
             Progress::Revoked => {
-                let error = if matches!(kind, Kind::Put | Kind::Get) {
+                // A peer that has heard a goodbye takes its loans back as it closes the link.
+                let error = if self.closing {
+                    Error::Closed
+                } else if matches!(kind, Kind::Put | Kind::Get) {
                     Error::RegionClosed
                 } else {
                     Error::Withdrawn

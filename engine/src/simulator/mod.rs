@@ -35,7 +35,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use world::World;
 
-const SEEDS: u64 = 2000;
+const SEEDS: u64 = 5000;
 
 /// How often each thing of note happened, to show that the runs reach it.
 type Tally = BTreeMap<&'static str, u64>;

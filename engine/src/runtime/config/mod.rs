@@ -107,12 +107,6 @@ impl Config {
         self.resolve().map(|it| it.key.is_some() || it.open)
     }
 
-    /// Whether some source gives a job key or sets `open`, which `HOST:PORT` addresses need.
-    pub fn admits_by_name(&self) -> Result<bool, ConfigError> {
-        let settings = self.resolve()?;
-        Ok(settings.key.is_some() || settings.open)
-    }
-
     pub(crate) fn resolve(&self) -> Result<Settings, ConfigError> {
         self.resolve_in(std::env::vars_os())
     }
