@@ -70,8 +70,9 @@ test-mpi-conda: debug-build
 	tests/mpi/run openmpi '$(JOBS)'
 	tests/mpi/run mpich '$(JOBS)'
 
+# With every target, it shares its features, and so its build, with the tests.
 debug-build: test-packages
-	$(CARGO) build --locked --workspace --all-features
+	$(CARGO) build --locked --workspace --all-features --all-targets
 
 # Leaves tables and plots in target/compare; needs micromamba. Options: make compare ARGS=--help
 compare: build

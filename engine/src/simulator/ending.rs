@@ -61,7 +61,7 @@ impl World {
             // A second pass lets a node see what a later one has let go of.
             let passes = living.iter().chain(&living);
             if passes.fold(false, |moved, &node| {
-                self.nodes[node].life != Life::Gone && self.turn(node) || moved
+                moved | (self.nodes[node].life != Life::Gone && self.turn(node))
             }) {
                 self.network.now += Duration::from_micros(100);
                 continue;
