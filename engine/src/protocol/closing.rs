@@ -236,6 +236,12 @@ impl Core {
         if !ledger.settled(ledger.last_write) {
             peer.unreported.get_or_insert(error);
         }
+        // The other handles stand alone again, and their next flush must not hide the loss.
+        if let Some(error) = peer.unreported {
+            for other in self.peers.aliases_of(index) {
+                other.unreported.get_or_insert(error);
+            }
+        }
         if let Parsing::Partial { buffer, .. } = parsing {
             self.spare.give(buffer);
         }

@@ -157,11 +157,19 @@ impl Peers {
     /// Records that a peer has a link, for each of its handles.
     pub fn set_linked(&mut self, index: u32) {
         (self[index].standing, self[index].alias) = (Standing::Good, None);
-        if self[index].has_aliases {
-            let others = self.states.iter_mut();
-            (others.filter(|other| other.alias == Some(index)))
-                .for_each(|other| other.standing = Standing::Good);
+        for other in self.aliases_of(index) {
+            other.standing = Standing::Good;
         }
+    }
+
+    /// The other handles that use this one's link.
+    pub fn aliases_of(&mut self, index: u32) -> impl Iterator<Item = &mut PeerState> {
+        let most = if self[index].has_aliases {
+            usize::MAX
+        } else {
+            0
+        };
+        (self.states.iter_mut().take(most)).filter(move |other| other.alias == Some(index))
     }
 
     fn remove(&mut self, index: u32) {

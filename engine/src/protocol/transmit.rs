@@ -106,6 +106,8 @@ impl Core {
         let mut at = 0;
         while let link = &mut self.peers[index].link
             && link.control.is_empty()
+            // Another handle's backlog may have joined since, and the peer has stopped reading.
+            && !link.goodbye_sent
             && let Some(&op) = link.backlog.get(at)
         {
             if !self.ops.is(op, State::Queued) {

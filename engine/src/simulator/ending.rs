@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::matching::Receive;
+use super::matching::{Message, Receive};
 use super::rules::never_started;
 use super::world::{Life, World};
 use crate::{InUse, Kind};
@@ -109,7 +109,10 @@ impl World {
             .unexpected
             .iter()
             .filter(|it| self.records[it.send].node == record.node);
-        let at_cap = theirs.clone().count() as u64 >= far.setup.unexpected.headers;
+        // Under a `HOST:PORT` handle, what a predecessor left unreceived still takes up the room.
+        let from_here = |it: &&Message| self.nodes[self.records[it.send].node].site == node.site;
+        let held = far.matcher.unexpected.iter().filter(from_here).count();
+        let at_cap = held as u64 >= far.setup.unexpected.headers;
         // A put with side data needs credit too, and holds up what follows it on the link.
         let needs_credit = |&it: &usize| {
             let other = &self.records[it];

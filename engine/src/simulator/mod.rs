@@ -36,6 +36,8 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use world::World;
 
 const SEEDS: u64 = 5000;
+/// A backlog that joins a link after its goodbye, and a write that is lost under another handle.
+const RARE_SEEDS: [u64; 2] = [12948, 17148];
 
 /// How often each thing of note happened, to show that the runs reach it.
 type Tally = BTreeMap<&'static str, u64>;
@@ -64,7 +66,7 @@ fn every_promise_holds() {
         return assert!(run(seed, true).is_some());
     }
     let (mut total, mut failed) = (Tally::new(), Vec::new());
-    for seed in 0..variable("SIMULATOR_SEEDS").unwrap_or(SEEDS) {
+    for seed in (0..variable("SIMULATOR_SEEDS").unwrap_or(SEEDS)).chain(RARE_SEEDS) {
         match run(seed, false) {
             Some(tally) => tally.into_iter().for_each(|(what, count)| {
                 *total.entry(what).or_default() += count;
