@@ -245,13 +245,12 @@ mod verbs {
             a.outcomes(2),
             [(1, Err(WorkError::FLUSHED)), (2, Err(WorkError::FLUSHED))]
         );
-        assert!(readable(&a.events.descriptors(), WATCHDOG));
+        // Not every driver reports the last receive: Linux 6.1's Soft-RoCE does not.
+        let reported = readable(&a.events.descriptors(), Duration::from_secs(5));
         assert_eq!(b.events.take(), None);
-        assert!(readable(&a.events.descriptors(), WATCHDOG));
-        assert_eq!(
-            a.events.take(),
-            Some(Event::LastReceiveTaken(a.pair.number()))
-        );
+        assert!(!reported || readable(&a.events.descriptors(), WATCHDOG));
+        let last = Event::LastReceiveTaken(a.pair.number());
+        assert!(a.events.take().map_or(!reported, |event| event == last));
     }
 
     #[test]

@@ -135,7 +135,8 @@ fn packet_loss(role: Role) {
 
 fn sixteen_peers_dial_each_other_at_once(role: Role) {
     const LENGTHS: [usize; 3] = [8, 40 * KIB, 9];
-    for _ in 0..scale::count(16) {
+    // One round, of 120 links, is all that an emulated guest has time for.
+    for _ in 0..scale::count(64) / 4 {
         let (mut me, peers) = role.mesh(role.config());
         role.barrier();
         for len in LENGTHS {
