@@ -97,11 +97,12 @@ fuzz:
 
 # valgrind cannot see what io_uring writes, so TCP runs on epoll. Optimised Rust compares the payload
 # of a `None` before it ignores the result, which valgrind takes for a use of undefined memory.
+# The loom models are left out, since they switch stacks behind its back.
 memcheck:
 	@$(NEED) $(RUN_PACKAGES) valgrind
 	SPINWIRE_DRIVER=epoll SIMULATOR_SEEDS=100 PROPTEST_CASES=8 $(CARGO) test --locked \
 	    --config "target.'cfg(all())'.runner = 'valgrind --quiet --error-exitcode=1 --undef-value-errors=no --fair-sched=yes'" \
-	    -p spinwire -p spinwire-rings --lib --test rings --test threads
+	    -p spinwire -p spinwire-rings --lib --test rings --test threads -- --skip model_checks
 
 # A shell script is any tracked file whose first line names a shell.
 lint: build-packages

@@ -144,6 +144,10 @@ pub enum Cause {
     System(i32),
 }
 
+impl Cause {
+    pub(crate) const NO_DESCRIPTORS: Cause = Cause::System(libc::EMFILE);
+}
+
 fn remedy(errno: i32) -> &'static str {
     match errno {
         libc::EMFILE | libc::ENFILE => ": raise the descriptor limit (ulimit -n)",

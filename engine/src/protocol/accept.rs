@@ -146,7 +146,7 @@ impl Core {
         let Some((upgraded, answer)) = wire.answer(link, terms.transports) else {
             if wire.is_out_of_descriptors() {
                 say(wire, link, &[]);
-                return Err(Cause::System(libc::EMFILE));
+                return Err(Cause::NO_DESCRIPTORS);
             }
             say(
                 wire,

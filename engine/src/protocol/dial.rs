@@ -277,7 +277,7 @@ impl Core {
         self.connections.dials += 1;
         let offer = wire.offer(link, challenge.abilities);
         if offer.is_empty() && wire.is_out_of_descriptors() {
-            return Err(Cause::System(libc::EMFILE));
+            return Err(Cause::NO_DESCRIPTORS);
         }
         let Some(dial) = &mut self.peers[index].dial else {
             return Ok(Step::Drop);
