@@ -15,13 +15,14 @@ $1 == transport {
 
 END {
     stack_count = split(names, stacks, "|")
-    unit["latency"] = "us"; unit["rate"] = unit["put-rate"] = "M/s"; unit["bandwidth"] = "GB/s"
+    unit["latency"] = unit["p99.9"] = "us"; unit["rate"] = unit["put-rate"] = "M/s"; unit["bandwidth"] = "GB/s"
     printf "\n## %s\n", transport
     if (size_count) {
         small = (8 in listed) ? 8 : sizes[1]
         large = (1048576 in listed) ? 1048576 : sizes[size_count]
-        column(1, "latency", small); column(2, "rate", small); column(3, "bandwidth", large); column(4, "put-rate", 8)
-        table(4)
+        column(1, "latency", small); column(2, "p99.9", 8); column(3, "rate", small)
+        column(4, "bandwidth", large); column(5, "put-rate", 8)
+        table(5)
     }
     if (result_count) hpcc()
     if (size_count) { by_size("latency"); by_size("rate"); by_size("bandwidth") }
@@ -72,7 +73,7 @@ function ratios(ours, among, title, columns,    i, row, best, speed) {
 
 function speed_of(stack, i,    value) {
     value = median[stack, tests[i], at_size[i]] + 0
-    return value && tests[i] == "latency" ? 1 / value : value
+    return value && unit[tests[i]] == "us" ? 1 / value : value
 }
 
 function hpcc(    i, name) {

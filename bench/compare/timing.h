@@ -1,13 +1,15 @@
 /* Times two processes in the way that `spinwire bench` does. Both run the same code.
  *
  * A program takes MILLISECONDS and then SIZE:WINDOW pairs, and its leader prints
- * "TEST SIZE VALUE" lines: latency in microseconds, rates in millions of messages a second. */
+ * "TEST SIZE VALUE" lines: latencies in microseconds, rates in millions of messages a second. */
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <time.h>
 
 enum { MOST_IN_FLIGHT = 64 << 20, WIDEST = 64, FEWEST_SAMPLES = 3, MOST_SAMPLES = 4096 };
+/* A tail takes long enough to meet the timers of the kernel and of each stack. */
+enum { TAIL_MICROSECONDS = 200000, MOST_TAIL_SAMPLES = 1 << 20 };
 
 struct shape {
     size_t size;
@@ -49,6 +51,17 @@ static double typical_round(void (*round)(struct shape), struct shape shape, dou
     return samples[count / 2];
 }
 
+/* The time that one round in a thousand exceeds. Each is timed alone, since a mean would hide it. */
+static double slow_round(void (*round)(struct shape), struct shape shape) {
+    static double samples[MOST_TAIL_SAMPLES];
+    long count = leaders(1000 + TAIL_MICROSECONDS / typical_round(round, shape, TAIL_MICROSECONDS / 20));
+    count = count > MOST_TAIL_SAMPLES ? MOST_TAIL_SAMPLES : count;
+    memset(samples, 1, count * sizeof *samples);
+    for (long i = 0; i < count; i++) samples[i] = time_rounds(round, shape, 1);
+    qsort(samples, count, sizeof *samples, by_value);
+    return samples[count - 1 - count / 1000];
+}
+
 static void print_figure(const char *test, size_t size, double value) {
     if (leads) printf("%s %zu %g\n", test, size, value);
     fflush(stdout);
@@ -69,6 +82,7 @@ static void sweep(char **arguments, void (*ping_pong)(struct shape), void (*stre
             exit(2);
         }
         print_figure("latency", shape.size, typical_round(ping_pong, shape, budget) / 2);
+        if (shape.size == 8) print_figure("p99.9", shape.size, slow_round(ping_pong, shape) / 2);
         print_figure("rate", shape.size, shape.window / typical_round(stream, shape, budget));
     }
 }
