@@ -2,10 +2,14 @@
 #define _GNU_SOURCE
 #include "harness.h"
 
+#include <dirent.h>
 #include <poll.h>
 #include <pthread.h>
 #include <sched.h>
+#include <sys/ptrace.h>
 #include <sys/resource.h>
+#include <sys/syscall.h>
+#include <sys/wait.h>
 #include <time.h>
 
 static void inject_many(int count, size_t len) {
@@ -143,11 +147,8 @@ CASE(a_signal_ends_a_blocking_read) {
     OK(pthread_join(reader, NULL));
 }
 
-static _Atomic bool woken;
-
 static void *await_message(void *unused) {
     success(CONTEXT(2));
-    woken = true;
     return unused;
 }
 
@@ -170,22 +171,78 @@ CASE(a_sleeper_hears_of_an_endpoint_enabled_later) {
     OK(fi_close(&later->fid));
 }
 
-CASE(a_flood_of_injects_does_not_hide_news_from_a_sleeper) {
-    start_linked();
-    if (!first) {
-        usleep(50000);
-        OK(fi_tinject(ep, NULL, 0, peer, 2));
-        return meet();
+/* Whether a file about one of the second process's threads starts with the given text. */
+static bool thread_says(pid_t thread, const char *name, const char *text) {
+    char path[64], line[64] = "";
+    snprintf(path, sizeof path, "/proc/%d/task/%d/%s", child, thread, name);
+    FILE *file = fopen(path, "r");
+    if (!file) return false;
+    bool says = fgets(line, sizeof line, file) && !strncmp(line, text, strlen(text));
+    fclose(file);
+    return says;
+}
+
+/* A new thread names itself, so the search may have to be repeated. */
+static pid_t find_helper(void) {
+    char path[64];
+    snprintf(path, sizeof path, "/proc/%d/task", child);
+    DIR *threads = opendir(path);
+    CHECK(threads);
+    pid_t thread;
+    do {
+        struct dirent *entry = readdir(threads);
+        if (!entry) rewinddir(threads);
+        thread = entry ? atoi(entry->d_name) : 0;
+    } while (!thread_says(thread, "comm", "spinwire-helper"));
+    OK(closedir(threads));
+    return thread;
+}
+
+/* Stops the second process's helper thread alone, in its sleep, where it does not hold the guard. */
+static pid_t stop_helper(void) {
+    char asleep[16];
+    snprintf(asleep, sizeof asleep, "%d ", SYS_ppoll);
+    for (pid_t helper = find_helper();; usleep(1000)) {
+        OK(ptrace(PTRACE_SEIZE, helper, NULL, NULL));
+        OK(ptrace(PTRACE_INTERRUPT, helper, NULL, NULL));
+        EQUAL(waitpid(helper, NULL, __WALL), helper);
+        if (thread_says(helper, "syscall", asleep)) return helper;
+        OK(ptrace(PTRACE_DETACH, helper, NULL, NULL));
     }
-    pthread_t reader;
-    OK(receive_with(0, NULL, 0, 2, CONTEXT(2)));
-    OK(pthread_create(&reader, NULL, await_message, NULL));
-    usleep(45000);
-    for (int sent = 0; !woken; sent++) {
-        CHECK(sent < 5000000);
+}
+
+/* A flood keeps the helper away only until its first hiccup, so here the helper is stopped. */
+CASE(a_flood_of_injects_does_not_hide_news_from_a_sleeper) {
+    /* What the helper had asked of io_uring could not complete without it. */
+    OK(setenv("SPINWIRE_DRIVER", "epoll", true));
+    start_linked();
+    if (first) {
+        pid_t helper = stop_helper();
+        meet();
+        meet();
+        OK(fi_tinject(ep, pattern(SMALL, 1), SMALL, peer, 2));
+        meet();
+        meet();
+        OK(ptrace(PTRACE_DETACH, helper, NULL, NULL));
+        return;
+    }
+    struct pollfd wait = {.events = POLLIN};
+    struct fid *queue = &cq->fid;
+    char news[SMALL] = "";
+    OK(fi_control(queue, FI_GETWAIT, &wait.fd));
+    meet();
+    OK(receive_with(0, news, SMALL, 2, CONTEXT(2)));
+    OK(fi_trywait(fabric, &queue, 1));
+    meet();
+    meet();
+    /* Nothing but the injects is left to wake the sleeper. */
+    EQUAL(poll(&wait, 1, 20), 0);
+    for (int sent = 0; poll(&wait, 1, 0) != 1; sent++) {
+        CHECK(sent < 500000);
         OK(fi_tinject(ep, NULL, 0, peer, 3));
     }
-    OK(pthread_join(reader, NULL));
+    success(CONTEXT(2));
+    CHECK(has_pattern(news, SMALL, 1));
     meet();
 }
 
