@@ -4,7 +4,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use spinwire::{Error, Event, Fate, OpId, Operation, Tag};
-use spinwire_tests::{KIB, MIB, Node, Role, Scenario, pattern, scale, scenario};
+use spinwire_tests::{KIB, MIB, Node, Role, Scenario, Variant, pattern, scale, scenario};
 
 pub fn scenarios() -> Vec<Scenario> {
     vec![
@@ -14,7 +14,9 @@ pub fn scenarios() -> Vec<Scenario> {
         scenario!(endpoint_outlives_its_threads),
         scenario!(close_delivers_before_there_is_a_link).unlinked(),
         scenario!(both_close_at_once),
-        scenario!(last_messages_wait_for_a_slow_closer),
+        scenario!(last_messages_wait_for_a_slow_closer)
+            .namespaces()
+            .only(|variant| matches!(variant, Variant::Uring | Variant::Epoll)),
         scenario!(close_gives_up_on_a_stopped_peer),
         scenario!(drop_says_goodbye),
     ]
@@ -185,24 +187,46 @@ fn both_close_at_once(role: Role) {
     ));
 }
 
+/// Waits until `ss` lists a socket in `state` whose line passes `check`.
+fn await_socket(role: Role, state: &str, check: impl Fn(&str) -> bool) {
+    let list = format!("ss -Htn state {state}");
+    while !role.shell(&list).lines().any(&check) {
+        thread::sleep(Duration::from_millis(5));
+    }
+}
+
 /// The first to say goodbye goes on granting credit, which must not reset a socket that is still
 /// full of the other's last messages.
 fn last_messages_wait_for_a_slow_closer(role: Role) {
-    let (mut me, peer) = role.linked_pair(role.config());
-    let (count, len) = (300, 8 * KIB);
+    /// Longer than a closed socket is kept when it has nothing left to deliver.
+    const PAUSE: Duration = Duration::from_millis(2600);
+    // The sender's kernel takes all the messages, and the receiver's only a few.
+    role.shell(
+        "echo 4096 4194304 4194304 >/proc/sys/net/ipv4/tcp_wmem
+         echo 4096 65536 65536 >/proc/sys/net/ipv4/tcp_rmem",
+    );
+    // With this cap, credit goes back while most of them have yet to arrive.
+    let (mut me, peer) = role.linked_pair(role.config().unexpected_headers(128));
+    let (tags, len) = (0..100, 8 * KIB);
     if role.id == 1 {
-        let receives = Vec::from_iter((0..count).map(|_| me.start_receive(peer, Tag(1), len)));
+        let receives = Vec::from_iter(tags.map(|tag| (me.start_receive(peer, Tag(tag), len), tag)));
         role.barrier();
         assert_eq!(me.close(Instant::now() + scale::seconds(30)), Ok(()));
-        return (receives.into_iter()).for_each(|op| _ = me.wait_pattern(op, 1, len));
+        return (receives.into_iter()).for_each(|(op, tag)| _ = me.wait_pattern(op, tag, len));
     }
     role.barrier();
-    thread::sleep(scale::millis(200));
+    // The goodbye stays unread, since a send after it would be rejected.
+    await_socket(role, "established", |line| !line.starts_with("0 "));
     role.stop(1);
-    (0..count).for_each(|_| me.inject(peer, Tag(1), &pattern::bytes(1, len)).unwrap());
+    tags.for_each(|tag| {
+        me.inject(peer, Tag(tag), &pattern::bytes(tag, len))
+            .unwrap()
+    });
     thread::scope(|scope| {
         scope.spawn(|| {
-            thread::sleep(scale::millis(200));
+            // The link has ended here, and only the kernel has the messages.
+            await_socket(role, "fin-wait-1", |_| true);
+            thread::sleep(PAUSE);
             role.resume(1);
         });
         assert_eq!(me.close(Instant::now() + scale::seconds(30)), Ok(()));
