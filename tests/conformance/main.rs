@@ -8,6 +8,7 @@ mod firewalls;
 mod lifetime;
 mod links;
 mod messages;
+mod mid_copy;
 mod one_host;
 mod promises;
 mod rdma;

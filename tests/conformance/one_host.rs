@@ -5,11 +5,12 @@ use std::fs;
 use spinwire::{Operation, Rights, Tag, Transport};
 use spinwire_tests::{MIB, Role, Scenario, Variant, pattern, refuse_system_calls, scenario};
 
+use crate::mid_copy;
 use crate::transfers::every_way;
 
 pub fn scenarios() -> Vec<Scenario> {
     let shm = |variant| variant == Variant::Shm;
-    vec![
+    let mut all = vec![
         scenario!(transports_side_by_side)
             .roles(4)
             .only(|variant| matches!(variant, Variant::Shm | Variant::Verbs)),
@@ -35,7 +36,9 @@ pub fn scenarios() -> Vec<Scenario> {
                 ]
             }),
         scenario!(single_copy_is_refused_on_one_side).only(shm),
-    ]
+    ];
+    all.extend(mid_copy::scenarios());
+    all
 }
 
 /// Role 0 allows every transport, and one receive from any source serves them all.
