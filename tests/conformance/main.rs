@@ -13,6 +13,7 @@ mod one_host;
 mod promises;
 mod rdma;
 mod remote_memory;
+mod store_buffer;
 mod transfers;
 
 use std::process::ExitCode;

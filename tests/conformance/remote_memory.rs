@@ -23,7 +23,9 @@ pub fn scenarios() -> Vec<Scenario> {
         scenario!(refusals_touch_nothing),
         scenario!(flush_reports_a_refusal_once),
         scenario!(deregistration_in_flight),
-        scenario!(flags_in_regions).only(Variant::is_plain),
+        scenario!(a_taken_flag_stays_down).only(Variant::is_plain),
+        #[cfg(target_arch = "x86_64")]
+        crate::store_buffer::scenario(),
         scenario!(mapped_regions),
         scenario!(one_region_through_two_endpoints),
     ]
@@ -413,9 +415,8 @@ fn mapped_regions(role: Role) {
     me.barrier();
 }
 
-/// Each side raises the other's flag and then reads its own, so at least one must see it raised.
-/// And a flag that has been taken stays down until the next put.
-fn flags_in_regions(role: Role) {
+/// A put that stored its word twice could raise a flag again after it has been taken.
+fn a_taken_flag_stays_down(role: Role) {
     let (mut me, peer) = role.linked_pair(role.config());
     let rounds = scale::count(if role.variant.is_shm() { 3000 } else { 200 });
     let region = me
@@ -425,23 +426,13 @@ fn flags_in_regions(role: Role) {
     me.announce(&region);
     let remote = me.hear_region(role.other());
     let take = |round: usize| region.with_atomic(8 * round, |flag| flag.swap(0, Relaxed) == 1);
-    let mut seen = Vec::new();
     for round in 0..rounds {
         let one = me.domain().pool().copy_of(&1_u64.to_ne_bytes()).unwrap();
         me.run(Operation::put(peer, one, remote.at(8 * round as u64)));
-        let raised = region.with_atomic(8 * round, |flag| flag.load(Relaxed) == 1);
-        seen.push(raised.unwrap());
         me.until(|_| take(round).unwrap());
     }
     me.barrier();
     assert!(!(0..rounds).any(|round| take(round).unwrap()));
-    role.tell(role.other(), &seen);
-    let theirs: Vec<bool> = me.hear(role.other());
-    assert!(
-        seen.iter()
-            .zip(theirs)
-            .all(|(&mine, theirs)| mine || theirs)
-    );
 }
 
 fn one_region_through_two_endpoints(role: Role) {
