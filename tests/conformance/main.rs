@@ -8,10 +8,12 @@ mod firewalls;
 mod lifetime;
 mod links;
 mod messages;
+mod mid_copy;
 mod one_host;
 mod promises;
 mod rdma;
 mod remote_memory;
+mod store_buffer;
 mod transfers;
 
 use std::process::ExitCode;
