@@ -129,7 +129,8 @@ fn main() -> Result<(), Box<dyn Error>> {
             });
         }
     }
-    let mut buffers = port.buffers(2 * neighbours.len(), size_of::<Row>())?;
+    let rows = (0..2 * neighbours.len()).map(|_| port.pool().take(size_of::<Row>()));
+    let mut buffers = rows.collect::<Result<Vec<_>, _>>()?;
     let first = rank * ROWS_PER_RANK;
     let mut slab = Slab::new(first..first + ROWS_PER_RANK);
     for number in 0..SWEEPS {

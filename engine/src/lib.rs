@@ -22,7 +22,7 @@ struct Readme;
 
 pub use api::*;
 pub use memory::{Buffer, Memory, Pool};
-pub use runtime::config::{Config, ConfigError, Driver, Idle, Origin, Poller, ZeroCopy};
+pub use runtime::config::{Config, ConfigError, Driver, Idle, Poller, ZeroCopy};
 pub use runtime::engine::{Engine, Worker};
 pub use runtime::guarded::{Attended, Embedder, Guard, Guarded};
 pub use runtime::idle::Idler;

@@ -5,7 +5,6 @@ use std::{fmt, process};
 
 use super::clock::Clock;
 use crate::protocol::{Core, Credit, Setup};
-use crate::runtime::config::Settings;
 use crate::transport::{Sleeper, Transports, loopback_id};
 use crate::{
     Address, Buffer, Completion, Config, Counter, CounterId, Domain, Error, Event, Kind, Memory,
@@ -63,13 +62,7 @@ impl Endpoint {
     /// Opens an endpoint that serves the regions of `domain`.
     pub fn open_in(domain: &Domain, config: Config) -> Result<Endpoint, OpenError> {
         crate::runtime::log::init_if_asked();
-        Endpoint::with_settings(domain, &config.resolve()?)
-    }
-
-    pub(crate) fn with_settings(
-        domain: &Domain,
-        settings: &Settings,
-    ) -> Result<Endpoint, OpenError> {
+        let settings = &config.resolve()?;
         let (mut token, mut seed) = ([0; 16], [0; 32]);
         getrandom::fill(&mut token)
             .and(getrandom::fill(&mut seed))
@@ -295,7 +288,7 @@ impl Endpoint {
 
     /// Whether something that was handed over still needs this side to poll: staged sends, a
     /// handshake, or a transfer. Receives that merely wait for a message do not count.
-    pub fn has_unsent(&self) -> bool {
+    pub(crate) fn has_unsent(&self) -> bool {
         self.core.has_work() || self.core.due().is_some() || self.wire.has_staged()
     }
 
@@ -303,12 +296,6 @@ impl Endpoint {
     #[inline(always)]
     pub fn next_completion(&mut self) -> Option<Completion> {
         self.core.next_completion()
-    }
-
-    /// Whether a completion waits to be reaped.
-    #[inline]
-    pub fn has_completion(&self) -> bool {
-        self.core.has_completion()
     }
 
     /// The oldest news of a peer not yet taken. It does not poll.

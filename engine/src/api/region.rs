@@ -20,8 +20,8 @@ pub struct Domain {
 pub struct Rights(pub(crate) u8);
 
 impl Rights {
-    /// Nothing.
-    pub const NONE: Rights = Rights(0);
+    /// What the owner needs for its own accesses.
+    pub(crate) const NONE: Rights = Rights(0);
     /// Get, and atomic read.
     pub const READ: Rights = Rights(1);
     /// Put, and atomics that fetch nothing.

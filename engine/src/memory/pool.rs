@@ -24,8 +24,8 @@ const fn class_of(len: usize) -> usize {
 /// A source of [`Buffer`]s. Clones are the same pool.
 ///
 /// A dropped buffer goes back to its pool, which keeps the memory until it is dropped itself.
-/// Pages lie on the NUMA node of the thread that first writes them, unless the pool was made
-/// [for a node](Pool::on_node).
+/// Pages lie on the NUMA node of the thread that first writes them, but those of a
+/// [poller's pool](crate::Port::pool) lie on the poller's.
 #[derive(Clone, Debug, Default)]
 pub struct Pool(Arc<Shelves>);
 
@@ -112,7 +112,7 @@ impl Pool {
     }
 
     /// An empty pool whose pages lie on this NUMA node while it has room, whoever writes them.
-    pub fn on_node(node: usize) -> Pool {
+    pub(crate) fn on_node(node: usize) -> Pool {
         Pool(Arc::new(Shelves {
             node: Some(node),
             ..Shelves::default()

@@ -45,7 +45,8 @@ fn threads_share_a_poller_and_each_reaps_its_own_in_order() {
                             .for_each(|id| assert_eq!(success(&mut from).op, id));
                     });
                     scope.spawn(move || {
-                        for (n, buffer) in (0..).zip(to.buffers(COUNT as usize, 8).unwrap()) {
+                        for n in 0..COUNT {
+                            let buffer = to.pool().take(8).unwrap();
                             to.submit(Operation::receive(b.peer, Tag(tag), buffer).context(n))
                                 .unwrap();
                         }

@@ -4,21 +4,15 @@ use std::fmt;
 use std::path::PathBuf;
 
 /// Where a setting was given.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Origin {
+#[derive(Clone, Debug, Default)]
+pub(crate) enum Origin {
     /// A method of [`Config`](crate::Config), or the default.
     #[default]
     Builder,
     /// The environment variable of this name.
     Variable(String),
-    /// A line of a file.
-    File {
-        /// The file.
-        path: PathBuf,
-        /// The line, counted from 1.
-        line: usize,
-    },
+    /// A line of a file, counted from 1.
+    File { path: PathBuf, line: usize },
 }
 
 impl Origin {
@@ -38,12 +32,13 @@ impl Origin {
         }
     }
 
-    pub(crate) fn invalid(&self, setting: &str, reason: impl Into<String>) -> ConfigError {
-        ConfigError::Invalid {
-            origin: self.clone(),
-            setting: setting.to_owned(),
-            reason: reason.into(),
-        }
+    pub(super) fn error(&self, reason: impl fmt::Display) -> ConfigError {
+        ConfigError(format!("{self}: {reason}"))
+    }
+
+    /// A setting has a value that it cannot take, at least on this machine.
+    pub(crate) fn invalid(&self, setting: &str, reason: impl fmt::Display) -> ConfigError {
+        self.error(format_args!("{setting}: {reason}"))
     }
 }
 
@@ -57,50 +52,10 @@ impl fmt::Display for Origin {
     }
 }
 
-/// A configuration that cannot be used.
+/// A configuration that cannot be used. Its text gives the place, the cause and what is allowed.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-#[non_exhaustive]
-pub enum ConfigError {
-    /// A file is missing, unreadable or too large.
-    #[error("cannot read {}: {reason}", path.display())]
-    Unreadable {
-        /// The file.
-        path: PathBuf,
-        /// Why not.
-        reason: String,
-    },
-    /// A file is not in its format.
-    #[error("{origin}: {reason}")]
-    Syntax {
-        /// The line at fault.
-        origin: Origin,
-        /// What was expected there.
-        reason: String,
-    },
-    /// A file has a key that is not a setting.
-    #[error("{origin}: unknown key {key}; {advice}")]
-    UnknownKey {
-        /// The line at fault.
-        origin: Origin,
-        /// The key, quoted.
-        key: String,
-        /// The key that was probably meant, and the keys that are allowed.
-        advice: String,
-    },
-    /// A setting has a value that it cannot take, at least on this machine.
-    #[error("{origin}: {setting}: {reason}")]
-    Invalid {
-        /// Where the value was given.
-        origin: Origin,
-        /// The setting's name.
-        setting: String,
-        /// The cause, and the values that are allowed.
-        reason: String,
-    },
-    /// The machine's CPUs could not be listed.
-    #[error("cannot read this machine's topology: {0}")]
-    Topology(String),
-}
+#[error("{0}")]
+pub struct ConfigError(pub(crate) String);
 
 /// Quotes a user's text for a one-line message, cut short if it is long.
 pub(crate) fn excerpt(text: &str) -> String {

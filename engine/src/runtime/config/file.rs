@@ -9,7 +9,7 @@ use toml::Spanned;
 use toml::de::{DeTable, DeValue};
 
 use super::settings::Layer;
-use super::{ConfigError, Format, Origin, Poller, closest, excerpt, value};
+use super::{ConfigError, Format, Idle, Origin, Poller, closest, excerpt, value};
 
 /// Room for a rankfile of 100,000 ranks.
 const MAX_FILE_BYTES: u64 = 4 << 20;
@@ -28,10 +28,7 @@ const POLLER_KEYS: &[&str] = &[
 
 /// Reads a text file of bounded size.
 pub(crate) fn read_text(path: &Path) -> Result<String, ConfigError> {
-    let unreadable = |reason| ConfigError::Unreadable {
-        path: path.to_owned(),
-        reason,
-    };
+    let unreadable = |reason| ConfigError(format!("cannot read {}: {reason}", path.display()));
     let mut bytes = Vec::new();
     File::open(path)
         .and_then(|file| file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes))
@@ -50,9 +47,9 @@ pub(super) fn read(path: &Path) -> Result<Layer, ConfigError> {
 pub(super) fn parse(path: &Path, text: &str) -> Result<Layer, ConfigError> {
     let newlines = text.match_indices('\n').map(|(at, _)| at).collect();
     let source = Source { path, newlines };
-    let table = DeTable::parse(text).map_err(|error| ConfigError::Syntax {
-        origin: source.at(error.span().map_or(0, |span| span.start)),
-        reason: format!("not valid TOML: {}", error.message()),
+    let table = DeTable::parse(text).map_err(|error| {
+        let origin = source.at(error.span().map_or(0, |span| span.start));
+        origin.error(format_args!("not valid TOML: {}", error.message()))
     })?;
     let mut layer = Layer::default();
     for (key, value) in table.get_ref() {
@@ -141,7 +138,7 @@ fn set_poller_key(
         }
         ("count", _) => poller.count = Some(value::number(&text)?),
         ("local_rank", _) => poller.local_rank = Some(value::number(&text)?),
-        _ => poller.idle = Some(text.parse()?),
+        _ => poller.idle = Some(Idle::from_text(&text)?),
     }
     Ok(())
 }
@@ -189,10 +186,5 @@ fn misplaced(key: &str, origin: Origin, in_poller: bool) -> ConfigError {
         Some(meant) => format!("did you mean {meant}? The keys here are {allowed}"),
         None => format!("the keys here are {allowed}"),
     };
-    let key = excerpt(key);
-    ConfigError::UnknownKey {
-        origin,
-        key,
-        advice,
-    }
+    origin.error(format_args!("unknown key {}; {advice}", excerpt(key)))
 }

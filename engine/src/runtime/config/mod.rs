@@ -13,8 +13,8 @@ use std::ffi::OsString;
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 
-pub use error::{ConfigError, Origin};
-pub(crate) use error::{closest, excerpt};
+pub use error::ConfigError;
+pub(crate) use error::{Origin, closest, excerpt};
 pub(crate) use file::read_text;
 use key::KeySource;
 pub(crate) use poller::Format;
@@ -41,8 +41,6 @@ pub use value::{Driver, Idle, ZeroCopy};
 /// let config = Config::default()
 ///     .transports([Transport::Tcp])
 ///     .peer_timeout(Duration::from_secs(30));
-/// config.validate()?;
-/// # Ok::<(), spinwire::ConfigError>(())
 /// ```
 #[derive(Clone, Debug, Default)]
 #[must_use]
@@ -95,11 +93,6 @@ impl Config {
     pub fn poller(mut self, poller: Poller) -> Self {
         self.built.pollers.get_or_insert_default().push(poller);
         self
-    }
-
-    /// Checks every source of settings, as opening an endpoint would.
-    pub fn validate(&self) -> Result<(), ConfigError> {
-        self.resolve().map(drop)
     }
 
     /// Whether `HOST:PORT` addresses can be used: there is a key, or [`open`](Self::open) is on.

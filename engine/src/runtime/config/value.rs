@@ -23,10 +23,8 @@ macro_rules! choice {
             }
         }
 
-        impl FromStr for $name {
-            type Err = String;
-
-            fn from_str(text: &str) -> Result<Self, String> {
+        impl $name {
+            pub(super) fn from_text(text: &str) -> Result<Self, String> {
                 match text.trim().to_ascii_lowercase().replace('-', "_").as_str() {
                     $($text => Ok(Self::$variant),)*
                     _ => Err(format!("{} is not one of {}", excerpt(text), [$($text),*].join(", "))),

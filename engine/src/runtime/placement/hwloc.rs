@@ -6,6 +6,7 @@ use hwlocality::Topology;
 use hwlocality::object::types::ObjectType;
 
 use super::cpu_list::CpuSet;
+use super::machine::unreadable;
 use super::{Cpu, Machine};
 use crate::ConfigError;
 
@@ -23,8 +24,7 @@ const KINDS: [(&str, ObjectType); 10] = [
 ];
 
 pub(super) fn detect(allowed: &CpuSet) -> Result<Machine, ConfigError> {
-    let topology =
-        Topology::new().map_err(|error| ConfigError::Topology(format!("hwloc: {error}")))?;
+    let topology = Topology::new().map_err(|error| unreadable("hwloc", error))?;
     // HWLOC_XMLFILE and HWLOC_SYNTHETIC describe another host, to which our mask means nothing.
     Ok(convert(
         &topology,

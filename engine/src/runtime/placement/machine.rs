@@ -1,6 +1,7 @@
 //! The CPUs of a host, and which of them this process may use.
 
 use std::collections::BTreeMap;
+use std::fmt::Display;
 use std::path::PathBuf;
 
 use super::cpu_list::{self, CpuSet};
@@ -35,11 +36,17 @@ pub struct Machine {
     pub(super) sysfs: PathBuf,
 }
 
+pub(super) fn unreadable(source: &str, error: impl Display) -> ConfigError {
+    ConfigError(format!(
+        "cannot read this machine's topology: {source}: {error}"
+    ))
+}
+
 impl Machine {
     /// Looks at this host, and at the calling thread's affinity mask.
     pub fn detect() -> Result<Self, ConfigError> {
         let mask = rustix::thread::sched_getaffinity(None)
-            .map_err(|error| ConfigError::Topology(format!("sched_getaffinity: {error}")))?;
+            .map_err(|error| unreadable("sched_getaffinity", error))?;
         let allowed = (0..rustix::thread::CpuSet::MAX_CPU).filter(|cpu| mask.is_set(*cpu));
         #[cfg(feature = "hwloc")]
         return super::hwloc::detect(&allowed.collect());

@@ -23,7 +23,7 @@ pub(super) fn resolve(
     text: &str,
     rank: usize,
 ) -> Result<BTreeMap<usize, CpuSet>, ConfigError> {
-    let fault = |line, reason| {
+    let fault = |line, reason: String| {
         let path = path.to_owned();
         Origin::File { path, line }.invalid("rankfile", reason)
     };

@@ -23,7 +23,7 @@ pub(super) struct Request {
 
 impl Request {
     pub(super) fn new(machine: &Machine, entry: &Poller, rank: Rank) -> Result<Self, ConfigError> {
-        let invalid = |reason| entry.origin.invalid(entry.format.key(), reason);
+        let invalid = |reason: String| entry.origin.invalid(entry.format.key(), reason);
         if let Some(count) = entry
             .count
             .filter(|count| !(1..=MAX_POLLERS).contains(count))

@@ -28,8 +28,8 @@ use routes::{Mailbox, Outbox};
 pub(super) use service::Service;
 
 use crate::{
-    Address, Buffer, Completion, Counter, CounterId, Error, Event, Idle, Idler, Kind, OpId,
-    Operation, Peer, PeerStats, Placement, Pool, Rejected, Stats,
+    Address, Completion, Counter, CounterId, Error, Event, Idle, Idler, Kind, OpId, Operation,
+    Peer, PeerStats, Placement, Pool, Rejected, Stats,
 };
 
 const COMPLETION_SLOTS: usize = 1024;
@@ -232,21 +232,10 @@ impl Port {
         self.sender.gate().placement
     }
 
-    /// The poller's pool. Taking from a pool locks it, so reuse the buffers that completions return.
+    /// The poller's pool, whose pages are on its NUMA node. Taking from a pool locks it, so reuse
+    /// the buffers that completions return.
     pub fn pool(&self) -> &Pool {
         &self.sender.gate().pool
-    }
-
-    /// Zeroed buffers that the poller has written first, which puts new pages on its NUMA node.
-    pub fn buffers(&self, count: usize, len: usize) -> Result<Vec<Buffer>, Error> {
-        let pool = self.pool().clone();
-        let touched = move |_| {
-            let mut buffer = pool.take(len)?;
-            buffer.fill(0);
-            Ok(buffer)
-        };
-        self.sender
-            .call(move |_| (0..count).map(touched).collect())?
     }
 
     /// As [`Endpoint::peer`](crate::Endpoint::peer). This and the calls below wait for one turn
