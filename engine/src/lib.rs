@@ -4,6 +4,17 @@
 //! Open an [`Endpoint`], turn another's [`Address`] into a [`Peer`], submit [`Operation`]s, poll,
 //! and reap [`Completion`]s. An operation owns its [`Buffer`] until its completion hands it back.
 //! Peers reach the [`Region`]s of a [`Domain`].
+//!
+//! | To | Use |
+//! |---|---|
+//! | poll on pinned threads | [`Engine`], with a closure or through a [`Port`] |
+//! | keep an endpoint moving when no thread polls it | [`Guarded`] |
+//! | find the other ranks under `mpirun` or `srun` | [`Job`] |
+//! | change a setting | [`Config`] |
+//!
+//! The cargo feature `verbs` adds the RDMA transport, and `hwloc` takes the topology from hwloc.
+//!
+//! What these pages show keeps working from one release to the next. Hidden items do not.
 
 mod api;
 #[cfg(any(test, fuzzing))]
@@ -27,6 +38,12 @@ pub use runtime::engine::{Engine, Worker};
 pub use runtime::guarded::{Attended, Embedder, Guard, Guarded};
 pub use runtime::idle::Idler;
 pub use runtime::job::{Job, JobError};
-pub use runtime::log::init as log_to_stderr;
-pub use runtime::placement::{Cpu, Machine, Placement, Rank};
+pub use runtime::placement::Placement;
 pub use runtime::port::{Pending, Port};
+
+/// For spinwire's own command, provider and tests. Any release may change it.
+#[doc(hidden)]
+pub mod internal {
+    pub use crate::runtime::log::init as log_to_stderr;
+    pub use crate::runtime::placement::{Cpu, Machine, Rank};
+}

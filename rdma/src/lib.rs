@@ -1,6 +1,8 @@
 //! A small layer over RDMA verbs: devices, registered memory, reliable queue pairs and
 //! completions.
 //!
+//! This crate is a part of `spinwire`. Any release may change its API.
+//!
 //! libibverbs is loaded on first use, so a program that links this crate starts on machines
 //! without it. Every object keeps alive the objects it was made from, so they may be dropped in
 //! any order. Two things stay `unsafe`, because the device goes on using memory after the call

@@ -1,5 +1,7 @@
 //! Bounded lock-free rings.
 //!
+//! This crate is a part of `spinwire`. Any release may change its API.
+//!
 //! | Module | Carries | Between |
 //! |---|---|---|
 //! | [`spsc`] | values of one type | two threads |

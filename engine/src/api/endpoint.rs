@@ -312,6 +312,7 @@ impl Endpoint {
     }
 
     /// The RDMA port that it has opened, if any, as `DEVICE:PORT:GID_INDEX`.
+    #[doc(hidden)] // For `spinwire info`.
     pub fn rdma_port(&self) -> Option<String> {
         self.wire.rdma_port()
     }

@@ -5,7 +5,8 @@ use std::{fs, io};
 
 use io_uring::{IoUring, Probe, opcode};
 use rustix::process::{Resource, getrlimit};
-use spinwire::{Config, Cpu, Machine};
+use spinwire::Config;
+use spinwire::internal::{Cpu, Machine};
 
 use super::Finding;
 

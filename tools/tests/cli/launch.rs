@@ -3,7 +3,8 @@
 use std::process::Command;
 use std::time::{Duration, Instant};
 
-use spinwire::{Completion, Config, Endpoint, Job, Rank, RemoteRegion, Rights, Tag};
+use spinwire::internal::Rank;
+use spinwire::{Completion, Config, Endpoint, Job, RemoteRegion, Rights, Tag};
 
 use crate::{ISOLATED, SPINWIRE, loopback, output, watched};
 

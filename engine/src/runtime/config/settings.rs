@@ -144,7 +144,7 @@ settings! {
     /// The index of the RDMA port's GID. By default one is chosen.
     rdma_gid(index: u32 => Some(index)): Option<u32> = None, number::<u32>;
     /// Fails one memory registration in so many, to test the fall back to copying. 0 is never.
-    #[doc(hidden)]
+    #[doc(hidden)] // For the conformance suite.
     fail_registration_every(period: u32 => period): u32 = 0, number::<u32>;
     /// What a poller does when it has no work, unless its own entry says otherwise.
     idle(policy: Idle => policy): Idle = Idle::Yield, Idle::from_text;

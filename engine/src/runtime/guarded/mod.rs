@@ -223,6 +223,7 @@ impl Attended {
 
     /// Whether something has been sent since the last poll, and may still be staged.
     #[inline(always)]
+    #[doc(hidden)] // For the provider.
     pub fn owes_poll(&self) -> bool {
         self.run > 0
     }
