@@ -46,6 +46,7 @@ pub enum AddressError {
     Version(u8),
     /// Text that does not resolve as `HOST:PORT`.
     #[error("bad address {text:?} ({reason}): give HOST:PORT, [IPV6]:PORT or a spinwire: address")]
+    #[non_exhaustive]
     Unresolved {
         /// The start of the text.
         text: String,

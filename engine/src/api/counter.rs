@@ -41,5 +41,5 @@ impl Counter {
 }
 
 /// A [`Counter`] that has been attached to an endpoint, as that endpoint's operations name it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct CounterId(pub(crate) NonZeroU32);

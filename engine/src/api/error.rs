@@ -186,7 +186,7 @@ impl From<Rejected> for Error {
     }
 }
 
-/// Why an endpoint could not be opened.
+/// Why an endpoint could not be opened, or could not get a descriptor or a thread that it needs.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum OpenError {
@@ -195,6 +195,7 @@ pub enum OpenError {
     Config(#[from] ConfigError),
     /// A transport was asked for by name and cannot be had.
     #[error("the {transport} transport cannot be had: {reason}")]
+    #[non_exhaustive]
     Unavailable {
         /// The transport that was asked for.
         transport: Transport,
@@ -203,6 +204,7 @@ pub enum OpenError {
     },
     /// A system call failed.
     #[error("cannot {action}: {error}{}", remedy(errno(error)))]
+    #[non_exhaustive]
     System {
         /// What was being attempted.
         action: String,

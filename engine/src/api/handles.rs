@@ -8,7 +8,7 @@ use std::num::NonZeroU32;
 pub struct Tag(pub u64);
 
 /// Another endpoint, as one [`Endpoint`](crate::Endpoint) knows it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 #[repr(align(8))]
 pub struct Peer {
     pub(crate) index: u32,

@@ -37,7 +37,7 @@ pub enum Kind {
 }
 
 /// When a send, put or atomic completes.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 #[non_exhaustive]
 pub enum Level {
     /// The buffer may be reused. The default for sends. If the target refuses a put or atomic

@@ -16,7 +16,7 @@ pub struct Domain {
 }
 
 /// What peers may do to a region.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Rights(pub(crate) u8);
 
 impl Rights {
@@ -223,7 +223,7 @@ impl RemoteRegion {
 }
 
 /// A place in a peer's region.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct RemoteAddress {
     pub(crate) key: u64,
     pub(crate) offset: u64,

@@ -2,8 +2,8 @@
 
 use std::panic::resume_unwind;
 use std::sync::{Arc, OnceLock, mpsc};
-use std::thread;
 use std::time::{Duration, Instant};
+use std::{fmt, thread};
 
 use super::port::{Gate, Port, Service};
 use crate::{
@@ -25,6 +25,7 @@ pub struct Engine {
 }
 
 /// What a closure given to [`Engine::run`] has on its thread.
+#[derive(Debug)]
 #[non_exhaustive]
 pub struct Worker<'a> {
     /// This poller's endpoint.
@@ -205,6 +206,12 @@ impl Engine {
             }
         }
         outcome
+    }
+}
+
+impl fmt::Debug for Engine {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Engine({} pollers)", self.pollers.len())
     }
 }
 

@@ -3,6 +3,7 @@
 mod engine;
 mod futures;
 mod port;
+mod traits;
 
 use std::net::Ipv4Addr;
 use std::sync::mpsc;

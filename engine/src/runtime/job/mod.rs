@@ -24,6 +24,7 @@ pub enum JobError {
     AlreadyJoined,
     /// The launcher refused a request, or has gone.
     #[error("the launcher failed at {step} ({reason}): look for a rank that ended early")]
+    #[non_exhaustive]
     Launcher {
         /// The request.
         step: &'static str,
@@ -32,6 +33,7 @@ pub enum JobError {
     },
     /// Another rank's address could not be used.
     #[error("cannot use the address of rank {rank}: {reason}")]
+    #[non_exhaustive]
     Address {
         /// Whose address it is.
         rank: usize,

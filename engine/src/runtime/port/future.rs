@@ -1,5 +1,6 @@
 //! Awaiting one operation.
 
+use std::fmt;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll};
@@ -103,6 +104,16 @@ impl Future for Pending {
         reply.waker.take();
         drop(self.shared.replies.0.push(reply));
         Poll::Ready(done)
+    }
+}
+
+impl fmt::Debug for Pending {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(
+            f,
+            "Pending({} of port {})",
+            self.ticket.number, self.ticket.port
+        )
     }
 }
 

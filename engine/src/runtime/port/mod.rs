@@ -10,6 +10,7 @@ mod parked;
 mod routes;
 mod service;
 
+use std::fmt;
 use std::future::poll_fn;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, PoisonError};
@@ -277,6 +278,12 @@ impl Port {
     /// As [`Endpoint::dump`](crate::Endpoint::dump). The contexts that it shows are the poller's own.
     pub fn dump(&self) -> Result<String, Error> {
         self.sender.call(|endpoint| endpoint.dump())
+    }
+}
+
+impl fmt::Debug for Port {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Port({} to {:?})", self.id, self.address())
     }
 }
 
