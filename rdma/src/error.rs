@@ -24,9 +24,6 @@ pub enum Error {
     /// There are devices, but none that was asked for can be used.
     #[error("no usable RDMA port: {0}")]
     NoUsablePort(String),
-    /// The text of a [`Selector`](crate::Selector) is malformed.
-    #[error("{0:?} does not name an RDMA port; write DEVICE[:PORT[:GID_INDEX]], as in mlx5_0:1:3")]
-    BadSelector(String),
     /// Memory could not be pinned while a limit on locked memory was in force.
     #[error(
         "cannot pin memory for {what}: locked memory is limited to {limit_kib} KiB; raise it with \

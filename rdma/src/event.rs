@@ -13,12 +13,9 @@ use crate::{CompletionQueue, Device, Error};
 
 /// Something that happened outside any work request.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
 pub enum Event {
     /// The port lost its link.
     PortDown,
-    /// The port is active again.
-    PortUp,
     /// The queue pair with this number went to the error state.
     QueuePairFailed(u32),
     /// The queue pair with this number, in the error state, will take no more shared receives.
@@ -99,7 +96,7 @@ impl Subscribers {
 /// Moves the device's pending events to the mailboxes that they concern.
 fn distribute(device: &Device) {
     let verbs = device.verbs();
-    // Held throughout, so that two readers cannot swap a port's "down" and "up".
+    // Held throughout, so that two readers cannot change the order of events.
     let mailboxes = lock(&device.subscribers().mailboxes);
     let mut raw = ibv_async_event::default();
     // SAFETY: the context is open, and its descriptor does not block.
@@ -148,7 +145,6 @@ unsafe fn decode(raw: &ibv_async_event, port: u8) -> Option<(Event, Option<usize
             }
             IBV_EVENT_QP_LAST_WQE_REACHED => of_pair(Event::LastReceiveTaken),
             IBV_EVENT_PORT_ERR => of_port(Event::PortDown),
-            IBV_EVENT_PORT_ACTIVE => of_port(Event::PortUp),
             IBV_EVENT_CQ_ERR => Some((Event::Fatal, Some(raw.element.cq.addr()))),
             IBV_EVENT_SRQ_ERR => Some((Event::Fatal, Some((*raw.element.srq).srq_context.addr()))),
             IBV_EVENT_DEVICE_FATAL => Some((Event::Fatal, None)),

@@ -46,7 +46,7 @@ pub use device::Device;
 pub use error::{Error, locked_memory_limit};
 pub use event::{Event, Events};
 pub use memory::{Access, PinnedMemory, Registration, RemoteAddress, Segment};
-pub use port::{Gid, GidKind, Limits, LinkLayer, Port, ports};
+pub use port::{Gid, GidKind, Limits, Port, ports};
 pub use queue_pair::{QueuePair, QueuePairAddress};
 pub use receive::{ReceiveChain, SharedReceiveQueue};
 pub use select::Selector;

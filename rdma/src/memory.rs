@@ -78,7 +78,6 @@ pub struct Registration {
     device: Device,
     start: usize,
     len: usize,
-    access: Access,
     local_key: u32,
     remote_key: u32,
 }
@@ -110,7 +109,6 @@ impl Registration {
             device: device.clone(),
             start: start.addr(),
             len,
-            access,
             local_key,
             remote_key,
         })
@@ -121,14 +119,9 @@ impl Registration {
         &self.device
     }
 
-    /// What the registration allows.
-    pub fn access(&self) -> Access {
-        self.access
-    }
-
     /// Whether `len` bytes at `start` are all inside the registration.
     #[inline]
-    pub fn covers(&self, start: *const u8, len: usize) -> bool {
+    fn covers(&self, start: *const u8, len: usize) -> bool {
         let offset = start.addr().wrapping_sub(self.start);
         offset <= self.len && len <= self.len - offset
     }

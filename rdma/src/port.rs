@@ -18,8 +18,6 @@ pub struct Port {
     pub device: String,
     /// The port's number, from 1.
     pub number: u8,
-    /// The kind of network.
-    pub link_layer: LinkLayer,
     /// The active MTU in bytes.
     pub mtu: u32,
     /// The signalling rate in Mb/s.
@@ -34,16 +32,6 @@ pub struct Port {
     pub limits: Limits,
     /// Why the port cannot be used, and how to mend that.
     pub problem: Option<String>,
-}
-
-/// The kind of network that a port is on.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum LinkLayer {
-    /// InfiniBand.
-    #[default]
-    InfiniBand,
-    /// Ethernet, with RoCE.
-    Ethernet,
 }
 
 /// An address of a port.
@@ -74,8 +62,6 @@ pub enum GidKind {
 pub struct Limits {
     /// Bytes in one work request.
     pub message_bytes: u32,
-    /// Bytes in one registration.
-    pub registration_bytes: u64,
     /// Work requests in one send queue.
     pub send_depth: u32,
     /// Work requests in one shared receive queue.
@@ -187,7 +173,6 @@ impl DeviceList {
         let describe = |(number, state): (u8, &ibv_port_attr)| Port {
             device: name.clone(),
             number,
-            link_layer: link_layer(state),
             mtu: 128 << state.active_mtu.min(IBV_MTU_4096),
             rate_mbps: rate_mbps(state),
             lid: state.lid,
@@ -245,13 +230,6 @@ fn text(field: &[c_char]) -> String {
         .into_owned()
 }
 
-fn link_layer(state: &ibv_port_attr) -> LinkLayer {
-    match u32::from(state.link_layer) {
-        IBV_LINK_LAYER_ETHERNET => LinkLayer::Ethernet,
-        _ => LinkLayer::InfiniBand,
-    }
-}
-
 fn gid(entry: &ibv_gid_entry, port: u8) -> Option<Gid> {
     let kind = match entry.gid_type {
         IBV_GID_TYPE_ROCE_V1 => GidKind::RoceV1,
@@ -283,7 +261,6 @@ fn rate_mbps(state: &ibv_port_attr) -> u32 {
 fn limits(device: &ibv_device_attr, port: &ibv_port_attr) -> Limits {
     Limits {
         message_bytes: port.max_msg_sz,
-        registration_bytes: device.max_mr_size,
         send_depth: device.max_qp_wr as u32,
         receive_depth: device.max_srq_wr as u32,
         completion_depth: device.max_cqe as u32,

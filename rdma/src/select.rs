@@ -1,16 +1,12 @@
 //! Choosing a port and an address from those that the machine has.
 
 use std::cmp::Reverse;
-use std::str::FromStr;
 
 use crate::{Error, Gid, GidKind, Port};
 
 /// Which port to use. Whatever is left open is chosen: an active port with a routable address,
 /// then the one on the given NUMA node, then the fastest.
-///
-/// The text form is `DEVICE[:PORT[:GID_INDEX]]`, and any part may be empty.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
 pub struct Selector {
     /// The device's name.
     pub device: Option<String>,
@@ -24,7 +20,7 @@ pub struct Selector {
 
 impl Selector {
     /// Picks from `ports`, or says what is wrong with each.
-    pub fn choose<'a>(&self, ports: &'a [Port]) -> Result<(&'a Port, Gid), Error> {
+    pub(crate) fn choose<'a>(&self, ports: &'a [Port]) -> Result<(&'a Port, Gid), Error> {
         let mut refusals = Vec::new();
         let usable = ports.iter().filter_map(|port| match self.gid_of(port) {
             Ok(gid) => Some((port, gid)),
@@ -78,25 +74,6 @@ fn rank(gid: &Gid) -> u8 {
     }
 }
 
-impl FromStr for Selector {
-    type Err = Error;
-
-    fn from_str(text: &str) -> Result<Self, Error> {
-        let mut parts = text.splitn(3, ':').map(str::trim);
-        let mut next = || parts.next().filter(|part| !part.is_empty());
-        let number = |part: Option<&str>| {
-            let parsed = part.map(str::parse).transpose();
-            parsed.map_err(|_| Error::BadSelector(text.into()))
-        };
-        Ok(Self {
-            device: next().map(String::from),
-            port: number(next())?,
-            gid_index: number(next())?,
-            numa_node: None,
-        })
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -122,11 +99,24 @@ mod tests {
 
     const CONFIGURED: &[&str] = &["fe80::1", "2001:db8::1", "::ffff:192.0.2.1"];
 
-    fn choice(text: &str, numa_node: Option<u32>, ports: &[Port]) -> String {
-        let selector = Selector {
-            numa_node,
-            ..text.parse().unwrap()
-        };
+    fn near(node: u32) -> Selector {
+        Selector {
+            numa_node: Some(node),
+            ..Selector::default()
+        }
+    }
+
+    fn named(device: Option<&str>, port: Option<u8>, gid_index: Option<u8>) -> Selector {
+        let device = device.map(String::from);
+        Selector {
+            device,
+            port,
+            gid_index,
+            ..near(0)
+        }
+    }
+
+    fn choice(selector: Selector, ports: &[Port]) -> String {
         match selector.choose(ports) {
             Ok((port, gid)) => format!("{port}:{}", gid.index),
             Err(error) => error.to_string(),
@@ -137,7 +127,10 @@ mod tests {
     fn prefers_routable_roce_v2() {
         for (addresses, expected) in [(3, "a:1:5"), (2, "a:1:3"), (1, "a:1:1")] {
             assert_eq!(
-                choice("", None, &[roce("a", 0, &CONFIGURED[..addresses])]),
+                choice(
+                    Selector::default(),
+                    &[roce("a", 0, &CONFIGURED[..addresses])]
+                ),
                 expected
             );
         }
@@ -146,35 +139,29 @@ mod tests {
     #[test]
     fn prefers_near_then_fast_but_never_unconfigured_or_down() {
         let mut ports = [roce("a", 0, CONFIGURED), roce("b", 1, CONFIGURED)];
-        assert_eq!(choice("", None, &ports), "a:1:5");
+        assert_eq!(choice(Selector::default(), &ports), "a:1:5");
         ports[1].rate_mbps = 100_000;
-        assert_eq!(choice("", None, &ports), "b:1:5");
-        assert_eq!(choice("", Some(0), &ports), "a:1:5");
+        assert_eq!(choice(Selector::default(), &ports), "b:1:5");
+        assert_eq!(choice(near(0), &ports), "a:1:5");
         ports[0].problem = Some("down".into());
-        assert_eq!(choice("", Some(0), &ports), "b:1:5");
+        assert_eq!(choice(near(0), &ports), "b:1:5");
         ports[0] = roce("a", 0, &["fe80::1"]);
-        assert_eq!(choice("", Some(0), &ports), "b:1:5");
+        assert_eq!(choice(near(0), &ports), "b:1:5");
     }
 
     #[test]
     fn a_named_port_is_used_or_refused_with_reasons() {
         let ports = [roce("a", 0, CONFIGURED), roce("b", 1, CONFIGURED)];
-        assert_eq!(choice(" b:1:2 ", Some(0), &ports), "b:1:2");
-        assert_eq!(choice("::3", Some(1), &ports), "b:1:3");
+        assert_eq!(choice(named(Some("b"), Some(1), Some(2)), &ports), "b:1:2");
+        let by_index = Selector {
+            gid_index: Some(3),
+            ..near(1)
+        };
+        assert_eq!(choice(by_index, &ports), "b:1:3");
         assert_eq!(
-            choice("b::9", None, &ports),
+            choice(named(Some("b"), None, Some(9)), &ports),
             "no usable RDMA port: a:1 (device b was asked for), b:1 (it has no GID at index 9)"
         );
-        assert!(choice("a:2", None, &ports).contains("port 2 was asked for"));
-    }
-
-    #[test]
-    fn malformed_text_is_refused() {
-        for text in ["a:one", "a:1:256", "a:1:2:3", "a:-1"] {
-            assert!(
-                matches!(text.parse::<Selector>(), Err(Error::BadSelector(_))),
-                "{text}"
-            );
-        }
+        assert!(choice(named(Some("a"), Some(2), None), &ports).contains("port 2 was asked for"));
     }
 }

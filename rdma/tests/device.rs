@@ -118,12 +118,15 @@ mod verbs {
             return;
         }
         let device = device();
-        assert_eq!(
-            Device::open(&device.to_string().parse().unwrap()).unwrap(),
-            device
-        );
+        let named = |name: &str| Selector {
+            device: Some(name.into()),
+            port: Some(device.port().number),
+            gid_index: Some(device.gid().index),
+            numa_node: None,
+        };
+        assert_eq!(Device::open(&named(&device.port().device)).unwrap(), device);
         assert!(device.limits().message_bytes >= 1 << 20 && device.port().mtu >= 256);
-        let error = Device::open(&"absent0".parse().unwrap()).unwrap_err();
+        let error = Device::open(&named("absent0")).unwrap_err();
         assert!(error.to_string().contains(&device.port().device), "{error}");
         let error = CompletionQueue::new(&device, u32::MAX).unwrap_err();
         assert!(matches!(error, Error::DeviceLimit { .. }), "{error}");

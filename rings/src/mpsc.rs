@@ -61,11 +61,6 @@ impl<T> Producer<T> {
         self.filler.is_closed()
     }
 
-    /// The number of slots.
-    pub fn capacity(&self) -> usize {
-        self.filler.capacity()
-    }
-
     /// Claims up to `wanted` positions: the first, and how many.
     #[inline]
     fn claim(&mut self, wanted: usize) -> Option<(usize, usize)> {

@@ -20,14 +20,6 @@ pub enum PushError<T> {
     Closed(T),
 }
 
-impl<T> PushError<T> {
-    /// The value that was not pushed.
-    pub fn into_inner(self) -> T {
-        let (Self::Full(value) | Self::Closed(value)) = self;
-        value
-    }
-}
-
 impl<T> fmt::Debug for PushError<T> {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         formatter.write_str(match self {
@@ -117,7 +109,7 @@ pub(crate) struct Filler<T> {
 }
 
 impl<T> Filler<T> {
-    pub fn capacity(&self) -> usize {
+    fn capacity(&self) -> usize {
         self.ring.slots.len()
     }
 

@@ -24,7 +24,7 @@ impl<T> Producer<T> {
         if self.is_closed() {
             return Err(PushError::Closed(value));
         }
-        if !self.has_room() {
+        if self.filler.free(self.tail, 1) == 0 {
             return Err(PushError::Full(value));
         }
         // SAFETY: the slot is free, and this is the only producer.
@@ -48,20 +48,9 @@ impl<T> Producer<T> {
         count
     }
 
-    /// Whether a slot is free. It stays free until the next push.
-    #[inline]
-    pub fn has_room(&mut self) -> bool {
-        self.filler.free(self.tail, 1) == 1
-    }
-
     /// Whether the consumer is gone.
     #[inline]
     pub fn is_closed(&self) -> bool {
         self.filler.is_closed()
-    }
-
-    /// The number of slots.
-    pub fn capacity(&self) -> usize {
-        self.filler.capacity()
     }
 }

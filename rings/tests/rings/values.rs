@@ -12,7 +12,7 @@ use crate::wait_for;
 fn a_failed_push_returns_the_value() {
     let (mut single, mut consumer) = spsc::ring(3);
     let mut values: VecDeque<_> = (0..6).collect();
-    assert_eq!((single.push_batch(&mut values), single.capacity()), (4, 4));
+    assert_eq!(single.push_batch(&mut values), 4);
     assert_eq!(values, [4, 5]);
     assert_eq!(single.push(7), Err(PushError::Full(7)));
     assert_eq!(consumer.pop_batch(3).take(2).collect::<Vec<_>>(), [0, 1]);

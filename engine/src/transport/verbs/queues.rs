@@ -16,16 +16,16 @@ const FIRST_DEPTH: u32 = 4095;
 /// The port that the settings name, or else the best one for the calling thread.
 pub(super) fn selector(settings: &Settings) -> Result<Selector, String> {
     let too_high = |_| "rdma_gid is above 255, the highest index that verbs can use".to_owned();
-    let mut selector = Selector::default();
-    selector.device = settings.rdma_device.clone();
-    selector.port = settings.rdma_port;
-    selector.gid_index = settings
-        .rdma_gid
-        .map(u8::try_from)
-        .transpose()
-        .map_err(too_high)?;
-    selector.numa_node = current_numa_node();
-    Ok(selector)
+    Ok(Selector {
+        device: settings.rdma_device.clone(),
+        port: settings.rdma_port,
+        gid_index: settings
+            .rdma_gid
+            .map(u8::try_from)
+            .transpose()
+            .map_err(too_high)?,
+        numa_node: current_numa_node(),
+    })
 }
 
 fn current_numa_node() -> Option<u32> {

@@ -241,7 +241,6 @@ impl Verbs {
                         .into_iter()
                         .for_each(|link| link.receives_ended = true);
                 }
-                _ => {}
             }
         }
     }
