@@ -6,9 +6,9 @@ use std::sync::{Arc, Mutex, PoisonError, Weak};
 
 use ibverbs_sys::{ibv_context, ibv_context_ops, ibv_pd};
 
+use crate::discovery::DeviceList;
 use crate::event::Subscribers;
 use crate::library::{Library, Owned};
-use crate::port::DeviceList;
 use crate::{Error, Gid, Limits, Port, Selector};
 
 /// An open RDMA port. Clones are cheap, and equal when their registrations are interchangeable.

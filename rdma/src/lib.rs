@@ -29,8 +29,10 @@
 //! # }
 //! ```
 
+mod address;
 mod completion;
 mod device;
+mod discovery;
 mod error;
 mod event;
 mod library;
@@ -41,13 +43,15 @@ mod receive;
 mod select;
 mod send;
 
+pub use address::QueuePairAddress;
 pub use completion::{Completion, CompletionQueue, Completions, WorkError};
 pub use device::Device;
+pub use discovery::ports;
 pub use error::{Error, locked_memory_limit};
 pub use event::{Event, Events};
 pub use memory::{Access, PinnedMemory, Registration, RemoteAddress, Segment};
-pub use port::{Gid, GidKind, Limits, Port, ports};
-pub use queue_pair::{QueuePair, QueuePairAddress};
+pub use port::{Gid, GidKind, Limits, Port};
+pub use queue_pair::QueuePair;
 pub use receive::{ReceiveChain, SharedReceiveQueue};
 pub use select::Selector;
 pub use send::{Request, SendChain};

@@ -8,9 +8,10 @@ use std::time::Duration;
 
 use ibverbs_sys::*;
 
+use crate::address::LOW_24_BITS;
 use crate::error::{check, within};
 use crate::library::Owned;
-use crate::{Device, Error, GidKind, SendChain, SharedReceiveQueue};
+use crate::{Device, Error, GidKind, QueuePairAddress, SendChain, SharedReceiveQueue};
 
 /// The inline sizes to ask for, in turn: verbs has no query for the limit.
 const INLINE_SIZES: [u32; 4] = [220, 96, 32, 0];
@@ -22,7 +23,6 @@ const RETRIES: u8 = 6;
 const RETRY_FOR_EVER: u8 = 7;
 /// The code for a pause of 0.64 ms before such a retry.
 const NOT_READY_PAUSE: u8 = 12;
-const LOW_24_BITS: u32 = 0xff_ffff;
 
 /// One end of a reliable connection.
 ///
@@ -35,19 +35,6 @@ pub struct QueuePair {
     post: unsafe extern "C" fn(*mut ibv_qp, *mut ibv_send_wr, *mut *mut ibv_send_wr) -> c_int,
     address: QueuePairAddress,
     inline_limit: usize,
-}
-
-/// What the other end needs in order to connect.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct QueuePairAddress {
-    gid: Ipv6Addr,
-    number: u32,
-    first_sequence: u32,
-    lid: u16,
-    kind: GidKind,
-    /// As verbs codes it: 1 for 256 bytes, up to 5 for 4096.
-    mtu: u8,
-    reads_served: u8,
 }
 
 impl QueuePair {
@@ -260,103 +247,9 @@ fn timeout_code(patience: Duration) -> u8 {
     units.max(2).ilog2().min(31) as u8
 }
 
-impl QueuePairAddress {
-    /// The length of the encoded form.
-    pub const LEN: usize = 29;
-    const KINDS: [GidKind; 3] = [GidKind::InfiniBand, GidKind::RoceV1, GidKind::RoceV2];
-
-    /// Encodes the address, the same on every architecture.
-    pub fn to_bytes(&self) -> [u8; Self::LEN] {
-        let mut bytes = [0; Self::LEN];
-        bytes[..16].copy_from_slice(&self.gid.octets());
-        bytes[16..20].copy_from_slice(&self.number.to_le_bytes());
-        bytes[20..24].copy_from_slice(&self.first_sequence.to_le_bytes());
-        bytes[24..26].copy_from_slice(&self.lid.to_le_bytes());
-        bytes[26..].copy_from_slice(&[self.kind as u8, self.mtu, self.reads_served]);
-        bytes
-    }
-
-    /// Decodes an address, or returns `None` if it is malformed.
-    pub fn from_bytes(bytes: &[u8]) -> Option<Self> {
-        let (&gid, bytes) = bytes.split_first_chunk::<16>()?;
-        let (&number, bytes) = bytes.split_first_chunk()?;
-        let (&first_sequence, bytes) = bytes.split_first_chunk()?;
-        let (&lid, bytes) = bytes.split_first_chunk()?;
-        let &[kind, mtu @ 1..=5, reads_served] = bytes else {
-            return None;
-        };
-        let address = Self {
-            gid: gid.into(),
-            number: u32::from_le_bytes(number),
-            first_sequence: u32::from_le_bytes(first_sequence),
-            lid: u16::from_le_bytes(lid),
-            kind: *Self::KINDS.get(usize::from(kind))?,
-            mtu,
-            reads_served,
-        };
-        (address.number | address.first_sequence <= LOW_24_BITS).then_some(address)
-    }
-
-    fn can_reach(&self, remote: &Self) -> Result<(), Error> {
-        if self.kind != remote.kind {
-            return Err(Error::Incompatible(
-                "InfiniBand, RoCE v1 and RoCE v2 do not mix",
-            ));
-        }
-        let is_v4 = |address: &Self| address.gid.to_ipv4_mapped().is_some();
-        if self.kind == GidKind::RoceV2 && is_v4(self) != is_v4(remote) {
-            return Err(Error::Incompatible(
-                "one end's GID is IPv4 and the other's IPv6",
-            ));
-        }
-        Ok(())
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    const ADDRESS: QueuePairAddress = QueuePairAddress {
-        gid: Ipv6Addr::new(0, 0, 0, 0, 0, 0xffff, 0xc000, 0x201),
-        number: 0x12_3456,
-        first_sequence: 0xab_cdef,
-        lid: 7,
-        kind: GidKind::RoceV2,
-        mtu: 5,
-        reads_served: 16,
-    };
-
-    #[test]
-    fn addresses_survive_encoding_and_malformed_ones_are_refused() {
-        for kind in QueuePairAddress::KINDS {
-            let address = QueuePairAddress { kind, ..ADDRESS };
-            assert_eq!(
-                QueuePairAddress::from_bytes(&address.to_bytes()),
-                Some(address)
-            );
-        }
-        assert_eq!(QueuePairAddress::from_bytes(&ADDRESS.to_bytes()[1..]), None);
-        for (at, value) in [(19, 1), (23, 1), (26, 3), (27, 0), (27, 6)] {
-            let mut bytes = ADDRESS.to_bytes();
-            bytes[at] = value;
-            assert_eq!(QueuePairAddress::from_bytes(&bytes), None, "byte {at}");
-        }
-    }
-
-    #[test]
-    fn different_networks_are_refused() {
-        assert!(ADDRESS.can_reach(&ADDRESS).is_ok());
-        let infiniband = QueuePairAddress {
-            kind: GidKind::InfiniBand,
-            ..ADDRESS
-        };
-        let ipv6 = QueuePairAddress {
-            gid: Ipv6Addr::LOCALHOST,
-            ..ADDRESS
-        };
-        assert!(ADDRESS.can_reach(&infiniband).is_err() && ADDRESS.can_reach(&ipv6).is_err());
-    }
 
     #[test]
     fn all_tries_fit_in_the_patience() {

@@ -1,0 +1,120 @@
+//! A queue pair's address, and the form in which it travels.
+
+use std::net::Ipv6Addr;
+
+use crate::{Error, GidKind};
+
+/// Queue pair and sequence numbers have this many.
+pub(crate) const LOW_24_BITS: u32 = 0xff_ffff;
+
+/// What the other end needs in order to connect.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct QueuePairAddress {
+    pub(crate) gid: Ipv6Addr,
+    pub(crate) number: u32,
+    pub(crate) first_sequence: u32,
+    pub(crate) lid: u16,
+    pub(crate) kind: GidKind,
+    /// As verbs codes it: 1 for 256 bytes, up to 5 for 4096.
+    pub(crate) mtu: u8,
+    pub(crate) reads_served: u8,
+}
+
+impl QueuePairAddress {
+    /// The length of the encoded form.
+    pub const LEN: usize = 29;
+    const KINDS: [GidKind; 3] = [GidKind::InfiniBand, GidKind::RoceV1, GidKind::RoceV2];
+
+    /// Encodes the address, the same on every architecture.
+    pub fn to_bytes(&self) -> [u8; Self::LEN] {
+        let mut bytes = [0; Self::LEN];
+        bytes[..16].copy_from_slice(&self.gid.octets());
+        bytes[16..20].copy_from_slice(&self.number.to_le_bytes());
+        bytes[20..24].copy_from_slice(&self.first_sequence.to_le_bytes());
+        bytes[24..26].copy_from_slice(&self.lid.to_le_bytes());
+        bytes[26..].copy_from_slice(&[self.kind as u8, self.mtu, self.reads_served]);
+        bytes
+    }
+
+    /// Decodes an address, or returns `None` if it is malformed.
+    pub fn from_bytes(bytes: &[u8]) -> Option<Self> {
+        let (&gid, bytes) = bytes.split_first_chunk::<16>()?;
+        let (&number, bytes) = bytes.split_first_chunk()?;
+        let (&first_sequence, bytes) = bytes.split_first_chunk()?;
+        let (&lid, bytes) = bytes.split_first_chunk()?;
+        let &[kind, mtu @ 1..=5, reads_served] = bytes else {
+            return None;
+        };
+        let address = Self {
+            gid: gid.into(),
+            number: u32::from_le_bytes(number),
+            first_sequence: u32::from_le_bytes(first_sequence),
+            lid: u16::from_le_bytes(lid),
+            kind: *Self::KINDS.get(usize::from(kind))?,
+            mtu,
+            reads_served,
+        };
+        (address.number | address.first_sequence <= LOW_24_BITS).then_some(address)
+    }
+
+    pub(crate) fn can_reach(&self, remote: &Self) -> Result<(), Error> {
+        if self.kind != remote.kind {
+            return Err(Error::Incompatible(
+                "InfiniBand, RoCE v1 and RoCE v2 do not mix",
+            ));
+        }
+        let is_v4 = |address: &Self| address.gid.to_ipv4_mapped().is_some();
+        if self.kind == GidKind::RoceV2 && is_v4(self) != is_v4(remote) {
+            return Err(Error::Incompatible(
+                "one end's GID is IPv4 and the other's IPv6",
+            ));
+        }
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const ADDRESS: QueuePairAddress = QueuePairAddress {
+        gid: Ipv6Addr::new(0, 0, 0, 0, 0, 0xffff, 0xc000, 0x201),
+        number: 0x12_3456,
+        first_sequence: 0xab_cdef,
+        lid: 7,
+        kind: GidKind::RoceV2,
+        mtu: 5,
+        reads_served: 16,
+    };
+
+    #[test]
+    fn addresses_survive_encoding_and_malformed_ones_are_refused() {
+        for kind in QueuePairAddress::KINDS {
+            let address = QueuePairAddress { kind, ..ADDRESS };
+            assert_eq!(
+                QueuePairAddress::from_bytes(&address.to_bytes()),
+                Some(address)
+            );
+        }
+        assert_eq!(QueuePairAddress::from_bytes(&ADDRESS.to_bytes()[1..]), None);
+        for (at, value) in [(19, 1), (23, 1), (26, 3), (27, 0), (27, 6)] {
+            let mut bytes = ADDRESS.to_bytes();
+            bytes[at] = value;
+            assert_eq!(QueuePairAddress::from_bytes(&bytes), None, "byte {at}");
+        }
+    }
+
+    #[test]
+    fn different_networks_are_refused() {
+        assert!(ADDRESS.can_reach(&ADDRESS).is_ok());
+        let infiniband = QueuePairAddress {
+            kind: GidKind::InfiniBand,
+            ..ADDRESS
+        };
+        let ipv6 = QueuePairAddress {
+            gid: Ipv6Addr::LOCALHOST,
+            ..ADDRESS
+        };
+        assert!(ADDRESS.can_reach(&infiniband).is_err() && ADDRESS.can_reach(&ipv6).is_err());
+    }
+}
