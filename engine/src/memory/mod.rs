@@ -15,6 +15,8 @@ mod span;
 mod table;
 mod window;
 
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
 pub use buffer::Buffer;
 #[cfg(feature = "verbs")]
 pub(crate) use pins::Pins;
@@ -26,3 +28,8 @@ pub use span::Memory;
 pub(crate) use span::Piece;
 pub(crate) use table::RegionTable;
 pub(crate) use window::{SharedPages, Window};
+
+/// Ignores poison, because buffers and regions take these locks as they drop.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

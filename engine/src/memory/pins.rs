@@ -2,21 +2,17 @@
 //!
 //! A cache keyed by address would serve stale pages after `munmap`. These end with their owner.
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::sync::{Arc, Mutex, Weak};
 
 use spinwire_rdma::{Access, Device, Error, Registration};
 
-use super::Piece;
+use super::{Piece, lock};
 
 /// One registration for each device that has used the memory, or `None` once its owner is closed.
 type Kept = Mutex<Option<Vec<Arc<Registration>>>>;
 
 /// Every owner that has kept a registration, since the limit on locked memory is the process's.
 static OWNERS: Mutex<Vec<Weak<Kept>>> = Mutex::new(Vec::new());
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
 
 #[derive(Debug)]
 pub(crate) struct Pins(Arc<Kept>);

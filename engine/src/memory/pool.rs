@@ -2,11 +2,11 @@
 
 use std::alloc::{Layout, handle_alloc_error};
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::sync::{Arc, Mutex, Weak};
 
 use memmap2::{Advice, MmapMut, MmapRaw};
 
-use super::Buffer;
+use super::{Buffer, lock};
 use crate::Error;
 use crate::api::errno;
 
@@ -33,14 +33,6 @@ pub struct Pool(Arc<Shelves>);
 struct Shelves {
     classes: [Mutex<Vec<Arc<Slot>>>; CLASSES],
     node: Option<usize>,
-}
-
-impl Shelves {
-    fn shelf(&self, class: usize) -> MutexGuard<'_, Vec<Arc<Slot>>> {
-        self.classes[class]
-            .lock()
-            .unwrap_or_else(PoisonError::into_inner)
-    }
 }
 
 /// One mapping, cut into slots of one size.
@@ -100,7 +92,7 @@ impl Drop for Lease {
         if self.0.pieces.fetch_sub(1, Ordering::AcqRel) == 1
             && let Some(home) = self.0.chunk.home.upgrade()
         {
-            home.shelf(class_of(self.0.len)).push(self.0.clone());
+            lock(&home.classes[class_of(self.0.len)]).push(self.0.clone());
         }
     }
 }
@@ -138,7 +130,7 @@ impl Pool {
     }
 
     fn take_slot(&self, class: usize) -> Result<Arc<Slot>, Error> {
-        let mut shelf = self.0.shelf(class);
+        let mut shelf = lock(&self.0.classes[class]);
         if let Some(slot) = shelf.pop() {
             return Ok(slot);
         }

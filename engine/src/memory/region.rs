@@ -1,9 +1,9 @@
 //! One region: its bounds and rights, and the count of accesses that keeps its memory alive.
 
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 
-use super::{Buffer, Memory, SegmentName, SharedPages};
+use super::{Buffer, Memory, SegmentName, SharedPages, lock};
 use crate::{Error, Rights};
 
 /// Set in `RegionState::accesses` once the region is closed.
@@ -92,7 +92,7 @@ impl RegionState {
         self.accesses.fetch_or(CLOSED, Ordering::AcqRel);
         #[cfg(feature = "verbs")]
         self.pins.close();
-        let mut backing = self.backing();
+        let mut backing = lock(&self.backing);
         if let Some(Backing::Shared(pages)) = &*backing {
             pages.close();
             // The table drops its reference only epochs later, too late for a descriptor.
@@ -108,14 +108,10 @@ impl RegionState {
     }
 
     pub fn take_buffer(&self) -> Option<Buffer> {
-        match self.backing().take_if(|_| self.is_idle())? {
+        match lock(&self.backing).take_if(|_| self.is_idle())? {
             Backing::Given(memory) => memory.into_buffer(),
             Backing::Shared(_) => None,
         }
-    }
-
-    fn backing(&self) -> MutexGuard<'_, Option<Backing>> {
-        self.backing.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
@@ -139,7 +135,7 @@ impl Access {
     }
 
     pub fn can_be_leaked(&self) -> bool {
-        !matches!(&*self.0.backing(), Some(Backing::Given(memory)) if memory.is_raw())
+        !matches!(&*lock(&self.0.backing), Some(Backing::Given(memory)) if memory.is_raw())
     }
 
     pub fn is_revoked(&self) -> bool {

@@ -4,11 +4,11 @@ use std::collections::VecDeque;
 use std::fmt;
 use std::hash::BuildHasher;
 use std::sync::atomic::Ordering;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use crossbeam_epoch::{self as epoch, Atomic, Guard, Owned};
 
-use super::{Memory, RegionState, SegmentName};
+use super::{Memory, RegionState, SegmentName, lock};
 use crate::{Error, Rights};
 
 const BUCKETS: usize = 1024;
@@ -40,7 +40,7 @@ impl RegionTable {
     pub fn enter(&self, key: u64, offset: u64, len: u64, wanted: Rights) -> Result<Memory, Error> {
         match self.find(key, &epoch::pin()) {
             Some(region) => region.enter(offset, len, wanted),
-            None if self.closed().contains(&key) => Err(Error::RegionClosed),
+            None if lock(&self.closed).contains(&key) => Err(Error::RegionClosed),
             None => Err(Error::BadKey),
         }
     }
@@ -60,7 +60,7 @@ impl RegionTable {
         if !region.is_contiguous() {
             return Err(Error::System(libc::EINVAL));
         }
-        let (_writer, guard) = (self.closed(), epoch::pin());
+        let (_writer, guard) = (lock(&self.closed), epoch::pin());
         if self.find(region.key, &guard).is_some() {
             return Err(Error::KeyInUse);
         }
@@ -69,16 +69,12 @@ impl RegionTable {
     }
 
     pub fn remove(&self, region: &RegionState) {
-        let (mut closed, guard) = (self.closed(), epoch::pin());
+        let (mut closed, guard) = (lock(&self.closed), epoch::pin());
         closed.truncate(REMEMBERED - 1);
         closed.push_front(region.key);
         self.rewrite(region.key, &guard, |bucket| {
             bucket.retain(|other| other.key != region.key)
         });
-    }
-
-    fn closed(&self) -> MutexGuard<'_, VecDeque<u64>> {
-        self.closed.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     fn bucket(&self, key: u64) -> &Atomic<Bucket> {

@@ -65,6 +65,12 @@ impl Verbs {
         self.reset(slot);
     }
 
+    fn stop_all_lingering(&mut self) {
+        while let Some(&slot) = self.lingering.first() {
+            self.stop_lingering(slot);
+        }
+    }
+
     pub(super) fn reset(&mut self, slot: u32) {
         let Some(mut link) = self.links.remove(slot) else {
             return;
@@ -89,17 +95,13 @@ impl Verbs {
 
     /// Destroys every queue pair at once. The protocol still hears of those that it had lost.
     pub(super) fn destroy_all(&mut self) {
-        self.lingering
-            .clone()
-            .into_iter()
-            .for_each(|slot| self.stop_lingering(slot));
-        self.links
-            .slots()
-            .into_iter()
-            .for_each(|slot| self.reset(slot));
-        std::mem::take(&mut self.links.draining)
-            .into_iter()
-            .for_each(|link| self.destroy(link));
+        self.stop_all_lingering();
+        for slot in self.links.slots() {
+            self.reset(slot);
+        }
+        for link in std::mem::take(&mut self.links.draining) {
+            self.destroy(link);
+        }
         self.due = None;
     }
 
@@ -131,10 +133,7 @@ impl Verbs {
     /// Gives the last frames a moment to leave, and then ends every link.
     pub fn shut_down(&mut self) {
         self.settle(|verbs| verbs.lingering.is_empty());
-        self.lingering
-            .clone()
-            .into_iter()
-            .for_each(|slot| self.stop_lingering(slot));
+        self.stop_all_lingering();
         self.settle(|verbs| verbs.links.draining.is_empty());
         self.destroy_all();
     }

@@ -65,9 +65,9 @@ impl Held {
 
     pub fn end(self, keys: &mut Keys) {
         self.revoke(keys);
-        self.word()
-            .into_iter()
-            .for_each(|word| keys.give_word(word));
+        if let Some(word) = self.word() {
+            keys.give_word(word);
+        }
     }
 }
 
@@ -253,10 +253,9 @@ impl Verbs {
         if busy {
             return Hold::Device;
         }
-        link.held
-            .remove(&op)
-            .into_iter()
-            .for_each(|held| held.end(&mut self.keys));
+        if let Some(held) = link.held.remove(&op) {
+            held.end(&mut self.keys);
+        }
         Hold::Nobody
     }
 }

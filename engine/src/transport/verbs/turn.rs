@@ -236,10 +236,9 @@ impl Verbs {
                     self.pair_failed(number, Cause::Reset, &"its queue pair met an error");
                 }
                 Event::LastReceiveTaken(number) => {
-                    self.links
-                        .numbered(number)
-                        .into_iter()
-                        .for_each(|link| link.receives_ended = true);
+                    if let Some(link) = self.links.numbered(number) {
+                        link.receives_ended = true;
+                    }
                 }
             }
         }
