@@ -1,8 +1,9 @@
 //! The promises, checked as things happen. Each message starts with the name of the one it guards.
 
-use super::bytes::{BLANK, pattern};
-use super::matching::{Match, Message, Receive};
-use super::network::{EndId, Request};
+mod accesses;
+mod messages;
+
+use super::network::Request;
 use super::workload::TAG_BITS;
 use super::world::{Life, Record, World, pair};
 use crate::{Cause, Completion, Error, Event, Fate, Kind, Level, OpId};
@@ -35,31 +36,6 @@ impl World {
         while let Some(event) = self.nodes[node].core.next_event() {
             trace!(self.network, "{node} hears {event:?}");
             self.check_event(node, event);
-        }
-    }
-
-    /// A receive from a `HOST:PORT` handle follows it to the handle that the endpoint already had.
-    fn follow_merges(&mut self, node: usize) {
-        let state = &mut self.nodes[node];
-        for source in state
-            .matcher
-            .posted
-            .iter_mut()
-            .flat_map(|it| &mut it.source)
-        {
-            if let Some(merged) = state.core.canonical(*source).ok().filter(|it| it != source) {
-                *source = merged;
-                self.network.count("merged handles");
-            }
-        }
-        self.pair_up(node);
-    }
-
-    fn pair_up(&mut self, node: usize) {
-        let matcher = &mut self.nodes[node].matcher;
-        matcher.pair_up();
-        for found in &matcher.matches {
-            self.records[found.message.send].taker = Some(found.op);
         }
     }
 
@@ -123,50 +99,6 @@ impl World {
         self.nodes[node].pending.iter().any(late) || self.is_deregistering(node)
     }
 
-    pub fn arrive(&mut self, node: usize, end: EndId, tag: u64, id: Option<u64>, whole: bool) {
-        let (send, slot) = (tag as usize >> TAG_BITS, self.network.end(end).link.slot);
-        let record = &mut self.records[send];
-        let handle = &mut self.handles[record.handle.expect("a send has a peer")];
-        assert_eq!(
-            handle.site, self.nodes[node].site,
-            "message {send} went astray"
-        );
-        let before = handle.last_arrival.replace(send);
-        let (route, len, untagged) = (
-            self.pair_of(self.records[send].handle.unwrap_or(0)),
-            self.records[send].memory.piece.len,
-            self.records[send].untagged,
-        );
-        let overtaken = before.filter(|&before| before > send);
-        // What was sent on a link that has since ended may still be read after its successor.
-        let relinked =
-            overtaken.is_some_and(|it| self.records[it].connection != Some(end.connection));
-        assert!(
-            overtaken.is_none() || relinked && !self.is_calm(route),
-            "ordered: {send} came after {before:?}"
-        );
-        self.records[send].arrived = true;
-        let source = self.nodes[node]
-            .core
-            .peer_in(slot)
-            .expect("a message came with no link");
-        self.nodes[node].matcher.unexpected.push(Message {
-            send,
-            source,
-            tag,
-            untagged,
-            len,
-            connection: end.connection,
-            id,
-            whole,
-            claim: None,
-        });
-        self.pair_up(node);
-        if self.nodes[node].life != Life::Running {
-            self.nodes[node].matcher.unexpected.clear();
-        }
-    }
-
     pub fn check_admission(&self, record: &Record, linked: bool, outcome: Result<OpId, Error>) {
         let node = &self.nodes[record.node];
         let inbound = matches!(
@@ -210,39 +142,6 @@ impl World {
         }
     }
 
-    pub fn check_peek(&mut self, node: usize, receive: &Receive, claims: bool) {
-        let done = self.nodes[node]
-            .core
-            .next_completion()
-            .expect("peek: it has an outcome at once");
-        match self.nodes[node].matcher.peek(receive) {
-            Some(message) => {
-                let seen = (
-                    done.result,
-                    done.peer,
-                    done.tag.0,
-                    done.message_len,
-                    done.claim.is_some(),
-                );
-                assert_eq!(
-                    seen,
-                    (
-                        Ok(()),
-                        Some(message.source),
-                        message.tag,
-                        message.len,
-                        claims
-                    ),
-                    "peek"
-                );
-                message.claim = done.claim;
-                self.records[message.send].taker = done.claim.map(|_| receive.op);
-            }
-            None => assert!(done.result.is_err(), "peek: it found what is not there"),
-        }
-        self.end(receive.op, done.result);
-    }
-
     fn check_completion(&mut self, node: usize, mut done: Completion) {
         if done.kind == Kind::RemotePut {
             return self.check_notification(node, &done);
@@ -274,84 +173,6 @@ impl World {
         }
         if done.kind != Kind::Piece {
             self.end(number, done.result);
-        }
-    }
-
-    fn check_receive(&mut self, node: usize, number: usize, done: &Completion) {
-        let matcher = &mut self.nodes[node].matcher;
-        let owed =
-            |it: &Match| it.op == number && (it.offset == done.offset || done.kind != Kind::Piece);
-        let Some(found) = matcher
-            .matches
-            .iter()
-            .position(owed)
-            .map(|at| matcher.matches.remove(at))
-        else {
-            let waited = matcher.posted.extract_if(.., |it| it.op == number).count() > 0;
-            let matched = matches!(
-                done.result,
-                Ok(()) | Err(Error::Truncated | Error::Withdrawn)
-            );
-            assert!(
-                !matched || done.kind == Kind::ReceiveMany && !waited,
-                "ordered: {number} had nothing to match"
-            );
-            return;
-        };
-        let Match {
-            message,
-            offset,
-            len,
-            ..
-        } = found;
-        assert_ne!(
-            done.kind,
-            Kind::ReceiveMany,
-            "released: {number} ended before its pieces"
-        );
-        let (record, send) = (&self.records[number], &self.records[message.send]);
-        let seen = (done.peer, done.tag.0, done.data, done.message_len);
-        assert_eq!(
-            seen,
-            (Some(message.source), message.tag, send.data, message.len),
-            "ordered: {number}"
-        );
-        assert!(
-            !never_started(Some(done.result)),
-            "cancel: {number} took a message"
-        );
-        let truncated = len < message.len && done.kind != Kind::Discard;
-        match done.result {
-            Ok(()) | Err(Error::Truncated) => {
-                assert_eq!(
-                    (done.len, done.result.is_err()),
-                    (len, truncated),
-                    "whole: {number}"
-                );
-                let bytes = record.memory.contents();
-                assert!(
-                    bytes[offset..offset + len] == pattern(message.send, len),
-                    "released: {number} got wrong bytes"
-                );
-                let untouched = bytes[offset + len..].iter().all(|&byte| byte == BLANK);
-                assert!(
-                    untouched || done.kind == Kind::Piece,
-                    "whole: {number} was overfilled"
-                );
-                self.network.count("checked messages");
-            }
-            Err(error) => {
-                let route = pair(self.nodes[node].site, self.nodes[send.node].site);
-                let withdrawn =
-                    error == Error::Withdrawn && (self.was_stopped(send) || !self.is_calm(route));
-                let excused =
-                    withdrawn || self.explains(route, error) || self.is_own_doing(record, error);
-                assert!(
-                    excused && !message.whole,
-                    "{number} lost message {}: {error:?}",
-                    message.send
-                );
-            }
         }
     }
 
