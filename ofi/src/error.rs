@@ -6,7 +6,7 @@ use std::sync::Mutex;
 use spinwire::{Cause, Error, OpenError};
 
 use crate::boundary::{copy_text, locked};
-use crate::{log, sys};
+use crate::sys;
 
 /// A positive libfabric error number.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -63,7 +63,7 @@ impl From<Error> for Errno {
 /// A number cannot carry the remedy, so the message is printed.
 impl From<OpenError> for Errno {
     fn from(error: OpenError) -> Errno {
-        log::error(&error);
+        tracing::error!("{error}");
         match error {
             OpenError::System { error, .. } => error.into(),
             _ => Errno::INVALID,

@@ -1,7 +1,7 @@
-//! Messages that a return code cannot carry.
+//! What a return code cannot tell the user.
 
 use std::ffi::CString;
-use std::fmt::Display;
+use std::io::Write;
 
 use crate::sys;
 
@@ -24,7 +24,15 @@ pub fn refusal(reason: &str) {
     }
 }
 
-/// Reports what the user has to mend.
-pub fn error(error: &dyn Display) {
-    tracing::error!("{error}");
+/// Tells `spinwire exec` that a process of its job has used the provider.
+pub fn bear_witness() {
+    if let Some(path) = std::env::var_os("SPINWIRE_EXEC_WITNESS") {
+        let file = std::fs::File::options()
+            .append(true)
+            .create(true)
+            .open(path);
+        let line = format!("{}\n", std::process::id());
+        // The file may be on another host, and the job must run all the same.
+        let _ = file.and_then(|mut file| file.write_all(line.as_bytes()));
+    }
 }

@@ -6,8 +6,6 @@ use std::path::{Path, PathBuf};
 
 use spinwire::{Config, OpenError};
 
-use crate::log;
-
 /// Where the key is kept that stands in for a job key, under the home folder.
 const USER_KEY: &str = ".spinwire-key";
 /// MPI has no answer to a full queue but to hang, so these limits are out of reach.
@@ -45,9 +43,9 @@ fn user_key(needed: bool) -> Option<PathBuf> {
         && error.kind() != io::ErrorKind::AlreadyExists
     {
         let path = path.display();
-        log::error(&format_args!(
+        tracing::error!(
             "cannot create {path} ({error}): set SPINWIRE_KEY to use HOST:PORT addresses"
-        ));
+        );
     }
     path.exists().then_some(path)
 }
@@ -58,17 +56,4 @@ fn create_key(folder: &Path, path: &Path) -> io::Result<()> {
     writeln!(file, "{:016x}{:016x}", getrandom::u64()?, getrandom::u64()?)?;
     file.persist_noclobber(path)?;
     Ok(())
-}
-
-/// Tells `spinwire exec` that a process of its job has used the provider.
-pub fn bear_witness() {
-    if let Some(path) = std::env::var_os("SPINWIRE_EXEC_WITNESS") {
-        let file = std::fs::File::options()
-            .append(true)
-            .create(true)
-            .open(path);
-        let line = format!("{}\n", std::process::id());
-        // The file may be on another host, and the job must run all the same.
-        let _ = file.and_then(|mut file| file.write_all(line.as_bytes()));
-    }
 }

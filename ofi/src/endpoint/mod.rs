@@ -31,8 +31,8 @@ use crate::eq::EventQueue;
 use crate::error::{Errno, Result};
 use crate::info::FREE_ORDERS;
 use crate::name::{Format, bare_socket};
-use crate::settings;
 use crate::sys::*;
+use crate::{log, settings};
 
 /// How long closing waits for peers to say goodbye.
 const GOODBYE: Duration = Duration::from_secs(2);
@@ -206,7 +206,7 @@ impl Endpoint {
         }
         self.domain.endpoints.add(port, 0);
         locked(&ENABLED).push((Arc::downgrade(port), std::process::id()));
-        settings::bear_witness();
+        log::bear_witness();
         Ok(())
     }
 

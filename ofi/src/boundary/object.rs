@@ -1,61 +1,13 @@
-//! Crossing from C: catching panics, and finding our objects behind libfabric's handles.
-//!
-//! Every `unsafe extern "C"` function of this crate has the contract of the libfabric call that it
-//! implements. "The caller's promise" in a safety comment means that call's manual page.
+//! Our objects behind libfabric's handles.
 
 use std::cell::UnsafeCell;
-use std::ffi::{c_char, c_int, c_void};
+use std::ffi::{c_int, c_void};
 use std::ops::Deref;
-use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 
+use super::{refuse5, status};
 use crate::error::{Errno, Result};
 use crate::sys::{fi_ops, fid};
-
-/// Runs a call that returns a count or a negated error. A panic becomes `FI_EOTHER`.
-#[inline(always)]
-pub fn counted(call: impl FnOnce() -> Result<usize>) -> isize {
-    match catch_unwind(AssertUnwindSafe(call)).unwrap_or(Err(Errno::OTHER)) {
-        Ok(count) => count as isize,
-        Err(Errno(errno)) => -(errno as isize),
-    }
-}
-
-/// Runs a call that returns zero or a negated error.
-#[inline(always)]
-pub fn status(call: impl FnOnce() -> Result) -> c_int {
-    counted(
-        #[inline(always)]
-        || call().map(|()| 0),
-    ) as c_int
-}
-
-/// A panic has already been reported to the caller whose call it ended.
-pub fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
-/// Declares functions that fill a slot of an operations table, one for each number of arguments.
-macro_rules! refusals {
-    ($($name:ident($($argument:ident)*);)*) => {$(
-        pub extern "C" fn $name<$($argument,)* R: From<i16>>($(_: $argument),*) -> R {
-            R::from(-libc::ENOSYS as i16)
-        }
-    )*};
-}
-
-refusals! {
-    refuse1(A);
-    refuse2(A B);
-    refuse3(A B C);
-    refuse4(A B C D);
-    refuse5(A B C D E);
-    refuse6(A B C D E F);
-    refuse9(A B C D E F G H I);
-    refuse10(A B C D E F G H I J);
-    refuse11(A B C D E F G H I J K);
-    refuse12(A B C D E F G H I J K L);
-}
 
 /// One kind of libfabric object.
 pub trait Class: Sized + Send + Sync + 'static {
@@ -200,75 +152,4 @@ fn is_in_this_library(table: *const c_void) -> bool {
 /// libfabric's handles point at their tables without `const`, and never write to them.
 pub const fn table<T>(ops: &'static T) -> *mut T {
     std::ptr::from_ref(ops).cast_mut()
-}
-
-/// # Safety
-/// `pointer` must be null or valid for `'a`.
-#[inline(always)]
-pub unsafe fn required<'a, T>(pointer: *const T) -> Result<&'a T> {
-    // SAFETY: the contract is the same.
-    unsafe { pointer.as_ref() }.ok_or(Errno::INVALID)
-}
-
-/// Writes a result for the caller.
-///
-/// # Safety
-/// `out` must be null or writable.
-pub unsafe fn put<T>(out: *mut T, value: T) -> Result {
-    Errno::INVALID.unless(!out.is_null())?;
-    // SAFETY: it is not null, so it is writable.
-    unsafe { out.write_unaligned(value) };
-    Ok(())
-}
-
-/// # Safety
-/// `start` must be null or hold `count` values for `'a`.
-#[inline(always)]
-pub unsafe fn array<'a, T>(start: *const T, count: usize) -> Result<&'a [T]> {
-    match (count, start.is_null()) {
-        (0, _) => Ok(&[]),
-        (_, true) => Err(Errno::INVALID),
-        // SAFETY: it is not null, so it holds them.
-        _ => Ok(unsafe { std::slice::from_raw_parts(start, count) }),
-    }
-}
-
-/// Copies what fits in `*len` bytes, and sets `*len` to the whole length. Returns whether all fit.
-///
-/// # Safety
-/// `len` must be null or valid, and `out` null or writable for `*len` bytes.
-pub unsafe fn copy_out(bytes: &[u8], out: *mut c_void, len: *mut usize) -> Result<bool> {
-    // SAFETY: the contract is the same.
-    unsafe {
-        let room = if out.is_null() { 0 } else { *required(len)? };
-        if room > 0 {
-            out.cast::<u8>()
-                .copy_from(bytes.as_ptr(), room.min(bytes.len()));
-        }
-        put(len, bytes.len())?;
-        Ok(room >= bytes.len())
-    }
-}
-
-/// Copies what fits as a C string.
-///
-/// # Safety
-/// `out` must be null or writable for `room` bytes.
-pub unsafe fn copy_text(text: &[u8], out: *mut c_char, room: usize) {
-    if !out.is_null() && room > 0 {
-        let len = text.len().min(room - 1);
-        // SAFETY: `len` is less than `room`.
-        unsafe {
-            out.copy_from(text.as_ptr().cast(), len);
-            out.add(len).write(0);
-        }
-    }
-}
-
-/// # Safety
-/// `text` must be null or a C string.
-pub unsafe fn text(text: *const c_char) -> Option<String> {
-    // SAFETY: it is not null, so it is a C string.
-    let text = (!text.is_null()).then(|| unsafe { std::ffi::CStr::from_ptr(text) })?;
-    Some(text.to_string_lossy().into())
 }
