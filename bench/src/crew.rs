@@ -4,21 +4,16 @@ use std::sync::{Arc, mpsc};
 use std::thread;
 
 use anyhow::{Context, Result};
-use spinwire::{Address, Config, Idler, Placement};
+use spinwire::{Address, Config, Placement};
 
-use crate::link::{End, Link, Request};
+use crate::link::{Link, Request};
+use crate::setup::open_pinned;
 
 type Job = Box<dyn FnOnce(&mut Link) + Send>;
 
 pub struct Crew {
     jobs: Vec<mpsc::Sender<Job>>,
     threads: Vec<thread::JoinHandle<()>>,
-}
-
-/// Pins the calling thread, then opens an endpoint, so that its memory is near its CPU.
-pub fn open_pinned(config: Config, placement: Placement) -> Result<End> {
-    placement.pin()?;
-    End::open(config, placement.cpu, Idler::new(placement.idle))
 }
 
 impl Crew {

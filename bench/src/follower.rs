@@ -1,13 +1,69 @@
 //! Doing what the leader asks.
 
-use anyhow::{Context, Result, bail, ensure};
+use std::io::Write;
+use std::sync::mpsc;
+use std::{process, thread};
 
+use anyhow::{Context, Result, bail, ensure};
+use rustix::process::{Signal, set_parent_process_death_signal};
+
+use crate::Options;
 use crate::link::{Link, Request};
+use crate::setup::{configure, open_pinned, placements, ports};
 use crate::survey::{self, footprint, links, matching};
 use crate::workload::Workload;
 
+/// Runs the following end, for `--listen` or as a child.
+pub fn run(options: &Options) -> Result<()> {
+    if !options.child {
+        return serve_all(options);
+    }
+    // If the parent has died already, printing the addresses fails and ends this process.
+    set_parent_process_death_signal(Some(Signal::KILL))?;
+    if let Err(error) = serve_all(options) {
+        // The parent reports it, so that one failure makes one message.
+        drop(writeln!(std::io::stdout(), "{error:#}"));
+        process::exit(1);
+    }
+    Ok(())
+}
+
+fn serve_all(options: &Options) -> Result<()> {
+    let config = configure(options)?;
+    let (pairs, is_child) = (options.pollers, options.child);
+    let mut sockets = options
+        .listen
+        .map(|first| ports(first, pairs))
+        .transpose()?;
+    let (finished, outcomes) = mpsc::channel();
+    for placement in placements(&config, options, 1)? {
+        let config = match sockets.as_mut().and_then(Iterator::next) {
+            Some(socket) => config.clone().listen(socket),
+            None => config.clone(),
+        };
+        let (finished, (opened, address)) = (finished.clone(), mpsc::channel());
+        thread::Builder::new().spawn(move || match open_pinned(config, placement) {
+            Err(error) => drop(opened.send(Err(error))),
+            Ok(end) => {
+                drop(opened.send(Ok(end.endpoint.address().to_string())));
+                let served = Link::follow(end).and_then(|link| serve(link, pairs, is_child));
+                drop(finished.send(served));
+            }
+        })?;
+        let address = address.recv()??;
+        if is_child {
+            writeln!(std::io::stdout(), "{address}")?;
+        }
+    }
+    if let Some(socket) = options.listen {
+        eprintln!("Listening on {socket}. Run spinwire bench --connect at the other end.");
+    }
+    drop(finished);
+    (0..pairs).try_for_each(|_| outcomes.recv().context("a measuring thread has panicked")?)
+}
+
 /// Serves one leader until it has finished. Only a process's own child takes part in surveys.
-pub fn serve(mut link: Link, pairs: usize, is_child: bool) -> Result<()> {
+fn serve(mut link: Link, pairs: usize, is_child: bool) -> Result<()> {
     let (mut workload, mut spare, mut crowd) = (None, None, Vec::new());
     let mut request = link.hear()?;
     loop {

@@ -1,10 +1,11 @@
-//! The measurements behind `spinwire bench`. They use spinwire's public API and default settings.
+//! The measurements behind `spinwire bench`. They use spinwire as any program would.
 //!
 //! A measurement has two ends. The *leader* chooses what to run, holds the clock and reports. The
 //! *follower* does as it is asked. `session` starts both, `workload` is what is timed, and `survey`
 //! has the measurements of scale and memory.
 
 mod case;
+mod child;
 mod crew;
 mod follower;
 mod leader;
@@ -13,12 +14,13 @@ mod options;
 mod pattern;
 mod report;
 mod session;
+mod setup;
 mod survey;
 mod workload;
 
 use anyhow::Result;
 
-use case::{Case, Test};
+use case::Case;
 pub use options::Options;
 use report::{Measurement, Report};
 use session::Session;
@@ -28,7 +30,7 @@ use session::Session;
 /// To start the other end, this runs the current program again as `PROGRAM bench OPTIONS`.
 pub fn run(options: Options) -> Result<()> {
     if options.child || options.listen.is_some() {
-        return session::follow(&options);
+        return follower::run(&options);
     }
     options.check()?;
     let rows = options.cases()?;
@@ -42,9 +44,7 @@ pub fn run(options: Options) -> Result<()> {
             return session.finish(Ok(()));
         }
         let outcome = match options.test {
-            Some(test @ (Test::Matching | Test::Links | Test::Footprint)) => {
-                survey::run(test, &options, &session, &mut report)
-            }
+            Some(test) if test.is_survey() => survey::run(test, &options, &session, &mut report),
             _ => measure_table(&rows, &options, &session, &mut report),
         };
         session.finish(outcome)?;

@@ -74,6 +74,11 @@ impl Options {
         Ok(())
     }
 
+    /// Whether the user starts the other end.
+    pub(crate) fn spans_hosts(&self) -> bool {
+        self.listen.or(self.connect).is_some()
+    }
+
     /// The cases of each row of the table.
     pub(crate) fn cases(&self) -> Result<Vec<Vec<Case>>> {
         let tests = match &self.test {
