@@ -53,26 +53,11 @@ pub(super) fn io_uring() -> Finding {
     };
     let mut probe = Probe::new();
     let probed = ring.submitter().register_probe(&mut probe).is_ok();
-    let mut deferring: io_uring::Builder = IoUring::builder();
     let features = [
-        ("fast poll", ring.params().is_feature_fast_poll()),
-        (
-            "cancel",
-            probed && probe.is_supported(opcode::AsyncCancel::CODE),
-        ),
-        (
-            "zero-copy send",
-            probed && probe.is_supported(opcode::SendZc::CODE),
-        ),
-        (
-            "deferred task work",
-            deferring
-                .setup_single_issuer()
-                .setup_defer_taskrun()
-                .build(2)
-                .is_ok(),
-        ),
-    ];
+        ("cancel", opcode::AsyncCancel::CODE),
+        ("zero-copy send", opcode::SendZc::CODE),
+    ]
+    .map(|(name, code)| (name, probed && probe.is_supported(code)));
     let names = |wanted| {
         let names = features
             .iter()
