@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 use spinwire::{
     Buffer, Completion, Counter, CounterId, Endpoint, Error, Kind, OpId, Operation, Transport,
 };
+use spinwire_tests::pattern;
 
 use crate::access::Access;
 use crate::messages::Mail;
@@ -18,7 +19,6 @@ const GRACE: Duration = Duration::from_millis(1100);
 /// Longer than any stop, so that a peer wakes while the buffers that it knew of are still watched.
 const QUARANTINE: Duration = Duration::from_secs(3);
 const QUARANTINED_BUFFERS: usize = 256;
-const POISON: u8 = 0xdd;
 
 /// What an operation is for, which says how to check it.
 #[derive(Clone, Copy, Debug)]
@@ -80,7 +80,7 @@ impl Ledger {
 
     /// Poisons a buffer that has been handed back, and watches it for a while.
     pub fn watch(&mut self, mut buffer: Buffer) {
-        buffer.fill(POISON);
+        buffer.fill(pattern::POISON);
         self.quarantine.push_back((Instant::now(), buffer));
         while self.quarantine.len() > QUARANTINED_BUFFERS
             || self.quarantine[0].0.elapsed() > QUARANTINE
@@ -91,8 +91,7 @@ impl Ledger {
 
     fn discharge(&mut self) {
         let (_, buffer) = self.quarantine.pop_front().unwrap();
-        let intact = (buffer.chunks(4096)).all(|page| page == &[POISON; 4096][..page.len()]);
-        assert!(intact, "released: a buffer was written after its end");
+        pattern::check_poison(&buffer);
     }
 
     /// The last checks, once the endpoint has closed.
