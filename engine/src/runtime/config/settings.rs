@@ -142,7 +142,7 @@ settings! {
     /// The RDMA device's port. By default, an active one.
     rdma_port(port: u8 => Some(port)): Option<u8> = None, number::<u8>;
     /// The index of the RDMA port's GID. By default one is chosen.
-    rdma_gid(index: u32 => Some(index)): Option<u32> = None, number::<u32>;
+    rdma_gid(index: u8 => Some(index)): Option<u8> = None, number::<u8>;
     /// Fails one memory registration in so many, to test the fall back to copying. 0 is never.
     #[doc(hidden)] // For the conformance suite.
     fail_registration_every(period: u32 => period): u32 = 0, number::<u32>;

@@ -104,6 +104,7 @@ fn errors_give_the_line_the_cause_and_what_is_allowed() {
         ("peer_timeout = '100 years'", "between 1 ms and 7 days"),
         ("chunk = 63", "the least is 64"),
         ("rdma_port = 256", "the most is 255"),
+        ("rdma_gid = 256", "the most is 255"),
         ("ports = '9-8'", "write 8-9"),
         (
             "[[poller]]\nmask = 10",

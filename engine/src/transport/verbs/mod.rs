@@ -73,7 +73,7 @@ pub(super) struct Verbs {
 impl Verbs {
     /// Opens the device, or says what is lacking.
     pub fn open(settings: &Settings) -> Result<Verbs, String> {
-        let selector = queues::selector(settings)?;
+        let selector = queues::selector(settings);
         let lacking = |errno: Errno| Cause::System(errno.raw_os_error()).to_string();
         let wake = epoll::create(epoll::CreateFlags::CLOEXEC).map_err(lacking)?;
         // Short of descriptors, libibverbs reports a missing library or device, and remembers it.

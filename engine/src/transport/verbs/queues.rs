@@ -14,18 +14,13 @@ use crate::runtime::config::Settings;
 const FIRST_DEPTH: u32 = 4095;
 
 /// The port that the settings name, or else the best one for the calling thread.
-pub(super) fn selector(settings: &Settings) -> Result<Selector, String> {
-    let too_high = |_| "rdma_gid is above 255, the highest index that verbs can use".to_owned();
-    Ok(Selector {
+pub(super) fn selector(settings: &Settings) -> Selector {
+    Selector {
         device: settings.rdma_device.clone(),
         port: settings.rdma_port,
-        gid_index: settings
-            .rdma_gid
-            .map(u8::try_from)
-            .transpose()
-            .map_err(too_high)?,
+        gid_index: settings.rdma_gid,
         numa_node: current_numa_node(),
-    })
+    }
 }
 
 fn current_numa_node() -> Option<u32> {
