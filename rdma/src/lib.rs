@@ -1,6 +1,8 @@
 //! A small layer over RDMA verbs: devices, registered memory, reliable queue pairs and
 //! completions.
 //!
+//! This crate is a part of `spinwire`. Any release may change its API.
+//!
 //! libibverbs is loaded on first use, so a program that links this crate starts on machines
 //! without it. Every object keeps alive the objects it was made from, so they may be dropped in
 //! any order. Two things stay `unsafe`, because the device goes on using memory after the call
@@ -27,8 +29,10 @@
 //! # }
 //! ```
 
+mod address;
 mod completion;
 mod device;
+mod discovery;
 mod error;
 mod event;
 mod library;
@@ -39,13 +43,15 @@ mod receive;
 mod select;
 mod send;
 
+pub use address::QueuePairAddress;
 pub use completion::{Completion, CompletionQueue, Completions, WorkError};
 pub use device::Device;
+pub use discovery::ports;
 pub use error::{Error, locked_memory_limit};
 pub use event::{Event, Events};
 pub use memory::{Access, PinnedMemory, Registration, RemoteAddress, Segment};
-pub use port::{Gid, GidKind, Limits, LinkLayer, Port, ports};
-pub use queue_pair::{QueuePair, QueuePairAddress};
+pub use port::{Gid, GidKind, Limits, Port};
+pub use queue_pair::QueuePair;
 pub use receive::{ReceiveChain, SharedReceiveQueue};
 pub use select::Selector;
 pub use send::{Request, SendChain};

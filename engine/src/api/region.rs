@@ -16,12 +16,12 @@ pub struct Domain {
 }
 
 /// What peers may do to a region.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Rights(pub(crate) u8);
 
 impl Rights {
-    /// Nothing.
-    pub const NONE: Rights = Rights(0);
+    /// What the owner needs for its own accesses.
+    pub(crate) const NONE: Rights = Rights(0);
     /// Get, and atomic read.
     pub const READ: Rights = Rights(1);
     /// Put, and atomics that fetch nothing.
@@ -223,7 +223,7 @@ impl RemoteRegion {
 }
 
 /// A place in a peer's region.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct RemoteAddress {
     pub(crate) key: u64,
     pub(crate) offset: u64,

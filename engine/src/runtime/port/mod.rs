@@ -10,6 +10,7 @@ mod parked;
 mod routes;
 mod service;
 
+use std::fmt;
 use std::future::poll_fn;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, PoisonError};
@@ -28,8 +29,8 @@ use routes::{Mailbox, Outbox};
 pub(super) use service::Service;
 
 use crate::{
-    Address, Buffer, Completion, Counter, CounterId, Error, Event, Idle, Idler, Kind, OpId,
-    Operation, Peer, PeerStats, Placement, Pool, Rejected, Stats,
+    Address, Completion, Counter, CounterId, Error, Event, Idle, Idler, Kind, OpId, Operation,
+    Peer, PeerStats, Placement, Pool, Rejected, Stats,
 };
 
 const COMPLETION_SLOTS: usize = 1024;
@@ -232,21 +233,10 @@ impl Port {
         self.sender.gate().placement
     }
 
-    /// The poller's pool. Taking from a pool locks it, so reuse the buffers that completions return.
+    /// The poller's pool, whose pages are on its NUMA node. Taking from a pool locks it, so reuse
+    /// the buffers that completions return.
     pub fn pool(&self) -> &Pool {
         &self.sender.gate().pool
-    }
-
-    /// Zeroed buffers that the poller has written first, which puts new pages on its NUMA node.
-    pub fn buffers(&self, count: usize, len: usize) -> Result<Vec<Buffer>, Error> {
-        let pool = self.pool().clone();
-        let touched = move |_| {
-            let mut buffer = pool.take(len)?;
-            buffer.fill(0);
-            Ok(buffer)
-        };
-        self.sender
-            .call(move |_| (0..count).map(touched).collect())?
     }
 
     /// As [`Endpoint::peer`](crate::Endpoint::peer). This and the calls below wait for one turn
@@ -288,6 +278,12 @@ impl Port {
     /// As [`Endpoint::dump`](crate::Endpoint::dump). The contexts that it shows are the poller's own.
     pub fn dump(&self) -> Result<String, Error> {
         self.sender.call(|endpoint| endpoint.dump())
+    }
+}
+
+impl fmt::Debug for Port {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Port({} to {:?})", self.id, self.address())
     }
 }
 
