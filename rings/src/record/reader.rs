@@ -10,6 +10,7 @@ pub struct Reader {
     shape: Shape,
     next: Stamp,
     quarter: u32,
+    published: bool,
 }
 
 // SAFETY: the mapping belongs to no thread, and this is its only reader.
@@ -30,6 +31,7 @@ impl Reader {
             mapping: unsafe { Mapping::new(memory) },
             next: Stamp::FIRST,
             quarter: (capacity / 4) as u32,
+            published: false,
         }
     }
 
@@ -70,6 +72,13 @@ impl Reader {
     pub fn publish(&mut self) {
         let position = self.next.0.wrapping_sub(Stamp::FIRST.0);
         self.mapping.consumed().store(position, Release);
+        self.published = true;
+    }
+
+    /// Whether the writer has been given space since this was last asked.
+    #[inline]
+    pub fn take_published(&mut self) -> bool {
+        std::mem::take(&mut self.published)
     }
 
     /// Has a record's first lines leave the writer's cache together, not as each is reached.

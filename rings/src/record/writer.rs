@@ -4,6 +4,9 @@ use super::{HEADER_BYTES, LINE, SKIP, Shape, Stamp, footprint, max_len};
 use crate::sync::Mapping;
 use crate::sync::Ordering::{Acquire, Relaxed, Release};
 
+/// Past this much of a record, the processor's own prefetcher has taken over.
+const MOST_PREFETCHED: usize = 2 << 10;
+
 /// The writing end of a record ring.
 pub struct Writer {
     mapping: Mapping,
@@ -49,6 +52,25 @@ impl Writer {
         self.place(len).is_some()
     }
 
+    /// Whether `write` would take records of all these lengths, in any order.
+    pub fn has_room_for_all(&mut self, lens: impl IntoIterator<Item = usize>) -> bool {
+        let (mut total, mut largest) = (0, 0);
+        for len in lens {
+            if len > max_len(self.shape.capacity()) {
+                return false;
+            }
+            (total, largest) = (total + footprint(len), largest.max(footprint(len)));
+        }
+        // One of them may have to skip the end of the ring.
+        let crosses = total > self.shape.bytes_to_end(self.next);
+        let needed = total + if crosses { largest } else { 0 } + LINE;
+        let fits = |this: &Self| this.unread_after(this.consumed) + needed <= this.shape.capacity();
+        fits(self) || {
+            self.reread_consumed();
+            fits(self)
+        }
+    }
+
     /// Appends a record of `len` bytes, which `fill` must all set: they hold old data.
     ///
     /// Returns false, without calling `fill`, if the ring is too full or `len` is more than
@@ -77,6 +99,10 @@ impl Writer {
             self.skip_from(previous);
         }
         (self.next, self.room) = (next, room - size);
+        if size > LINE {
+            // The next record is probably as long.
+            self.prefetch(size.min(MOST_PREFETCHED));
+        }
         true
     }
 
@@ -109,6 +135,9 @@ impl Writer {
     /// Makes sure that no old payload passes for the header that follows a new record.
     #[inline(never)]
     fn clear_next_header(&mut self, offset: usize, size: usize) {
+        for ahead in (LINE..size.min(MOST_PREFETCHED)).step_by(LINE) {
+            self.mapping.prefetch_for_write(offset + ahead);
+        }
         self.dirty.insert(offset + LINE, offset + size);
         let next = (offset + size) & (self.shape.capacity() - 1);
         if self.dirty.remove(next) {

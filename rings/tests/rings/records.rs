@@ -56,6 +56,39 @@ fn any_length_fits_a_drained_ring_at_any_position() {
 }
 
 #[test]
+fn room_for_several_records_is_room_for_each() {
+    const CAPACITY: usize = 4096;
+    let mut ring = Ring::new(CAPACITY);
+    let mut answers = [0; 2];
+    for round in 0..20_000 {
+        let lens = Vec::from_iter((1..=1 + round % 4).map(|part| round * part * 37 % 599));
+        let fits = ring.writer.has_room_for_all(lens.iter().copied());
+        answers[usize::from(fits)] += 1;
+        assert!(fits || ring.reader.is_ready() || lens.len() > 3);
+        for &len in lens.iter().filter(|_| fits) {
+            assert!(ring.writer.write(len, |_| ()));
+        }
+        (0..round % 5).for_each(|_| _ = ring.reader.read(|_| ()));
+    }
+    assert!(answers.iter().all(|&count| count > 1000), "{answers:?}");
+    assert!(
+        !Ring::new(CAPACITY)
+            .writer
+            .has_room_for_all([max_len(CAPACITY) + 1])
+    );
+}
+
+#[test]
+fn the_reader_says_when_it_has_made_room() {
+    let mut ring = Ring::new(4096);
+    for _ in 0..200 {
+        while ring.writer.write(100, |_| ()) {}
+        assert_eq!(ring.reader.read(<[u8]>::len), Ok(Some(100)));
+        assert_eq!(ring.reader.take_published(), ring.writer.has_room(100));
+    }
+}
+
+#[test]
 fn an_overlong_record_is_refused() {
     let mut ring = Ring::new(4096);
     for _ in 0..100 {
