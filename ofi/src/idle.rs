@@ -3,9 +3,9 @@
 use std::cell::Cell;
 use std::time::{Duration, Instant};
 
-/// How many idle polls in a row come before a yield. The most outlasts any ping-pong's wait.
+/// How many idle polls in a row come before a yield. The most outlasts an interrupt at the peer.
 const LEAST_PATIENCE: u16 = 2;
-const MOST_PATIENCE: u16 = 512;
+const MOST_PATIENCE: u16 = 2048;
 /// A yield that lasts this long met a thread that computes, and would keep every slice given it.
 const CROWDED_OUT: Duration = Duration::from_micros(700);
 

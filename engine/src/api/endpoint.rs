@@ -37,7 +37,7 @@ const TIMED_TURNS: u32 = 1 << 12;
 /// # Ok::<(), Box<dyn std::error::Error>>(())
 /// ```
 pub struct Endpoint {
-    pub(super) core: Core,
+    pub(crate) core: Core,
     pub(crate) wire: Transports,
     clock: Clock,
     turns: u32,

@@ -52,8 +52,9 @@ impl State {
     #[inline(always)]
     pub fn read(&mut self, lane: usize, output: &mut Output) -> bool {
         let before = output.filled;
-        // A reader that takes a few entries at a time should not pay for a poll with each.
-        let mut polls = !self.backlogged || self.engine.owes_poll();
+        // A reader that takes a few entries at a time should not pay for a poll with each. Nor
+        // should a poll read the reply to a send before the reader knows that it has ended.
+        let mut polls = !self.engine.skip_poll();
         let mut moved = false;
         loop {
             if polls {
@@ -65,7 +66,6 @@ impl State {
             }
             polls = true;
         }
-        self.backlogged = !output.has_room() && output.filled > before;
         if output.filled > before {
             self.announce();
         }

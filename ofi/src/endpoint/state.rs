@@ -44,8 +44,6 @@ pub struct State {
     pub(super) lanes: [Option<usize>; 2],
     /// Entries reaped from the engine that could not go straight to a reader.
     pub(super) held: [VecDeque<Held>; 2],
-    /// Whether the last read was cut short by the size of its array.
-    pub(super) backlogged: bool,
     pub(super) counters: [Option<Arc<Counts>>; 4],
     /// The kinds that have a counter.
     pub(super) counted: u64,
@@ -83,7 +81,6 @@ impl State {
             requests: Requests::default(),
             lanes,
             held: Default::default(),
-            backlogged: false,
             counted: bound.map(|(kind, _)| kind).sum(),
             counters,
             claims: HashMap::new(),

@@ -101,6 +101,7 @@ cases! {
     an_endpoint_says_that_it_is_firewalled
     a_removed_address_can_be_inserted_again
     sends_leave_without_another_call
+    the_helper_takes_over_from_a_caller_that_was_spinning
     closing_delivers_a_flood
     more_messages_than_any_default_cap_are_taken
     an_idle_process_sleeps
@@ -108,6 +109,7 @@ cases! {
     a_signal_ends_a_blocking_read
     a_sleeper_hears_of_an_endpoint_enabled_later
     a_flood_of_injects_does_not_hide_news_from_a_sleeper
+    a_send_after_a_read_needs_no_helper
     threads_share_an_endpoint
     a_delivered_write_is_visible
     write_data_and_fenced_sends_follow_the_bytes

@@ -2,13 +2,20 @@
 //!
 //! While they poll, it only naps and looks at a count. Once the count stands still it takes the
 //! guard, polls, and sleeps on the endpoint's descriptor until a caller comes back.
+//!
+//! Each look takes the caller's core for tens of microseconds. So a caller that polls busily keeps
+//! putting off an alarm, and the helper sleeps until that goes off.
 
 use std::os::fd::OwnedFd;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU32};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
+use rustix::time::{
+    Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, timerfd_create, timerfd_gettime,
+    timerfd_settime,
+};
 
 use super::Embedder;
 use super::lock::{self, Lock};
@@ -17,16 +24,16 @@ use super::lock::{self, Lock};
 const TICK: Duration = Duration::from_micros(800);
 /// The nap while they have not. It bounds the wait of a peer that needs this side to move.
 const DOZE: Duration = Duration::from_millis(4);
+/// The alarm while they have not. It takes a `TICK` more to see that they have gone.
+const LATE_ALARM: Duration = Duration::from_millis(8);
 /// How long a caller has to poll once the helper has seen staged work.
 const GRACE: Duration = Duration::from_micros(200);
-const QUIET_TICKS: u32 = 8;
 /// The time slice that the helper asks for. A short one lets it preempt a computing thread.
 const SLICE: Duration = Duration::from_micros(100);
 
-/// The values of [`Signals::pace`].
+/// Staging sets [`Signals::pace`] to this. It falls by one with each tick.
+const NEEDED: u8 = 9;
 const DOZING: u8 = 0;
-const TICKING: u8 = 1;
-const NEEDED: u8 = 2;
 
 /// What callers and the helper tell each other without the guard.
 #[derive(Debug)]
@@ -42,6 +49,8 @@ pub(super) struct Signals {
     summoned: AtomicBool,
     stopping: AtomicBool,
     bell: OwnedFd,
+    /// Only the holder of the guard sets it.
+    alarm: OwnedFd,
 }
 
 impl Signals {
@@ -55,6 +64,7 @@ impl Signals {
             summoned: AtomicBool::new(false),
             stopping: AtomicBool::new(false),
             bell: eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?,
+            alarm: timerfd_create(TimerfdClockId::Monotonic, TimerfdFlags::CLOEXEC)?,
         })
     }
 
@@ -78,6 +88,25 @@ impl Signals {
         }
     }
 
+    /// Counts a tick. Returns whether nothing has been staged for long enough to doze.
+    fn slow_down(&self) -> bool {
+        let least = DOZING + u8::from(self.staged.load(Relaxed));
+        let slower = |pace: u8| pace.saturating_sub(1).max(least);
+        slower(self.pace.update(AcqRel, Acquire, slower)) == DOZING
+    }
+
+    fn is_dozing(&self) -> bool {
+        self.pace.load(Acquire) == DOZING
+    }
+
+    /// Whether the alarm is set, and will do in place of a nap.
+    fn alarm_suffices(&self) -> bool {
+        let longest = if self.is_dozing() { LATE_ALARM } else { TICK };
+        let left = timerfd_gettime(&self.alarm).map(|set| Duration::try_from(set.it_value));
+        !self.awaited.load(Relaxed)
+            && matches!(left, Ok(Ok(left)) if !left.is_zero() && left <= longest)
+    }
+
     /// A caller is back. Whatever it does undoes the helper's preparations for sleep.
     pub fn relieve(&self) {
         if self.driving.load(Relaxed) && self.driving.swap(false, AcqRel) {
@@ -98,8 +127,8 @@ impl Signals {
     }
 
     /// Returns whether the bell rang.
-    fn sleep(&self, endpoint: Option<&OwnedFd>, timeout: Option<Duration>) -> bool {
-        let mut sources = [&self.bell, endpoint.unwrap_or(&self.bell)]
+    fn sleep(&self, other: Option<&OwnedFd>, timeout: Option<Duration>) -> bool {
+        let mut sources = [&self.bell, other.unwrap_or(&self.bell)]
             .map(|source| PollFd::new(source, PollFlags::IN));
         let timeout = timeout.and_then(|timeout| Timespec::try_from(timeout).ok());
         let _ = poll(&mut sources, timeout.as_ref());
@@ -107,32 +136,61 @@ impl Signals {
     }
 }
 
+/// The callers' side of the alarm.
+#[derive(Debug)]
+pub(super) struct Snooze {
+    again_at: Instant,
+    late: bool,
+}
+
+impl Snooze {
+    pub fn new() -> Snooze {
+        Snooze {
+            again_at: Instant::now(),
+            late: false,
+        }
+    }
+
+    /// Puts the alarm off if it is near, or brings it forward if work has been staged.
+    #[inline(never)]
+    pub fn press(&mut self, signals: &Signals) {
+        let now = Instant::now();
+        if now < self.again_at && self.late == signals.is_dozing() {
+            return;
+        }
+        self.late = signals.slow_down();
+        let wait = if self.late { LATE_ALARM } else { TICK };
+        self.again_at = now + wait * 2 / 3;
+        let setting = Itimerspec {
+            it_interval: Timespec::default(),
+            it_value: Timespec {
+                tv_sec: 0,
+                tv_nsec: wait.subsec_nanos().into(),
+            },
+        };
+        // If it fails, the helper naps as it does for any other caller.
+        let _ = timerfd_settime(&signals.alarm, TimerfdTimerFlags::empty(), &setting);
+    }
+}
+
 pub(super) fn run<T: Embedder>(lock: &Lock<T>, signals: &Signals, descriptor: &OwnedFd) {
     ask_for_short_slices();
     lock::enable_favour();
-    let (mut nap, mut quiet) = (TICK, 0);
+    let mut nap = TICK;
     while !signals.stopping.load(Acquire) {
         let polls = signals.polls.load(Relaxed);
-        let rang = signals.sleep(None, Some(nap));
-        let deserted = !rang && signals.polls.load(Relaxed) == polls;
-        let wanted = signals.summoned.swap(false, AcqRel) || deserted;
-        if wanted && drive(lock, signals, descriptor) {
-            nap = if signals.awaited.load(Relaxed) {
-                GRACE
-            } else {
-                TICK
-            };
-            continue;
-        }
-        let shift = |from, to| signals.pace.compare_exchange(from, to, AcqRel, Acquire);
-        quiet = match shift(NEEDED, TICKING) {
-            Ok(_) => 0,
-            Err(_) => QUIET_TICKS.min(quiet + 1),
+        let snoozed = signals.alarm_suffices();
+        let rang = match snoozed {
+            true => signals.sleep(Some(&signals.alarm), None),
+            false => signals.sleep(None, Some(nap)),
         };
-        let staged = signals.staged.load(Relaxed);
-        nap = if wanted || signals.awaited.load(Relaxed) || staged && nap != GRACE {
+        let deserted = !snoozed && !rang && signals.polls.load(Relaxed) == polls;
+        let wanted = signals.summoned.swap(false, AcqRel) || deserted;
+        let drove = wanted && drive(lock, signals, descriptor);
+        let (awaited, staged) = (signals.awaited.load(Relaxed), signals.staged.load(Relaxed));
+        nap = if awaited || !drove && (wanted || staged && (snoozed || nap != GRACE)) {
             GRACE
-        } else if staged || quiet < QUIET_TICKS || shift(TICKING, DOZING) == Err(NEEDED) {
+        } else if drove || snoozed || !signals.slow_down() {
             TICK
         } else {
             DOZE

@@ -8,7 +8,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 use std::thread::{self, JoinHandle};
 
-use helper::Signals;
+use helper::{Signals, Snooze};
 pub use lock::Guard;
 use lock::Lock;
 
@@ -22,6 +22,8 @@ const SHORT_RUN: u32 = 2;
 const AFTER_DESERTION: u32 = 8;
 /// Past this size a message is likely to need further polls at both ends.
 const LARGE: usize = 16 << 10;
+/// While nothing is staged, one poll in this many reads the clock to see if the helper will wake.
+const POLLS_PER_SNOOZE: u32 = 256;
 
 /// What a [`Guarded`] holds: an [`Attended`] endpoint, and whatever else its guard should cover.
 pub trait Embedder: Send + 'static {
@@ -86,8 +88,10 @@ impl<T: Embedder> Guarded<T> {
         let lock = Arc::new(Lock::new(embed(Attended {
             endpoint,
             signals: signals.clone(),
+            snooze: Snooze::new(),
             run: 0,
             at_once: 1,
+            skipped: false,
         })));
         let shared = (lock.clone(), signals.clone());
         let helper = helper::without_signals(|| {
@@ -162,10 +166,13 @@ impl<T> Drop for Guarded<T> {
 pub struct Attended {
     endpoint: Endpoint,
     signals: Arc<Signals>,
+    snooze: Snooze,
     /// How many outbound operations have been submitted since the last poll.
     run: u32,
     /// How many of a run's first operations leave at once.
     at_once: u32,
+    /// Whether the last run was ended by reaping alone.
+    skipped: bool,
 }
 
 impl Attended {
@@ -211,21 +218,31 @@ impl Attended {
         let signals = &*self.signals;
         let polls = signals.polls.load(Relaxed);
         signals.polls.store(polls.wrapping_add(1), Relaxed);
+        self.skipped = false;
         if self.run > 0 {
             self.at_once = u32::from(self.run <= SHORT_RUN);
             self.run = 0;
         }
         if signals.staged.load(Relaxed) {
             signals.staged.store(self.endpoint.has_unsent(), Relaxed);
+            self.snooze.press(signals);
+        } else if polls.is_multiple_of(POLLS_PER_SNOOZE) && !moved {
+            self.snooze.press(signals);
         }
         moved
     }
 
-    /// Whether something has been sent since the last poll, and may still be staged.
+    /// Lets a caller reap with no poll, if completions are ready and no send waits for one.
+    #[doc(hidden)]
     #[inline(always)]
-    #[doc(hidden)] // For the provider.
-    pub fn owes_poll(&self) -> bool {
-        self.run > 0
+    pub fn skip_poll(&mut self) -> bool {
+        // A caller that only sends and reaps still has to poll every other time.
+        let allowed = if self.skipped { 0 } else { self.at_once };
+        let skips = self.endpoint.core.has_completion() && self.run <= allowed;
+        if skips {
+            self.skipped |= std::mem::take(&mut self.run) > 0;
+        }
+        skips
     }
 
     /// As [`Endpoint::next_completion`].

@@ -57,6 +57,23 @@ CASE(a_burst_leaves_within_about_a_millisecond) {
     CHECK(first || best < 0.002);
 }
 
+/* Busy polls keep putting off the helper's alarm. It must still go off once they stop. */
+CASE(the_helper_takes_over_from_a_caller_that_was_spinning) {
+    start_linked();
+    char *bytes = pattern(LARGE, first);
+    for (int round = 0; round < 20; round++) {
+        struct fi_cq_tagged_entry entry;
+        if (!first) OK(receive_with(0, memset(bytes, 0, LARGE), LARGE, 1, CONTEXT(1)));
+        for (double until = seconds() + round * 0.001; seconds() < until;) EQUAL(fi_cq_read(cq, &entry, 1), -FI_EAGAIN);
+        meet();
+        if (first) OK(send_with(FI_MATCH_COMPLETE, bytes, LARGE, 1, CONTEXT(1)));
+        if (first) success(CONTEXT(1));
+        meet();
+        if (!first) success(CONTEXT(1));
+        CHECK(has_pattern(bytes, LARGE, 1));
+    }
+}
+
 CASE(closing_delivers_a_flood) {
     /* More bytes than a peer holds for messages that have no receive. */
     enum { COUNT = 3000, LEN = 4096 };
@@ -244,6 +261,27 @@ CASE(a_flood_of_injects_does_not_hide_news_from_a_sleeper) {
     success(CONTEXT(2));
     CHECK(has_pattern(news, SMALL, 1));
     meet();
+}
+
+CASE(a_send_after_a_read_needs_no_helper) {
+    OK(setenv("SPINWIRE_DRIVER", "epoll", true));
+    start_linked();
+    pid_t helper = first ? stop_helper() : 0;
+    meet();
+    char *bytes = pattern(SMALL, 1);
+    for (int round = 0; round < 3; round++) {
+        if (first) {
+            receive_many(1, SMALL);
+            receive_many(1, SMALL);
+        } else {
+            silence();
+            OK(send_with(0, bytes, SMALL, 0, CONTEXT(1)));
+            success(CONTEXT(1));
+            inject_many(1, SMALL);
+        }
+        meet();
+    }
+    if (first) OK(ptrace(PTRACE_DETACH, helper, NULL, NULL));
 }
 
 enum { THREADS = 3, ROUNDS = 2000 };
