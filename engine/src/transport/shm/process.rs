@@ -1,11 +1,13 @@
 //! Copying to and from the peer's memory.
 //!
-//! A process id can be reused, and can mean another process in another namespace. So each read,
-//! and a call just before each write, also reads the cookie from where the peer maps the pair's
-//! segment, which no other process has.
+//! A process id can be reused, and can mean another process in another namespace. So each read
+//! also reads the cookie from where the peer maps the pair's segment, which no other process has,
+//! and each write comes just after such a read.
 
+use std::cell::Cell;
 use std::io;
 use std::os::fd::OwnedFd;
+use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::process::{Pid, PidfdFlags, pidfd_open};
@@ -13,6 +15,9 @@ use rustix::time::Timespec;
 
 use crate::api::errno;
 use crate::memory::Piece;
+
+/// A look at the cookie serves writes for this long. An interrupt between the two can last longer.
+const RECENT: Duration = Duration::from_micros(50);
 
 #[derive(Debug)]
 pub(super) struct Process {
@@ -23,6 +28,8 @@ pub(super) struct Process {
     reachable: Option<bool>,
     /// Goes on naming the peer after its id has been reused.
     handle: Option<OwnedFd>,
+    /// When the last call began that found the cookie.
+    identified: Cell<Option<Instant>>,
 }
 
 fn part(address: u64, len: usize) -> libc::iovec {
@@ -48,6 +55,7 @@ impl Process {
             cookie,
             reachable: None,
             handle: None,
+            identified: Cell::new(None),
         }
     }
 
@@ -84,7 +92,7 @@ impl Process {
     /// # Safety
     /// `into` must be valid to write.
     pub unsafe fn read(&self, from: u64, into: Piece) -> Result<(), i32> {
-        let mut cookie = !self.cookie;
+        let (mut cookie, began) = (!self.cookie, Instant::now());
         let local = [
             part(&raw mut cookie as u64, 8),
             part(into.start as u64, into.len),
@@ -93,15 +101,18 @@ impl Process {
         // SAFETY: the kernel checks the remote parts, and the local ones are valid to write.
         let result =
             unsafe { libc::process_vm_readv(self.pid, local.as_ptr(), 2, remote.as_ptr(), 2, 0) };
-        whole(result, 8 + into.len).and(if cookie == self.cookie {
-            Ok(())
-        } else {
-            Err(libc::EFAULT)
-        })
+        whole(result, 8 + into.len)?;
+        if cookie != self.cookie {
+            return Err(libc::EFAULT);
+        }
+        self.identified.set(Some(began));
+        Ok(())
     }
 
     pub fn write(&self, to: u64, from: Piece) -> Result<(), i32> {
-        self.identify()?;
+        if (self.identified.get()).is_none_or(|at| at.elapsed() > RECENT) {
+            self.identify()?;
+        }
         // SAFETY: the call only reads this process's memory, and the kernel checks both ranges.
         let result = unsafe {
             libc::process_vm_writev(
