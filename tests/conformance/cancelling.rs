@@ -354,8 +354,8 @@ fn cancel_withdraws_an_unmatched_send(role: Role) {
     }
 }
 
-const RACE_LENGTHS: [usize; 4] = [8, 5000, 70_000, 200_000];
-const LONGEST: usize = 200_000;
+const RACE_LENGTHS: [usize; 5] = [8, 5000, 32_000, 70_000, LONGEST];
+const LONGEST: usize = 600_000;
 const LAST: Tag = Tag(u64::MAX);
 
 fn race_len(tag: Tag) -> usize {

@@ -9,6 +9,7 @@ use spinwire_tests::{KIB, MIB, Node, Role, Scenario, Variant, pattern, scale, sc
 pub fn scenarios() -> Vec<Scenario> {
     vec![
         scenario!(traffic_wakes_a_sleeper),
+        scenario!(room_wakes_a_sleeping_sender).only(|variant| variant == Variant::Shm),
         scenario!(wakers_and_deadlines_wake_a_sleeper),
         scenario!(polling_alone_makes_progress),
         scenario!(endpoint_outlives_its_threads),
@@ -64,6 +65,24 @@ fn traffic_wakes_a_sleeper(role: Role) {
         };
         sleep_through(&mut me, op);
         me.wait_pattern(op, 2, 8);
+    }
+}
+
+/// The receiver takes each small turn only once the sender has had time to fall asleep again.
+fn room_wakes_a_sleeping_sender(role: Role) {
+    // So much credit that no `Status` comes to wake the sender.
+    let (mut me, peer) = role.linked_pair(role.config().unexpected_bytes(1024 * MIB));
+    let mut random = fastrand::Rng::with_seed(1);
+    for _ in 0..scale::count(3000) {
+        let len = [4 * KIB, 7 * KIB, 9 * KIB, 30 * KIB][random.usize(..4)];
+        if role.id == 0 {
+            let send = me.start_send(peer, Tag(1), len);
+            sleep_through(&mut me, send);
+            me.wait_ok(send);
+        } else {
+            thread::sleep(Duration::from_micros(100));
+            me.receive_pattern(peer, Tag(1), len);
+        }
     }
 }
 

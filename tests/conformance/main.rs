@@ -7,6 +7,7 @@ mod faults;
 mod firewalls;
 mod lifetime;
 mod links;
+mod long_messages;
 mod messages;
 mod mid_copy;
 mod one_host;
@@ -27,6 +28,7 @@ fn main() -> ExitCode {
         firewalls::scenarios(),
         lifetime::scenarios(),
         links::scenarios(),
+        long_messages::scenarios(),
         messages::scenarios(),
         one_host::scenarios(),
         promises::scenarios(),

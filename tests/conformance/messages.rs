@@ -26,7 +26,7 @@ pub fn scenarios() -> Vec<Scenario> {
 }
 
 /// One length for each protocol.
-const SMALL_AND_LARGE: [usize; 2] = [100, 300 * KIB];
+const SMALL_TO_LARGE: [usize; 3] = [100, 31 * KIB, 600 * KIB];
 
 /// What a receive accepts: a role or any, a tag, and the bits to ignore.
 #[derive(Clone, Copy)]
@@ -54,7 +54,7 @@ struct Letter {
     len: usize,
 }
 
-const LONGEST_LETTER: usize = 70 * KIB;
+const LONGEST_LETTER: usize = 520 * KIB;
 
 fn random_tag(random: &mut fastrand::Rng) -> u64 {
     random.u64(..4) | random.u64(..2) << 63
@@ -66,10 +66,10 @@ fn letters(random: &mut fastrand::Rng) -> Vec<Letter> {
         number,
         source: 1 + number as usize / 25 % 2,
         tag: random_tag(random),
-        len: if random.u8(..8) == 0 {
-            LONGEST_LETTER
-        } else {
-            24
+        len: match random.u8(..8) {
+            0 => LONGEST_LETTER,
+            1 => 31 * KIB,
+            _ => 24,
         },
     };
     (0..150).map(letter).collect()
@@ -154,7 +154,7 @@ fn oldest_fitting_receive_wins(role: Role) {
 /// Unmatched data must not sit in the way of the message that is wanted.
 fn receives_in_reverse_order(role: Role) {
     let (mut me, peer) = role.pair(role.config());
-    for len in [64 * KIB, 64 * KIB + 1] {
+    for len in [31 * KIB, 64 * KIB + 1, 512 * KIB + 1] {
         let sends = Vec::from_iter((1..=16).map(|tag| me.start_send(peer, Tag(tag), len)));
         (1..=16)
             .rev()
@@ -165,7 +165,7 @@ fn receives_in_reverse_order(role: Role) {
 
 fn untagged_is_a_second_space(role: Role) {
     let (mut me, peer) = role.linked_pair(role.config());
-    for len in SMALL_AND_LARGE {
+    for len in SMALL_TO_LARGE {
         if role.id == 0 {
             me.barrier();
             let untagged = me.start(Operation::send(peer, Tag(0), me.patterned(1, len)).untagged());
@@ -294,6 +294,9 @@ fn truncation(role: Role) {
         (8, 4),
         (8, 0),
         (5000, 4999),
+        (31 * KIB, 0),
+        (31 * KIB, 5000),
+        (300 * KIB, 300 * KIB - 1),
         (MIB, 0),
         (MIB, 5),
         (MIB, 100_001),
@@ -381,13 +384,13 @@ impl Scattered {
             .iter()
             .map(|&(at, len)| (start.wrapping_add(at), len));
         // SAFETY: the pieces lie in `bytes`, which stays borrowed until the operation has ended.
-        me.run(operation(unsafe { Memory::from_raw_parts(parts) }));
+        me.run(operation(unsafe { Memory::from_raw_ranges(parts) }));
     }
 }
 
 fn vectors(role: Role) {
     let (mut me, peer) = role.linked_pair(role.config());
-    for len in [50, 20_000, MIB + 3] {
+    for len in [50, 20_000, 100_000, MIB + 3] {
         let (content, blank) = (pattern::bytes(1, len), vec![POISON; len]);
         let filled = Scattered::new(2, &content).bytes;
         let (mut source, mut sink) = (Scattered::new(1, &content), Scattered::new(2, &blank));

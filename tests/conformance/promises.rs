@@ -45,7 +45,9 @@ fn once(role: Role) {
     let (mut random, mut ops) = (fastrand::Rng::with_seed(1), Vec::new());
     let rounds = scale::count(600).max(40);
     for round in 0..rounds {
-        let buffer = me.buffer([8, 4000, 200_000][random.usize(..3)]).unwrap();
+        let buffer = me
+            .buffer([8, 4000, 32_000, 600_000][random.usize(..4)])
+            .unwrap();
         let operation = match round % 6 {
             0 => Operation::send(peer, Tag(1), buffer).level(Level::Applied),
             1 => Operation::put(peer, buffer, remote.at(0)),

@@ -90,7 +90,7 @@ fn sizes_around_every_threshold(role: Role) {
     every_way(
         &mut me,
         peer,
-        &around([30 * KIB, 48 * KIB, MIB + 256 * KIB]),
+        &around([30 * KIB, 48 * KIB, MIB + 512 * KIB]),
     );
 }
 

@@ -272,18 +272,24 @@ impl Endpoint {
     /// Replies leave in the turn that prompted them.
     #[inline(never)]
     fn advance(&mut self) -> bool {
-        let moved = self.core.advance(&mut self.wire);
+        self.core.advance(&mut self.wire) | self.send_staged()
+    }
+
+    /// A send that leaves whole ends here, before another turn can read its reply. Its caller then
+    /// has the time to post a receive for that.
+    #[inline(always)]
+    fn send_staged(&mut self) -> bool {
         self.wire.flush();
-        moved
+        self.core.flushed(&mut self.wire)
     }
 
     pub(super) fn due(&self) -> Option<Instant> {
         self.core.due().into_iter().chain(self.wire.due()).min()
     }
 
-    /// Sends what is staged, and does nothing else. For a caller that will not poll soon.
+    /// Sends what is staged, and reads nothing. For a caller that will not poll soon.
     pub fn push(&mut self) {
-        self.wire.flush();
+        self.send_staged();
     }
 
     /// Whether something that was handed over still needs this side to poll: staged sends, a

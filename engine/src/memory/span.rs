@@ -89,7 +89,7 @@ impl Memory {
     ///
     /// # Safety
     /// As for [`Memory::from_raw`], for each range.
-    pub unsafe fn from_raw_parts(parts: impl IntoIterator<Item = (*mut u8, usize)>) -> Memory {
+    pub unsafe fn from_raw_ranges(parts: impl IntoIterator<Item = (*mut u8, usize)>) -> Memory {
         let pieces = parts.into_iter().filter(|part| part.1 > 0);
         let pieces: Box<[Piece]> = pieces.map(|(start, len)| Piece { start, len }).collect();
         match *pieces {
@@ -125,7 +125,7 @@ impl Memory {
         match &self.owner {
             // SAFETY: the pieces lie in this memory, which by the rule above outlasts them.
             Owner::Scattered(pieces) => unsafe {
-                Memory::from_raw_parts(
+                Memory::from_raw_ranges(
                     runs(pieces, offset, len).map(|piece| (piece.start, piece.len)),
                 )
             },

@@ -15,6 +15,12 @@ impl Op {
     fn is_owed(&self) -> bool {
         self.request.has(flag::INJECT) && self.request.level == Level::Reusable
     }
+
+    /// Whether the wire has yet to send bytes of it that the peer is not waiting for.
+    fn is_leaving_unasked(&self) -> bool {
+        self.state == State::Releasing
+            && self.marks & (mark::UNSENT | mark::END_HEARD) == mark::UNSENT
+    }
 }
 
 impl Core {
@@ -115,8 +121,10 @@ impl Core {
             return;
         }
         // Matched transfers and completed sends finish first: a peer reads until it hears a goodbye.
-        let holds_up =
-            |op: &&Op| op.marked(mark::ON_LINK) && (op.marked(mark::RESPONDER) || op.is_owed());
+        let holds_up = |op: &&Op| {
+            op.marked(mark::ON_LINK) && (op.marked(mark::RESPONDER) || op.is_owed())
+                || op.is_leaving_unasked()
+        };
         let busy: foldhash::HashSet<u32> = self
             .ops
             .all_pending()
@@ -175,15 +183,9 @@ impl Core {
 
     /// Records how a peer's link ended, for each of its handles, and reports what is news.
     fn set_standing(&mut self, index: u32, standing: Standing) {
-        let handles = self
-            .peers
-            .iter()
-            .filter(|peer| peer.handle.index == index || peer.alias == Some(index));
-        for peer in handles
-            .map(|peer| peer.handle)
-            .filter(|peer| peer.index != SELF)
-            .collect::<Vec<_>>()
-        {
+        let mut handles = vec![self.peers[index].handle];
+        handles.extend(self.peers.aliases_of(index).map(|other| other.handle));
+        for peer in handles.into_iter().filter(|peer| peer.index != SELF) {
             let state = &mut self.peers[peer.index];
             state.alias = None;
             let event = match (std::mem::replace(&mut state.standing, standing), standing) {
@@ -242,7 +244,12 @@ impl Core {
                 other.unreported.get_or_insert(error);
             }
         }
-        if let Parsing::Partial { buffer, .. } = parsing {
+        let unfinished = match parsing {
+            Parsing::Partial { buffer, .. } => Some(buffer),
+            Parsing::Unmatched(message) => message.copy.into_buffer(),
+            Parsing::Boundary | Parsing::Payload { .. } => None,
+        };
+        if let Some(buffer) = unfinished {
             self.spare.give(buffer);
         }
         if let Some(id) = id {
@@ -258,10 +265,9 @@ impl Core {
         let op = &mut self.ops[id.slot()];
         match state {
             State::Posted => self.unpost(id.slot(), error),
-            // A goodbye comes after the peer has all the data, though the kernel may not know yet.
-            State::Releasing if op.marked(mark::UNSENT) && error != Error::PeerClosed => {
-                op.error = op.error.or(Some(error))
-            }
+            // A goodbye comes after the data that the peer asked for, though the kernel may not know.
+            State::Releasing if error == Error::PeerClosed && !op.is_leaving_unasked() => {}
+            State::Releasing if op.marked(mark::UNSENT) => op.error = op.error.or(Some(error)),
             State::Releasing | State::Exhausted => {}
             State::Withdrawing => self.finish(id.slot(), Ok(()), None),
             _ => self.finish(id.slot(), Err(error), None),

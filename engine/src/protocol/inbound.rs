@@ -46,6 +46,7 @@ impl Core {
                 let op = &self.ops[op.slot()];
                 Intake::Payload(op.request.memory.piece(op.progress.cursor).first(remaining))
             }
+            Parsing::Unmatched(ref message) => Intake::Payload(message.copy.piece(message.filled)),
             Parsing::Boundary if link.expects_data => Intake::Header,
             _ => Intake::Frames,
         }
@@ -53,10 +54,17 @@ impl Core {
 
     /// `len` bytes were read to where [`Core::intake`] said.
     pub fn absorbed(&mut self, link: LinkId, len: usize) {
-        if let Some(&Owner::Peer(index)) = self.owners.get(link.slot as usize)
-            && let Parsing::Payload { op, remaining } = self.peers[index].link.parsing
-        {
-            self.advance_payload(index, op, remaining, len);
+        let Some(&Owner::Peer(index)) = self.owners.get(link.slot as usize) else {
+            return;
+        };
+        match mem::take(&mut self.peers[index].link.parsing) {
+            Parsing::Payload { op, remaining } => self.advance_payload(index, op, remaining, len),
+            Parsing::Unmatched(message) => {
+                if let Err(violation) = self.advance_unmatched(index, message, len) {
+                    self.violated(link, index, violation);
+                }
+            }
+            other => self.peers[index].link.parsing = other,
         }
     }
 
@@ -111,13 +119,21 @@ impl Core {
                 result.map(|()| rest)
             }
             Parsing::Payload { op, remaining } => {
-                let (taken, rest) = bytes.split_at(bytes.len().min(remaining));
+                let mut len = bytes.len().min(remaining);
                 if self.ops.is(op, State::Receiving) {
                     let op = &mut self.ops[op.slot()];
-                    op.request.memory.write(op.progress.cursor, taken);
+                    // A receive that is too small ends first, and the rest is skipped.
+                    len = len.min(op.len - op.progress.cursor);
+                    op.request.memory.write(op.progress.cursor, &bytes[..len]);
                 }
-                self.advance_payload(index, op, remaining, taken.len());
-                Ok(rest)
+                self.advance_payload(index, op, remaining, len);
+                Ok(&bytes[len..])
+            }
+            Parsing::Unmatched(mut message) => {
+                let len = bytes.len().min(message.copy.len() - message.filled);
+                message.copy.write(message.filled, &bytes[..len]);
+                self.advance_unmatched(index, message, len)?;
+                Ok(&bytes[len..])
             }
         }
     }
@@ -161,6 +177,7 @@ impl Core {
                     self.applied(index, Ok(()), true);
                 }
             }
+            Frame::Long { envelope } => self.on_long(index, envelope, lead.payload)?,
             Frame::Offer {
                 envelope,
                 id,

@@ -38,6 +38,9 @@ pub enum Meaning {
         id: Option<u64>,
         whole: bool,
     },
+    /// The header of a long message with this tag, and the end of its payload.
+    LongBegins(u64),
+    LongEnds(u64),
     Withdrawal(u64),
     Goodbye,
 }
@@ -50,6 +53,7 @@ impl Meaning {
         let (tag, id, whole) = match Frame::read(lead, &bytes[WORD..lead.header]).ok()? {
             Frame::Message { envelope, id, .. } => (envelope.tag, id, true),
             Frame::Offer { envelope, id, .. } => (envelope.tag, Some(id), false),
+            Frame::Long { envelope } => return Some(Meaning::LongBegins(envelope.tag)),
             Frame::End { transfer, .. } if !transfer.to_origin => {
                 return Some(Meaning::Withdrawal(transfer.id));
             }

@@ -5,6 +5,7 @@ use std::collections::VecDeque;
 use foldhash::HashMap;
 
 use super::frame::Frame;
+use super::long::Unmatched;
 use super::wire::{Limits, LinkId, Loan};
 use crate::memory::Window;
 use crate::{Buffer, OpId};
@@ -25,9 +26,16 @@ pub(super) enum Parsing {
     #[default]
     Boundary,
     /// The start of a frame. The buffer is as long as the frame is so far known to be.
-    Partial { buffer: Buffer, filled: usize },
-    /// The payload of a data frame, which is skipped if the operation is no longer receiving.
-    Payload { op: OpId, remaining: usize },
+    Partial {
+        buffer: Buffer,
+        filled: usize,
+    },
+    /// A payload that goes to an operation, and is skipped once that is no longer receiving.
+    Payload {
+        op: OpId,
+        remaining: usize,
+    },
+    Unmatched(Unmatched),
 }
 
 /// What a transfer that the peer began has become here.
@@ -107,7 +115,7 @@ pub(super) struct Link {
 
     pub parsing: Parsing,
     pub expects_data: bool,
-    /// Rises whenever some of a data frame's payload is taken.
+    /// Rises whenever some of a streamed payload is taken.
     pub data_heard: u64,
     pub inbound: HashMap<u64, Inbound>,
     /// How many of the peer's requests are being served.

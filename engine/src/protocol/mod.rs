@@ -27,6 +27,7 @@ mod inbound;
 #[cfg(any(test, fuzzing))]
 pub(crate) mod inspect;
 mod link;
+mod long;
 mod matching;
 mod ops;
 mod peers;
@@ -45,7 +46,7 @@ use std::time::{Duration, Instant};
 
 use arrivals::Arrivals;
 use cancel::Timers;
-pub(crate) use frame::{MAX_HEADER, MAX_PAYLOAD};
+pub(crate) use frame::{MAX_HEADER, MAX_LONG, MAX_PAYLOAD};
 use handshake::{Connections, Owner};
 pub(crate) use hello::turned_away;
 pub(crate) use link::Credit;
@@ -176,6 +177,16 @@ impl Core {
             || !self.releasing.is_empty()
             || !self.in_regions.is_empty();
         self.refresh_due();
+        self.steps != steps
+    }
+
+    /// Ends the operations whose memory the wire has just sent. Returns whether there were any.
+    #[inline]
+    pub fn flushed(&mut self, wire: &mut impl Wire) -> bool {
+        let steps = self.steps;
+        if !self.releasing.is_empty() {
+            self.release_memory(wire);
+        }
         self.steps != steps
     }
 

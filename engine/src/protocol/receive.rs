@@ -8,7 +8,7 @@ use super::ops::{Op, State, mark};
 use super::peers::Standing;
 use super::wire::{Loan, Wire};
 use crate::api::flag;
-use crate::{Error, Kind, Memory, OpId, Operation, Peer};
+use crate::{Buffer, Error, Kind, Memory, OpId, Operation, Peer};
 
 /// Pieces start at multiples of this, and even an empty one takes as much, which bounds them.
 const PIECE_ALIGNMENT: usize = 8;
@@ -179,7 +179,12 @@ impl Core {
 
     /// The receive that takes a message of `len` bytes, out of the queue.
     #[inline(always)]
-    fn find_receive(&mut self, source: u32, envelope: Envelope, len: usize) -> Option<u32> {
+    pub(super) fn find_receive(
+        &mut self,
+        source: u32,
+        envelope: Envelope,
+        len: usize,
+    ) -> Option<u32> {
         let space = usize::from(envelope.untagged);
         loop {
             if let Some(slot) = self.posted[space].find(source, envelope.tag) {
@@ -255,7 +260,7 @@ impl Core {
         }
     }
 
-    fn describe(&mut self, slot: u32, source: u32, envelope: Envelope, len: usize) {
+    pub(super) fn describe(&mut self, slot: u32, source: u32, envelope: Envelope, len: usize) {
         let op = &mut self.ops[slot];
         op.describe(self.peers[source].handle, envelope, len);
         if len <= op.len {
@@ -265,7 +270,7 @@ impl Core {
         }
     }
 
-    fn deliver(&mut self, slot: u32, source: u32, envelope: Envelope, payload: &[u8]) {
+    pub(super) fn deliver(&mut self, slot: u32, source: u32, envelope: Envelope, payload: &[u8]) {
         self.describe(slot, source, envelope, payload.len());
         let op = &mut self.ops[slot];
         op.request.memory.write(0, &payload[..op.len]);
@@ -338,7 +343,8 @@ impl Core {
     ) -> Result<(), Violation> {
         self.peers[source].count_arrival(payload.len());
         let Some(slot) = self.find_receive(source, envelope, payload.len()) else {
-            return self.keep_message(source, envelope, id, payload);
+            let copy = self.spare.copy_of(payload);
+            return self.keep_message(source, envelope, id, copy);
         };
         self.deliver(slot, source, envelope, payload);
         self.owe_credit(source, payload.len());
@@ -349,24 +355,24 @@ impl Core {
     }
 
     #[inline(never)]
-    fn keep_message(
+    pub(super) fn keep_message(
         &mut self,
         source: u32,
         envelope: Envelope,
         id: Option<u64>,
-        payload: &[u8],
+        copy: Buffer,
     ) -> Result<(), Violation> {
         if self.closing {
             id.inspect(|&id| self.answer(source, id, Outcome::Closed));
-            self.owe_credit(source, payload.len());
+            self.owe_credit(source, copy.len());
+            self.spare.give(copy);
             return Ok(());
         }
-        let body = Body::Eager(self.spare.copy_of(payload));
         self.keep(Arrival {
             source,
             envelope,
-            len: payload.len(),
-            body,
+            len: copy.len(),
+            body: Body::Eager(copy),
             id,
             claimed: false,
         })

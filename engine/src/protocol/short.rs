@@ -49,7 +49,7 @@ impl Core {
         let (link, len) = (&mut peer.link, operation.memory.len());
         let Some(id) = link.express else { return false };
         let fits =
-            len <= link.limits.eager && len as u64 <= link.credit.bytes && link.credit.headers > 0;
+            len <= link.limits.short && len as u64 <= link.credit.bytes && link.credit.headers > 0;
         let frame = Frame::Message {
             envelope: operation.envelope(),
             id: None,

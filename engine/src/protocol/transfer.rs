@@ -8,8 +8,9 @@ use super::Core;
 use super::frame::{Frame, Outcome, Transfer, Violation};
 use super::link::Inbound;
 use super::ops::{State, mark};
-use super::transmit::emit_with;
-use super::wire::{Direction, LinkId, Loan, Progress, Wire};
+use super::transmit::{emit_in_parts, emit_with};
+use super::wire::{Direction, LinkId, Loan, Progress, Role, Wire};
+use crate::memory::Piece;
 use crate::{Error, Fate, Kind, Level, OpId};
 
 /// The most data frames that one link gets in a turn.
@@ -262,22 +263,41 @@ impl Core {
         frame: Frame,
         most: usize,
     ) -> Option<usize> {
-        let op = &mut self.ops[id.slot()];
+        let op = &self.ops[id.slot()];
         let (offset, limits) = (op.progress.cursor, self.peers[op.peer()].link.limits);
-        let most = most.min(op.len - offset);
-        if !limits.attaches || op.len <= limits.eager {
+        let (memory, most) = (&op.request.memory, most.min(op.len - offset));
+        if limits.attaches && op.len > limits.eager {
+            let payload = memory.piece(offset).first(most);
+            (self.attach(wire, link, id, frame, payload)).then_some(payload.len)
+        } else if let Frame::Offer { .. } = frame {
+            emit_in_parts(wire, link, frame, memory, most).then_some(most)
+        } else {
             let len = most.min(limits.frame);
-            return emit_with(wire, link, frame, &op.request.memory, offset, len).then_some(len);
+            emit_with(wire, link, frame, memory, offset, len).then_some(len)
         }
-        let payload = op.request.memory.piece(offset).first(most);
-        // Cancelling a send that has not matched must not take a reset.
-        let may_pin = matches!(frame, Frame::Data { .. });
-        wire.attach(link, &frame.padded(payload.len), id, payload, may_pin)
-            .then(|| {
-                op.marks |= mark::HELD | mark::UNSENT;
-                op.progress.link = link;
-                payload.len
-            })
+    }
+
+    /// Emits `frame` with a payload that stays in the operation's memory until it is sent.
+    pub(super) fn attach(
+        &mut self,
+        wire: &mut impl Wire,
+        link: LinkId,
+        id: OpId,
+        frame: Frame,
+        payload: Piece,
+    ) -> bool {
+        let role = match frame {
+            Frame::Offer { .. } => Role::HeadStart,
+            Frame::Long { .. } => Role::Whole,
+            _ => Role::Requested,
+        };
+        let attached = wire.attach(link, &frame.padded(payload.len), id, payload, role);
+        if attached {
+            let op = &mut self.ops[id.slot()];
+            op.marks |= mark::HELD | mark::UNSENT;
+            op.progress.link = link;
+        }
+        attached
     }
 
     fn all_pushed(&mut self, slot: u32) {

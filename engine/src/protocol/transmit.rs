@@ -1,7 +1,7 @@
 //! Putting a link's parked work on the wire: replies, then new operations, then data.
 
 use super::Core;
-use super::frame::Frame;
+use super::frame::{Frame, MAX_HEADER};
 use super::link::Link;
 use super::ops::{State, mark};
 use super::wire::{Direction, LinkId, Wire};
@@ -31,6 +31,20 @@ pub(super) fn emit_with(
         #[inline(always)]
         move |out| memory.read(offset, frame.write(len, out)),
     )
+}
+
+/// Likewise with the first `len` bytes, where the peer should not wait for the last of them.
+pub(super) fn emit_in_parts(
+    wire: &mut impl Wire,
+    link: LinkId,
+    frame: Frame,
+    memory: &Memory,
+    len: usize,
+) -> bool {
+    let mut header = [0; MAX_HEADER];
+    frame.write(len, &mut header);
+    let header = &header[..frame.header_len()];
+    wire.emit_in_parts(link, header, len, |offset, out| memory.read(offset, out))
 }
 
 impl Core {
@@ -157,25 +171,16 @@ impl Core {
     }
 
     fn start_send(&mut self, wire: &mut impl Wire, index: u32, link: LinkId, id: OpId) -> bool {
-        let (peer, request) = (&mut self.peers[index], &self.ops[id.slot()].request);
-        let (len, level) = (request.memory.len(), request.level);
-        if len <= peer.link.limits.eager && len as u64 <= peer.link.credit.bytes {
-            let frame = Frame::Message {
-                envelope: request.envelope(),
-                id: (level == Level::Applied).then_some(id.0),
-                ack: level == Level::Received,
-            };
-            if !emit_with(wire, link, frame, &request.memory, 0, len) {
-                return false;
-            }
-            peer.link.credit.bytes -= len as u64;
-            match level {
-                Level::Reusable => self.complete(id.slot()),
-                Level::Received => self.number(index, id, true),
-                Level::Applied => self.begin_transfer(id, State::Waiting),
-            }
-        } else {
+        let (state, request) = (&self.peers[index].link, &self.ops[id.slot()].request);
+        let (len, long) = (request.memory.len(), state.suits_long(request));
+        let eager = len <= state.limits.eager && len as u64 <= state.credit.bytes;
+        if !(long || eager) {
             self.offer(wire, index, link, id);
+        // A wire that is busy with one payload may still have room for a copy of the next.
+        } else if !(long && self.send_long(wire, link, id)
+            || eager && self.send_copy(wire, index, link, id))
+        {
+            return false;
         }
         let traffic = &mut self.peers[index].traffic;
         traffic.messages_sent += 1;
@@ -183,8 +188,30 @@ impl Core {
         true
     }
 
-    /// Sends a message's header, with a head start if the wire is free. If the wire is full it waits among the replies, which
-    /// everything later waits behind, so that a loan is never made twice.
+    /// False if the wire has no room.
+    fn send_copy(&mut self, wire: &mut impl Wire, index: u32, link: LinkId, id: OpId) -> bool {
+        let request = &self.ops[id.slot()].request;
+        let (len, level) = (request.memory.len(), request.level);
+        let frame = Frame::Message {
+            envelope: request.envelope(),
+            id: (level == Level::Applied).then_some(id.0),
+            ack: level == Level::Received,
+        };
+        if !emit_with(wire, link, frame, &request.memory, 0, len) {
+            return false;
+        }
+        self.peers[index].link.credit.bytes -= len as u64;
+        match level {
+            Level::Reusable => self.complete(id.slot()),
+            Level::Received => self.number(index, id, true),
+            Level::Applied => self.begin_transfer(id, State::Waiting),
+        }
+        true
+    }
+
+    /// Sends a message's header, with a head start if the wire is free. If the wire is full it
+    /// waits among the replies, which everything later waits behind, so that a loan is never made
+    /// twice.
     fn offer(&mut self, wire: &mut impl Wire, index: u32, link: LinkId, mut id: OpId) {
         self.copy_if_injected(id.slot());
         let request = &self.ops[id.slot()].request;

@@ -31,14 +31,29 @@ pub(crate) struct Limits {
     /// The largest payload that [`Wire::emit`] takes, behind a header of up to
     /// [`MAX_HEADER`](super::MAX_HEADER) bytes. At least [`MAX_ATOMIC_BYTES`](crate::MAX_ATOMIC_BYTES).
     pub frame: usize,
-    /// The largest message or put that travels with its header. At most `frame`.
+    /// The largest message or put that may be copied behind its header. At most `frame`.
     pub eager: usize,
+    /// The largest message for which that is the fastest way. At most `eager`.
+    pub short: usize,
+    /// The largest message that travels whole if it is attached, or else emitted in parts.
+    pub long: usize,
     /// The most that one data frame carries. It may pass `frame` only if the link `attaches`.
     pub chunk: usize,
-    /// How much of a large message travels with its offer, to cover the round trip. At most `chunk`.
+    /// How much of a large message travels with its offer, to cover the round trip.
     pub head: usize,
     /// Whether [`Wire::attach`] works.
     pub attaches: bool,
+}
+
+/// What an attached payload is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Role {
+    /// It may be sent in vain, so it is worth sending only on a wire with nothing else to do.
+    HeadStart,
+    /// A long message.
+    Whole,
+    /// Data that the peer has asked for. The kernel may hold it until the peer acknowledges it.
+    Requested,
 }
 
 /// Lets the peer move an operation's memory by itself. Only the two transports read the words.
@@ -106,6 +121,18 @@ pub(crate) enum Intake {
     Payload(Piece),
 }
 
+/// Writes `header`, and has `fill` write as much of the payload as there is room for.
+pub(crate) fn first_part(
+    header: &[u8],
+    fill: impl FnOnce(usize, &mut [u8]),
+) -> impl FnOnce(&mut [u8]) {
+    move |out| {
+        let (start, payload) = out.split_at_mut(header.len());
+        start.copy_from_slice(header);
+        fill(0, payload);
+    }
+}
+
 /// Ordered, reliable byte streams to peers, and direct access to lent memory.
 ///
 /// After `attach`, `lend` or `start_transfer` has succeeded, the protocol keeps that operation's
@@ -148,16 +175,21 @@ pub(crate) trait Wire {
     /// then wake a sleeping endpoint when there is.
     fn emit(&mut self, link: LinkId, len: usize, fill: impl FnOnce(&mut [u8])) -> bool;
 
-    /// Sends `header`, then `payload` from where it lies. False if there is no room now.
-    /// With `may_pin`, the kernel may hold the payload until the peer acknowledges it.
-    fn attach(
+    /// As `emit`, for `header` and a payload of `len` bytes, up to the link's `long` or `head`.
+    /// `fill` writes the part that starts at an offset, so the peer can read one during the next.
+    fn emit_in_parts(
         &mut self,
         link: LinkId,
         header: &[u8],
-        op: OpId,
-        payload: Piece,
-        may_pin: bool,
-    ) -> bool;
+        len: usize,
+        fill: impl FnMut(usize, &mut [u8]),
+    ) -> bool {
+        self.emit(link, header.len() + len, first_part(header, fill))
+    }
+
+    /// Sends `header`, then `payload` from where it lies. False if there is no room now.
+    fn attach(&mut self, link: LinkId, header: &[u8], op: OpId, payload: Piece, role: Role)
+    -> bool;
 
     /// Lets the peer move `memory` in `direction`. `None` if this link cannot.
     fn lend(

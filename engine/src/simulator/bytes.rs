@@ -33,7 +33,7 @@ impl Watched {
     pub fn raw(&self, cut: usize) -> Memory {
         let parts = [self.piece.first(cut), self.piece.skip(cut)];
         // SAFETY: the world keeps the buffer until after the endpoints, and has only one thread.
-        unsafe { Memory::from_raw_parts(parts.map(|part| (part.start, part.len))) }
+        unsafe { Memory::from_raw_ranges(parts.map(|part| (part.start, part.len))) }
     }
 
     pub fn contents(&self) -> Vec<u8> {

@@ -89,6 +89,8 @@ fn every_promise_holds() {
         "head starts",
         "held by a device",
         "held by a peer",
+        "long messages that were awaited",
+        "long messages that were not",
         "merged handles",
         "pulled loans",
         "pushed loans",

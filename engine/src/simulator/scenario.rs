@@ -92,6 +92,7 @@ pub struct Scenario {
     pub eager: usize,
     pub chunk: usize,
     head: usize,
+    long: usize,
     pub short_reads: usize,
     pub refusals: usize,
     pub failed_dials: usize,
@@ -111,6 +112,8 @@ pub struct Scenario {
 impl Scenario {
     pub fn new(random: &mut Random) -> Scenario {
         use Transport::{Shm, Tcp, Verbs};
+        // A draw more would change what every seed means, the rare ones too.
+        let long = [0, 60, 400][(random.0 % 3) as usize];
         let weights = ACTIONS.map(|(action, weight, runs)| {
             let occurs = usize::from(random.percent(runs));
             (action, occurs * weight * random.pick(&[1, 1, 3]))
@@ -126,6 +129,7 @@ impl Scenario {
             eager: random.pick(&[0, 16, 100]),
             chunk: random.pick(&[64, 100, 1000]),
             head: random.pick(&[0, 20, 1000]),
+            long,
             short_reads: random.pick(&[0, 20, 80]),
             refusals: random.pick(&[0, 0, 30]),
             failed_dials: random.pick(&[0, 0, 0, 30]),
@@ -160,6 +164,8 @@ impl Scenario {
         Limits {
             frame: MAX_ATOMIC_BYTES,
             eager: self.eager,
+            short: self.eager.min(self.long.div_ceil(4)),
+            long: self.long,
             chunk: self.chunk,
             head: self.head.min(self.chunk),
             attaches,

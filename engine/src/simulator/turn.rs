@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use super::bytes::write;
 use super::network::{EndId, Input, Phase, socket_of};
+use super::rules::send_of;
 use super::world::{Life, World};
 use crate::protocol::inspect::Meaning;
 use crate::protocol::wire::{Intake, LinkId};
@@ -29,6 +30,8 @@ impl World {
             host.woken |= advanced;
             self.observe(node);
             self.flush(node);
+            self.network.hosts[node].woken |= self.call(node, |core, wire| core.flushed(wire));
+            self.observe(node);
         }
         self.check_turn(node);
         self.finish_deregistrations(node);
@@ -102,6 +105,20 @@ impl World {
         let (matcher, on) = (&mut self.nodes[node].matcher, end.connection);
         match meaning {
             Meaning::Message { tag, id, whole } => self.arrive(node, end, tag, id, whole),
+            Meaning::LongBegins(tag) => {
+                self.arrive(node, end, tag, None, false);
+                // With no receive waiting, it is not there until its last byte is.
+                let (send, unexpected) = (send_of(tag), &mut self.nodes[node].matcher.unexpected);
+                unexpected.retain(|message| message.send != send);
+                self.records[send].arrived = self.records[send].taker.is_some();
+            }
+            Meaning::LongEnds(tag) if self.records[send_of(tag)].arrived => {
+                self.network.count("long messages that were awaited");
+            }
+            Meaning::LongEnds(tag) => {
+                self.network.count("long messages that were not");
+                self.arrive(node, end, tag, None, true);
+            }
             Meaning::Withdrawal(id) => {
                 if matcher.abandon(true, |it| (it.connection, it.id) == (on, Some(id))) {
                     self.network.count("withdrawn messages");

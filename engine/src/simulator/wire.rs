@@ -7,7 +7,7 @@ use super::network::{BLACK_HOLE, EndId, Network, Phase, Request, Segment};
 use crate::memory::Piece;
 use crate::protocol::inspect::Meaning;
 use crate::protocol::wire::{
-    Direction, Hold, Limits, LinkId, Loan, Parting, Progress, Release, Wire,
+    Direction, Hold, Limits, LinkId, Loan, Parting, Progress, Release, Role, Wire,
 };
 use crate::{Cause, Memory, OpId, Transport};
 
@@ -41,14 +41,22 @@ impl Port<'_> {
         room
     }
 
-    fn stage(&mut self, link: LinkId, mut bytes: Vec<u8>) {
+    fn stage(&mut self, link: LinkId, mut bytes: Vec<u8>, attached: Option<(OpId, Piece)>) {
         let meaning = Meaning::of(&bytes);
-        // An offer matches as soon as its header has come.
-        let head = matches!(meaning, Some(Meaning::Message { whole: false, .. }))
-            .then(|| bytes.split_off(8 + 8 * usize::from(bytes[3])));
+        // These match as soon as their header has come.
+        let payload = match meaning {
+            Some(Meaning::Message { whole: false, .. } | Meaning::LongBegins(_)) => {
+                bytes.split_off(8 + 8 * usize::from(bytes[3]))
+            }
+            _ => Vec::new(),
+        };
         self.add_segment(link, bytes, meaning, None);
-        if let Some(head) = head.filter(|head| !head.is_empty()) {
-            self.add_segment(link, head, None, None);
+        if attached.is_some() || !payload.is_empty() {
+            let ending = match meaning {
+                Some(Meaning::LongBegins(tag)) => Some(Meaning::LongEnds(tag)),
+                _ => None,
+            };
+            self.add_segment(link, payload, ending, attached);
         }
     }
 
@@ -60,7 +68,7 @@ impl Port<'_> {
         attached: Option<(OpId, Piece)>,
     ) {
         let (end, network) = (self.end(link), &mut *self.network);
-        if let Some(Meaning::Message { tag, .. }) = meaning {
+        if let Some(Meaning::Message { tag, .. } | Meaning::LongBegins(tag)) = meaning {
             let connection = end.connection;
             network.requests.push(Request::Emit { connection, tag });
         }
@@ -213,7 +221,7 @@ impl Wire for Port<'_> {
                 self.network,
                 "{host} emits on connection {}: {head:?}", end.connection
             );
-            self.stage(link, bytes);
+            self.stage(link, bytes, None);
         }
         room
     }
@@ -224,19 +232,18 @@ impl Wire for Port<'_> {
         header: &[u8],
         op: OpId,
         payload: Piece,
-        may_pin: bool,
+        role: Role,
     ) -> bool {
         let room = self.has_room(self.end(link));
         if room {
-            if !may_pin {
+            if role == Role::HeadStart {
                 self.network.count("head starts");
             }
             trace!(
                 self.network,
                 "{} attaches {} bytes of {op:?}", self.host, payload.len
             );
-            self.stage(link, header.into());
-            self.add_segment(link, Vec::new(), None, Some((op, payload)));
+            self.stage(link, header.into(), Some((op, payload)));
         }
         room
     }

@@ -6,6 +6,8 @@ use crate::protocol::{Core, MAX_PAYLOAD};
 pub(super) const LIMITS: Limits = Limits {
     frame: MAX_PAYLOAD,
     eager: MAX_PAYLOAD,
+    short: MAX_PAYLOAD,
+    long: 0,
     chunk: MAX_PAYLOAD,
     head: 0,
     attaches: false,

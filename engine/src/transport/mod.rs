@@ -26,7 +26,7 @@ use verbs::Verbs;
 use crate::memory::Piece;
 use crate::protocol::Core;
 use crate::protocol::wire::{
-    Direction, Hold, Limits, LinkId, Loan, Parting, Progress, Release, Wire,
+    Direction, Hold, Limits, LinkId, Loan, Parting, Progress, Release, Role, Wire, first_part,
 };
 use crate::runtime::config::Settings;
 use crate::{Cause, Memory, OpId, OpenError, Stats, Transport};
@@ -34,6 +34,8 @@ use crate::{Cause, Memory, OpId, OpenError, Stats, Transport};
 const VERBS_LIMITS: Limits = Limits {
     frame: 8 << 10,
     eager: 8 << 10,
+    short: 8 << 10,
+    long: 0,
     chunk: 8 << 10,
     head: 0,
     attaches: false,
@@ -260,11 +262,13 @@ impl Wire for Transports {
             _ => tcp::LIMITS,
         };
         let largest_chunk = if own.attaches { 1 << 30 } else { own.frame };
-        let chunk = self.chunk.unwrap_or(own.chunk).min(largest_chunk);
+        let eager = self.eager_limit.unwrap_or(own.eager).min(own.frame);
         Limits {
-            eager: self.eager_limit.unwrap_or(own.eager).min(own.frame),
-            chunk,
-            head: own.head.min(chunk),
+            eager,
+            short: own.short.min(eager),
+            long: own.long.min(self.eager_limit.unwrap_or(usize::MAX)),
+            chunk: self.chunk.unwrap_or(own.chunk).min(largest_chunk),
+            head: own.head.min(self.chunk.unwrap_or(usize::MAX)),
             ..own
         }
     }
@@ -291,15 +295,28 @@ impl Wire for Transports {
         true
     }
 
+    fn emit_in_parts(
+        &mut self,
+        link: LinkId,
+        header: &[u8],
+        len: usize,
+        fill: impl FnMut(usize, &mut [u8]),
+    ) -> bool {
+        match link.transport {
+            Transport::Shm => self.shm.emit_in_parts(link.slot, header, len, fill),
+            _ => self.emit(link, header.len() + len, first_part(header, fill)),
+        }
+    }
+
     fn attach(
         &mut self,
         link: LinkId,
         header: &[u8],
         op: OpId,
         payload: Piece,
-        may_pin: bool,
+        role: Role,
     ) -> bool {
-        self.tcp.attach(link.slot, header, op, payload, may_pin)
+        self.tcp.attach(link.slot, header, op, payload, role)
     }
 
     fn lend(

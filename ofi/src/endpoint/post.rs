@@ -129,7 +129,7 @@ impl Local<'_> {
         unsafe {
             match self.parts {
                 [] => Memory::from_raw(self.start, self.len),
-                _ => Memory::from_raw_parts(ranges),
+                _ => Memory::from_raw_ranges(ranges),
             }
         }
     }

@@ -204,7 +204,7 @@ fn killed_target_ends_a_vectored_get(role: Role) {
         .map(|segment| (segment.as_mut_ptr(), segment.len()))
         .collect();
     // SAFETY: the segments outlive the get, and are left alone until it has ended.
-    let memory = unsafe { Memory::from_raw_parts(parts) };
+    let memory = unsafe { Memory::from_raw_ranges(parts) };
     let get = me.start(Operation::get(peer, memory, remote.at(0)));
     role.resume(1);
     // A turn moves a bounded amount, so this stops polling in the middle.

@@ -16,8 +16,10 @@ pub const WORD: usize = 8;
 const MAX_WORDS: usize = 8;
 /// The longest frame header.
 pub const MAX_HEADER: usize = WORD + MAX_WORDS * WORD;
-/// The longest payload of a frame that is acted on whole: any but an offer or a data frame.
+/// The longest payload of a frame that is acted on whole: any but a long message, an offer or data.
 pub const MAX_PAYLOAD: usize = 64 << 10;
+/// The most that one header can make its receiver set aside.
+pub const MAX_LONG: usize = 512 << 10;
 
 mod kind {
     pub const MESSAGE: u8 = 1;
@@ -36,6 +38,7 @@ mod kind {
     pub const RESOLVE: u8 = 14;
     pub const WINDOW: u8 = 15;
     pub const GOODBYE: u8 = 16;
+    pub const LONG: u8 = 17;
 }
 
 /// Optional words follow a frame's fixed ones, in the order of their flags.
@@ -129,6 +132,10 @@ pub(crate) enum Frame {
         envelope: Envelope,
         id: Option<u64>,
         ack: bool,
+    },
+    /// A whole message that asks for no reply, and whose payload goes to its place as it comes.
+    Long {
+        envelope: Envelope,
     },
     /// The header of a message whose data stays with the sender until it is matched.
     /// With `confirm`, an `End` follows its last byte. A payload is a head start: the message's

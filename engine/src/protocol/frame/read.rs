@@ -20,6 +20,7 @@ impl Frame {
         let carries = matches!(
             frame,
             Frame::Message { .. }
+                | Frame::Long { .. }
                 | Frame::Offer { loan: None, .. }
                 | Frame::Put { .. }
                 | Frame::Atomic { .. }
@@ -50,7 +51,7 @@ impl Lead {
     pub fn read(word: [u8; WORD]) -> Result<Lead, Violation> {
         let [kind, flags, code, words, payload @ ..] = word;
         let payload = u32::from_le_bytes(payload) as usize;
-        if !(kind::MESSAGE..=kind::GOODBYE).contains(&kind) {
+        if !(kind::MESSAGE..=kind::LONG).contains(&kind) {
             return Err(Violation("a frame of unknown kind"));
         }
         if usize::from(words) > MAX_WORDS || (payload > MAX_PAYLOAD && !streams(kind)) {
@@ -75,7 +76,7 @@ impl Lead {
 /// Whether a frame's payload goes to its place as it comes.
 #[inline]
 fn streams(kind: u8) -> bool {
-    matches!(kind, kind::DATA | kind::OFFER)
+    matches!(kind, kind::DATA | kind::OFFER | kind::LONG)
 }
 
 /// The short path: a whole tagged message that asks for no reply, its payload, and what follows.
@@ -197,6 +198,12 @@ impl Reader<'_> {
                     envelope: self.envelope(tag)?,
                     id: self.optional(flag::ID, Self::word)?,
                     ack,
+                }
+            }
+            kind::LONG => {
+                let tag = self.word()?;
+                Frame::Long {
+                    envelope: self.envelope(tag)?,
                 }
             }
             kind::OFFER => {

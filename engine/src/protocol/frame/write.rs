@@ -63,6 +63,10 @@ impl Frame {
                     .one(e.data, SIDE_DATA)
                     .one(id, ID),
             ),
+            Frame::Long { envelope: e } => (
+                kind::LONG,
+                w.fixed([e.tag], e.flags()).one(e.data, SIDE_DATA),
+            ),
             Frame::Offer {
                 envelope: e,
                 id,

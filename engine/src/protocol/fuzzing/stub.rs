@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use crate::memory::Piece;
 use crate::protocol::wire::{
-    Direction, Hold, Limits, LinkId, Loan, Parting, Progress, Release, Wire,
+    Direction, Hold, Limits, LinkId, Loan, Parting, Progress, Release, Role, Wire,
 };
 use crate::protocol::{Core, Credit, Setup};
 use crate::{Cause, Domain, Memory, OpId, Transport};
@@ -95,6 +95,8 @@ impl Wire for Stub {
         Limits {
             frame: crate::MAX_ATOMIC_BYTES,
             eager: 32,
+            short: 16,
+            long: 100,
             chunk: 64,
             head: 48,
             attaches: self.is(1),
@@ -110,7 +112,7 @@ impl Wire for Stub {
         !self.is(0)
     }
 
-    fn attach(&mut self, _: LinkId, _: &[u8], _: OpId, _: Piece, _: bool) -> bool {
+    fn attach(&mut self, _: LinkId, _: &[u8], _: OpId, _: Piece, _: Role) -> bool {
         !self.is(0)
     }
 

@@ -1,10 +1,9 @@
 //! What must hold of arrivals, peeks and receives, judged by the naive model of matching.
 
-use super::never_started;
+use super::{never_started, send_of};
 use crate::simulator::bytes::{BLANK, pattern};
 use crate::simulator::matching::{Match, Message, Receive};
 use crate::simulator::network::EndId;
-use crate::simulator::workload::TAG_BITS;
 use crate::simulator::world::{Life, World, pair};
 use crate::{Completion, Error, Kind};
 
@@ -35,7 +34,7 @@ impl World {
     }
 
     pub fn arrive(&mut self, node: usize, end: EndId, tag: u64, id: Option<u64>, whole: bool) {
-        let (send, slot) = (tag as usize >> TAG_BITS, self.network.end(end).link.slot);
+        let (send, slot) = (send_of(tag), self.network.end(end).link.slot);
         let record = &mut self.records[send];
         let handle = &mut self.handles[record.handle.expect("a send has a peer")];
         assert_eq!(

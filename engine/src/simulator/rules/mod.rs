@@ -16,6 +16,11 @@ pub fn never_started(result: Option<Result<(), Error>>) -> bool {
     )
 }
 
+/// The number of the send that has this tag.
+pub fn send_of(tag: u64) -> usize {
+    tag as usize >> TAG_BITS
+}
+
 impl World {
     /// Judges all that a node has done since it was last observed.
     pub fn observe(&mut self, node: usize) {
@@ -59,9 +64,7 @@ impl World {
                 assert!(token || key, "private: node {node} admitted node {caller}");
             }
             Request::Emit { connection, tag } => {
-                let before = self.records[tag as usize >> TAG_BITS]
-                    .connection
-                    .replace(connection);
+                let before = self.records[send_of(tag)].connection.replace(connection);
                 assert_eq!(before, None, "once: a message left twice");
             }
             Request::Close { end, abruptly } => {

@@ -13,10 +13,11 @@ use std::sync::atomic::Ordering;
 
 use spinwire_rings::record::{self, Reader, Writer};
 
+use super::CHUNK;
 use super::loans::{self, Loans};
 use super::process::Process;
 use crate::memory::{Segment, SegmentName};
-use crate::protocol::wire::LinkId;
+use crate::protocol::wire::{LinkId, first_part};
 use crate::protocol::{Core, MAX_HEADER};
 
 const VERSION: u64 = u64::from_le_bytes(*b"channel1");
@@ -28,12 +29,16 @@ const CAPACITY: usize = 64 << 10;
 const RING_BYTES: usize = record::bytes_needed(CAPACITY).next_multiple_of(LINE_PAIR);
 const LEN: usize = RINGS + 2 * RING_BYTES;
 const _: () = assert!(LEN <= 256 << 10 && super::FRAME + MAX_HEADER <= record::max_len(CAPACITY));
+// A drained ring has three quarters free. A frame's parts need that for a skip and their own lines.
+const _: () = assert!(super::LONG + CHUNK + 1024 <= CAPACITY * 3 / 4);
 
 /// The most records that a ring can hold.
 pub(super) const MOST_RECORDS: usize = CAPACITY / 64;
 const RECORDS_PER_TURN: usize = 128;
-/// A writer that sleeps for lack of room is looked for each time about this much has been read.
-const ROOM_CHECK: usize = CAPACITY / 8;
+/// A frame's first part is short, so that its reader starts early. The odd word makes every later
+/// part lie at the same place in a cache line as its source, which copies faster.
+const FIRST_PART: usize = (1 << 10) + 8;
+const SHORTEST_LATER_PART: usize = 4 << 10;
 
 const AWAKE: u64 = 0;
 const ASLEEP: u64 = 1;
@@ -54,8 +59,6 @@ pub(super) struct Channel {
     pub idle: u32,
     /// Whether records have been coming several at a time.
     streaming: bool,
-    /// Roughly how many bytes have been read since the writer was last looked for.
-    consumed: usize,
     my_flag: usize,
     their_flag: usize,
     pub loans: Loans,
@@ -95,7 +98,6 @@ impl Channel {
             written: 0,
             idle: 0,
             streaming: false,
-            consumed: 0,
             my_flag: LINE_PAIR * (1 + mine),
             their_flag: LINE_PAIR * (1 + theirs),
             loans: Loans::new(table(mine), table(theirs), peer),
@@ -116,6 +118,40 @@ impl Channel {
         flag.load(Ordering::Relaxed) != AWAKE && flag.swap(AWAKE, Ordering::Relaxed) != AWAKE
     }
 
+    /// Puts it on the list of those whose peer may have to be woken.
+    #[inline(always)]
+    pub fn note_unsignalled(&mut self, slot: u32, unsignalled: &mut Vec<u32>) {
+        if !std::mem::replace(&mut self.unsignalled, true) {
+            unsignalled.push(slot);
+        }
+    }
+
+    /// Writes a frame as several records, if all of them have room.
+    pub fn write_in_parts(
+        &mut self,
+        header: &[u8],
+        len: usize,
+        mut fill: impl FnMut(usize, &mut [u8]),
+    ) -> bool {
+        let first = FIRST_PART.min(len);
+        let part = (len / 4)
+            .next_multiple_of(64)
+            .clamp(SHORTEST_LATER_PART, CHUNK);
+        let later = (first..len)
+            .step_by(part)
+            .map(|at| (at, part.min(len - at)));
+        let lens = later.clone().map(|(_, len)| len);
+        if !(self.writer).has_room_for_all(lens.chain([header.len() + first])) {
+            return false;
+        }
+        let mut written = (self.writer).write(header.len() + first, first_part(header, &mut fill));
+        for (offset, len) in later {
+            written &= self.writer.write(len, |out| fill(offset, out));
+        }
+        assert!(written, "the room found at the start has gone");
+        true
+    }
+
     /// Reads a turn's worth of records, and helps with one chunk of a loan.
     #[inline(always)]
     pub fn serve(&mut self, link: LinkId, core: &mut Core, unsignalled: &mut Vec<u32>) -> bool {
@@ -132,11 +168,9 @@ impl Channel {
         );
         self.streaming = records > 1;
         let mut moved = records > 0;
-        if self.consumed >= ROOM_CHECK {
-            self.consumed = 0;
-            if !std::mem::replace(&mut self.unsignalled, true) {
-                unsignalled.push(link.slot);
-            }
+        if self.reader.take_published() {
+            // The writer may be asleep for lack of room.
+            self.note_unsignalled(link.slot, unsignalled);
         }
         if self.loans.is_lending() {
             moved |= self.loans.help(&self.segment);
@@ -150,13 +184,10 @@ impl Channel {
         for records in 0..most {
             let read = self.reader.read(
                 #[inline(always)]
-                |bytes| {
-                    core.received(link, bytes);
-                    bytes.len()
-                },
+                |bytes| core.received(link, bytes),
             );
             match read {
-                Ok(Some(len)) => self.consumed += len + 64,
+                Ok(Some(())) => {}
                 Ok(None) => return records,
                 Err(record::Corrupt) => {
                     super::corrupt(link, core);

@@ -25,13 +25,17 @@ use crate::{Cause, OpId, Transport};
 const FRAME: usize = 30 << 10;
 /// Short, so that the reader copies one out while the writer copies the next in.
 const CHUNK: usize = 8 << 10;
+/// The most that goes into the ring at once, as several records.
+const LONG: usize = 32 << 10;
 /// Up to this length, those two copies at once beat one by the kernel, which must pin the pages.
 const LONGEST_PIPELINED: usize = 64 << 10;
 pub(super) const LIMITS: Limits = Limits {
     frame: FRAME,
     eager: FRAME,
+    short: 16 << 10,
+    long: LONG,
     chunk: CHUNK,
-    head: CHUNK,
+    head: LONG,
     attaches: false,
 };
 
@@ -202,9 +206,7 @@ impl Shm {
         if !channel.writer.write(len, fill) {
             return false;
         }
-        if !std::mem::replace(&mut channel.unsignalled, true) {
-            self.unsignalled.push(slot);
-        }
+        channel.note_unsignalled(slot, &mut self.unsignalled);
         channel.written = channel.written.saturating_add(1);
         if channel.written > 1 {
             channel.writer.prefetch_ahead();
@@ -213,6 +215,24 @@ impl Shm {
             }
         }
         true
+    }
+
+    pub fn emit_in_parts(
+        &mut self,
+        slot: u32,
+        header: &[u8],
+        len: usize,
+        fill: impl FnMut(usize, &mut [u8]),
+    ) -> bool {
+        self.end_burst();
+        let Some(Some(channel)) = self.channels.get_mut(slot as usize) else {
+            return false;
+        };
+        let written = channel.write_in_parts(header, len, fill);
+        if written {
+            channel.note_unsignalled(slot, &mut self.unsignalled);
+        }
+        written
     }
 
     #[cold]

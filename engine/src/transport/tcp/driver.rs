@@ -9,6 +9,7 @@ use std::io;
 use std::os::fd::{BorrowedFd, RawFd};
 
 use super::epoll::Epoll;
+use super::outbox::MOST_PARTS;
 use super::uring::Uring;
 use crate::api::errno;
 use crate::memory::Piece;
@@ -55,7 +56,7 @@ pub(super) struct Transfer {
     pub slot: u32,
     pub fd: RawFd,
     pub action: Action,
-    parts: [libc::iovec; 3],
+    parts: [libc::iovec; MOST_PARTS],
     count: usize,
     /// The bytes moved, or an error number.
     pub result: Result<usize, i32>,
@@ -68,16 +69,16 @@ unsafe impl Send for Transfer {}
 
 impl Transfer {
     #[inline]
-    pub fn new<const N: usize>(
+    pub fn new(
         slot: u32,
         fd: RawFd,
         action: Action,
-        pieces: [Piece; N],
+        pieces: impl IntoIterator<Item = Piece>,
     ) -> Transfer {
         let mut parts = [libc::iovec {
             iov_base: std::ptr::null_mut(),
             iov_len: 0,
-        }; 3];
+        }; MOST_PARTS];
         let mut count = 0;
         for piece in pieces.into_iter().filter(|piece| piece.len > 0) {
             parts[count] = libc::iovec {

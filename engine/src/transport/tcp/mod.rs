@@ -28,16 +28,19 @@ use socket2::Socket;
 use sockets::{Health, Options};
 
 use crate::protocol::wire::{Limits, LinkId, Parting};
-use crate::protocol::{Core, MAX_PAYLOAD};
+use crate::protocol::{Core, MAX_LONG, MAX_PAYLOAD};
 use crate::runtime::config::Settings;
 use crate::{Cause, OpId, OpenError, Transport, ZeroCopy};
 
 pub(super) const LIMITS: Limits = Limits {
     frame: MAX_PAYLOAD,
-    // Past this, the copies into and out of a stage cost more than an `Ask`.
+    // Past this, the copies into and out of a stage cost more than a send of its own.
     eager: 48 << 10,
+    // Past this, they cost a lone message more than the second receive that replaces them.
+    short: 16 << 10,
+    long: MAX_LONG,
     chunk: 1 << 20,
-    head: 256 << 10,
+    head: 512 << 10,
     attaches: true,
 };
 
@@ -83,8 +86,6 @@ struct Connection {
     /// How many turns in a row have found nothing to read.
     idle: u32,
     zero_copy: bool,
-    /// Whether its attachment may be sent that way.
-    may_pin: bool,
     /// Whether it has sent anything since it was last seen to be fully acknowledged.
     unchecked: bool,
 }
@@ -191,13 +192,9 @@ impl Tcp {
     }
 
     pub fn fragments(&self) -> usize {
-        self.pinned.len()
-            + self
-                .connections
-                .iter()
-                .flatten()
-                .filter(|connection| connection.outbox.attached().is_some())
-                .count()
+        let connections = self.connections.iter().flatten();
+        let attached = connections.map(|connection| connection.outbox.attached().len());
+        self.pinned.len() + attached.sum::<usize>()
     }
 
     #[inline(always)]
@@ -237,7 +234,6 @@ impl Tcp {
             broken: None,
             idle: 0,
             zero_copy,
-            may_pin: false,
             unchecked: false,
         });
         LinkId {
@@ -310,7 +306,7 @@ impl Tcp {
         }
         // Closing with unread input would reset the connection and lose its last bytes.
         connection.phase = Phase::Lingering(Instant::now() + LINGER);
-        connection.outbox.detach();
+        connection.outbox.detach(|_| true);
         if connection.outbox.is_empty() {
             let _ = connection.socket.shutdown(Shutdown::Write);
         }

@@ -1,7 +1,16 @@
-//! What one socket has yet to send: staged frames, and at most one payload where its user left it.
+//! What one socket has yet to send: staged frames, and among them payloads where their users left
+//! them.
+
+use std::collections::VecDeque;
 
 use crate::memory::Piece;
 use crate::{Memory, OpId};
+
+/// Payloads that leave in one call share their packets.
+const MOST_ATTACHMENTS: usize = 8;
+pub(super) const MOST_PARTS: usize = 2 * MOST_ATTACHMENTS + 1;
+/// No payload joins this much, so that a frame staged later does not wait long.
+const ENOUGH_ATTACHED: usize = 1 << 20;
 
 #[derive(Clone, Copy, Debug)]
 struct Attachment {
@@ -9,6 +18,8 @@ struct Attachment {
     payload: Piece,
     /// Its place in the stage.
     at: usize,
+    /// Whether it is to go by a zero-copy send. Then it is the only one.
+    pins: bool,
 }
 
 #[derive(Debug, Default)]
@@ -17,7 +28,7 @@ pub(super) struct Outbox {
     pub stage: Vec<u8>,
     sent: usize,
     filled: usize,
-    attachment: Option<Attachment>,
+    attachments: VecDeque<Attachment>,
 }
 
 impl Outbox {
@@ -32,10 +43,22 @@ impl Outbox {
         self.filled
     }
 
-    /// The operation whose memory is attached, and how much of it is left.
-    pub fn attached(&self) -> Option<(OpId, usize)> {
-        self.attachment
-            .map(|attachment| (attachment.op, attachment.payload.len))
+    /// The operations whose memory is attached, once for each payload.
+    pub fn attached(&self) -> impl ExactSizeIterator<Item = OpId> {
+        self.attachments.iter().map(|attachment| attachment.op)
+    }
+
+    /// Whether its payload is to go by a zero-copy send.
+    #[inline]
+    pub fn pins(&self) -> bool {
+        (self.attachments.front()).is_some_and(|attachment| attachment.pins)
+    }
+
+    /// Whether it takes a payload, which may want to be the only one.
+    pub fn takes_payload(&self, alone: bool) -> bool {
+        let attached: usize = self.attachments.iter().map(|it| it.payload.len).sum();
+        let joins = self.attachments.len() < MOST_ATTACHMENTS && attached < ENOUGH_ATTACHED;
+        self.attachments.is_empty() || joins && !alone && !self.pins()
     }
 
     #[inline]
@@ -49,58 +72,66 @@ impl Outbox {
     }
 
     /// Puts `payload` after what is staged, which includes its header.
-    pub fn attach(&mut self, op: OpId, payload: Piece) {
-        self.attachment = Some(Attachment {
+    pub fn attach(&mut self, op: OpId, payload: Piece, pins: bool) {
+        self.attachments.push_back(Attachment {
             op,
             payload,
             at: self.filled,
+            pins,
         });
     }
 
-    /// Finishes the attachment from a private copy, so that its memory is free and the link lives.
-    pub fn detach(&mut self) {
-        let Some(Attachment { payload, at, .. }) = self.attachment.take() else {
-            return;
-        };
-        let end = self.filled;
-        self.reserve(payload.len);
-        self.stage.copy_within(at..end, at + payload.len);
-        // SAFETY: the protocol keeps attached memory valid until it is released.
-        unsafe { Memory::from_raw(payload.start, payload.len) }
-            .read(0, &mut self.stage[at..at + payload.len]);
+    /// Finishes the chosen operations' payloads from a private copy, so that their memory is free
+    /// and the link lives.
+    pub fn detach(&mut self, chosen: impl Fn(OpId) -> bool) {
+        while let Some(index) = self.attachments.iter().position(|it| chosen(it.op))
+            && let Some(Attachment { payload, at, .. }) = self.attachments.remove(index)
+        {
+            let end = self.filled;
+            self.reserve(payload.len);
+            self.stage.copy_within(at..end, at + payload.len);
+            // SAFETY: the protocol keeps attached memory valid until it is released.
+            unsafe { Memory::from_raw(payload.start, payload.len) }
+                .read(0, &mut self.stage[at..at + payload.len]);
+            for later in self.attachments.range_mut(index..) {
+                later.at += payload.len;
+            }
+        }
     }
 
-    /// What comes before the attachment, the attachment, and what comes after.
+    /// What comes before the first payload, that payload, what comes after it, and so on.
     #[inline]
-    pub fn parts(&mut self) -> [Piece; 3] {
-        let unsent = Piece {
+    pub fn parts(&mut self) -> impl Iterator<Item = Piece> {
+        let staged = Piece {
             start: self.stage.as_mut_ptr(),
             len: self.filled,
-        }
-        .skip(self.sent);
-        match self.attachment {
-            Some(Attachment { payload, at, .. }) => [
-                unsent.first(at - self.sent),
-                payload,
-                unsent.skip(at - self.sent),
-            ],
-            None => [unsent, unsent.first(0), unsent.first(0)],
-        }
+        };
+        let mut from = self.sent;
+        let last = staged.skip(self.attachments.back().map_or(from, |last| last.at));
+        let pairs = self.attachments.iter().flat_map(move |it| {
+            let before = staged
+                .first(it.at)
+                .skip(std::mem::replace(&mut from, it.at));
+            [before, it.payload]
+        });
+        pairs.chain([last])
     }
 
     #[inline]
     pub fn consume(&mut self, mut len: usize) {
-        if let Some(attachment) = &mut self.attachment {
-            let of_payload = len
-                .saturating_sub(attachment.at - self.sent)
-                .min(attachment.payload.len);
-            attachment.payload = attachment.payload.skip(of_payload);
-            len -= of_payload;
-            self.attachment
-                .take_if(|attachment| attachment.payload.len == 0);
+        while let Some(first) = self.attachments.front_mut()
+            && let Some(past_stage) = len.checked_sub(first.at - self.sent)
+        {
+            let of_payload = past_stage.min(first.payload.len);
+            (self.sent, len) = (first.at, past_stage - of_payload);
+            first.payload = first.payload.skip(of_payload);
+            if first.payload.len > 0 {
+                return;
+            }
+            self.attachments.pop_front();
         }
         self.sent += len;
-        if self.sent == self.filled && self.attachment.is_none() {
+        if self.sent == self.filled && self.attachments.is_empty() {
             (self.sent, self.filled) = (0, 0);
         }
     }

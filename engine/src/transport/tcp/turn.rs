@@ -11,7 +11,7 @@ use super::sockets::cause_of;
 use super::{Connection, LISTENER, Phase, Pinned, Tcp};
 use crate::memory::Piece;
 use crate::protocol::Core;
-use crate::protocol::wire::{Hold, Intake, LinkId, Parting};
+use crate::protocol::wire::{Hold, Intake, LinkId, Parting, Role};
 use crate::{Cause, OpId, Transport, ZeroCopy};
 
 const READS_PER_TURN: usize = 8;
@@ -80,32 +80,31 @@ impl Tcp {
         header: &[u8],
         op: OpId,
         payload: Piece,
-        may_pin: bool,
+        role: Role,
     ) -> bool {
-        let free = self.connections[slot as usize]
-            .as_ref()
-            .is_some_and(|connection| connection.outbox.attached().is_none());
-        let Some(room) = free.then(|| self.reserve(slot, header.len())).flatten() else {
+        let Some(connection) = &self.connections[slot as usize] else {
+            return false;
+        };
+        // Cancelling a send that has not matched must not take a reset.
+        let pins = role == Role::Requested && connection.zero_copy && payload.len >= ZERO_COPY_FROM;
+        let takes = (connection.outbox).takes_payload(pins || role == Role::HeadStart);
+        let Some(room) = takes.then(|| self.reserve(slot, header.len())).flatten() else {
             return false;
         };
         room.copy_from_slice(header);
         if let Some(connection) = &mut self.connections[slot as usize] {
-            connection.outbox.attach(op, payload);
-            connection.may_pin = may_pin;
+            connection.outbox.attach(op, payload, pins);
         }
         true
     }
 
     pub fn release(&mut self, slot: u32, op: OpId, hurry: bool) -> Hold {
-        let connection = self.connections[slot as usize].as_mut();
-        if let Some(outbox) = connection
-            .map(|connection| &mut connection.outbox)
-            .filter(|outbox| outbox.attached().is_some_and(|(held, _)| held == op))
-        {
-            if !hurry {
+        if let Some(Connection { outbox, .. }) = &mut self.connections[slot as usize] {
+            if hurry {
+                outbox.detach(|attached| attached == op);
+            } else if outbox.attached().any(|attached| attached == op) {
                 return Hold::Device;
             }
-            outbox.detach();
         }
         let Some(pinned) = self.pinned.iter().find(|pinned| pinned.op == op) else {
             return Hold::Nobody;
@@ -232,30 +231,17 @@ impl Tcp {
             let Some(connection) = &mut self.connections[slot as usize] else {
                 continue;
             };
-            let (fd, [head, payload, tail]) =
-                (connection.socket.as_raw_fd(), connection.outbox.parts());
-            self.transfers.push(
-                if !(connection.zero_copy && connection.may_pin) || payload.len < ZERO_COPY_FROM {
-                    Transfer::new(
-                        slot,
-                        fd,
-                        Action::Send { more: false },
-                        [head, payload, tail],
-                    )
-                } else if head.len > 0 {
-                    Transfer::new(slot, fd, Action::Send { more: true }, [head])
-                } else {
-                    self.zero_copy_sends += 1;
-                    Transfer::new(
-                        slot,
-                        fd,
-                        Action::SendZeroCopy {
-                            serial: self.zero_copy_sends as u32,
-                        },
-                        [payload],
-                    )
-                },
-            );
+            let zero_copy = connection.zero_copy && connection.outbox.pins();
+            let (fd, mut parts) = (connection.socket.as_raw_fd(), connection.outbox.parts());
+            self.transfers.push(if !zero_copy {
+                Transfer::new(slot, fd, Action::Send { more: false }, parts)
+            } else if let Some(header) = parts.next().filter(|header| header.len > 0) {
+                Transfer::new(slot, fd, Action::Send { more: true }, [header])
+            } else {
+                self.zero_copy_sends += 1;
+                let serial = self.zero_copy_sends as u32;
+                Transfer::new(slot, fd, Action::SendZeroCopy { serial }, parts.next())
+            });
         }
     }
 
@@ -267,8 +253,8 @@ impl Tcp {
             return false;
         };
         let zero_copy = matches!(transfer.action, Action::SendZeroCopy { .. });
-        if let (Action::SendZeroCopy { serial }, true, Some((op, _))) =
-            (transfer.action, transfer.held, connection.outbox.attached())
+        if let (Action::SendZeroCopy { serial }, true) = (transfer.action, transfer.held)
+            && let Some(op) = connection.outbox.attached().next()
         {
             self.pinned.push(Pinned {
                 serial,

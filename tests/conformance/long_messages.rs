@@ -1,0 +1,187 @@
+//! Messages that travel whole, but reach their receive in pieces.
+
+use std::collections::VecDeque;
+use std::thread;
+
+use spinwire::{Error, Fate, Operation, Peer, Tag, Transport};
+use spinwire_tests::pattern::{self, POISON};
+use spinwire_tests::{KIB, MIB, Node, Role, Scenario, Variant, scale, scenario};
+
+pub fn scenarios() -> Vec<Scenario> {
+    let all = [
+        scenario!(a_long_send_needs_no_receive),
+        scenario!(a_long_send_ends_when_it_is_pushed),
+        scenario!(long_sends_leave_credit_for_small_ones),
+    ];
+    let on_sockets = [
+        scenario!(a_receive_posted_midway_takes_a_long_message),
+        scenario!(a_receive_cancelled_midway_skips_the_rest),
+        scenario!(long_messages_do_not_starve_a_large_one),
+        scenario!(a_long_send_that_never_left_fails),
+    ];
+    let all = all.map(|it| it.only(|variant| variant != Variant::Verbs));
+    let on_sockets = on_sockets.map(|it| it.namespaces().only(Variant::is_tcp));
+    all.into_iter().chain(on_sockets).collect()
+}
+
+/// The shortest and the longest.
+fn lengths(role: Role) -> [usize; 2] {
+    match role.variant.transport() {
+        Transport::Tcp => [16 * KIB + 1, 512 * KIB],
+        _ => [16 * KIB + 1, 32 * KIB],
+    }
+}
+
+fn a_long_send_needs_no_receive(role: Role) {
+    let (mut me, peer) = role.linked_pair(role.config());
+    for len in lengths(role) {
+        if role.id == 0 {
+            let done = me.run(Operation::send(peer, Tag(1), me.patterned(1, len)).data(9));
+            done.buffer.unwrap().fill(POISON);
+            me.barrier();
+        } else {
+            me.barrier();
+            me.until(|endpoint| endpoint.stats().in_use.unexpected_messages == 1);
+            assert_eq!(me.run(Operation::peek(peer, Tag(1))).message_len, len);
+            let receive = me.start_receive(peer, Tag(1), len);
+            assert_eq!(me.wait_pattern(receive, 1, len).data, Some(9));
+        }
+        me.barrier();
+    }
+    assert_eq!(me.traffic().rendezvous_sent, 0);
+}
+
+/// A poll might read the reply before the caller has posted its receive.
+fn a_long_send_ends_when_it_is_pushed(role: Role) {
+    let (mut me, peer) = role.linked_pair(role.config());
+    let [len, _] = lengths(role);
+    if role.id == 1 {
+        return me.receive_pattern(peer, Tag(1), len);
+    }
+    let send = me.start_send(peer, Tag(1), len);
+    me.push();
+    assert!(!me.is_pending(send));
+    me.wait_ok(send);
+}
+
+fn long_sends_leave_credit_for_small_ones(role: Role) {
+    const LEN: usize = 32 * KIB;
+    let config = role.config().unexpected_bytes(3 * LEN + KIB);
+    let (mut me, peer) = role.linked_pair(config.eager_limit(LEN));
+    if role.id == 1 {
+        me.receive_pattern(peer, Tag(2), 100);
+        me.barrier();
+        return (0..8).for_each(|_| me.receive_pattern(peer, Tag(1), LEN));
+    }
+    let sends = Vec::from_iter((0..8).map(|_| me.start_send(peer, Tag(1), LEN)));
+    me.send_pattern(peer, Tag(2), 100);
+    me.barrier();
+    me.wait_all(sends);
+    assert!((5..=6).contains(&me.traffic().rendezvous_sent));
+}
+
+const SLOW_LEN: usize = 512 * KIB;
+
+/// Sends a message that cannot leave whole while its sender does not poll, and then a small one.
+fn send_slowly(role: Role) {
+    let (mut me, peer) = linked_with_small_sockets(role);
+    role.barrier();
+    let send = me.start_send(peer, Tag(1), SLOW_LEN);
+    me.push();
+    assert!(me.is_pending(send));
+    role.barrier();
+    role.barrier();
+    me.wait_ok(send);
+    me.send_pattern(peer, Tag(2), 100);
+    assert_eq!(me.traffic().rendezvous_sent, 0);
+}
+
+fn linked_with_small_sockets(role: Role) -> (Node, Peer) {
+    role.shell("for way in r w; do echo 4096 16384 16384 >/proc/sys/net/ipv4/tcp_${way}mem; done");
+    role.linked_pair(role.config())
+}
+
+/// Takes what has left, and keeps the sender from sending more until the next barrier.
+fn take_the_start(me: &mut Node) {
+    me.role.barrier();
+    me.role.barrier();
+    me.poll_for(scale::millis(50));
+}
+
+fn a_receive_posted_midway_takes_a_long_message(role: Role) {
+    if role.id == 0 {
+        return send_slowly(role);
+    }
+    let (mut me, peer) = linked_with_small_sockets(role);
+    take_the_start(&mut me);
+    let peek = Operation::peek(peer, Tag(1));
+    assert_eq!(me.outcome(peek), Err(Error::NoMessage));
+    let receive = me.start(Operation::receive(peer, Tag(0), me.poisoned(SLOW_LEN)).ignore(!0));
+    role.barrier();
+    me.wait_pattern(receive, 1, SLOW_LEN);
+    me.receive_pattern(peer, Tag(2), 100);
+}
+
+fn a_receive_cancelled_midway_skips_the_rest(role: Role) {
+    if role.id == 0 {
+        return send_slowly(role);
+    }
+    let (mut me, peer) = linked_with_small_sockets(role);
+    let receive = me.start_receive(peer, Tag(1), SLOW_LEN);
+    take_the_start(&mut me);
+    assert!(me.cancel(receive));
+    let done = me.wait(receive);
+    assert_eq!(done.result, Err(Error::Cancelled(Fate::MayHaveTakenEffect)));
+    let mut buffer = done.buffer.unwrap();
+    pattern::check(1, &buffer[..KIB]);
+    buffer.fill(POISON);
+    role.barrier();
+    me.receive_pattern(peer, Tag(2), 100);
+    pattern::check_poison(&buffer);
+    assert_eq!(me.traffic().links, 1);
+}
+
+fn long_messages_do_not_starve_a_large_one(role: Role) {
+    const LEN: usize = 60 * KIB;
+    let (mut me, peer) = linked_with_small_sockets(role);
+    if role.id == 1 {
+        let large = me.start_receive(peer, Tag(1), MIB);
+        while me
+            .run(Operation::receive(peer, Tag(2), me.poisoned(LEN)))
+            .len
+            > 0
+        {}
+        me.wait_pattern(large, 1, MIB);
+        return;
+    }
+    let large = me.start(Operation::send(peer, Tag(1), me.patterned(1, MIB)));
+    let mut flow = VecDeque::new();
+    for sent in 0.. {
+        assert!(sent < 500, "the large message is still waiting");
+        flow.push_back(me.start_send(peer, Tag(2), LEN));
+        if flow.len() > 20 {
+            me.wait_all(flow.pop_front());
+        }
+        if !me.is_pending(large) {
+            break;
+        }
+    }
+    me.wait_all(flow.into_iter().chain([large]));
+    me.send_pattern(peer, Tag(2), 0);
+}
+
+/// The peer's goodbye is still unread when the socket refuses the bytes.
+fn a_long_send_that_never_left_fails(role: Role) {
+    let (mut me, peer) = role.linked_pair(role.config());
+    role.barrier();
+    if role.id == 1 {
+        drop(me.into_endpoint());
+        return role.barrier();
+    }
+    role.barrier();
+    me.inject(peer, Tag(1), b"draws a reset").unwrap();
+    me.push();
+    thread::sleep(scale::millis(50));
+    let send = me.start_send(peer, Tag(2), SLOW_LEN);
+    assert_eq!(me.wait_err(send), Error::PeerClosed);
+}
