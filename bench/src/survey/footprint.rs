@@ -12,8 +12,8 @@ use crate::leader::Timer;
 use crate::link::{End, Link, Request, control_message};
 use crate::report::{Figure, Progress};
 
-/// Past the eager limit of every transport.
-pub const LARGE: usize = 128 << 10;
+/// Just past the longest message that any transport sends whole.
+pub const LARGE: usize = 520 << 10;
 pub const WINDOW: usize = 16;
 const RACE: Tag = Tag(3);
 /// A load runs in this many steps. The first fills the pools, and growth is counted after it.
