@@ -24,7 +24,8 @@ const SHORT_READ: usize = 2048;
 const HOT: usize = 4;
 const HOT_TURNS: u32 = 4096;
 /// A stage this full is sent without waiting for a poll, and takes no more until it has left.
-const STAGE_LIMIT: usize = 128 << 10;
+/// With one more frame it fits in 512 KiB. Smaller sends cost a stream of 16 KiB messages a third.
+const STAGE_LIMIT: usize = 440 << 10;
 const SPARE_STAGES: usize = 16;
 /// Below this, pinning pages costs more than copying them.
 const ZERO_COPY_FROM: usize = 32 << 10;
