@@ -12,6 +12,7 @@ pub fn scenarios() -> Vec<Scenario> {
         scenario!(wildcards_take_the_oldest_message).roles(3),
         scenario!(oldest_fitting_receive_wins).roles(3),
         scenario!(receives_in_reverse_order),
+        scenario!(bursts_of_mixed_sizes_keep_their_order),
         scenario!(untagged_is_a_second_space),
         scenario!(send_levels),
         scenario!(self_send).roles(1).unlinked(),
@@ -160,6 +161,27 @@ fn receives_in_reverse_order(role: Role) {
             .rev()
             .for_each(|tag| me.receive_pattern(peer, Tag(tag), len));
         me.wait_all(sends);
+    }
+}
+
+/// A transport packs, copies or attaches each by its size and by what came just before it.
+fn bursts_of_mixed_sizes_keep_their_order(role: Role) {
+    let (mut me, peer) = role.linked_pair(role.config());
+    let mut random = fastrand::Rng::with_seed(7);
+    for longest in [100, KIB, 4 * KIB, 40 * KIB].repeat(8) {
+        let lens = Vec::from_iter((0..random.usize(1..80)).map(|_| random.usize(..longest)));
+        let numbered = lens.iter().zip(1..);
+        if role.id == 0 {
+            let sends = numbered.map(|(&len, tag)| me.start_send(peer, Tag(tag), len));
+            let sends = Vec::from_iter(sends);
+            me.wait_all(sends);
+        } else {
+            for (&len, tag) in numbered {
+                let any = me.start(Operation::receive(peer, Tag(0), me.poisoned(len)).ignore(!0));
+                assert_eq!(me.wait_pattern(any, tag, len).tag, Tag(tag));
+            }
+        }
+        me.barrier();
     }
 }
 

@@ -15,7 +15,7 @@ pub enum Variant {
     ZeroCopy,
     /// Shared memory.
     Shm,
-    /// Shared memory, where one side does the whole of a single copy.
+    /// Shared memory, where one side does the whole of a single copy, and records stay in the cache.
     ShmUnsplit,
     /// Shared memory, where a seccomp filter refuses `process_vm_readv` and `process_vm_writev`.
     ShmRing,
@@ -111,7 +111,8 @@ impl Variant {
         match self {
             Self::Epoll => config.driver(Driver::Epoll),
             Self::ZeroCopy => config.zero_copy(ZeroCopy::Always),
-            Self::ShmUnsplit => config.split_copy(false),
+            Self::ShmUnsplit => config.split_copy(false).bypass_cache(false),
+            Self::ShmRing => config.bypass_cache(true),
             _ => config,
         }
     }

@@ -13,6 +13,7 @@ mod region;
 mod segment;
 mod span;
 mod table;
+pub(crate) mod uncached;
 mod window;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};

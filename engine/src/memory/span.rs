@@ -5,7 +5,7 @@ use std::{fmt, mem, ptr};
 
 use super::pool::Lease;
 use super::region::Access;
-use super::{Buffer, racy};
+use super::{Buffer, racy, uncached};
 
 /// The bytes that an operation reads or writes: a [`Buffer`], or the caller's raw memory.
 pub struct Memory {
@@ -269,6 +269,18 @@ impl Memory {
                     into.len(),
                 )
             },
+        }
+    }
+
+    /// As `read`, but with `bypass` it leaves `into` out of this core's cache, where it can.
+    #[inline(always)]
+    pub(crate) fn read_for_peer(&self, offset: usize, into: &mut [u8], bypass: bool) {
+        if bypass && matches!(self.owner, Owner::Caller | Owner::Buffer { .. }) {
+            self.check(offset, into.len());
+            // SAFETY: the range was checked, and `into` is borrowed apart from it.
+            unsafe { uncached::copy(self.start.wrapping_add(offset), into) }
+        } else {
+            self.read(offset, into);
         }
     }
 

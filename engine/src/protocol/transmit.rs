@@ -25,11 +25,13 @@ pub(super) fn emit_with(
     offset: usize,
     len: usize,
 ) -> bool {
+    let total = frame.header_len() + len;
+    let bypass = wire.bypasses_cache(link, total);
     wire.emit(
         link,
-        frame.header_len() + len,
+        total,
         #[inline(always)]
-        move |out| memory.read(offset, frame.write(len, out)),
+        move |out| memory.read_for_peer(offset, frame.write(len, out), bypass),
     )
 }
 
@@ -44,7 +46,9 @@ pub(super) fn emit_in_parts(
     let mut header = [0; MAX_HEADER];
     frame.write(len, &mut header);
     let header = &header[..frame.header_len()];
-    wire.emit_in_parts(link, header, len, |offset, out| memory.read(offset, out))
+    let bypass = wire.bypasses_cache(link, len);
+    let fill = |offset, out: &mut [u8]| memory.read_for_peer(offset, out, bypass);
+    wire.emit_in_parts(link, header, len, fill)
 }
 
 impl Core {

@@ -187,6 +187,11 @@ pub(crate) trait Wire {
         self.emit(link, header.len() + len, first_part(header, fill))
     }
 
+    /// Whether the next `len` bytes reach the peer sooner if they are written past the cache.
+    fn bypasses_cache(&self, _link: LinkId, _len: usize) -> bool {
+        false
+    }
+
     /// Sends `header`, then `payload` from where it lies. False if there is no room now.
     fn attach(&mut self, link: LinkId, header: &[u8], op: OpId, payload: Piece, role: Role)
     -> bool;

@@ -295,6 +295,11 @@ impl Wire for Transports {
         true
     }
 
+    #[inline(always)]
+    fn bypasses_cache(&self, link: LinkId, len: usize) -> bool {
+        link.transport == Transport::Shm && self.shm.bypasses_cache(link.slot, len)
+    }
+
     fn emit_in_parts(
         &mut self,
         link: LinkId,

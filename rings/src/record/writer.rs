@@ -78,6 +78,13 @@ impl Writer {
     #[inline(always)]
     #[must_use]
     pub fn write(&mut self, len: usize, fill: impl FnOnce(&mut [u8])) -> bool {
+        self.write_with(len, true, fill)
+    }
+
+    /// As [`write`](Self::write). Without `prefetch`, it suits a `fill` that stores past the cache.
+    #[inline(always)]
+    #[must_use]
+    pub fn write_with(&mut self, len: usize, prefetch: bool, fill: impl FnOnce(&mut [u8])) -> bool {
         let previous = self.next;
         let Some((start, room)) = self.place(len) else {
             return false;
@@ -85,7 +92,7 @@ impl Writer {
         let (offset, size) = (self.shape.offset(start), footprint(len));
         let next = start.after(size);
         if size > LINE || self.dirty.len > 0 {
-            self.clear_next_header(offset, size);
+            self.clear_next_header(offset, size, prefetch);
         }
         // SAFETY: `place` found `size` bytes at `offset` to be inside the ring and handed back by
         // the reader.
@@ -99,7 +106,7 @@ impl Writer {
             self.skip_from(previous);
         }
         (self.next, self.room) = (next, room - size);
-        if size > LINE {
+        if size > LINE && prefetch {
             // The next record is probably as long.
             self.prefetch(size.min(MOST_PREFETCHED));
         }
@@ -115,7 +122,20 @@ impl Writer {
         }
     }
 
-    /// The same for one line a little ahead, in a run of short records.
+    /// As `prefetch`, but with stores, which take longer and cannot be ignored. On Zen 4 a prefetch
+    /// leaves the reader its copy, and taking that away is half the cost of a record.
+    pub fn claim(&mut self, len: usize) {
+        let Some((start, _)) = self.place(len) else {
+            return;
+        };
+        for ahead in (LINE..footprint(len)).step_by(LINE) {
+            let last_byte = self.shape.offset(start) + ahead + LINE - 1;
+            // SAFETY: `place` found these lines to be handed back, and the byte is in no header.
+            unsafe { self.mapping.write(last_byte, 1, |byte| byte[0] = 0) };
+        }
+    }
+
+    /// As `prefetch`, for one line a little ahead, in a run of short records.
     #[inline(always)]
     pub fn prefetch_ahead(&self) {
         const AHEAD: usize = 4 * LINE;
@@ -134,8 +154,9 @@ impl Writer {
 
     /// Makes sure that no old payload passes for the header that follows a new record.
     #[inline(never)]
-    fn clear_next_header(&mut self, offset: usize, size: usize) {
-        for ahead in (LINE..size.min(MOST_PREFETCHED)).step_by(LINE) {
+    fn clear_next_header(&mut self, offset: usize, size: usize, prefetch: bool) {
+        let most = if prefetch { MOST_PREFETCHED } else { 0 };
+        for ahead in (LINE..size.min(most)).step_by(LINE) {
             self.mapping.prefetch_for_write(offset + ahead);
         }
         self.dirty.insert(offset + LINE, offset + size);

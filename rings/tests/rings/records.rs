@@ -114,9 +114,23 @@ fn a_ring_kept_full_overwrites_nothing_unread() {
             }
             written += 1;
         }
+        ring.writer.claim(read as usize * 37 % (longest + 100));
         let expected = payload(read, longest);
         assert_eq!(ring.reader.read(|bytes| bytes == expected), Ok(Some(true)));
     }
+}
+
+#[test]
+fn a_claim_stores_to_each_later_line_of_the_next_record_but_to_no_header() {
+    let mut ring = Ring::new(2048);
+    let last_word = |line: usize| bytes_needed(0) + line * 64 + 56;
+    (0..32).for_each(|line| *ring.word(last_word(line)) = u64::MAX);
+    ring.pass(0);
+    ring.writer.claim(200);
+    let touched = (0..32).filter(|&line| *ring.word(last_word(line)) != u64::MAX);
+    assert_eq!(Vec::from_iter(touched), [2, 3, 4]);
+    assert!((1..32).all(|line| *ring.first_word_of_line(line) == 0));
+    assert!(!ring.reader.is_ready());
 }
 
 #[test]

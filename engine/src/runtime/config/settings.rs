@@ -137,6 +137,9 @@ settings! {
     single_copy(on: bool => on): bool = true, switch;
     /// Sender and receiver share the work of a single copy. On by default.
     split_copy(on: bool => on): bool = true, switch;
+    /// Shared memory writes streams and long messages past the sender's cache. By default, only on
+    /// AMD processors.
+    bypass_cache(on: bool => Some(on)): Option<bool> = None, switch;
     /// The RDMA device, such as `mlx5_0`. By default, one with an active port.
     rdma_device(name: impl Into<String> => Some(name.into())): Option<String> = None, word;
     /// The RDMA device's port. By default, an active one.

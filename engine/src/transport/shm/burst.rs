@@ -1,17 +1,26 @@
 //! Packing the small frames of a burst into one record.
 //!
 //! A frame of its own costs a cache line, which must move between two cores. Packed, several share
-//! a line, and the reader matches them in one pass.
+//! a line, and the reader matches them in one pass. Frames of middling length make a record that is
+//! long enough to be written past the cache.
 
 use spinwire_rings::record::Writer;
 
-/// A record of eight lines.
-const BYTES: usize = 8 * 64 - 8;
+use super::caching::SHORTEST_UNCACHED;
+use super::channel::Channel;
+use crate::memory::uncached;
+
+/// A record of eight lines, for small frames.
+const NARROW: usize = 8 * 64 - 8;
+/// A record for medium frames.
+const WIDE: usize = (8 << 10) + NARROW;
 /// How many frames go straight into a ring between flushes, before the rest are packed. So a few
 /// sends are seen at once, even if their sender then computes.
 pub(super) const UNPACKED: u8 = 4;
-/// Longer frames would gain nothing for the second copy.
-pub(super) const SMALL: usize = 96;
+/// In the cache, longer frames would gain nothing for the second copy.
+const SMALL: usize = 96;
+/// Past the cache, longer frames do as well alone.
+pub(super) const MEDIUM: usize = 3 << 10;
 /// The local link's slot, which no channel has.
 const NOBODY: u32 = 0;
 
@@ -20,7 +29,9 @@ pub(super) struct Burst {
     pub allowed: bool,
     slot: u32,
     filled: usize,
-    bytes: [u8; BYTES],
+    /// How much room has been set aside.
+    room: usize,
+    bytes: Box<[u8; WIDE]>,
 }
 
 impl Default for Burst {
@@ -29,7 +40,8 @@ impl Default for Burst {
             allowed: true,
             slot: NOBODY,
             filled: 0,
-            bytes: [0; BYTES],
+            room: 0,
+            bytes: Box::new([0; WIDE]),
         }
     }
 }
@@ -46,17 +58,23 @@ impl Burst {
         self.slot == slot
     }
 
-    /// Starts a burst, unless there is one already or the ring is too full.
-    pub fn begin(&mut self, slot: u32, writer: &mut Writer) {
-        if self.allowed && self.slot == NOBODY && writer.has_room(BYTES) {
-            writer.prefetch(BYTES);
-            self.slot = slot;
+    /// Starts a burst of frames like one of `len` bytes, if there is none and the ring has room.
+    #[inline(always)]
+    pub fn begin(&mut self, slot: u32, channel: &mut Channel, len: usize) {
+        if !self.allowed || self.slot != NOBODY {
+            return;
+        }
+        if len <= SMALL && channel.writer.has_room(NARROW) {
+            channel.writer.prefetch(NARROW);
+            (self.slot, self.room) = (slot, NARROW);
+        } else if len <= MEDIUM && channel.caching.may_bypass && channel.writer.has_room(WIDE) {
+            (self.slot, self.room) = (slot, WIDE);
         }
     }
 
     #[inline(always)]
     pub fn fits(&self, len: usize) -> bool {
-        self.filled + len <= BYTES
+        self.filled + len <= self.room && len <= MEDIUM
     }
 
     #[inline(always)]
@@ -69,8 +87,11 @@ impl Burst {
     pub fn end(&mut self, writer: &mut Writer) {
         let frames = &self.bytes[..std::mem::take(&mut self.filled)];
         self.slot = NOBODY;
-        let written =
-            frames.is_empty() || writer.write(frames.len(), |out| out.copy_from_slice(frames));
+        let written = match frames.len() {
+            0 => true,
+            len @ ..SHORTEST_UNCACHED => writer.write(len, |out| out.copy_from_slice(frames)),
+            len => writer.write_with(len, false, |out| uncached::copy_slice(frames, out)),
+        };
         assert!(written, "the room found at the start has gone");
     }
 }

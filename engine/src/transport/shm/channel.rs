@@ -14,6 +14,7 @@ use std::sync::atomic::Ordering;
 use spinwire_rings::record::{self, Reader, Writer};
 
 use super::CHUNK;
+use super::caching::Caching;
 use super::loans::{self, Loans};
 use super::process::Process;
 use crate::memory::{Segment, SegmentName};
@@ -53,8 +54,7 @@ pub(super) struct Channel {
     pub writer: Writer,
     pub reader: Reader,
     pub unsignalled: bool,
-    /// How many records have been written since the last flush.
-    pub written: u8,
+    pub caching: Caching,
     /// How many turns in a row have found nothing.
     pub idle: u32,
     /// Whether records have been coming several at a time.
@@ -95,7 +95,7 @@ impl Channel {
             // SAFETY: likewise, and only this side reads it.
             reader: unsafe { Reader::from_raw(ring(theirs), CAPACITY) },
             unsignalled: false,
-            written: 0,
+            caching: Caching::default(),
             idle: 0,
             streaming: false,
             my_flag: LINE_PAIR * (1 + mine),
@@ -144,9 +144,11 @@ impl Channel {
         if !(self.writer).has_room_for_all(lens.chain([header.len() + first])) {
             return false;
         }
-        let mut written = (self.writer).write(header.len() + first, first_part(header, &mut fill));
+        let cached = !self.caching.bypasses(len);
+        let start = first_part(header, &mut fill);
+        let mut written = (self.writer).write_with(header.len() + first, cached, start);
         for (offset, len) in later {
-            written &= self.writer.write(len, |out| fill(offset, out));
+            written &= self.writer.write_with(len, cached, |out| fill(offset, out));
         }
         assert!(written, "the room found at the start has gone");
         true

@@ -4,6 +4,7 @@
 //! refused, their data is pipelined through the same rings.
 
 mod burst;
+mod caching;
 mod channel;
 mod loans;
 mod process;
@@ -12,11 +13,12 @@ use std::fs::File;
 use std::sync::atomic::{Ordering, fence};
 
 use burst::Burst;
+use caching::SHORTEST_UNCACHED;
 use channel::{Channel, Side};
 use foldhash::HashMap;
 
 use super::tcp::Tcp;
-use crate::memory::{Piece, Segment, SegmentName};
+use crate::memory::{Piece, Segment, SegmentName, uncached};
 use crate::protocol::Core;
 use crate::protocol::wire::{Direction, Hold, Limits, LinkId, Loan, Progress};
 use crate::runtime::config::Settings;
@@ -76,6 +78,7 @@ pub(super) struct Shm {
     /// Closed channels whose peer may still be copying.
     closed: Vec<Channel>,
     longest_pipelined: usize,
+    bypass_cache: bool,
     single_copy: bool,
     split_copy: bool,
     fail_every: u32,
@@ -96,6 +99,7 @@ impl Shm {
         let (single_copy, split_copy) = (settings.single_copy, settings.split_copy);
         Shm {
             longest_pipelined: settings.eager_limit.unwrap_or(LONGEST_PIPELINED),
+            bypass_cache: settings.bypass_cache.unwrap_or_else(uncached::pays),
             single_copy,
             split_copy,
             fail_every: settings.fail_registration_every,
@@ -145,6 +149,7 @@ impl Shm {
 
     fn install(&mut self, slot: u32, mut channel: Channel) {
         channel.loans.allow(self.single_copy, self.split_copy);
+        channel.caching.may_bypass = self.bypass_cache;
         self.channels
             .resize_with(self.channels.len().max(slot as usize + 1), || None);
         self.channels[slot as usize] = Some(Box::new(channel));
@@ -197,22 +202,32 @@ impl Shm {
             .then(|| self.burst.reserve(len))
     }
 
+    /// Whether a frame of `len` bytes will go straight into the ring, and should pass the cache.
+    #[inline(always)]
+    pub fn bypasses_cache(&self, slot: u32, len: usize) -> bool {
+        len >= SHORTEST_UNCACHED
+            && !(self.burst.is_for(slot) && len <= burst::MEDIUM)
+            && matches!(self.channels.get(slot as usize), Some(Some(it)) if it.caching.bypasses(len))
+    }
+
     /// Writes a frame as a record of its own, after `reserve` has found no room for it.
     #[inline(always)]
     pub fn emit(&mut self, slot: u32, len: usize, fill: impl FnOnce(&mut [u8])) -> bool {
         let Some(Some(channel)) = self.channels.get_mut(slot as usize) else {
             return false;
         };
-        if !channel.writer.write(len, fill) {
+        let cached = !channel.caching.bypasses(len);
+        let written = channel.writer.write_with(len, cached, fill);
+        channel.caching.note(len, written);
+        if !written {
             return false;
         }
         channel.note_unsignalled(slot, &mut self.unsignalled);
-        channel.written = channel.written.saturating_add(1);
-        if channel.written > 1 {
+        if channel.caching.written > 1 && cached {
             channel.writer.prefetch_ahead();
-            if channel.written >= burst::UNPACKED && len <= burst::SMALL {
-                self.burst.begin(slot, &mut channel.writer);
-            }
+        }
+        if channel.caching.written >= burst::UNPACKED {
+            self.burst.begin(slot, channel, len);
         }
         true
     }
@@ -229,6 +244,7 @@ impl Shm {
             return false;
         };
         let written = channel.write_in_parts(header, len, fill);
+        channel.caching.note(len, written);
         if written {
             channel.note_unsignalled(slot, &mut self.unsignalled);
         }
@@ -239,10 +255,8 @@ impl Shm {
     #[inline(never)]
     fn renew_burst(&mut self, slot: u32, len: usize) -> bool {
         self.end_burst();
-        if let Some(channel) = &mut self.channels[slot as usize]
-            && len <= burst::SMALL
-        {
-            self.burst.begin(slot, &mut channel.writer);
+        if let Some(channel) = &mut self.channels[slot as usize] {
+            self.burst.begin(slot, channel, len);
         }
         self.burst.is_for(slot)
     }
@@ -270,9 +284,13 @@ impl Shm {
             let Some(channel) = self.channel(slot) else {
                 continue;
             };
-            (channel.unsignalled, channel.written) = (false, 0);
+            channel.unsignalled = false;
             if channel.take_peer_asleep() {
                 ring(tcp, slot);
+            }
+            // After the fence, which would wait for these stores.
+            if let Some(len) = channel.caching.flush() {
+                channel.writer.claim(len);
             }
         }
     }
