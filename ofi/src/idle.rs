@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 /// How many idle polls in a row come before a yield.
 const LEAST_PATIENCE: u32 = 2;
-const MOST_PATIENCE: u32 = 128;
+const MOST_PATIENCE: u32 = 32;
 /// How much longer a thread with a CPU to itself polls. It outlasts an interrupt at the peer, and
 /// is well short of `CROWDED_OUT`, or two pollers would each take the other for a computation.
 const EXTRA_SPIN: Duration = Duration::from_micros(100);

@@ -22,7 +22,7 @@ pub(crate) fn copy_slice(from: &[u8], into: &mut [u8]) {
 ///
 /// # Safety
 /// `from` must be valid to read for as many bytes, and lie apart from `into`.
-#[cfg(target_arch = "x86_64")]
+#[cfg(all(target_arch = "x86_64", not(miri)))]
 #[inline(never)]
 pub(super) unsafe fn copy(from: *const u8, into: &mut [u8]) {
     use std::arch::x86_64::{__m128i, _mm_loadu_si128, _mm_sfence, _mm_stream_si128};
@@ -50,7 +50,7 @@ pub(super) unsafe fn copy(from: *const u8, into: &mut [u8]) {
 
 /// # Safety
 /// As above.
-#[cfg(not(target_arch = "x86_64"))]
+#[cfg(not(all(target_arch = "x86_64", not(miri))))]
 pub(super) unsafe fn copy(from: *const u8, into: &mut [u8]) {
     // SAFETY: the contract is the same.
     unsafe { super::span::copy(from, into.as_mut_ptr(), into.len()) }

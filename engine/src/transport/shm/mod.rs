@@ -285,11 +285,11 @@ impl Shm {
                 continue;
             };
             channel.unsignalled = false;
+            let next = channel.caching.flush();
             if channel.take_peer_asleep() {
                 ring(tcp, slot);
-            }
-            // After the fence, which would wait for these stores.
-            if let Some(len) = channel.caching.flush() {
+            } else if let Some(len) = next {
+                // Only now, since the fence and a wake-up would wait for these stores.
                 channel.writer.claim(len);
             }
         }
