@@ -1,7 +1,7 @@
 # One transport's Markdown tables, from summary.tsv. `names` lists its stacks, with | between them.
 
 $1 == transport {
-    median[$2, $3, $4] = $5
+    figure[$2, $3, $4] = $5
     cell[$2, $3, $4] = short($5) " (" short($6) " to " short($7) ")"
     if ($2 ~ /^HPCC/) {
         if (!($3 in order)) results[++result_count] = $3
@@ -72,7 +72,7 @@ function ratios(ours, among, title, columns,    i, row, best, speed) {
 }
 
 function speed_of(stack, i,    value) {
-    value = median[stack, tests[i], at_size[i]] + 0
+    value = figure[stack, tests[i], at_size[i]] + 0
     return value && unit[tests[i]] == "us" ? 1 / value : value
 }
 
