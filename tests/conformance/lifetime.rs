@@ -3,7 +3,8 @@
 use std::thread;
 use std::time::{Duration, Instant};
 
-use spinwire::{Error, Event, Fate, OpId, Operation, Tag};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use spinwire::{Error, Event, Fate, Level, OpId, Operation, Tag};
 use spinwire_tests::{KIB, MIB, Node, Role, Scenario, Variant, pattern, scale, scenario};
 
 pub fn scenarios() -> Vec<Scenario> {
@@ -68,21 +69,41 @@ fn traffic_wakes_a_sleeper(role: Role) {
     }
 }
 
-/// The receiver takes each small turn only once the sender has had time to fall asleep again.
+/// The long send is one record, which may find no room in a ring that holds only the short one. A
+/// timer would end a real sleep sooner or later, so the descriptor is looked at instead.
 fn room_wakes_a_sleeping_sender(role: Role) {
+    const LONG: usize = 30 * KIB;
     // So much credit that no `Status` comes to wake the sender.
     let (mut me, peer) = role.linked_pair(role.config().unexpected_bytes(1024 * MIB));
     let mut random = fastrand::Rng::with_seed(1);
-    for _ in 0..scale::count(3000) {
-        let len = [4 * KIB, 7 * KIB, 9 * KIB, 30 * KIB][random.usize(..4)];
-        if role.id == 0 {
-            let send = me.start_send(peer, Tag(1), len);
-            sleep_through(&mut me, send);
-            me.wait_ok(send);
+    for _ in 0..scale::count(300) {
+        let short = random.usize(..8 * KIB);
+        // The receiver has stopped polling.
+        role.barrier();
+        if role.id == 1 {
+            role.barrier();
+            me.receive_pattern(peer, Tag(1), short);
+            (0..10).for_each(|_| _ = me.turn());
+            role.barrier();
+            me.receive_pattern(peer, Tag(2), LONG);
         } else {
-            thread::sleep(Duration::from_micros(100));
-            me.receive_pattern(peer, Tag(1), len);
+            me.send_pattern(peer, Tag(1), short);
+            let long = Operation::send(peer, Tag(2), me.patterned(2, LONG));
+            let long = me.start(long.level(Level::Received));
+            while !me.prepare_to_sleep() {
+                me.turn();
+            }
+            role.barrier();
+            role.barrier();
+            let mut woken = [PollFd::from_borrowed_fd(
+                me.descriptor().unwrap(),
+                PollFlags::IN,
+            )];
+            let patience = Timespec::try_from(scale::millis(50)).unwrap();
+            assert_eq!(poll(&mut woken, Some(&patience)), Ok(1));
+            me.wait_ok(long);
         }
+        me.barrier();
     }
 }
 

@@ -2,6 +2,7 @@
 
 mod engine;
 mod futures;
+mod guarded;
 mod port;
 mod traits;
 

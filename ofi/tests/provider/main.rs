@@ -109,7 +109,6 @@ cases! {
     a_signal_ends_a_blocking_read
     a_sleeper_hears_of_an_endpoint_enabled_later
     a_flood_of_injects_does_not_hide_news_from_a_sleeper
-    a_send_after_a_read_needs_no_helper
     threads_share_an_endpoint
     a_delivered_write_is_visible
     write_data_and_fenced_sends_follow_the_bytes

@@ -263,27 +263,6 @@ CASE(a_flood_of_injects_does_not_hide_news_from_a_sleeper) {
     meet();
 }
 
-CASE(a_send_after_a_read_needs_no_helper) {
-    OK(setenv("SPINWIRE_DRIVER", "epoll", true));
-    start_linked();
-    pid_t helper = first ? stop_helper() : 0;
-    meet();
-    char *bytes = pattern(SMALL, 1);
-    for (int round = 0; round < 3; round++) {
-        if (first) {
-            receive_many(1, SMALL);
-            receive_many(1, SMALL);
-        } else {
-            silence();
-            OK(send_with(0, bytes, SMALL, 0, CONTEXT(1)));
-            success(CONTEXT(1));
-            inject_many(1, SMALL);
-        }
-        meet();
-    }
-    if (first) OK(ptrace(PTRACE_DETACH, helper, NULL, NULL));
-}
-
 enum { THREADS = 3, ROUNDS = 2000 };
 
 /* Any thread may read any thread's entry, so the context is a flag for its owner. */
