@@ -50,7 +50,7 @@ pub(crate) struct Limits {
 pub(crate) enum Role {
     /// It may be sent in vain, so it is worth sending only on a wire with nothing else to do.
     HeadStart,
-    /// A long message.
+    /// A long message. The kernel must copy it, since a cancel resets no link to get it back.
     Whole,
     /// Data that the peer has asked for. The kernel may hold it until the peer acknowledges it.
     Requested,

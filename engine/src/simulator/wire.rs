@@ -76,10 +76,12 @@ impl Port<'_> {
             network.requests.push(Request::Goodbye(end));
         }
         network.hosts[self.host].emitted += 1;
+        // As `Role::Whole` requires.
+        let may_pin = !matches!(meaning, Some(Meaning::LongEnds(_)));
         let segment = Segment {
             bytes,
             attached,
-            zero_copy: network.random.percent(network.scenario.zero_copy),
+            zero_copy: network.random.percent(network.scenario.zero_copy) && may_pin,
             transport: link.transport,
             meaning,
             arrives: None,
