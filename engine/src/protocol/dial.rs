@@ -339,7 +339,9 @@ impl Core {
                 .dial
                 .as_ref()
                 .is_none_or(|dial| !dial.proof_sent);
-        if needs_dial && let Some(dial) = self.take_dial(named) {
+        if needs_dial && let Some(mut dial) = self.take_dial(named) {
+            // It now speaks for one incarnation, so a retry must not settle for a successor.
+            dial.expected = self.peers[known].instance;
             self.abandon_dial(wire, known);
             self.install_dial(known, dial);
             if let Some(handshake) = self.handshake_mut(slot) {
@@ -353,6 +355,10 @@ impl Core {
         self.peers.bind(named, None);
         self.peers[named].alias = Some(known);
         self.peers[known].has_aliases = true;
+        // Its next flush goes to the other handle, and must still report what was lost.
+        if let Some(error) = self.peers[named].unreported.take() {
+            self.peers[known].unreported.get_or_insert(error);
+        }
         if self.peers[known].link.id.is_some() {
             self.peers[named].standing = Standing::Good;
         }
