@@ -36,8 +36,13 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use world::World;
 
 const SEEDS: u64 = 5000;
-/// A backlog that joins a link after its goodbye, and a write that is lost under another handle.
-const RARE_SEEDS: [u64; 2] = [12948, 17148];
+/// Faults that the first seeds do not reach.
+const RARE_SEEDS: &[u64] = &[
+    12948,  // A backlog joins a link after its goodbye.
+    17148,  // A write is lost under another handle.
+    69053,  // So is one before its handle joins another.
+    113873, // A dial that has joined another handle is retried, and finds a successor.
+];
 
 /// How often each thing of note happened, to show that the runs reach it.
 type Tally = BTreeMap<&'static str, u64>;
@@ -66,7 +71,8 @@ fn every_promise_holds() {
         return assert!(run(seed, true).is_some());
     }
     let (mut total, mut failed) = (Tally::new(), Vec::new());
-    for seed in (0..variable("SIMULATOR_SEEDS").unwrap_or(SEEDS)).chain(RARE_SEEDS) {
+    for seed in (0..variable("SIMULATOR_SEEDS").unwrap_or(SEEDS)).chain(RARE_SEEDS.iter().copied())
+    {
         match run(seed, false) {
             Some(tally) => tally.into_iter().for_each(|(what, count)| {
                 *total.entry(what).or_default() += count;

@@ -25,6 +25,23 @@ impl World {
         self.pair_up(node);
     }
 
+    /// A merge leaves no trace if the link ends in the same turn, but for a receive that it served.
+    fn follow_brief_merge(&mut self, node: usize, number: usize, done: &Completion) {
+        let Some(handle) = self.records[number].handle.map(|it| &self.handles[it]) else {
+            return;
+        };
+        let from_its_site = |message: &Message| {
+            let sender = &self.nodes[self.records[message.send].node];
+            Some(message.source) == done.peer && sender.site == handle.site
+        };
+        if handle.token.is_none() && (self.nodes[node].matcher.unexpected.iter()).any(from_its_site)
+        {
+            let posted = self.nodes[node].matcher.posted.iter_mut();
+            (posted.filter(|it| it.op == number)).for_each(|it| it.source = done.peer);
+            self.pair_up(node);
+        }
+    }
+
     fn pair_up(&mut self, node: usize) {
         let matcher = &mut self.nodes[node].matcher;
         matcher.pair_up();
@@ -42,6 +59,11 @@ impl World {
             "message {send} went astray"
         );
         let before = handle.last_arrival.replace(send);
+        let ours = (handle.node, handle.peer);
+        // Only a handle that some `HOST:PORT` gave means whoever listens there.
+        let meant = (self.handles.iter().filter(|it| (it.node, it.peer) == ours))
+            .any(|it| it.token.is_none_or(|meant| meant == node));
+        assert!(meant, "message {send} reached a successor");
         let (route, len, untagged) = (
             self.pair_of(self.records[send].handle.unwrap_or(0)),
             self.records[send].memory.piece.len,
@@ -111,6 +133,7 @@ impl World {
     }
 
     pub(super) fn check_receive(&mut self, node: usize, number: usize, done: &Completion) {
+        self.follow_brief_merge(node, number, done);
         let matcher = &mut self.nodes[node].matcher;
         let owed =
             |it: &Match| it.op == number && (it.offset == done.offset || done.kind != Kind::Piece);
