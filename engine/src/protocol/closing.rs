@@ -227,6 +227,8 @@ impl Core {
             .for_each(|id| self.ops[id.slot()].marks &= !mark::ON_LINK);
         started.into_iter().for_each(|id| self.cut_off(id, error));
         self.fail_backlog(index, error);
+        // The next link may come before `say_goodbyes` runs, and is owed no goodbye.
+        self.parting.retain(|&other| other != index);
 
         let peer = &mut self.peers[index];
         let Link {
