@@ -14,7 +14,9 @@ use crate::{Error, Fate, Kind, OpId};
 enum Alarm {
     Deadline,
     /// Most of the grace has passed. The rest is left for a reset to drain.
-    Grace,
+    Grace {
+        timed_out: bool,
+    },
     /// A matched receive is cancelled if its link's `data_heard` still has this value.
     Stall(u64),
 }
@@ -124,7 +126,7 @@ impl Core {
             self.steps += 1;
             match alarm {
                 Alarm::Deadline => self.stop(wire, id, Error::TimedOut(Fate::MayHaveTakenEffect)),
-                Alarm::Grace => self.force(wire, id),
+                Alarm::Grace { timed_out } => self.force(wire, id, timed_out),
                 Alarm::Stall(heard) => self.stop_if_stalled(wire, id, heard),
             }
         }
@@ -178,7 +180,9 @@ impl Core {
             self.set_alarm(
                 id,
                 wire.now() + self.setup.cancel_grace * 3 / 4,
-                Alarm::Grace,
+                Alarm::Grace {
+                    timed_out: matches!(error, Error::TimedOut(_)),
+                },
             );
         }
     }
@@ -237,7 +241,7 @@ impl Core {
     }
 
     /// The grace is nearly over: stop waiting for the peer, and take the memory back by force.
-    fn force(&mut self, wire: &mut impl Wire, id: OpId) {
+    fn force(&mut self, wire: &mut impl Wire, id: OpId, timed_out: bool) {
         if self.ops.is(id, State::Withdrawing) {
             self.finish(id.slot(), Ok(()), None);
         }
@@ -247,8 +251,10 @@ impl Core {
         let op = &mut self.ops[id.slot()];
         if op.marked(mark::ON_LINK) {
             if op.marked(mark::UNSENT) {
-                op.error
-                    .get_or_insert(Error::Cancelled(Fate::MayHaveTakenEffect));
+                op.error.get_or_insert(match timed_out {
+                    true => Error::TimedOut(Fate::MayHaveTakenEffect),
+                    false => Error::Cancelled(Fate::MayHaveTakenEffect),
+                });
             }
             let index = op.peer();
             tracing::info!(
