@@ -168,7 +168,13 @@ impl Core {
         let index = known.unwrap_or_else(|| self.peers.add());
         if self.peers[index].link.id.is_some() {
             // The peer has lost the old link, and this side had not yet noticed.
-            self.end_link(wire, index, Parting::Reset, Error::LinkReset);
+            // Its dial may also have overtaken its answer to this side's goodbye.
+            let error = if self.closing {
+                Error::Closed
+            } else {
+                Error::LinkReset
+            };
+            self.end_link(wire, index, Parting::Reset, error);
         }
         self.peers.bind(index, Some(instance));
         if let Some(name) = name.filter(|name| {
