@@ -34,6 +34,8 @@ pub struct Node {
     pub pending: Vec<usize>,
     /// The peers that have been reported down, and have had no link since.
     pub down: Vec<(Peer, u64)>,
+    /// The peers that had a link when it was last observed.
+    pub linked: Vec<Peer>,
 }
 
 /// What one node has made of one address.
@@ -172,6 +174,7 @@ impl World {
             matcher: Matcher::default(),
             pending: Vec::new(),
             down: Vec::new(),
+            linked: Vec::new(),
         });
     }
 

@@ -6,7 +6,7 @@ mod messages;
 use super::network::Request;
 use super::workload::TAG_BITS;
 use super::world::{Life, Record, World, pair};
-use crate::{Cause, Completion, Error, Event, Fate, Kind, Level, OpId};
+use crate::{Cause, Completion, Error, Event, Fate, Kind, Level, OpId, Peer};
 
 pub fn never_started(result: Option<Result<(), Error>>) -> bool {
     use {Error::*, Fate::NeverStarted};
@@ -38,10 +38,18 @@ impl World {
                 self.end(number, Ok(()));
             }
         }
+        let mut lost_link = None;
         while let Some(event) = self.nodes[node].core.next_event() {
             trace!(self.network, "{node} hears {event:?}");
-            self.check_event(node, event);
+            self.check_event(node, event, lost_link);
+            if let Event::PeerDown { peer, cause } = event
+                && self.nodes[node].linked.contains(&peer)
+            {
+                lost_link = Some((peer, cause));
+            }
         }
+        let peers = self.nodes[node].core.peers();
+        self.nodes[node].linked = Vec::from_iter(peers.filter(|&it| self.is_linked(node, it)));
     }
 
     fn check_request(&mut self, node: usize, request: Request) {
@@ -238,7 +246,16 @@ impl World {
         self.records[number].memory.poison();
     }
 
-    fn check_event(&mut self, node: usize, event: Event) {
+    /// Whether a `HOST:PORT` handle can have joined the link of `owner`.
+    fn may_join(&self, handle: usize, owner: Peer) -> bool {
+        let ours = &self.handles[handle];
+        let mut theirs =
+            (self.handles.iter()).filter(|it| (it.node, it.peer) == (ours.node, owner));
+        ours.token.is_none() && ours.peer != owner && theirs.all(|it| it.site == ours.site)
+    }
+
+    /// `lost_link` is the last link whose loss was reported along with this event.
+    fn check_event(&mut self, node: usize, event: Event, lost_link: Option<(Peer, Cause)>) {
         let (peer, error) = match event {
             Event::PeerDown { peer, cause } => (peer, Error::PeerDown(cause)),
             Event::PeerClosed { peer } => (peer, Error::PeerClosed),
@@ -252,10 +269,16 @@ impl World {
             routes.into_iter().any(|route| self.explains(route, error)),
             "prompt: {event:?} is false"
         );
-        let state = &mut self.nodes[node];
-        if let Event::PeerDown { .. } = event {
+        if let Event::PeerDown { cause, .. } = event {
+            // One call can join a handle to a link and lose that link, which no count shows.
+            let joined = (handle.zip(lost_link))
+                .is_some_and(|(handle, (owner, why))| why == cause && self.may_join(handle, owner));
+            let state = &mut self.nodes[node];
             let news = (peer, state.core.stats().traffic.links);
-            assert!(!state.down.contains(&news), "prompt: {event:?} came twice");
+            assert!(
+                joined || !state.down.contains(&news),
+                "prompt: {event:?} came twice"
+            );
             state.down.push(news);
         }
     }
