@@ -40,6 +40,10 @@ const SEEDS: u64 = 5000;
 const RARE_SEEDS: &[u64] = &[
     12948,  // A backlog joins a link after its goodbye.
     17148,  // A write is lost under another handle.
+    23813,  // A deadline forces a reset.
+    38820,  // A flush is cancelled while it holds a refusal, and an earlier one waits.
+    43509,  // A peer says goodbye and dials again within one turn.
+    124123, // Its dial overtakes its answer to a goodbye.
     69053,  // So is one before its handle joins another.
     113873, // A dial that has joined another handle is retried, and finds a successor.
 ];
