@@ -168,13 +168,7 @@ impl Core {
         let index = known.unwrap_or_else(|| self.peers.add());
         if self.peers[index].link.id.is_some() {
             // The peer has lost the old link, and this side had not yet noticed.
-            // Its dial may also have overtaken its answer to this side's goodbye.
-            let error = if self.closing {
-                Error::Closed
-            } else {
-                Error::LinkReset
-            };
-            self.end_link(wire, index, Parting::Reset, error);
+            self.end_link(wire, index, Parting::Reset, Error::LinkReset);
         }
         self.peers.bind(index, Some(instance));
         if let Some(name) = name.filter(|name| {
@@ -213,7 +207,10 @@ impl Core {
         let peer = &self.peers[index];
         let crossed =
             peer.dial.as_ref().is_some_and(|dial| dial.proof_sent) && self.instance < instance;
-        index == SELF || crossed || (peer.instance == Some(instance) && dial <= peer.void_dials)
+        // Only the old link's own end can tell `close` whether the peer has what was sent.
+        let parting = self.closing && peer.link.id.is_some();
+        let stale = peer.instance == Some(instance) && dial <= peer.void_dials;
+        index == SELF || crossed || parting || stale
     }
 
     pub(super) fn terms<'a>(&self, code: u8, transports: &'a [u8]) -> Terms<'a> {
