@@ -91,7 +91,10 @@ impl Core {
 
     pub(super) fn may_dial(&self, index: u32, operation: &Operation) -> bool {
         let peer = &self.peers[index];
-        let forbidden = self.setup.no_connect || peer.no_connect || peer.firewalled;
+        // The handle that was given may be using another's dial.
+        let given = operation.peer.and_then(|given| self.peers.get(given));
+        let no_connect = peer.no_connect || given.is_some_and(|given| given.no_connect);
+        let forbidden = self.setup.no_connect || no_connect || peer.firewalled;
         peer.address.is_some() && !forbidden && !operation.has(flag::NO_CONNECT)
     }
 

@@ -46,6 +46,7 @@ const RARE_SEEDS: &[u64] = &[
     124123, // Its dial overtakes its answer to a goodbye.
     69053,  // So is one before its handle joins another.
     113873, // A dial that has joined another handle is retried, and finds a successor.
+    176646, // A handle that must not dial is using another's dial.
 ];
 
 /// How often each thing of note happened, to show that the runs reach it.

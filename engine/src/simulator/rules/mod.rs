@@ -280,6 +280,9 @@ impl World {
                 "prompt: {event:?} came twice"
             );
             state.down.push(news);
+        } else {
+            // A goodbye came over a link, however brief.
+            self.nodes[node].down.retain(|&(other, _)| other != peer);
         }
     }
 
