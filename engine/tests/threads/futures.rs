@@ -6,7 +6,7 @@ use std::task::{Context, Poll, Wake, Waker};
 use std::thread::{self, Thread};
 use std::time::Duration;
 
-use spinwire::{Error, Fate, Idle, InUse, Operation, Tag};
+use spinwire::{Error, Fate, Idle, InUse, Operation, Port, Tag};
 
 use crate::{config, on_each_transport, pair};
 
@@ -60,9 +60,17 @@ fn dropping_a_future_cancels_its_operation() {
     on_each_transport(|transport| {
         let [a, mut b] = pair(config(transport, Idle::Sleep, 1));
         let buffer = |len| a.port.pool().take(len).unwrap();
+        let until_nothing_is_left = || {
+            let busy = |port: &Port| port.stats().unwrap().in_use != InUse::default();
+            while busy(&a.port) || busy(&b.port) {
+                thread::sleep(Duration::from_millis(1));
+            }
+        };
         for _ in 0..2000 {
             drop(b.port.start(Operation::receive(None, Tag(0), buffer(8))));
         }
+        // A receive whose cancel had yet to reach the poller would take the message.
+        until_nothing_is_left();
         let offered = a
             .port
             .start(Operation::send(a.peer, Tag(0), buffer(8 << 20)));
@@ -70,12 +78,7 @@ fn dropping_a_future_cancels_its_operation() {
             thread::sleep(Duration::from_millis(1));
         }
         drop(offered);
-        while [&a.port, &b.port]
-            .iter()
-            .any(|port| port.stats().unwrap().in_use != InUse::default())
-        {
-            thread::sleep(Duration::from_millis(1));
-        }
+        until_nothing_is_left();
 
         b.port
             .submit(Operation::receive(None, Tag(0), buffer(8)))
