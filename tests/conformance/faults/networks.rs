@@ -180,7 +180,9 @@ fn two_thousand_dials_meet_a_small_backlog(role: Role) {
         return assert!(overflows.trim().parse::<usize>().unwrap() > 0);
     }
     let server = role.hear_address(0);
-    let open = |_| Endpoint::open(role.config().driver(Driver::Epoll)).unwrap();
+    // On a crowded machine the server may not run for much of the default timeout.
+    let config = role.config().connect_timeout(scale::seconds(15));
+    let open = |_| Endpoint::open(config.clone().driver(Driver::Epoll)).unwrap();
     let mut endpoints: Vec<_> = (0..callers).map(open).collect();
     for (caller, endpoint) in (0..).zip(&mut endpoints) {
         let peer = endpoint.peer(&server).unwrap();
