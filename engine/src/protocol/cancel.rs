@@ -187,17 +187,6 @@ impl Core {
         }
     }
 
-    fn report_to_flush_after(&mut self, index: u32, flush: OpId, refusal: Error) {
-        let peer = &mut self.peers[index];
-        // An earlier flush may still be waiting, and does not cover the refused write.
-        let flushes = peer.link.ledger.flushes.iter().map(|entry| entry.1);
-        let mut later = flushes.skip_while(|&id| id != flush).skip(1);
-        match later.find(|&id| self.ops.is(id, State::Unacknowledged)) {
-            Some(id) => self.ops[id.slot()].error.get_or_insert(refusal),
-            None => peer.unreported.get_or_insert(refusal),
-        };
-    }
-
     /// Ends an operation that is still in its peer's backlog.
     pub(super) fn unqueue(&mut self, slot: u32, error: Error) {
         let op = &self.ops[slot];

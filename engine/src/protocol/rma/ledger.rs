@@ -140,9 +140,25 @@ impl Core {
     }
 
     /// Gives the error of write `number` to the first flush that covers it, present or future.
-    pub(in crate::protocol) fn report_to_flush(&mut self, index: u32, number: u64, error: Error) {
+    fn report_to_flush(&mut self, index: u32, number: u64, error: Error) {
+        self.report_to_flush_from(index, 0, number, error);
+    }
+
+    /// Passes on the refusal that a stopped flush held. An earlier flush does not cover its write.
+    pub(in crate::protocol) fn report_to_flush_after(
+        &mut self,
+        index: u32,
+        flush: OpId,
+        refusal: Error,
+    ) {
+        let flushes = self.peers[index].link.ledger.flushes.iter();
+        let earlier = flushes.take_while(|entry| entry.1 != flush).count();
+        self.report_to_flush_from(index, earlier + 1, 0, refusal);
+    }
+
+    fn report_to_flush_from(&mut self, index: u32, first: usize, number: u64, error: Error) {
         let peer = &mut self.peers[index];
-        let mut flushes = peer.link.ledger.flushes.iter();
+        let mut flushes = peer.link.ledger.flushes.iter().skip(first);
         match flushes
             .find(|&&(covers, id)| covers >= number && self.ops.is(id, State::Unacknowledged))
         {
