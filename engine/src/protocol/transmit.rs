@@ -178,13 +178,15 @@ impl Core {
         let (state, request) = (&self.peers[index].link, &self.ops[id.slot()].request);
         let (len, long) = (request.memory.len(), state.suits_long(request));
         let eager = len <= state.limits.eager && len as u64 <= state.credit.bytes;
-        if !(long || eager) {
+        if long || eager {
+            // A wire that is busy with one payload may still have room for a copy of the next.
+            let sent = long && self.send_long(wire, link, id)
+                || eager && self.send_copy(wire, index, link, id);
+            if !sent {
+                return false;
+            }
+        } else {
             self.offer(wire, index, link, id);
-        // A wire that is busy with one payload may still have room for a copy of the next.
-        } else if !(long && self.send_long(wire, link, id)
-            || eager && self.send_copy(wire, index, link, id))
-        {
-            return false;
         }
         let traffic = &mut self.peers[index].traffic;
         traffic.messages_sent += 1;

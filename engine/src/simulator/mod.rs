@@ -44,7 +44,7 @@ const RARE_SEEDS: &[u64] = &[
     38820,  // A flush is cancelled while it holds a refusal, and an earlier one waits.
     43509,  // A peer says goodbye and dials again within one turn.
     124123, // Its dial overtakes its answer to a goodbye.
-    69053,  // So is one before its handle joins another.
+    69053,  // A write is lost before its handle joins another.
     113873, // A dial that has joined another handle is retried, and finds a successor.
     176646, // A handle that must not dial is using another's dial.
 ];

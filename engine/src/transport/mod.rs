@@ -26,7 +26,7 @@ use verbs::Verbs;
 use crate::memory::Piece;
 use crate::protocol::Core;
 use crate::protocol::wire::{
-    Direction, Hold, Limits, LinkId, Loan, Parting, Progress, Release, Role, Wire, first_part,
+    Direction, Hold, Limits, LinkId, Loan, Parting, Progress, Release, Role, Wire,
 };
 use crate::runtime::config::Settings;
 use crate::{Cause, Memory, OpId, OpenError, Stats, Transport};
@@ -307,10 +307,8 @@ impl Wire for Transports {
         len: usize,
         fill: impl FnMut(usize, &mut [u8]),
     ) -> bool {
-        match link.transport {
-            Transport::Shm => self.shm.emit_in_parts(link.slot, header, len, fill),
-            _ => self.emit(link, header.len() + len, first_part(header, fill)),
-        }
+        // TCP attaches these payloads, and the others have no `long` or `head`.
+        self.shm.emit_in_parts(link.slot, header, len, fill)
     }
 
     fn attach(
