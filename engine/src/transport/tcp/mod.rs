@@ -40,7 +40,9 @@ pub(super) const LIMITS: Limits = Limits {
     short: 16 << 10,
     long: MAX_LONG,
     chunk: 1 << 20,
-    head: 512 << 10,
+    // One packet on loopback. After a longer send, the next gets pages that are still in the
+    // receiver's cache, which cost a 640 KiB message a fifth more.
+    head: 60 << 10,
     attaches: true,
 };
 
