@@ -16,6 +16,7 @@ mod rdma;
 mod remote_memory;
 mod store_buffer;
 mod transfers;
+mod wide_rings;
 
 use std::process::ExitCode;
 
@@ -35,6 +36,7 @@ fn main() -> ExitCode {
         rdma::scenarios(),
         remote_memory::scenarios(),
         transfers::scenarios(),
+        wide_rings::scenarios(),
     ];
     spinwire_tests::main(groups.concat())
 }

@@ -28,6 +28,7 @@ pub(crate) use segment::{Segment, SegmentName};
 pub use span::Memory;
 pub(crate) use span::Piece;
 pub(crate) use table::RegionTable;
+pub(crate) use uncached::Stores;
 pub(crate) use window::{SharedPages, Window};
 
 /// Ignores poison, because buffers and regions take these locks as they drop.

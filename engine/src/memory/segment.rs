@@ -3,10 +3,11 @@
 
 use std::fs::{self, File};
 use std::io;
+use std::ops::Range;
 use std::os::fd::AsRawFd;
 use std::sync::atomic::AtomicU64;
 
-use memmap2::MmapRaw;
+use memmap2::{Advice, MmapRaw};
 use rustix::fs::{MemfdFlags, Mode, SealFlags, fchmod, fcntl_add_seals, memfd_create};
 
 /// What a peer needs in order to open a segment.
@@ -84,6 +85,17 @@ impl Segment {
         Ok(Segment {
             map: MmapRaw::map_raw(&file)?,
         })
+    }
+
+    /// Keeps a huge page from filling the parts that are never touched.
+    pub fn keep_pages_small(&self) {
+        // It fails only on a kernel with no huge pages.
+        let _ = self.map.advise(Advice::NoHugePage);
+    }
+
+    /// Takes the page faults of a range in one call. Where that fails, they come one by one.
+    pub fn populate(&self, range: Range<usize>) {
+        let _ = (self.map).advise_range(Advice::PopulateWrite, range.start, range.len());
     }
 
     #[inline]

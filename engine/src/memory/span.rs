@@ -5,7 +5,7 @@ use std::{fmt, mem, ptr};
 
 use super::pool::Lease;
 use super::region::Access;
-use super::{Buffer, racy, uncached};
+use super::{Buffer, Stores, racy, uncached};
 
 /// The bytes that an operation reads or writes: a [`Buffer`], or the caller's raw memory.
 pub struct Memory {
@@ -272,10 +272,11 @@ impl Memory {
         }
     }
 
-    /// As `read`, but with `bypass` it leaves `into` out of this core's cache, where it can.
+    /// As `read`, with such `stores` where it can.
     #[inline(always)]
-    pub(crate) fn read_for_peer(&self, offset: usize, into: &mut [u8], bypass: bool) {
-        if bypass && matches!(self.owner, Owner::Caller | Owner::Buffer { .. }) {
+    pub(crate) fn read_for_peer(&self, offset: usize, into: &mut [u8], stores: Stores) {
+        if stores == Stores::Uncached && matches!(self.owner, Owner::Caller | Owner::Buffer { .. })
+        {
             self.check(offset, into.len());
             // SAFETY: the range was checked, and `into` is borrowed apart from it.
             unsafe { uncached::copy(self.start.wrapping_add(offset), into) }

@@ -285,5 +285,5 @@ impl Core {
 /// Sends one handshake message. A connection this young always has room for it.
 pub(super) fn say(wire: &mut impl Wire, link: LinkId, body: &[u8]) {
     let message = hello::wrap(body);
-    wire.emit(link, message.len(), |out| out.copy_from_slice(&message));
+    wire.emit(link, message.len(), |out, _| out.copy_from_slice(&message));
 }

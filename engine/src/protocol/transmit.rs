@@ -10,7 +10,7 @@ use crate::{Kind, Level, Memory, OpId, Operation};
 
 /// Emits a frame that has no payload.
 pub(super) fn emit(wire: &mut impl Wire, link: LinkId, frame: Frame) -> bool {
-    wire.emit(link, frame.header_len(), |out| {
+    wire.emit(link, frame.header_len(), |out, _| {
         frame.write(0, out);
     })
 }
@@ -25,13 +25,11 @@ pub(super) fn emit_with(
     offset: usize,
     len: usize,
 ) -> bool {
-    let total = frame.header_len() + len;
-    let bypass = wire.bypasses_cache(link, total);
     wire.emit(
         link,
-        total,
+        frame.header_len() + len,
         #[inline(always)]
-        move |out| memory.read_for_peer(offset, frame.write(len, out), bypass),
+        move |out, stores| memory.read_for_peer(offset, frame.write(len, out), stores),
     )
 }
 
@@ -46,8 +44,7 @@ pub(super) fn emit_in_parts(
     let mut header = [0; MAX_HEADER];
     frame.write(len, &mut header);
     let header = &header[..frame.header_len()];
-    let bypass = wire.bypasses_cache(link, len);
-    let fill = |offset, out: &mut [u8]| memory.read_for_peer(offset, out, bypass);
+    let fill = |offset, out: &mut [u8], stores| memory.read_for_peer(offset, out, stores);
     wire.emit_in_parts(link, header, len, fill)
 }
 
@@ -176,7 +173,8 @@ impl Core {
 
     fn start_send(&mut self, wire: &mut impl Wire, index: u32, link: LinkId, id: OpId) -> bool {
         let (state, request) = (&self.peers[index].link, &self.ops[id.slot()].request);
-        let (len, long) = (request.memory.len(), state.suits_long(request));
+        let len = request.memory.len();
+        let long = state.suits_long(request) && wire.takes_whole(link, len);
         let eager = len <= state.limits.eager && len as u64 <= state.credit.bytes;
         if long || eager {
             // A wire that is busy with one payload may still have room for a copy of the next.

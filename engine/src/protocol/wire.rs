@@ -6,7 +6,7 @@
 use std::net::SocketAddr;
 use std::time::Instant;
 
-use crate::memory::Piece;
+use crate::memory::{Piece, Stores};
 use crate::{Cause, Memory, OpId, Transport};
 
 /// One connection. It starts as TCP; the handshake may move it to another transport, in the same
@@ -35,7 +35,7 @@ pub(crate) struct Limits {
     pub eager: usize,
     /// The largest message for which that is the fastest way. At most `eager`.
     pub short: usize,
-    /// The largest message that travels whole if it is attached, or else emitted in parts.
+    /// The largest message that may travel whole if it is attached, or else emitted in parts.
     pub long: usize,
     /// The most that one data frame carries. It may pass `frame` only if the link `attaches`.
     pub chunk: usize,
@@ -124,12 +124,12 @@ pub(crate) enum Intake {
 /// Writes `header`, and has `fill` write as much of the payload as there is room for.
 pub(crate) fn first_part(
     header: &[u8],
-    fill: impl FnOnce(usize, &mut [u8]),
-) -> impl FnOnce(&mut [u8]) {
-    move |out| {
+    fill: impl FnOnce(usize, &mut [u8], Stores),
+) -> impl FnOnce(&mut [u8], Stores) {
+    move |out, stores| {
         let (start, payload) = out.split_at_mut(header.len());
         start.copy_from_slice(header);
-        fill(0, payload);
+        fill(0, payload, stores);
     }
 }
 
@@ -173,7 +173,7 @@ pub(crate) trait Wire {
 
     /// Has `fill` write one frame of `len` bytes. False if there is no room now; the wire must
     /// then wake a sleeping endpoint when there is.
-    fn emit(&mut self, link: LinkId, len: usize, fill: impl FnOnce(&mut [u8])) -> bool;
+    fn emit(&mut self, link: LinkId, len: usize, fill: impl FnOnce(&mut [u8], Stores)) -> bool;
 
     /// As `emit`, for `header` and a payload of `len` bytes, up to the link's `long` or `head`.
     /// `fill` writes the part that starts at an offset, so the peer can read one during the next.
@@ -182,14 +182,14 @@ pub(crate) trait Wire {
         link: LinkId,
         header: &[u8],
         len: usize,
-        fill: impl FnMut(usize, &mut [u8]),
+        fill: impl FnMut(usize, &mut [u8], Stores),
     ) -> bool {
         self.emit(link, header.len() + len, first_part(header, fill))
     }
 
-    /// Whether the next `len` bytes reach the peer sooner if they are written past the cache.
-    fn bypasses_cache(&self, _link: LinkId, _len: usize) -> bool {
-        false
+    /// Whether a message of `len` bytes, up to the link's `long`, should travel whole just now.
+    fn takes_whole(&mut self, _link: LinkId, _len: usize) -> bool {
+        true
     }
 
     /// Sends `header`, then `payload` from where it lies. False if there is no room now.

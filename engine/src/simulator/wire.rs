@@ -4,7 +4,7 @@ use std::net::{IpAddr, SocketAddr};
 use std::time::Instant;
 
 use super::network::{BLACK_HOLE, EndId, Network, Phase, Request, Segment};
-use crate::memory::Piece;
+use crate::memory::{Piece, Stores};
 use crate::protocol::inspect::Meaning;
 use crate::protocol::wire::{
     Direction, Hold, Limits, LinkId, Loan, Parting, Progress, Release, Role, Wire,
@@ -213,9 +213,9 @@ impl Wire for Port<'_> {
         self.network.scenario.limits(attaches)
     }
 
-    fn emit(&mut self, link: LinkId, len: usize, fill: impl FnOnce(&mut [u8])) -> bool {
+    fn emit(&mut self, link: LinkId, len: usize, fill: impl FnOnce(&mut [u8], Stores)) -> bool {
         let mut bytes = vec![0; len];
-        fill(&mut bytes);
+        fill(&mut bytes, Stores::Cached);
         let room = bytes.starts_with(b"SPINWIRE") || self.has_room(self.end(link));
         if room {
             let (host, end, head) = (self.host, self.end(link), &bytes[..len.min(24)]);

@@ -23,7 +23,7 @@ pub(crate) use sleep::Sleeper;
 use tcp::Tcp;
 use verbs::Verbs;
 
-use crate::memory::Piece;
+use crate::memory::{Piece, Stores};
 use crate::protocol::Core;
 use crate::protocol::wire::{
     Direction, Hold, Limits, LinkId, Loan, Parting, Progress, Release, Role, Wire,
@@ -274,12 +274,12 @@ impl Wire for Transports {
     }
 
     #[inline(always)]
-    fn emit(&mut self, link: LinkId, len: usize, fill: impl FnOnce(&mut [u8])) -> bool {
+    fn emit(&mut self, link: LinkId, len: usize, fill: impl FnOnce(&mut [u8], Stores)) -> bool {
         if link.transport == Transport::Shm {
             let Some(room) = self.shm.reserve(link.slot, len) else {
                 return self.shm.emit(link.slot, len, fill);
             };
-            fill(room);
+            fill(room, Stores::Cached);
             return true;
         }
         let room = match link.transport {
@@ -291,13 +291,12 @@ impl Wire for Transports {
             _ => self.tcp.reserve(link.slot, len),
         };
         let Some(room) = room else { return false };
-        fill(room);
+        fill(room, Stores::Cached);
         true
     }
 
-    #[inline(always)]
-    fn bypasses_cache(&self, link: LinkId, len: usize) -> bool {
-        link.transport == Transport::Shm && self.shm.bypasses_cache(link.slot, len)
+    fn takes_whole(&mut self, link: LinkId, len: usize) -> bool {
+        link.transport != Transport::Shm || self.shm.takes_whole(link.slot, len)
     }
 
     fn emit_in_parts(
@@ -305,7 +304,7 @@ impl Wire for Transports {
         link: LinkId,
         header: &[u8],
         len: usize,
-        fill: impl FnMut(usize, &mut [u8]),
+        fill: impl FnMut(usize, &mut [u8], Stores),
     ) -> bool {
         // TCP attaches these payloads, and the others have no `long` or `head`.
         self.shm.emit_in_parts(link.slot, header, len, fill)

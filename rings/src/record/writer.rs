@@ -91,8 +91,11 @@ impl Writer {
         };
         let (offset, size) = (self.shape.offset(start), footprint(len));
         let next = start.after(size);
+        if size > LINE && prefetch {
+            self.prefetch_at(offset, size.min(MOST_PREFETCHED));
+        }
         if size > LINE || self.dirty.len > 0 {
-            self.clear_next_header(offset, size, prefetch);
+            self.clear_next_header(offset, size);
         }
         // SAFETY: `place` found `size` bytes at `offset` to be inside the ring and handed back by
         // the reader.
@@ -116,9 +119,13 @@ impl Writer {
     /// Asks for the lines of a coming record of `len` bytes, so that writing it does not wait for
     /// each in turn to leave the reader's cache. The first is left to the reader, who polls it.
     pub fn prefetch(&self, len: usize) {
-        for ahead in (LINE..footprint(len).min(self.room)).step_by(LINE) {
-            self.mapping
-                .prefetch_for_write(self.shape.offset(self.next) + ahead);
+        self.prefetch_at(self.shape.offset(self.next), footprint(len).min(self.room));
+    }
+
+    #[inline(never)]
+    fn prefetch_at(&self, offset: usize, size: usize) {
+        for ahead in (LINE..size).step_by(LINE) {
+            self.mapping.prefetch_for_write(offset + ahead);
         }
     }
 
@@ -154,11 +161,7 @@ impl Writer {
 
     /// Makes sure that no old payload passes for the header that follows a new record.
     #[inline(never)]
-    fn clear_next_header(&mut self, offset: usize, size: usize, prefetch: bool) {
-        let most = if prefetch { MOST_PREFETCHED } else { 0 };
-        for ahead in (LINE..size.min(most)).step_by(LINE) {
-            self.mapping.prefetch_for_write(offset + ahead);
-        }
+    fn clear_next_header(&mut self, offset: usize, size: usize) {
         self.dirty.insert(offset + LINE, offset + size);
         let next = (offset + size) & (self.shape.capacity() - 1);
         if self.dirty.remove(next) {

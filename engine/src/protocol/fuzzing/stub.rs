@@ -3,7 +3,7 @@
 use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
-use crate::memory::Piece;
+use crate::memory::{Piece, Stores};
 use crate::protocol::wire::{
     Direction, Hold, Limits, LinkId, Loan, Parting, Progress, Release, Role, Wire,
 };
@@ -103,11 +103,11 @@ impl Wire for Stub {
         }
     }
 
-    fn emit(&mut self, link: LinkId, len: usize, fill: impl FnOnce(&mut [u8])) -> bool {
+    fn emit(&mut self, link: LinkId, len: usize, fill: impl FnOnce(&mut [u8], Stores)) -> bool {
         if !self.is(0) {
             let said = &mut self.said[link.slot as usize];
             said.resize(len, 0);
-            fill(said);
+            fill(said, Stores::Cached);
         }
         !self.is(0)
     }

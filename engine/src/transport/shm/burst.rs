@@ -4,16 +4,13 @@
 //! a line, and the reader matches them in one pass. Frames of middling length make a record that is
 //! long enough to be written past the cache.
 
-use spinwire_rings::record::Writer;
-
-use super::caching::SHORTEST_UNCACHED;
-use super::channel::Channel;
-use crate::memory::uncached;
+use super::caching::SHORTEST_BULK;
+use super::outbound::Outbound;
 
 /// A record of eight lines, for small frames.
-const NARROW: usize = 8 * 64 - 8;
+const SHORT_RECORD: usize = 8 * 64 - 8;
 /// A record for medium frames.
-const WIDE: usize = (8 << 10) + NARROW;
+const LONG_RECORD: usize = (8 << 10) + SHORT_RECORD;
 /// How many frames go straight into a ring between flushes, before the rest are packed. So a few
 /// sends are seen at once, even if their sender then computes.
 pub(super) const UNPACKED: u8 = 4;
@@ -31,7 +28,7 @@ pub(super) struct Burst {
     filled: usize,
     /// How much room has been set aside.
     room: usize,
-    bytes: Box<[u8; WIDE]>,
+    bytes: Box<[u8; LONG_RECORD]>,
 }
 
 impl Default for Burst {
@@ -41,7 +38,7 @@ impl Default for Burst {
             slot: NOBODY,
             filled: 0,
             room: 0,
-            bytes: Box::new([0; WIDE]),
+            bytes: Box::new([0; LONG_RECORD]),
         }
     }
 }
@@ -60,15 +57,18 @@ impl Burst {
 
     /// Starts a burst of frames like one of `len` bytes, if there is none and the ring has room.
     #[inline(always)]
-    pub fn begin(&mut self, slot: u32, channel: &mut Channel, len: usize) {
+    pub fn begin(&mut self, slot: u32, outbound: &mut Outbound, len: usize) {
         if !self.allowed || self.slot != NOBODY {
             return;
         }
-        if len <= SMALL && channel.writer.has_room(NARROW) {
-            channel.writer.prefetch(NARROW);
-            (self.slot, self.room) = (slot, NARROW);
-        } else if len <= MEDIUM && channel.caching.may_bypass && channel.writer.has_room(WIDE) {
-            (self.slot, self.room) = (slot, WIDE);
+        if len <= SMALL && outbound.ring.has_room(SHORT_RECORD) {
+            outbound.ring.prefetch(SHORT_RECORD);
+            (self.slot, self.room) = (slot, SHORT_RECORD);
+        } else if len <= MEDIUM
+            && outbound.caching.may_bypass()
+            && outbound.ring.has_room(LONG_RECORD)
+        {
+            (self.slot, self.room) = (slot, LONG_RECORD);
         }
     }
 
@@ -84,14 +84,14 @@ impl Burst {
         &mut self.bytes[start..][..len]
     }
 
-    pub fn end(&mut self, writer: &mut Writer) {
+    pub fn end(&mut self, outbound: &mut Outbound) {
         let frames = &self.bytes[..std::mem::take(&mut self.filled)];
         self.slot = NOBODY;
-        let written = match frames.len() {
-            0 => true,
-            len @ ..SHORTEST_UNCACHED => writer.write(len, |out| out.copy_from_slice(frames)),
-            len => writer.write_with(len, false, |out| uncached::copy_slice(frames, out)),
-        };
+        let len = frames.len();
+        let written = len == 0
+            || outbound.write(len, len >= SHORTEST_BULK, |out, stores| {
+                stores.copy(frames, out)
+            });
         assert!(written, "the room found at the start has gone");
     }
 }

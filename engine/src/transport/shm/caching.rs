@@ -1,13 +1,16 @@
 //! How a channel's records should cross from one core's cache to another's.
 //!
 //! The dearest part of writing a line is taking it back from the reader's cache. For a lone record,
-//! that is done ahead, while the one before is on its way. A stream leaves no time for that, so its
-//! long records go past the cache instead.
+//! that is done ahead, while the one before is on its way. Bulk leaves no time for that. It earns a
+//! ring so wide that its lines have left the reader's own cache when their turn comes again, and
+//! between cores that share no cache it goes past the cache altogether.
 
+use super::trial::Trial;
+use crate::memory::Stores;
 use crate::protocol::MAX_HEADER;
 
 /// Below this, waiting for the stores to reach memory costs more than it saves.
-pub(super) const SHORTEST_UNCACHED: usize = 1536;
+pub(super) const SHORTEST_BULK: usize = 1536;
 /// Past this, claiming a record's lines outlasts its round trip.
 const LONGEST_CLAIMED: usize = (16 << 10) + MAX_HEADER;
 /// A record that shares its line with its header. The reader polls that line.
@@ -17,7 +20,8 @@ const FEW: u8 = 2;
 
 #[derive(Debug, Default)]
 pub(super) struct Caching {
-    pub may_bypass: bool,
+    /// `None` if nothing may go past the cache.
+    trial: Option<Trial>,
     /// How many frames have been written since the last flush, and the longest of them.
     pub written: u8,
     longest: usize,
@@ -28,11 +32,32 @@ pub(super) struct Caching {
 }
 
 impl Caching {
-    /// Whether a frame of `len` bytes should be written past the cache.
+    pub fn allow_bypass(&mut self, allowed: bool) {
+        self.trial = allowed.then(Trial::default);
+    }
+
     #[inline(always)]
-    pub fn bypasses(&self, len: usize) -> bool {
-        let streams = || self.streamed || self.refused || self.longest >= SHORTEST_UNCACHED;
-        len >= SHORTEST_UNCACHED && self.may_bypass && (len > LONGEST_CLAIMED || streams())
+    pub fn may_bypass(&self) -> bool {
+        self.trial.is_some()
+    }
+
+    /// Whether a frame of `len` bytes is too long to prepare for, or one of a stream.
+    #[inline(always)]
+    pub fn is_bulk(&self, len: usize) -> bool {
+        let streams = || self.streamed || self.refused || self.longest >= SHORTEST_BULK;
+        len >= SHORTEST_BULK && (len > LONGEST_CLAIMED || streams())
+    }
+
+    /// How to write the next record of bulk.
+    #[inline]
+    pub fn begin_bulk(&mut self) -> Stores {
+        self.trial.as_mut().map_or(Stores::Cached, Trial::begin)
+    }
+
+    /// That record, of `len` bytes, has been written.
+    #[inline]
+    pub fn end_bulk(&mut self, len: usize) {
+        self.trial.iter_mut().for_each(|trial| trial.end(len));
     }
 
     /// Counts an attempt to write a frame.
@@ -54,27 +79,24 @@ impl Caching {
         }
         let longest = std::mem::take(&mut self.longest);
         let stream = (std::mem::take(&mut self.written) > FEW) | std::mem::take(&mut self.refused);
-        self.streamed = stream && longest >= SHORTEST_UNCACHED;
+        self.streamed = stream && longest >= SHORTEST_BULK;
         (!stream && (ONE_LINE + 1..=LONGEST_CLAIMED).contains(&longest)).then_some(longest)
     }
 }
 
 #[test]
-fn a_ping_pong_claims_and_a_stream_bypasses() {
-    let mut caching = Caching {
-        may_bypass: true,
-        ..Caching::default()
-    };
+fn a_ping_pong_claims_and_a_stream_is_bulk() {
+    let mut caching = Caching::default();
     let mut turn = |lens: &[usize], full: bool| {
-        let mut bypassed = 0;
+        let mut bulk = 0;
         for &len in lens {
-            bypassed += usize::from(caching.bypasses(len));
+            bulk += usize::from(caching.is_bulk(len));
             caching.note(len, true);
         }
         if full {
             caching.note(4096, false);
         }
-        (bypassed, caching.flush())
+        (bulk, caching.flush())
     };
     assert_eq!(turn(&[24], false), (0, None));
     assert_eq!(turn(&[24, 4096], false), (0, Some(4096)));

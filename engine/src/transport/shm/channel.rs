@@ -5,7 +5,10 @@
 //! | 0 | the layout's version, then the cookie |
 //! | 128, 256 | whether each side sleeps |
 //! | 4 KiB | each side's table of loans |
-//! | after them | each side's outbound ring |
+//! | after them | each side's narrow ring, then each side's wide one |
+//!
+//! A side starts on its narrow ring, and may move to its wide one for good by writing an empty
+//! record. Until then the wide ring is never touched, and so takes no memory.
 
 use std::fs::File;
 use std::io;
@@ -16,33 +19,66 @@ use spinwire_rings::record::{self, Reader, Writer};
 use super::CHUNK;
 use super::caching::Caching;
 use super::loans::{self, Loans};
+use super::outbound::Outbound;
 use super::process::Process;
 use crate::memory::{Segment, SegmentName};
-use crate::protocol::wire::{LinkId, first_part};
-use crate::protocol::{Core, MAX_HEADER};
+use crate::protocol::wire::LinkId;
+use crate::protocol::{Core, MAX_HEADER, MAX_LONG};
 
 const VERSION: u64 = u64::from_le_bytes(*b"channel1");
 const COOKIE: usize = 8;
 const LINE_PAIR: usize = 128;
-const TABLES: usize = 4096;
-const RINGS: usize = TABLES + 2 * loans::TABLE_BYTES;
-const CAPACITY: usize = 64 << 10;
-const RING_BYTES: usize = record::bytes_needed(CAPACITY).next_multiple_of(LINE_PAIR);
-const LEN: usize = RINGS + 2 * RING_BYTES;
-const _: () = assert!(LEN <= 256 << 10 && super::FRAME + MAX_HEADER <= record::max_len(CAPACITY));
+const PAGE: usize = 4096;
+const TABLES: usize = PAGE;
+const NARROW: Rings = Rings {
+    start: TABLES + 2 * loans::TABLE_BYTES,
+    capacity: 64 << 10,
+};
+/// Twice a Zen 4 core's own cache. Half as much is a third slower, and more is no faster.
+const WIDE: Rings = Rings {
+    start: NARROW.of(2),
+    capacity: 2 << 20,
+};
+const LEN: usize = WIDE.of(2);
+const _: () = assert!(WIDE.start <= 256 << 10);
+const _: () = assert!(super::FRAME + MAX_HEADER <= record::max_len(NARROW.capacity));
 // A drained ring has three quarters free. A frame's parts need that for a skip and their own lines.
-const _: () = assert!(super::LONG + CHUNK + 1024 <= CAPACITY * 3 / 4);
+const _: () = assert!(super::LONG + CHUNK + 1024 <= NARROW.capacity * 3 / 4);
+const _: () = assert!(2 * MAX_LONG <= WIDE.capacity * 3 / 4);
 
-/// The most records that a ring can hold.
-pub(super) const MOST_RECORDS: usize = CAPACITY / 64;
+/// The most records that can be waiting.
+pub(super) const MOST_RECORDS: usize = (NARROW.capacity + WIDE.capacity) / 64;
 const RECORDS_PER_TURN: usize = 128;
-/// A frame's first part is short, so that its reader starts early. The odd word makes every later
-/// part lie at the same place in a cache line as its source, which copies faster.
-const FIRST_PART: usize = (1 << 10) + 8;
-const SHORTEST_LATER_PART: usize = 4 << 10;
 
 const AWAKE: u64 = 0;
 const ASLEEP: u64 = 1;
+
+/// A ring for each side, one after the other.
+struct Rings {
+    start: usize,
+    capacity: usize,
+}
+
+impl Rings {
+    /// The offset of a side's ring.
+    const fn of(&self, side: usize) -> usize {
+        self.start + side * record::bytes_needed(self.capacity).next_multiple_of(PAGE)
+    }
+
+    /// # Safety
+    /// The segment is [`LEN`] bytes long and outlives the writer, and the ring never has another.
+    unsafe fn writer(&self, segment: &Segment, side: usize) -> Writer {
+        // SAFETY: the ring lies in the segment, which began as zeros.
+        unsafe { Writer::from_raw(segment.start().add(self.of(side)), self.capacity) }
+    }
+
+    /// # Safety
+    /// Likewise.
+    unsafe fn reader(&self, segment: &Segment, side: usize) -> Reader {
+        // SAFETY: as above.
+        unsafe { Reader::from_raw(segment.start().add(self.of(side)), self.capacity) }
+    }
+}
 
 #[derive(Clone, Copy, Debug)]
 pub(super) enum Side {
@@ -51,14 +87,20 @@ pub(super) enum Side {
 }
 
 pub(super) struct Channel {
-    pub writer: Writer,
+    pub outbound: Outbound,
     pub reader: Reader,
     pub unsignalled: bool,
-    pub caching: Caching,
+    /// Whether this side has written a long message since it last read anything.
+    pub spoke_last: bool,
+    /// How much bulk there has been since a wide ring was last considered.
+    pub bulk: usize,
+    pub writes_wide: bool,
+    reads_wide: bool,
     /// How many turns in a row have found nothing.
     pub idle: u32,
     /// Whether records have been coming several at a time.
     streaming: bool,
+    side: usize,
     my_flag: usize,
     their_flag: usize,
     pub loans: Loans,
@@ -69,6 +111,7 @@ pub(super) struct Channel {
 impl Channel {
     pub fn create() -> io::Result<(Segment, SegmentName, File)> {
         let (segment, name, file) = Segment::create(LEN)?;
+        segment.keep_pages_small();
         segment.word(0).store(VERSION, Ordering::Relaxed);
         segment.word(COOKIE).store(name.cookie, Ordering::Release);
         Ok((segment, name, file))
@@ -82,22 +125,29 @@ impl Channel {
         their_mapping: u64,
         cookie: u64,
     ) -> Option<Channel> {
+        segment.keep_pages_small();
         if segment.len() != LEN || segment.word(0).load(Ordering::Acquire) != VERSION {
             return None;
         }
         let (mine, theirs) = (side as usize, 1 - side as usize);
-        let ring = |side: usize| segment.start().wrapping_add(RINGS + side * RING_BYTES);
         let table = |side: usize| TABLES + side * loans::TABLE_BYTES;
         let peer = Process::new(pid, their_mapping.wrapping_add(COOKIE as u64), cookie);
         Some(Channel {
-            // SAFETY: the ring lies in the segment, which began as zeros, and only this side writes it.
-            writer: unsafe { Writer::from_raw(ring(mine), CAPACITY) },
-            // SAFETY: likewise, and only this side reads it.
-            reader: unsafe { Reader::from_raw(ring(theirs), CAPACITY) },
+            outbound: Outbound {
+                // SAFETY: the length was checked, and only this side writes that ring.
+                ring: unsafe { NARROW.writer(&segment, mine) },
+                caching: Caching::default(),
+            },
+            // SAFETY: likewise, and only this side reads that one.
+            reader: unsafe { NARROW.reader(&segment, theirs) },
             unsignalled: false,
-            caching: Caching::default(),
+            spoke_last: false,
+            bulk: 0,
+            writes_wide: false,
+            reads_wide: false,
             idle: 0,
             streaming: false,
+            side: mine,
             my_flag: LINE_PAIR * (1 + mine),
             their_flag: LINE_PAIR * (1 + theirs),
             loans: Loans::new(table(mine), table(theirs), peer),
@@ -126,32 +176,26 @@ impl Channel {
         }
     }
 
-    /// Writes a frame as several records, if all of them have room.
-    pub fn write_in_parts(
-        &mut self,
-        header: &[u8],
-        len: usize,
-        mut fill: impl FnMut(usize, &mut [u8]),
-    ) -> bool {
-        let first = FIRST_PART.min(len);
-        let part = (len / 4)
-            .next_multiple_of(64)
-            .clamp(SHORTEST_LATER_PART, CHUNK);
-        let later = (first..len)
-            .step_by(part)
-            .map(|at| (at, part.min(len - at)));
-        let lens = later.clone().map(|(_, len)| len);
-        if !(self.writer).has_room_for_all(lens.chain([header.len() + first])) {
-            return false;
+    /// Moves to the wide ring, unless the narrow one has no room to say so.
+    pub fn widen(&mut self) {
+        if !self.writes_wide && self.outbound.ring.write(0, |_| {}) {
+            self.segment
+                .populate(WIDE.of(self.side)..WIDE.of(self.side + 1));
+            self.writes_wide = true;
+            // SAFETY: as in `new`, and the flag keeps this from happening twice.
+            self.outbound.ring = unsafe { WIDE.writer(&self.segment, self.side) };
         }
-        let cached = !self.caching.bypasses(len);
-        let start = first_part(header, &mut fill);
-        let mut written = (self.writer).write_with(header.len() + first, cached, start);
-        for (offset, len) in later {
-            written &= self.writer.write_with(len, cached, |out| fill(offset, out));
+    }
+
+    /// The peer has moved to its wide ring.
+    #[cold]
+    fn follow(&mut self) -> Result<(), record::Corrupt> {
+        if std::mem::replace(&mut self.reads_wide, true) {
+            return Err(record::Corrupt);
         }
-        assert!(written, "the room found at the start has gone");
-        true
+        // SAFETY: as in `new`, and the flag keeps this from happening twice.
+        self.reader = unsafe { WIDE.reader(&self.segment, 1 - self.side) };
+        Ok(())
     }
 
     /// Reads a turn's worth of records, and helps with one chunk of a loan.
@@ -161,7 +205,7 @@ impl Channel {
         self.streaming |= std::mem::take(&mut self.idle) == 0;
         if !self.streaming {
             // A reply is likely, and its line can be on the way while this record is handled.
-            self.writer.prefetch_next();
+            self.outbound.ring.prefetch_next();
         }
         let records = self.read(
             link,
@@ -170,6 +214,7 @@ impl Channel {
         );
         self.streaming = records > 1;
         let mut moved = records > 0;
+        self.spoke_last &= !moved;
         if self.reader.take_published() {
             // The writer may be asleep for lack of room.
             self.note_unsignalled(link.slot, unsignalled);
@@ -186,15 +231,21 @@ impl Channel {
         for records in 0..most {
             let read = self.reader.read(
                 #[inline(always)]
-                |bytes| core.received(link, bytes),
+                |bytes| {
+                    if !bytes.is_empty() {
+                        core.received(link, bytes);
+                    }
+                    bytes.len()
+                },
             );
-            match read {
-                Ok(Some(())) => {}
+            let outcome = match read {
                 Ok(None) => return records,
-                Err(record::Corrupt) => {
-                    super::corrupt(link, core);
-                    return records;
-                }
+                Ok(Some(0)) => self.follow(),
+                other => other.map(drop),
+            };
+            if outcome.is_err() {
+                super::corrupt(link, core);
+                return records;
             }
         }
         most

@@ -7,27 +7,28 @@ mod burst;
 mod caching;
 mod channel;
 mod loans;
+mod outbound;
 mod process;
+mod trial;
 
 use std::fs::File;
 use std::sync::atomic::{Ordering, fence};
 
 use burst::Burst;
-use caching::SHORTEST_UNCACHED;
 use channel::{Channel, Side};
 use foldhash::HashMap;
 
 use super::tcp::Tcp;
-use crate::memory::{Piece, Segment, SegmentName, uncached};
-use crate::protocol::Core;
+use crate::memory::{Piece, Segment, SegmentName, Stores, uncached};
 use crate::protocol::wire::{Direction, Hold, Limits, LinkId, Loan, Progress};
+use crate::protocol::{Core, MAX_LONG};
 use crate::runtime::config::Settings;
 use crate::{Cause, OpId, Transport};
 
 const FRAME: usize = 30 << 10;
 /// Short, so that the reader copies one out while the writer copies the next in.
 const CHUNK: usize = 8 << 10;
-/// The most that goes into the ring at once, as several records.
+/// The most that goes into a narrow ring at once, as several records.
 const LONG: usize = 32 << 10;
 /// Up to this length, those two copies at once beat one by the kernel, which must pin the pages.
 const LONGEST_PIPELINED: usize = 64 << 10;
@@ -35,11 +36,16 @@ pub(super) const LIMITS: Limits = Limits {
     frame: FRAME,
     eager: FRAME,
     short: 16 << 10,
-    long: LONG,
+    long: MAX_LONG,
     chunk: CHUNK,
     head: LONG,
     attaches: false,
 };
+
+/// How much bulk earns a link a wide ring, whose pages take about as long to make.
+const BULK_TO_WIDEN: usize = 1 << 20;
+/// The most links on which an endpoint writes a wide ring. Many links recycle each other's lines.
+const MOST_WIDE: usize = 4;
 
 /// With no more links than this, all are read every turn.
 const FEW: usize = 4;
@@ -78,7 +84,7 @@ pub(super) struct Shm {
     /// Closed channels whose peer may still be copying.
     closed: Vec<Channel>,
     longest_pipelined: usize,
-    bypass_cache: bool,
+    bypass_cache: Option<bool>,
     single_copy: bool,
     split_copy: bool,
     fail_every: u32,
@@ -99,7 +105,7 @@ impl Shm {
         let (single_copy, split_copy) = (settings.single_copy, settings.split_copy);
         Shm {
             longest_pipelined: settings.eager_limit.unwrap_or(LONGEST_PIPELINED),
-            bypass_cache: settings.bypass_cache.unwrap_or_else(uncached::pays),
+            bypass_cache: settings.bypass_cache,
             single_copy,
             split_copy,
             fail_every: settings.fail_registration_every,
@@ -149,7 +155,8 @@ impl Shm {
 
     fn install(&mut self, slot: u32, mut channel: Channel) {
         channel.loans.allow(self.single_copy, self.split_copy);
-        channel.caching.may_bypass = self.bypass_cache;
+        let bypass = self.bypass_cache.get_or_insert_with(uncached::pays);
+        channel.outbound.caching.allow_bypass(*bypass);
         self.channels
             .resize_with(self.channels.len().max(slot as usize + 1), || None);
         self.channels[slot as usize] = Some(Box::new(channel));
@@ -202,32 +209,28 @@ impl Shm {
             .then(|| self.burst.reserve(len))
     }
 
-    /// Whether a frame of `len` bytes will go straight into the ring, and should pass the cache.
-    #[inline(always)]
-    pub fn bypasses_cache(&self, slot: u32, len: usize) -> bool {
-        len >= SHORTEST_UNCACHED
-            && !(self.burst.is_for(slot) && len <= burst::MEDIUM)
-            && matches!(self.channels.get(slot as usize), Some(Some(it)) if it.caching.bypasses(len))
-    }
-
     /// Writes a frame as a record of its own, after `reserve` has found no room for it.
     #[inline(always)]
-    pub fn emit(&mut self, slot: u32, len: usize, fill: impl FnOnce(&mut [u8])) -> bool {
+    pub fn emit(&mut self, slot: u32, len: usize, fill: impl FnOnce(&mut [u8], Stores)) -> bool {
         let Some(Some(channel)) = self.channels.get_mut(slot as usize) else {
             return false;
         };
-        let cached = !channel.caching.bypasses(len);
-        let written = channel.writer.write_with(len, cached, fill);
-        channel.caching.note(len, written);
+        let outbound = &mut channel.outbound;
+        let bulk = outbound.caching.is_bulk(len);
+        let written = outbound.write(len, bulk, fill);
+        outbound.caching.note(len, written);
         if !written {
             return false;
         }
-        channel.note_unsignalled(slot, &mut self.unsignalled);
-        if channel.caching.written > 1 && cached {
-            channel.writer.prefetch_ahead();
+        if outbound.caching.written > 1 && !bulk {
+            outbound.ring.prefetch_ahead();
         }
-        if channel.caching.written >= burst::UNPACKED {
-            self.burst.begin(slot, channel, len);
+        if outbound.caching.written >= burst::UNPACKED {
+            self.burst.begin(slot, outbound, len);
+        }
+        channel.note_unsignalled(slot, &mut self.unsignalled);
+        if bulk {
+            self.count_bulk(slot, len);
         }
         true
     }
@@ -237,18 +240,55 @@ impl Shm {
         slot: u32,
         header: &[u8],
         len: usize,
-        fill: impl FnMut(usize, &mut [u8]),
+        fill: impl FnMut(usize, &mut [u8], Stores),
     ) -> bool {
         self.end_burst();
         let Some(Some(channel)) = self.channels.get_mut(slot as usize) else {
             return false;
         };
-        let written = channel.write_in_parts(header, len, fill);
-        channel.caching.note(len, written);
+        let written = channel.outbound.write_in_parts(header, len, fill);
+        channel.outbound.caching.note(len, written);
         if written {
+            channel.spoke_last = true;
             channel.note_unsignalled(slot, &mut self.unsignalled);
+            self.count_bulk(slot, len);
         }
         written
+    }
+
+    /// Whether a message is best written whole. Past a point, only a lone one is: a stream moves
+    /// faster by loans, with both sides copying.
+    pub fn takes_whole(&mut self, slot: u32, len: usize) -> bool {
+        let longest_pipelined = self.longest_pipelined;
+        let Some(channel) = self.channel(slot).filter(|_| len > LONG) else {
+            return true;
+        };
+        let lone = !channel.spoke_last && !channel.loans.is_lending();
+        if channel.writes_wide {
+            return lone || len <= longest_pipelined;
+        }
+        if lone {
+            self.count_bulk(slot, len);
+        }
+        false
+    }
+
+    /// Gives a link a wide ring once it has earned one, if one is to be had.
+    #[inline(never)]
+    fn count_bulk(&mut self, slot: u32, len: usize) {
+        let Some(channel) = self.channel(slot).filter(|channel| !channel.writes_wide) else {
+            return;
+        };
+        channel.bulk += len;
+        if channel.bulk < BULK_TO_WIDEN {
+            return;
+        }
+        channel.bulk = 0;
+        let channels = self.channels.iter().flatten();
+        if channels.filter(|channel| channel.writes_wide).count() < MOST_WIDE {
+            self.end_burst();
+            self.channel(slot).into_iter().for_each(Channel::widen);
+        }
     }
 
     #[cold]
@@ -256,7 +296,7 @@ impl Shm {
     fn renew_burst(&mut self, slot: u32, len: usize) -> bool {
         self.end_burst();
         if let Some(channel) = &mut self.channels[slot as usize] {
-            self.burst.begin(slot, channel, len);
+            self.burst.begin(slot, &mut channel.outbound, len);
         }
         self.burst.is_for(slot)
     }
@@ -264,7 +304,7 @@ impl Shm {
     #[inline(never)]
     fn end_burst(&mut self) {
         if let Some(Some(channel)) = (self.burst.slot()).map(|it| &mut self.channels[it as usize]) {
-            self.burst.end(&mut channel.writer);
+            self.burst.end(&mut channel.outbound);
         }
     }
 
@@ -285,12 +325,12 @@ impl Shm {
                 continue;
             };
             channel.unsignalled = false;
-            let next = channel.caching.flush();
+            let next = channel.outbound.caching.flush();
             if channel.take_peer_asleep() {
                 ring(tcp, slot);
             } else if let Some(len) = next {
                 // Only now, since the fence and a wake-up would wait for these stores.
-                channel.writer.claim(len);
+                channel.outbound.ring.claim(len);
             }
         }
     }

@@ -1,0 +1,110 @@
+//! Finding out whether bulk reaches a peer sooner through the cache or past it.
+//!
+//! That depends on whether the two cores share a cache, which a virtual machine hides and a
+//! scheduler changes. So a few records are written each way now and then, and timed.
+
+use std::sync::atomic::{Ordering, fence};
+use std::time::{Duration, Instant};
+
+use crate::memory::Stores;
+
+/// How many bytes pass before the first trial. By then a widened ring has gone round once.
+const FIRST_PAUSE: usize = 4 << 20;
+/// How many pass between trials, which makes their cost less than a hundredth.
+const PAUSE: usize = 16 << 20;
+/// How many records are timed each way. The middle one counts, so an interrupt does not.
+const SAMPLES: usize = 3;
+/// Past the cache the reader pays too, so the writer must gain by this factor.
+const GAIN: f32 = 2.0;
+
+#[derive(Debug)]
+pub(super) struct Trial {
+    verdict: Stores,
+    /// The bytes that have yet to pass before a trial.
+    pause: usize,
+    /// Seconds for each byte: the cached records, then the uncached.
+    costs: [[f32; SAMPLES]; 2],
+    taken: usize,
+    started: Option<Instant>,
+}
+
+impl Default for Trial {
+    fn default() -> Trial {
+        Trial {
+            verdict: Stores::Uncached,
+            pause: FIRST_PAUSE,
+            costs: Default::default(),
+            taken: 0,
+            started: None,
+        }
+    }
+}
+
+impl Trial {
+    /// How to write the next record.
+    #[inline]
+    pub fn begin(&mut self) -> Stores {
+        if self.pause == 0 {
+            self.started = Some(now_that_stores_have_landed());
+        }
+        self.stores()
+    }
+
+    /// That record, of `len` bytes, has been written.
+    #[inline]
+    pub fn end(&mut self, len: usize) {
+        match self.started.take() {
+            Some(started) => self.count(len, now_that_stores_have_landed() - started),
+            None => self.pause = self.pause.saturating_sub(len),
+        }
+    }
+
+    fn stores(&self) -> Stores {
+        match (self.pause, self.taken) {
+            (0, ..SAMPLES) => Stores::Cached,
+            (0, _) => Stores::Uncached,
+            _ => self.verdict,
+        }
+    }
+
+    #[cold]
+    fn count(&mut self, len: usize, time: Duration) {
+        self.costs.as_flattened_mut()[self.taken] = time.as_secs_f32() / len as f32;
+        self.taken += 1;
+        if self.taken == 2 * SAMPLES {
+            let [cached, uncached] = self.costs.map(|mut costs| {
+                costs.sort_by(f32::total_cmp);
+                costs[SAMPLES / 2]
+            });
+            self.verdict = match cached > GAIN * uncached {
+                true => Stores::Uncached,
+                false => Stores::Cached,
+            };
+            (self.taken, self.pause) = (0, PAUSE);
+        }
+    }
+}
+
+#[cold]
+fn now_that_stores_have_landed() -> Instant {
+    fence(Ordering::SeqCst);
+    Instant::now()
+}
+
+#[test]
+fn the_verdict_follows_the_cores_and_ignores_an_interrupt() {
+    let mut trial = Trial::default();
+    let mut verdict_after = |cached: [u64; SAMPLES], uncached: [u64; SAMPLES]| {
+        trial.end(PAUSE);
+        for (stores, times) in [(Stores::Cached, cached), (Stores::Uncached, uncached)] {
+            for nanoseconds in times {
+                assert_eq!(trial.stores(), stores);
+                trial.count(8192, Duration::from_nanos(nanoseconds));
+            }
+        }
+        trial.begin()
+    };
+    assert_eq!(verdict_after([400, 9000, 450], [330; 3]), Stores::Cached);
+    assert_eq!(verdict_after([1500; 3], [9000, 330, 350]), Stores::Uncached);
+    assert_eq!(verdict_after([400; 3], [600; 3]), Stores::Cached);
+}
