@@ -168,7 +168,11 @@ impl Core {
         let index = known.unwrap_or_else(|| self.peers.add());
         if self.peers[index].link.id.is_some() {
             // The peer has lost the old link, and this side had not yet noticed.
+            let handles = self.peers.handles_of(index);
             self.end_link(wire, index, Parting::Reset, Error::LinkReset);
+            for &follower in &handles[1..] {
+                self.peers.follow(follower, index);
+            }
         }
         self.peers.bind(index, Some(instance));
         if let Some(name) = name.filter(|name| {
@@ -190,8 +194,9 @@ impl Core {
         let by_name = || {
             let index = *self.peers.by_name.get(&name?)?;
             let peer = &self.peers[index];
-            let unclaimed =
-                peer.link.id.is_none() && !peer.dial.as_ref().is_some_and(|dial| dial.proof_sent);
+            let unclaimed = peer.link.id.is_none()
+                && peer.leader.is_none()
+                && !peer.dial.as_ref().is_some_and(|dial| dial.proof_sent);
             (peer.is_named() && unclaimed).then_some(index)
         };
         self.peers

@@ -4,7 +4,7 @@ use std::ops::{Index, IndexMut};
 
 use super::Core;
 use super::frame::{Envelope, Frame, Outcome, Transfer, Violation};
-use super::link::Inbound;
+use super::link::{Credit, Inbound};
 use super::matching::Unexpected;
 use super::wire::Loan;
 use crate::{Buffer, Error, Peer};
@@ -128,7 +128,7 @@ impl Core {
     }
 
     pub(super) fn owe_credit(&mut self, index: u32, bytes: usize) {
-        if self.peers[index].owe_credit(bytes) {
+        if self.peers[index].owe_credit(Credit::one(bytes)) {
             self.status_due(index);
         }
     }

@@ -35,16 +35,15 @@ impl Core {
             .collect::<Vec<_>>()
         {
             let peer = &mut self.peers[index];
-            // The peer may take such a dial for a link already, and is owed a goodbye.
-            let proven = peer.dial.as_ref().is_some_and(|dial| dial.proof_sent);
             let link = &mut peer.link;
             link.express = None;
             if link.id.is_some() {
                 self.part_with(index);
                 // Two endpoints that close at once must not each wait for the other to receive.
                 self.disown_arrivals(index, Error::Closed, Some(Outcome::Closed));
-            } else if link.queued == 0 && !proven {
-                self.abandon_dial(wire, index);
+            } else if link.queued == 0 && peer.dial.as_ref().is_some_and(|dial| !dial.proof_sent) {
+                // Once it has sent its proof, the peer may take a dial for a link, and is owed a goodbye.
+                self.stop_dialling(wire, index, Error::Closed);
             }
         }
         // No receive will come for them, and their senders may need the credit in order to finish.
@@ -156,17 +155,12 @@ impl Core {
     }
 
     fn peer_left(&mut self, wire: &mut impl Wire, index: u32) {
-        self.end_link(
-            wire,
-            index,
-            Parting::Graceful,
-            if self.closing {
-                Error::Closed
-            } else {
-                Error::PeerClosed
-            },
-        );
+        let error = match self.closing {
+            true => Error::Closed,
+            false => Error::PeerClosed,
+        };
         self.set_standing(index, Standing::Closed);
+        self.end_link(wire, index, Parting::Graceful, error);
     }
 
     /// A link or a dial has failed.
@@ -177,17 +171,20 @@ impl Core {
         if self.closing {
             self.unconfirmed.get_or_insert(Error::PeerDown(cause));
         }
-        self.end_link(wire, index, Parting::Reset, Error::PeerDown(cause));
         self.set_standing(index, Standing::Down(cause));
+        self.end_link(wire, index, Parting::Reset, Error::PeerDown(cause));
     }
 
-    /// Records how a peer's link ended, for each of its handles, and reports what is news.
-    fn set_standing(&mut self, index: u32, standing: Standing) {
-        let mut handles = vec![self.peers[index].handle];
-        handles.extend(self.peers.aliases_of(index).map(|other| other.handle));
-        for peer in handles.into_iter().filter(|peer| peer.index != SELF) {
-            let state = &mut self.peers[peer.index];
-            state.alias = None;
+    /// Records how a peer's link stands, for each of its handles, and reports what is news.
+    pub(super) fn set_standing(&mut self, index: u32, standing: Standing) {
+        for handle in self
+            .peers
+            .handles_of(index)
+            .into_iter()
+            .filter(|&it| it != SELF)
+        {
+            let state = &mut self.peers[handle];
+            let peer = state.handle;
             let event = match (std::mem::replace(&mut state.standing, standing), standing) {
                 (Standing::Down(_), Standing::Down(_)) | (_, Standing::Good) => continue,
                 (_, Standing::Down(cause)) => {
@@ -240,12 +237,7 @@ impl Core {
         if !ledger.settled(ledger.last_write) {
             peer.unreported.get_or_insert(error);
         }
-        // The other handles stand alone again, and their next flush must not hide the loss.
-        if let Some(error) = peer.unreported {
-            for other in self.peers.aliases_of(index) {
-                other.unreported.get_or_insert(error);
-            }
-        }
+        self.peers.disband(index);
         let unfinished = match parsing {
             Parsing::Partial { buffer, .. } => Some(buffer),
             Parsing::Unmatched(message) => message.copy.into_buffer(),

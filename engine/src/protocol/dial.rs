@@ -10,10 +10,8 @@ use std::time::{Duration, Instant};
 use super::Core;
 use super::handshake::{Role, Step, say};
 use super::hello::{self, Greeting, Secret, Terms, credential, verdict};
-use super::ops::State;
-use super::peers::Standing;
 use super::wire::{Parting, Wire};
-use crate::{Cause, OpId};
+use crate::{Cause, Error};
 
 /// The wait before the next address is tried, and before a crossed dial is tried again.
 const STAGGER: Duration = Duration::from_millis(200);
@@ -85,8 +83,9 @@ impl Core {
     }
 
     fn plan_dial(&mut self, index: u32, next_try: Instant) {
-        let peer = &mut self.peers[index];
-        let Some(address) = &peer.address else { return };
+        let Some(address) = &self.peers[index].address else {
+            return;
+        };
         let (code, secret) = match (&address.token, self.setup.key) {
             (Some(token), _) => (credential::TOKEN, hello::secret_of(token)),
             (None, Some(key)) => (credential::KEY, key),
@@ -112,7 +111,6 @@ impl Core {
             cause: None,
             proof_sent: false,
         };
-        peer.alias = None;
         self.install_dial(index, Box::new(dial));
     }
 
@@ -134,6 +132,13 @@ impl Core {
         if let Some(dial) = self.take_dial(index) {
             self.close_attempts(wire, &dial.attempts, |_, _| true);
         }
+    }
+
+    /// Gives up a dial with no link in its place, and ends what waited for it with `error`.
+    pub(super) fn stop_dialling(&mut self, wire: &mut impl Wire, index: u32, error: Error) {
+        self.abandon_dial(wire, index);
+        self.fail_backlog(index, error);
+        self.peers.disband(index);
     }
 
     /// Closes the attempts for which `chosen(slot, connected)`.
@@ -267,7 +272,11 @@ impl Core {
         let attempts = dial.attempts.clone();
         self.close_attempts(wire, &attempts, |other, _| other != slot);
         let index = match self.peers.by_instance.get(&challenge.instance) {
-            Some(&known) if known != index => self.merge(wire, slot, index, known),
+            Some(&known) if known != index => {
+                self.hand_over_dial(wire, slot, index, known);
+                self.merge(index, known);
+                known
+            }
             _ => index,
         };
         if self.handshake_mut(slot).is_none() {
@@ -331,9 +340,9 @@ impl Core {
         }
     }
 
-    /// A `HOST:PORT` peer has turned out to be an endpoint that already has a handle. Moves its
-    /// operations there, with its dial if that is needed, and returns the handle's index.
-    fn merge(&mut self, wire: &mut impl Wire, slot: u32, named: u32, known: u32) -> u32 {
+    /// A `HOST:PORT` peer has turned out to be an endpoint that already has a handle, which gets
+    /// the dial if it needs one.
+    fn hand_over_dial(&mut self, wire: &mut impl Wire, slot: u32, named: u32, known: u32) {
         let needs_dial = self.peers[known].link.id.is_none()
             && self.peers[known]
                 .dial
@@ -352,43 +361,5 @@ impl Core {
             }
         }
         self.abandon_dial(wire, named);
-        self.peers.bind(named, None);
-        self.peers[named].alias = Some(known);
-        self.peers[known].has_aliases = true;
-        // Its next flush goes to the other handle, and must still report what was lost.
-        if let Some(error) = self.peers[named].unreported.take() {
-            self.peers[known].unreported.get_or_insert(error);
-        }
-        if self.peers[known].link.id.is_some() {
-            self.peers[named].standing = Standing::Good;
-        }
-
-        let handle = Some(self.peers[known].handle);
-        let old = std::mem::take(&mut self.peers[named].link);
-        for id in old
-            .backlog
-            .into_iter()
-            .filter(|&id| self.ops.is(id, State::Queued))
-            .collect::<Vec<_>>()
-        {
-            self.ops[id.slot()].request.peer = handle;
-            self.peers[known].link.backlog.push_back(id);
-        }
-        let link = &mut self.peers[known].link;
-        (link.express, link.queued, link.reserved) =
-            (None, link.queued + old.queued, link.reserved + old.reserved);
-        self.peers.mark_dirty(known);
-        self.queue_fresh();
-        for space in 0..self.posted.len() {
-            let slots = self.posted[space]
-                .slots()
-                .filter(|&slot| self.ops[slot].peer() == named);
-            for id in slots.map(|slot| self.ops.id(slot)).collect::<Vec<OpId>>() {
-                self.ops[id.slot()].request.peer = handle;
-                self.posted[space].redirect(id.slot(), known);
-                self.match_posted(id);
-            }
-        }
-        known
     }
 }

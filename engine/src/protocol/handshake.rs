@@ -6,6 +6,7 @@ use std::time::Instant;
 
 use super::Core;
 use super::hello::{self, Greeting, Nonce};
+use super::peers::Standing;
 use super::wire::{LinkId, Parting, Wire};
 use crate::Cause;
 
@@ -260,7 +261,7 @@ impl Core {
         self.leave_handshake(id.slot);
         self.abandon_dial(wire, index);
         self.set_owner(id.slot, Owner::Peer(index));
-        self.peers.set_linked(index);
+        self.set_standing(index, Standing::Good);
         let peer = &mut self.peers[index];
         (peer.link.id, peer.link.limits) = (Some(id), wire.limits(id));
         peer.link.owed = peer.room;

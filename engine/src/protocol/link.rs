@@ -20,6 +20,17 @@ pub(crate) struct Credit {
     pub bytes: u64,
 }
 
+impl Credit {
+    /// What one message of `len` bytes takes.
+    #[inline(always)]
+    pub fn one(len: usize) -> Credit {
+        Credit {
+            headers: 1,
+            bytes: len as u64,
+        }
+    }
+}
+
 /// Where the parser stands in the inbound stream.
 #[derive(Debug, Default)]
 pub(super) enum Parsing {

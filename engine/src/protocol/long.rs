@@ -6,7 +6,7 @@
 
 use super::Core;
 use super::frame::{Envelope, Frame, MAX_LONG, Violation};
-use super::link::{Link, Parsing};
+use super::link::{Credit, Link, Parsing};
 use super::ops::State;
 use super::transmit::emit_in_parts;
 use super::wire::{LinkId, Wire};
@@ -71,7 +71,7 @@ impl Core {
             self.describe(slot, source, envelope, len);
             let op = &mut self.ops[slot];
             (op.state, op.progress.cursor) = (State::Receiving, 0);
-            self.peers[source].count_arrival(len);
+            self.peers[source].count_arrivals(Credit::one(len));
             self.owe_credit(source, len);
             self.advance_payload(source, self.ops.id(slot), len, 0);
         } else {
@@ -98,7 +98,7 @@ impl Core {
             return Ok(());
         }
         let copy = message.copy.into_buffer().expect("it was made from one");
-        self.peers[source].count_arrival(copy.len());
+        self.peers[source].count_arrivals(Credit::one(copy.len()));
         match self.find_receive(source, message.envelope, copy.len()) {
             Some(slot) => {
                 self.deliver(slot, source, message.envelope, &copy);

@@ -18,6 +18,7 @@ mod cancel;
 mod closing;
 mod dial;
 mod finish;
+mod followers;
 mod frame;
 #[cfg(any(test, fuzzing))]
 pub(crate) mod fuzzing;

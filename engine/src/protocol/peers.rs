@@ -37,10 +37,8 @@ pub(super) struct PeerState {
     /// How to dial it. An unknown sender has none.
     pub address: Option<Address>,
     pub instance: Option<u64>,
-    /// The other handle of the same endpoint, which has the link.
-    pub alias: Option<u32>,
-    /// Whether it has ever been another handle's alias.
-    pub has_aliases: bool,
+    /// The other handle of the same endpoint, while that has the link or the dial.
+    pub leader: Option<u32>,
     pub no_connect: bool,
     pub firewalled: bool,
     pub standing: Standing,
@@ -59,29 +57,22 @@ impl PeerState {
             .is_some_and(|address| address.token.is_none())
     }
 
-    #[inline(always)]
-    pub fn count_arrival(&mut self, len: usize) {
-        self.traffic.messages_received += 1;
-        self.traffic.bytes_received = self.traffic.bytes_received.wrapping_add(len as u64);
+    /// Whether the one incarnation that it names said goodbye, and no follower has reached it since.
+    pub fn has_left(&self) -> bool {
+        self.standing == Standing::Closed && !self.is_named() && self.dial.is_none()
     }
 
-    /// Accounts for messages that went straight to their receives. Returns whether the peer should
-    /// be told now.
     #[inline(always)]
-    pub fn count_delivered(&mut self, Credit { headers, bytes }: Credit) -> bool {
-        self.link.expects_data = false;
-        self.traffic.messages_received += headers;
-        self.traffic.bytes_received = self.traffic.bytes_received.wrapping_add(bytes);
-        self.link.owed.headers += headers;
-        self.link.owed.bytes += bytes;
-        self.owes_credit()
+    pub fn count_arrivals(&mut self, messages: Credit) {
+        self.traffic.messages_received += messages.headers;
+        self.traffic.bytes_received = self.traffic.bytes_received.wrapping_add(messages.bytes);
     }
 
-    /// Frees one header and `bytes` for the peer. Returns whether it should be told now.
+    /// Frees room for the peer. Returns whether it should be told now.
     #[inline(always)]
-    pub fn owe_credit(&mut self, bytes: usize) -> bool {
-        self.link.owed.headers += 1;
-        self.link.owed.bytes += bytes as u64;
+    pub fn owe_credit(&mut self, freed: Credit) -> bool {
+        self.link.owed.headers += freed.headers;
+        self.link.owed.bytes += freed.bytes;
         self.owes_credit()
     }
 
@@ -99,6 +90,8 @@ pub(super) struct Peers {
     pub by_instance: HashMap<u64, u32>,
     /// Peers made from `HOST:PORT`, and callers that could be, by where they listen.
     pub by_name: HashMap<SocketAddr, u32>,
+    /// The handles that have a leader.
+    pub followers: Vec<u32>,
     /// The peers with work to do.
     pub dirty: Vec<u32>,
     /// The room that each peer starts with.
@@ -115,6 +108,7 @@ impl Peers {
             free: Vec::new(),
             by_instance,
             by_name,
+            followers: Vec::new(),
             dirty: Vec::new(),
             cap,
             forgotten: Traffic::default(),
@@ -138,8 +132,7 @@ impl Peers {
             live: true,
             address: None,
             instance: None,
-            alias: None,
-            has_aliases: false,
+            leader: None,
             no_connect: false,
             firewalled: false,
             standing: Standing::Good,
@@ -154,24 +147,6 @@ impl Peers {
         handle.index
     }
 
-    /// Records that a peer has a link, for each of its handles.
-    pub fn set_linked(&mut self, index: u32) {
-        (self[index].standing, self[index].alias) = (Standing::Good, None);
-        for other in self.aliases_of(index) {
-            other.standing = Standing::Good;
-        }
-    }
-
-    /// The other handles that use this one's link.
-    pub fn aliases_of(&mut self, index: u32) -> impl Iterator<Item = &mut PeerState> {
-        let most = if self[index].has_aliases {
-            usize::MAX
-        } else {
-            0
-        };
-        (self.states.iter_mut().take(most)).filter(move |other| other.alias == Some(index))
-    }
-
     fn remove(&mut self, index: u32) {
         self.bind(index, None);
         self.by_name.retain(|_, named| *named != index);
@@ -184,9 +159,6 @@ impl Peers {
             .checked_add(1)
             .unwrap_or(NonZeroU32::MIN);
         self.free.push(index);
-        for state in &mut self.states {
-            state.alias.take_if(|alias| *alias == index);
-        }
     }
 
     /// Records which incarnation a peer is.
@@ -216,14 +188,13 @@ impl Peers {
             .filter(|state| state.handle == peer)
     }
 
-    /// The index that stands for `peer`: its alias while that has a link or a dial, else its own.
+    /// The index that stands for `peer`: its leader's, or else its own.
     pub fn resolve(&self, peer: Peer) -> Result<u32, Error> {
         let state = self
             .get(peer)
             .filter(|state| state.live)
             .ok_or(Error::StaleHandle)?;
-        let active = |&alias: &u32| self[alias].link.id.is_some() || self[alias].dial.is_some();
-        Ok(state.alias.filter(active).unwrap_or(peer.index))
+        Ok(state.leader.unwrap_or(peer.index))
     }
 
     pub fn iter(&self) -> impl Iterator<Item = &PeerState> {
@@ -305,8 +276,7 @@ impl Core {
         self.peers.resolve(peer)?;
         self.peers[peer.index].no_connect = no_connect;
         if no_connect && self.peers[peer.index].dial.is_some() {
-            self.abandon_dial(wire, peer.index);
-            self.fail_backlog(peer.index, Error::NotConnected);
+            self.stop_dialling(wire, peer.index, Error::NotConnected);
         }
         Ok(())
     }

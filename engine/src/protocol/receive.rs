@@ -3,12 +3,13 @@
 use super::Core;
 use super::arrivals::{Arrival, Body};
 use super::frame::{Envelope, Outcome, Violation};
+use super::link::Credit;
 use super::matching::Pattern;
 use super::ops::{Op, State, mark};
 use super::peers::Standing;
 use super::wire::{Loan, Wire};
 use crate::api::flag;
-use crate::{Buffer, Error, Kind, Memory, OpId, Operation, Peer};
+use crate::{Buffer, Error, Kind, OpId, Operation, Peer};
 
 /// Pieces start at multiples of this, and even an empty one takes as much, which bounds them.
 const PIECE_ALIGNMENT: usize = 8;
@@ -31,13 +32,8 @@ impl Operation {
     }
 
     #[inline(always)]
-    fn pattern(&self) -> Pattern {
+    pub(super) fn pattern(&self) -> Pattern {
         Pattern::new(self.peer.map(|peer| peer.index), self.tag, self.mask)
-    }
-
-    #[inline(always)]
-    pub(super) fn accepts(&self, source: Peer, tag: u64) -> bool {
-        (self.tag ^ tag) & !self.mask == 0 && self.peer.is_none_or(|peer| peer == source)
     }
 }
 
@@ -78,45 +74,37 @@ impl Core {
         wire: &mut impl Wire,
         index: u32,
         operation: &Operation,
+        may_dial: bool,
     ) -> Result<(), Error> {
-        let peer = &self.peers[index];
         let pattern = Pattern::new(Some(index), operation.tag, operation.mask);
-        if peer.link.id.is_some()
-            || self.arrivals.queues[operation.space()]
-                .find(pattern)
-                .is_some()
-        {
+        let unexpected = &mut self.arrivals.queues[operation.space()];
+        if self.peers[index].link.id.is_some() || unexpected.find(pattern).is_some() {
             return Ok(());
         }
-        match (peer.standing, self.may_dial(index, operation)) {
-            (Standing::Closed, may_dial) if !(may_dial && peer.is_named()) => {
-                return Err(Error::PeerClosed);
-            }
+        self.await_link(wire, index, may_dial)
+    }
+
+    /// A buffer for many messages may have been admitted for those that it has now taken.
+    pub(super) fn readmit(&mut self, wire: &mut impl Wire, id: OpId, may_dial: bool) {
+        let op = self.ops.pending(id).filter(|op| op.state == State::Posted);
+        if let Some(peer) = op.and_then(|op| op.request.peer)
+            && self.peers[peer.index].link.id.is_none()
+            && let Err(error) = self.await_link(wire, peer.index, may_dial)
+        {
+            self.unpost(id.slot(), error);
+        }
+    }
+
+    fn await_link(&mut self, wire: &mut impl Wire, index: u32, dials: bool) -> Result<(), Error> {
+        let peer = &self.peers[index];
+        match (peer.standing, dials) {
+            (Standing::Closed, _) if !dials || peer.has_left() => return Err(Error::PeerClosed),
             (Standing::Down(cause), false) => return Err(Error::PeerDown(cause)),
             (Standing::Down(_), true) => self.dial_now(wire, index),
             (_, true) => self.dial_later(wire, index),
             (_, false) => {}
         }
         Ok(())
-    }
-
-    /// A buffer for many messages may have been admitted for those that it has now taken.
-    pub(super) fn readmit(&mut self, wire: &mut impl Wire, id: OpId) {
-        let Some(op) = self.ops.pending(id).filter(|op| op.state == State::Posted) else {
-            return;
-        };
-        let Operation {
-            peer,
-            tag,
-            mask,
-            flags,
-            ..
-        } = op.request;
-        let mut rest = Operation::new(Kind::ReceiveMany, peer, tag, Memory::empty()).flagged(flags);
-        rest.mask = mask;
-        if let Some(Err(error)) = peer.map(|peer| self.admit_receive(wire, peer.index, &rest)) {
-            self.unpost(id.slot(), error);
-        }
     }
 
     pub(super) fn receive(&mut self, operation: Operation) -> OpId {
@@ -341,7 +329,7 @@ impl Core {
         id: Option<u64>,
         payload: &[u8],
     ) -> Result<(), Violation> {
-        self.peers[source].count_arrival(payload.len());
+        self.peers[source].count_arrivals(Credit::one(payload.len()));
         let Some(slot) = self.find_receive(source, envelope, payload.len()) else {
             let copy = self.spare.copy_of(payload);
             return self.keep_message(source, envelope, id, copy);
@@ -391,7 +379,7 @@ impl Core {
             loan,
             confirm,
         } = offer;
-        self.peers[source].count_arrival(len);
+        self.peers[source].count_arrivals(Credit::one(len));
         self.advance_payload(source, OpId::OVER, head, 0);
         match self.find_receive(source, envelope, len) {
             Some(slot) => {

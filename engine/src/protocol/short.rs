@@ -145,7 +145,7 @@ impl Core {
                 let Some((envelope, payload, rest)) = frame::plain_message(bytes) else {
                     return false;
                 };
-                if !op.request.accepts(source, envelope.tag)
+                if !op.request.pattern().accepts(index, envelope.tag)
                     || payload.len() > op.request.memory.len()
                     || !older.is_empty() && older.has_match(index, envelope.tag)
                 {
@@ -160,8 +160,12 @@ impl Core {
                 true
             },
         );
-        if delivered.headers > 0 && peer.count_delivered(delivered) {
-            self.status_due(index);
+        if delivered.headers > 0 {
+            peer.link.expects_data = false;
+            peer.count_arrivals(delivered);
+            if peer.owe_credit(delivered) {
+                self.status_due(index);
+            }
         }
         bytes
     }

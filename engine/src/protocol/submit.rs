@@ -3,7 +3,7 @@
 use super::Core;
 use super::frame::Envelope;
 use super::ops::State;
-use super::peers::Standing;
+use super::peers::PeerState;
 use super::wire::Wire;
 use crate::api::flag;
 use crate::{Error, Kind, OpId, Operation, Rejected};
@@ -35,7 +35,8 @@ impl Core {
         wire: &mut impl Wire,
         mut operation: Operation,
     ) -> Result<OpId, Rejected> {
-        if let Err(error) = self.admit(wire, &mut operation) {
+        let may_dial = self.may_dial(&operation);
+        if let Err(error) = self.admit(wire, &mut operation, may_dial) {
             return Err(Rejected { error, operation });
         }
         let deadline = operation.deadline;
@@ -43,7 +44,7 @@ impl Core {
             Kind::Receive | Kind::Discard => self.receive(operation),
             Kind::ReceiveMany => {
                 let id = self.receive(operation);
-                self.readmit(wire, id);
+                self.readmit(wire, id, may_dial);
                 id
             }
             Kind::Peek => self.peek(operation),
@@ -56,7 +57,12 @@ impl Core {
     }
 
     /// Makes every check that can reject an operation, and dials if it needs a link.
-    fn admit(&mut self, wire: &mut impl Wire, operation: &mut Operation) -> Result<(), Error> {
+    fn admit(
+        &mut self,
+        wire: &mut impl Wire,
+        operation: &mut Operation,
+        may_dial: bool,
+    ) -> Result<(), Error> {
         if self.closing {
             return Err(Error::Closed);
         }
@@ -82,20 +88,21 @@ impl Core {
         let resolved = self.peers[index].handle;
         match operation.kind {
             Kind::Peek => {}
-            Kind::Receive | Kind::ReceiveMany => self.admit_receive(wire, index, operation)?,
-            _ => self.admit_outbound(wire, index, operation)?,
+            Kind::Receive | Kind::ReceiveMany => {
+                self.admit_receive(wire, index, operation, may_dial)?
+            }
+            _ => self.admit_outbound(wire, index, operation, may_dial)?,
         }
         operation.peer = Some(resolved);
         Ok(())
     }
 
-    pub(super) fn may_dial(&self, index: u32, operation: &Operation) -> bool {
-        let peer = &self.peers[index];
-        // The handle that was given may be using another's dial.
+    /// It goes by the handle that was given, even if that follows another.
+    fn may_dial(&self, operation: &Operation) -> bool {
+        let allows =
+            |peer: &PeerState| peer.address.is_some() && !peer.no_connect && !peer.firewalled;
         let given = operation.peer.and_then(|given| self.peers.get(given));
-        let no_connect = peer.no_connect || given.is_some_and(|given| given.no_connect);
-        let forbidden = self.setup.no_connect || no_connect || peer.firewalled;
-        peer.address.is_some() && !forbidden && !operation.has(flag::NO_CONNECT)
+        given.is_some_and(allows) && !self.setup.no_connect && !operation.has(flag::NO_CONNECT)
     }
 
     fn admit_outbound(
@@ -103,15 +110,15 @@ impl Core {
         wire: &mut impl Wire,
         index: u32,
         operation: &Operation,
+        may_dial: bool,
     ) -> Result<(), Error> {
-        let may_dial = self.may_dial(index, operation);
         let cap = self.peers.cap.headers;
         let peer = &mut self.peers[index];
         let unlinked = peer.link.id.is_none();
         if unlinked && !may_dial {
             return Err(Error::NotConnected);
         }
-        if peer.link.goodbye_heard || (peer.standing == Standing::Closed && !peer.is_named()) {
+        if peer.link.goodbye_heard || peer.has_left() {
             return Err(Error::PeerClosed);
         }
         // Until the peer says how much room it has, it is taken to have as much as this side.

@@ -44,7 +44,7 @@ impl Pattern {
     }
 
     #[inline(always)]
-    fn accepts(&self, source: u32, tag: u64) -> bool {
+    pub fn accepts(&self, source: u32, tag: u64) -> bool {
         tag & !self.ignore == self.tag && (self.source == source || self.source == ANY_SOURCE)
     }
 
