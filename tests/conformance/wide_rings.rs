@@ -1,5 +1,6 @@
 //! The wide rings that shared-memory links earn by carrying bulk.
 
+use std::collections::HashMap;
 use std::fs;
 
 use spinwire::{Error, Operation, Peer, Tag};
@@ -8,6 +9,7 @@ use spinwire_tests::{KIB, MIB, Node, Role, Scenario, Variant, scenario};
 pub fn scenarios() -> Vec<Scenario> {
     let all = [
         scenario!(small_messages_never_widen_a_ring),
+        scenario!(locking_all_memory_leaves_wide_rings_empty),
         scenario!(messages_keep_their_order_as_a_ring_widens),
         scenario!(a_wide_ring_takes_a_lone_large_message_whole),
         scenario!(a_wide_ring_is_read_to_its_end_after_a_death),
@@ -25,8 +27,12 @@ fn resident_segments() -> Vec<usize> {
             .parse::<usize>()
             .unwrap()
     };
-    let segments = maps.split("/memfd:spinwire-").skip(1);
-    segments.map(resident).collect()
+    // One segment is several mappings, which share its name.
+    let mut segments = HashMap::new();
+    for mapping in maps.split("/memfd:spinwire-").skip(1) {
+        *segments.entry(mapping.lines().next()).or_default() += resident(mapping);
+    }
+    segments.into_values().collect()
 }
 
 fn wide_segments() -> usize {
@@ -55,6 +61,20 @@ fn small_messages_never_widen_a_ring(role: Role) {
         me.wait_all(sends);
     }
     assert_eq!((resident_segments().len(), wide_segments()), (1, 0));
+    me.barrier();
+}
+
+fn locking_all_memory_leaves_wide_rings_empty(role: Role) {
+    let (mut me, peer) = role.pair(role.config());
+    drop(me.poisoned(8));
+    // SAFETY: it changes no memory's contents.
+    assert_eq!(unsafe { libc::mlockall(libc::MCL_FUTURE) }, 0);
+    me.greet(peer, role.id == 0);
+    assert_eq!((resident_segments().len(), wide_segments()), (1, 0));
+    // SAFETY: likewise.
+    assert_eq!(unsafe { libc::munlockall() }, 0);
+    me.barrier();
+    widen(&mut me, peer);
     me.barrier();
 }
 

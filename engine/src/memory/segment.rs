@@ -7,8 +7,10 @@ use std::ops::Range;
 use std::os::fd::AsRawFd;
 use std::sync::atomic::AtomicU64;
 
-use memmap2::{Advice, MmapRaw};
+use memmap2::{Advice, MmapRaw, UncheckedAdvice};
 use rustix::fs::{MemfdFlags, Mode, SealFlags, fchmod, fcntl_add_seals, memfd_create};
+
+use crate::api::errno;
 
 /// What a peer needs in order to open a segment.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -87,15 +89,29 @@ impl Segment {
         })
     }
 
-    /// Keeps a huge page from filling the parts that are never touched.
-    pub fn keep_pages_small(&self) {
-        // It fails only on a kernel with no huge pages.
+    /// Keeps a range that may never be needed from taking memory, even under `mlockall`, with huge
+    /// pages or in a core dump.
+    ///
+    /// # Safety
+    /// Nobody has begun to use the range, since it is zeroed.
+    pub unsafe fn set_aside(&self, range: Range<usize>) {
+        assert!(range.start <= range.end && range.end <= self.len());
+        let (offset, len) = (range.start, range.len());
+        // A refusal costs only memory.
         let _ = self.map.advise(Advice::NoHugePage);
+        let _ = self.map.advise_range(Advice::DontDump, offset, len);
+        // SAFETY: the range is in the mapping, and holds nothing yet.
+        unsafe {
+            libc::munlock(self.start().add(offset).cast(), len);
+            let _ = (self.map).unchecked_advise_range(UncheckedAdvice::Remove, offset, len);
+        }
     }
 
-    /// Takes the page faults of a range in one call. Where that fails, they come one by one.
-    pub fn populate(&self, range: Range<usize>) {
-        let _ = (self.map).advise_range(Advice::PopulateWrite, range.start, range.len());
+    /// Gives a range its pages. False if there is no memory for them, which a store would die of.
+    pub fn populate(&self, range: Range<usize>) -> bool {
+        let outcome = (self.map).advise_range(Advice::PopulateWrite, range.start, range.len());
+        // Before Linux 5.14 they can only come one by one.
+        outcome.map_or_else(|error| errno(&error) == libc::EINVAL, |()| true)
     }
 
     #[inline]

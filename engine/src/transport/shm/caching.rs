@@ -36,6 +36,11 @@ impl Caching {
         self.trial = allowed.then(Trial::default);
     }
 
+    /// What was found on another ring does not hold.
+    pub fn restart_trials(&mut self) {
+        self.allow_bypass(self.may_bypass());
+    }
+
     #[inline(always)]
     pub fn may_bypass(&self) -> bool {
         self.trial.is_some()

@@ -111,7 +111,8 @@ pub(super) struct Channel {
 impl Channel {
     pub fn create() -> io::Result<(Segment, SegmentName, File)> {
         let (segment, name, file) = Segment::create(LEN)?;
-        segment.keep_pages_small();
+        // SAFETY: the segment is new.
+        unsafe { segment.set_aside(WIDE.start..LEN) };
         segment.word(0).store(VERSION, Ordering::Relaxed);
         segment.word(COOKIE).store(name.cookie, Ordering::Release);
         Ok((segment, name, file))
@@ -125,9 +126,12 @@ impl Channel {
         their_mapping: u64,
         cookie: u64,
     ) -> Option<Channel> {
-        segment.keep_pages_small();
         if segment.len() != LEN || segment.word(0).load(Ordering::Acquire) != VERSION {
             return None;
+        }
+        if let Side::Acceptor = side {
+            // SAFETY: the dialler writes nothing until it has this side's answer.
+            unsafe { segment.set_aside(WIDE.start..LEN) };
         }
         let (mine, theirs) = (side as usize, 1 - side as usize);
         let table = |side: usize| TABLES + side * loans::TABLE_BYTES;
@@ -176,11 +180,15 @@ impl Channel {
         }
     }
 
-    /// Moves to the wide ring, unless the narrow one has no room to say so.
+    /// Moves to the wide ring, if there is memory for it and the narrow one has room to say so.
     pub fn widen(&mut self) {
-        if !self.writes_wide && self.outbound.ring.write(0, |_| {}) {
-            self.segment
-                .populate(WIDE.of(self.side)..WIDE.of(self.side + 1));
+        let pages = WIDE.of(self.side)..WIDE.of(self.side + 1);
+        if !self.writes_wide
+            && self.outbound.ring.has_room(0)
+            && self.segment.populate(pages)
+            && self.outbound.ring.write(0, |_| {})
+        {
+            self.outbound.caching.restart_trials();
             self.writes_wide = true;
             // SAFETY: as in `new`, and the flag keeps this from happening twice.
             self.outbound.ring = unsafe { WIDE.writer(&self.segment, self.side) };

@@ -8,8 +8,8 @@ use std::time::{Duration, Instant};
 
 use crate::memory::Stores;
 
-/// How many bytes pass before the first trial. By then a widened ring has gone round once.
-const FIRST_PAUSE: usize = 4 << 20;
+/// How many bytes pass before the first trial. By then a wide ring has gone round once.
+const FIRST_PAUSE: usize = 3 << 20;
 /// How many pass between trials, which makes their cost less than a hundredth.
 const PAUSE: usize = 16 << 20;
 /// How many records are timed each way. The middle one counts, so an interrupt does not.
