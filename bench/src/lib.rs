@@ -7,6 +7,7 @@
 mod case;
 mod child;
 mod crew;
+mod end;
 mod follower;
 mod leader;
 mod link;

@@ -6,7 +6,7 @@ use anyhow::{Context, Result, ensure};
 use spinwire::{Config, Idler, Placement, Poller};
 
 use crate::Options;
-use crate::link::End;
+use crate::end::End;
 
 pub fn configure(options: &Options) -> Result<Config> {
     let mut config = options

@@ -12,7 +12,7 @@ use crate::boundary::{
     table, text,
 };
 use crate::domain::Domain;
-use crate::endpoint::{Members, Port};
+use crate::endpoint::{Enabled, Members};
 use crate::error::{Errno, Result};
 use crate::name::bare_socket;
 use crate::sys::*;
@@ -43,14 +43,14 @@ impl Class for AddressVector {
 
 impl AddressVector {
     /// Gives an endpoint the entries so far, and all later changes.
-    pub fn attach(&self, port: &Arc<Port>) {
+    pub fn attach(&self, enabled: &Arc<Enabled>) {
         let table = locked(&self.table);
-        let mut state = port.lock();
+        let mut state = enabled.lock();
         for (index, entry) in table.entries.iter().enumerate() {
             entry.iter().for_each(|entry| state.add_peer(index, entry));
         }
         drop(state);
-        self.endpoints.add(port, 0);
+        self.endpoints.add(enabled, 0);
     }
 
     fn insert(&self, address: Address, flags: u64) -> fi_addr_t {

@@ -8,8 +8,9 @@ use spinwire::{Buffer, Error, Idle, Idler, InUse, OpId, Operation, Tag};
 
 use super::{figure, resident_bytes};
 use crate::case::{Case, Test, size_text};
+use crate::end::End;
 use crate::leader::Timer;
-use crate::link::{End, Link, Request, control_message};
+use crate::link::{Link, Request, control_message};
 use crate::report::{Figure, Progress};
 
 /// Just past the longest message that any transport sends whole.

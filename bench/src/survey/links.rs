@@ -8,8 +8,9 @@ use spinwire::{Address, Driver, Idle, Idler, Operation, Tag, Transport};
 
 use super::{figure, median, resident_bytes};
 use crate::case::Case;
+use crate::end::End;
 use crate::leader::{Timer, nanoseconds};
-use crate::link::{End, Link, Request};
+use crate::link::{Link, Request};
 use crate::report::{Figure, Progress};
 
 const GREETING: Tag = Tag(2);

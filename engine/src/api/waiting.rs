@@ -1,10 +1,10 @@
 //! Sleeping on an endpoint instead of spinning.
 
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use crate::transport::Sleeper;
+use crate::transport::{Bell, Sleeper};
 use crate::{Endpoint, OpenError};
 
 /// How often a sleeper looks at what cannot wake it: a region's closing, or a peer's copy.
@@ -12,13 +12,12 @@ const WATCH_PERIOD: Duration = Duration::from_millis(1);
 
 /// Wakes a sleeping [`Endpoint`] from any thread. If it is awake, its next sleep ends at once.
 #[derive(Clone, Debug)]
-pub struct Waker(Arc<OwnedFd>);
+pub struct Waker(Arc<Bell>);
 
 impl Waker {
     /// Wakes the endpoint. It makes a system call.
     pub fn wake(&self) {
-        // It fails only if the count is full, and then the endpoint is being woken anyway.
-        let _ = rustix::io::write(&self.0, &1u64.to_ne_bytes());
+        self.0.ring();
     }
 }
 

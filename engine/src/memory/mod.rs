@@ -4,6 +4,7 @@ mod arithmetic;
 #[cfg(test)]
 mod arithmetic_tests;
 mod buffer;
+mod copy;
 mod numa;
 #[cfg(feature = "verbs")]
 mod pins;
@@ -12,6 +13,7 @@ mod racy;
 mod region;
 mod segment;
 mod span;
+mod spare;
 mod table;
 pub(crate) mod uncached;
 mod window;
@@ -22,11 +24,11 @@ pub use buffer::Buffer;
 #[cfg(feature = "verbs")]
 pub(crate) use pins::Pins;
 pub use pool::Pool;
-pub(crate) use pool::Spare;
 pub(crate) use region::{Backing, RegionState};
 pub(crate) use segment::{Segment, SegmentName};
 pub use span::Memory;
 pub(crate) use span::Piece;
+pub(crate) use spare::Spare;
 pub(crate) use table::RegionTable;
 pub(crate) use uncached::Stores;
 pub(crate) use window::{SharedPages, Window};

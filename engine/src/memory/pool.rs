@@ -1,6 +1,5 @@
 //! Where buffers come from, and go back to.
 
-use std::alloc::{Layout, handle_alloc_error};
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, Weak};
 
@@ -13,17 +12,18 @@ use crate::api::errno;
 const SMALLEST: usize = 64;
 /// Buffers up to this size share mappings and are recycled; a larger one has its own mapping.
 const LARGEST: usize = 2 << 20;
-const CLASSES: usize = class_of(LARGEST) + 1;
+pub(super) const CLASSES: usize = class_of(LARGEST) + 1;
 const HUGE_PAGE: usize = 2 << 20;
 
 #[inline]
-const fn class_of(len: usize) -> usize {
+pub(super) const fn class_of(len: usize) -> usize {
     (usize::BITS - (len.saturating_sub(1) / SMALLEST).leading_zeros()) as usize
 }
 
 /// A source of [`Buffer`]s. Clones are the same pool.
 ///
-/// A dropped buffer goes back to its pool, which keeps the memory until it is dropped itself.
+/// A dropped buffer goes back to its pool, which keeps the memory until it is dropped itself. One of
+/// more than 2 MiB is unmapped instead, so reuse those.
 /// Pages lie on the NUMA node of the thread that first writes them, but those of a
 /// [poller's pool](crate::Port::pool) lie on the poller's.
 #[derive(Clone, Debug, Default)]
@@ -174,51 +174,6 @@ impl Slot {
             len,
             pieces: AtomicUsize::new(0),
         })
-    }
-}
-
-/// The engine's own buffers, recycled with no lock.
-#[derive(Debug, Default)]
-pub(crate) struct Spare {
-    pool: Pool,
-    shelves: [Vec<Buffer>; CLASSES],
-    in_use: usize,
-}
-
-impl Spare {
-    /// Running out of memory here ends the process, as it does for any allocation.
-    #[inline]
-    pub fn take(&mut self, len: usize) -> Buffer {
-        self.in_use += 1;
-        match self.shelves.get_mut(class_of(len)).and_then(Vec::pop) {
-            Some(mut buffer) => {
-                buffer.set_len(len);
-                buffer
-            }
-            None => self
-                .pool
-                .take(len)
-                .unwrap_or_else(|_| handle_alloc_error(Layout::new::<u8>())),
-        }
-    }
-
-    #[inline]
-    pub fn copy_of(&mut self, bytes: &[u8]) -> Buffer {
-        let mut buffer = self.take(bytes.len());
-        buffer.copy_from_slice(bytes);
-        buffer
-    }
-
-    #[inline]
-    pub fn give(&mut self, buffer: Buffer) {
-        self.in_use -= 1;
-        if let Some(shelf) = self.shelves.get_mut(class_of(buffer.capacity())) {
-            shelf.push(buffer);
-        }
-    }
-
-    pub fn in_use(&self) -> usize {
-        self.in_use
     }
 }
 

@@ -55,8 +55,8 @@ pub(super) unsafe fn copy(from: *const u8, into: &mut [u8]) {
                 source = source.add(1);
             }
         }
-        super::span::copy(source.cast(), tail.as_mut_ptr(), tail.len());
-        super::span::copy(from, head.as_mut_ptr(), head.len());
+        super::copy::copy(source.cast(), tail.as_mut_ptr(), tail.len());
+        super::copy::copy(from, head.as_mut_ptr(), head.len());
         _mm_sfence();
     }
 }
@@ -66,7 +66,7 @@ pub(super) unsafe fn copy(from: *const u8, into: &mut [u8]) {
 #[cfg(not(all(target_arch = "x86_64", not(miri))))]
 pub(super) unsafe fn copy(from: *const u8, into: &mut [u8]) {
     // SAFETY: the contract is the same.
-    unsafe { super::span::copy(from, into.as_mut_ptr(), into.len()) }
+    unsafe { super::copy::copy(from, into.as_mut_ptr(), into.len()) }
 }
 
 #[test]

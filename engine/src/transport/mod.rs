@@ -11,6 +11,7 @@ mod sleep;
 mod tcp;
 #[cfg_attr(not(feature = "verbs"), path = "verbs/absent.rs")]
 mod verbs;
+mod wake;
 
 use std::net::SocketAddr;
 use std::time::Instant;
@@ -22,6 +23,7 @@ use shm::Shm;
 pub(crate) use sleep::Sleeper;
 use tcp::Tcp;
 use verbs::Verbs;
+pub(crate) use wake::Bell;
 
 use crate::memory::{Piece, Stores};
 use crate::protocol::Core;

@@ -5,36 +5,31 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::time::Duration;
 
-use rustix::event::{EventfdFlags, PollFd, PollFlags, epoll, eventfd, poll};
+use rustix::event::{PollFd, PollFlags, poll};
 use rustix::time::{
     Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, Timespec, timerfd_create,
     timerfd_settime,
 };
 
+use super::wake::{AnyOf, Bell};
+
 #[derive(Debug)]
 pub(crate) struct Sleeper {
-    set: OwnedFd,
+    set: AnyOf,
     timer: OwnedFd,
     timer_running: bool,
-    pub bell: Arc<OwnedFd>,
+    pub bell: Arc<Bell>,
 }
 
 impl Sleeper {
     pub(super) fn new(sources: &[BorrowedFd<'_>]) -> io::Result<Sleeper> {
-        let set = epoll::create(epoll::CreateFlags::CLOEXEC)?;
         let timer = timerfd_create(
             TimerfdClockId::Monotonic,
             TimerfdFlags::CLOEXEC | TimerfdFlags::NONBLOCK,
         )?;
-        let bell = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
-        for source in sources.iter().chain(&[timer.as_fd(), bell.as_fd()]) {
-            epoll::add(
-                &set,
-                source,
-                epoll::EventData::new_u64(0),
-                epoll::EventFlags::IN,
-            )?;
-        }
+        let bell = Bell::new()?;
+        let set = AnyOf::new([timer.as_fd(), bell.as_fd()])?;
+        set.add(sources.iter().copied())?;
         Ok(Sleeper {
             set,
             timer,
@@ -56,7 +51,7 @@ impl Sleeper {
                 .is_ok()
                 && !after.is_zero();
         }
-        rustix::io::read(&self.bell, &mut [0; 8]).is_err()
+        !self.bell.silence()
     }
 
     /// A signal ends the wait early, which callers take as any other wake-up.

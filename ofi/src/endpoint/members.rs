@@ -4,10 +4,10 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::sync::{Arc, OnceLock, PoisonError, RwLock};
 
-use super::{Port, State};
+use super::{Enabled, State};
 
 /// An endpoint, and which of its two lanes of entries is meant.
-type Member = (Arc<Port>, usize);
+type Member = (Arc<Enabled>, usize);
 
 #[derive(Default)]
 pub struct Members {
@@ -26,42 +26,44 @@ impl Members {
         self.first_is_alone.store(alone, Release);
     }
 
-    pub fn add(&self, port: &Arc<Port>, lane: usize) {
+    pub fn add(&self, enabled: &Arc<Enabled>, lane: usize) {
         self.change(|all| {
-            if !all.iter().any(|member| Arc::ptr_eq(&member.0, port)) {
-                all.push((port.clone(), lane));
+            if !all.iter().any(|member| Arc::ptr_eq(&member.0, enabled)) {
+                all.push((enabled.clone(), lane));
             }
         });
     }
 
-    pub fn remove(&self, port: &Arc<Port>) {
-        self.change(|all| all.retain(|member| !Arc::ptr_eq(&member.0, port)));
+    pub fn remove(&self, enabled: &Arc<Enabled>) {
+        self.change(|all| all.retain(|member| !Arc::ptr_eq(&member.0, enabled)));
     }
 
     /// The one member, in the usual case that there has been no other.
     #[inline(always)]
-    pub fn only(&self) -> Option<(&Port, usize)> {
-        let (port, lane) = self.first.get()?;
-        self.first_is_alone.load(Acquire).then_some((port, *lane))
+    pub fn only(&self) -> Option<(&Enabled, usize)> {
+        let (enabled, lane) = self.first.get()?;
+        self.first_is_alone
+            .load(Acquire)
+            .then_some((enabled, *lane))
     }
 
     /// Visits every member, starting with a different one each time so that none starves.
-    pub fn in_turn(&self, mut visit: impl FnMut(&Port, usize)) {
-        if let Some((port, lane)) = self.only() {
-            return visit(port, lane);
+    pub fn in_turn(&self, mut visit: impl FnMut(&Enabled, usize)) {
+        if let Some((enabled, lane)) = self.only() {
+            return visit(enabled, lane);
         }
         let all = self.all.read().unwrap_or_else(PoisonError::into_inner);
         let (last, first) = all.split_at(self.turn.fetch_add(1, Relaxed) % all.len().max(1));
-        for (port, lane) in first.iter().chain(last) {
-            visit(port, *lane);
+        for (enabled, lane) in first.iter().chain(last) {
+            visit(enabled, *lane);
         }
     }
 
     pub fn each(&self, mut visit: impl FnMut(&mut State)) {
-        self.in_turn(|port, _| visit(&mut port.lock()));
+        self.in_turn(|enabled, _| visit(&mut enabled.lock()));
     }
 
     pub fn hand_over(&self) {
-        self.in_turn(|port, _| port.hand_over());
+        self.in_turn(|enabled, _| enabled.hand_over());
     }
 }

@@ -38,13 +38,13 @@ use crate::{log, settings};
 const GOODBYE: Duration = Duration::from_secs(2);
 
 /// An enabled endpoint: the engine's, and all that goes with it under one guard.
-pub type Port = Guarded<State>;
+pub type Enabled = Guarded<State>;
 
 /// Every endpoint that has been enabled, with the process that did it.
-static ENABLED: Mutex<Vec<(Weak<Port>, u32)>> = Mutex::new(Vec::new());
+static ENABLED: Mutex<Vec<(Weak<Enabled>, u32)>> = Mutex::new(Vec::new());
 
 pub struct Endpoint {
-    port: OnceLock<Arc<Port>>,
+    enabled: OnceLock<Arc<Enabled>>,
     setup: Mutex<Setup>,
     domain: Arc<Object<Domain>>,
 }
@@ -102,7 +102,7 @@ impl Class for Endpoint {
 
     unsafe fn bind(&self, other: *mut fid, flags: u64) -> Result {
         let setup = &mut *locked(&self.setup);
-        Errno::BAD_STATE.unless(self.port.get().is_none())?;
+        Errno::BAD_STATE.unless(self.enabled.get().is_none())?;
         let only = |allowed: u64| Errno::BAD_FLAGS.unless(flags & !allowed == 0);
         // SAFETY: the contract is the same.
         unsafe {
@@ -145,7 +145,9 @@ impl Class for Endpoint {
     }
 
     fn close(&self) {
-        let Some(port) = self.port.get() else { return };
+        let Some(enabled) = self.enabled.get() else {
+            return;
+        };
         let setup = locked(&self.setup);
         let queues = setup.queues.iter().flatten().map(|queue| &queue.endpoints);
         let counters = setup
@@ -155,12 +157,12 @@ impl Class for Endpoint {
             .map(|counter| &counter.endpoints);
         let vector = setup.vector.iter().map(|vector| &vector.endpoints);
         for members in queues.chain(counters).chain(vector) {
-            members.remove(port);
+            members.remove(enabled);
         }
-        port.dismiss_helper();
-        port.lock().close(GOODBYE);
-        self.domain.endpoints.remove(port);
-        locked(&ENABLED).retain(|(other, _)| other.as_ptr() != Arc::as_ptr(port));
+        enabled.dismiss_helper();
+        enabled.lock().close(GOODBYE);
+        self.domain.endpoints.remove(enabled);
+        locked(&ENABLED).retain(|(other, _)| other.as_ptr() != Arc::as_ptr(enabled));
     }
 }
 
@@ -168,15 +170,15 @@ impl Endpoint {
     /// # Safety
     /// `handle` must be an open endpoint of this provider.
     #[inline(always)]
-    unsafe fn port<'a, H>(handle: *mut H) -> Result<&'a Port> {
+    unsafe fn enabled<'a, H>(handle: *mut H) -> Result<&'a Enabled> {
         // SAFETY: the contract is the same.
-        let port = unsafe { Object::<Endpoint>::of(handle) }.port.get();
-        Ok(port.ok_or(Errno::BAD_STATE)?)
+        let enabled = unsafe { Object::<Endpoint>::of(handle) }.enabled.get();
+        Ok(enabled.ok_or(Errno::BAD_STATE)?)
     }
 
     fn enable(&self) -> Result {
         let setup = &mut *locked(&self.setup);
-        if self.port.get().is_some() {
+        if self.enabled.get().is_some() {
             return Ok(());
         }
         let vector = setup.vector.clone().ok_or(Errno(FI_ENOAV as c_int))?;
@@ -187,41 +189,41 @@ impl Endpoint {
         Errno(FI_ENOCQ as c_int).unless(reports)?;
         setup.engine(&self.domain)?;
         let engine = setup.engine.take().ok_or(Errno::BAD_STATE)?;
-        let port = Guarded::new(engine, |engine| {
+        let enabled = Guarded::new(engine, |engine| {
             State::new(engine, setup.options, lanes, counters)
         })?;
-        let port = self.port.get_or_init(|| Arc::new(port));
+        let enabled = self.enabled.get_or_init(|| Arc::new(enabled));
 
-        vector.attach(port);
+        vector.attach(enabled);
         for (queue, lane) in setup.queues.iter().zip(lanes) {
             if let Some((queue, lane)) = queue.as_ref().zip(lane) {
-                queue.endpoints.add(port, lane);
+                queue.endpoints.add(enabled, lane);
                 // Whoever sleeps on it has yet to ask this endpoint for news.
                 queue.bell.ring();
             }
         }
         for counter in setup.counters.iter().flatten() {
-            counter.endpoints.add(port, 0);
+            counter.endpoints.add(enabled, 0);
             counter.bell.ring();
         }
-        self.domain.endpoints.add(port, 0);
-        locked(&ENABLED).push((Arc::downgrade(port), std::process::id()));
+        self.domain.endpoints.add(enabled, 0);
+        locked(&ENABLED).push((Arc::downgrade(enabled), std::process::id()));
         log::bear_witness();
         Ok(())
     }
 
     fn address(&self) -> Result<Address> {
         let mut setup = locked(&self.setup);
-        Ok(match self.port.get() {
-            Some(port) => port.lock().engine.address().clone(),
+        Ok(match self.enabled.get() {
+            Some(enabled) => enabled.lock().engine.address().clone(),
             None => setup.engine(&self.domain)?.address().clone(),
         })
     }
 
     fn with_options<R>(&self, access: impl FnOnce(&mut Options) -> R) -> R {
         let mut setup = locked(&self.setup);
-        match self.port.get() {
-            Some(port) => access(&mut port.lock().options),
+        match self.enabled.get() {
+            Some(enabled) => access(&mut enabled.lock().options),
             None => access(&mut setup.options),
         }
     }
@@ -263,7 +265,7 @@ pub unsafe extern "C" fn open(
             events: None,
         };
         let endpoint = Endpoint {
-            port: OnceLock::new(),
+            enabled: OnceLock::new(),
             setup: Mutex::new(setup),
             domain,
         };
@@ -286,12 +288,12 @@ pub unsafe extern "C" fn open(
 /// guard, which the exiting thread itself may hold.
 pub extern "C" fn send_last_words() {
     status(|| {
-        let ours = |(port, process): &(Weak<Port>, u32)| {
-            port.upgrade().filter(|_| *process == std::process::id())
+        let ours = |(enabled, process): &(Weak<Enabled>, u32)| {
+            enabled.upgrade().filter(|_| *process == std::process::id())
         };
-        for port in locked(&ENABLED).iter().filter_map(ours) {
-            port.dismiss_helper();
-            if let Some(mut state) = port.try_lock() {
+        for enabled in locked(&ENABLED).iter().filter_map(ours) {
+            enabled.dismiss_helper();
+            if let Some(mut state) = enabled.try_lock() {
                 state.engine.as_mut().push();
             }
         }

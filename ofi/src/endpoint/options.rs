@@ -90,9 +90,10 @@ fn fixed_size(name: u32) -> Result<usize> {
 }
 
 unsafe extern "C" fn cancel(endpoint: *mut fid, context: *mut c_void) -> isize {
-    // SAFETY: the caller's promise.
-    status(|| unsafe { Endpoint::port(endpoint) }.map(|port| port.lock().cancel(context.addr())))
-        as isize
+    status(|| {
+        // SAFETY: the caller's promise.
+        unsafe { Endpoint::enabled(endpoint) }.map(|enabled| enabled.lock().cancel(context.addr()))
+    }) as isize
 }
 
 unsafe extern "C" fn getopt(
@@ -163,7 +164,7 @@ unsafe extern "C" fn setname(endpoint: *mut fid, name: *mut c_void, len: usize) 
         let endpoint = Object::<Endpoint>::of(endpoint);
         let address = endpoint.domain.format.decode_sized(name, len);
         let mut setup = locked(&endpoint.setup);
-        Errno::BAD_STATE.unless(endpoint.port.get().is_none())?;
+        Errno::BAD_STATE.unless(endpoint.enabled.get().is_none())?;
         setup.source = listening_place(&address.ok_or(Errno::INVALID)?);
         setup.engine = None;
         setup.engine(&endpoint.domain).map(drop)

@@ -148,7 +148,7 @@ pub(super) unsafe fn transfer(
         #[inline(always)]
         || {
             // SAFETY: the contract is the same.
-            let mut state = unsafe { Endpoint::port(endpoint) }?.lock();
+            let mut state = unsafe { Endpoint::enabled(endpoint) }?.lock();
             let posted = post(&mut state);
             state.tend_sleepers();
             posted

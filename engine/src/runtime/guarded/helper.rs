@@ -6,12 +6,12 @@
 //! Each look takes the caller's core for tens of microseconds. So a caller that polls busily keeps
 //! putting off an alarm, and the helper sleeps until that goes off.
 
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU32};
 use std::time::{Duration, Instant};
 
-use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::time::{
     Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, timerfd_create, timerfd_gettime,
     timerfd_settime,
@@ -19,6 +19,7 @@ use rustix::time::{
 
 use super::Embedder;
 use super::lock::{self, Lock};
+use crate::transport::Bell;
 
 /// The nap while callers have lately left work staged.
 const TICK: Duration = Duration::from_micros(800);
@@ -48,7 +49,7 @@ pub(super) struct Signals {
     driving: AtomicBool,
     summoned: AtomicBool,
     stopping: AtomicBool,
-    bell: OwnedFd,
+    bell: Bell,
     /// Only the holder of the guard sets it.
     alarm: OwnedFd,
 }
@@ -63,14 +64,9 @@ impl Signals {
             driving: AtomicBool::new(false),
             summoned: AtomicBool::new(false),
             stopping: AtomicBool::new(false),
-            bell: eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?,
+            bell: Bell::new()?,
             alarm: timerfd_create(TimerfdClockId::Monotonic, TimerfdFlags::CLOEXEC)?,
         })
-    }
-
-    fn ring(&self) {
-        // It fails only if the count is full, and then the helper is being woken anyway.
-        let _ = rustix::io::write(&self.bell, &1u64.to_ne_bytes());
     }
 
     #[inline(always)]
@@ -84,7 +80,7 @@ impl Signals {
     #[cold]
     fn quicken(&self) {
         if self.pace.swap(NEEDED, AcqRel) == DOZING {
-            self.ring();
+            self.bell.ring();
         }
     }
 
@@ -111,28 +107,29 @@ impl Signals {
     pub fn relieve(&self) {
         if self.driving.load(Relaxed) && self.driving.swap(false, AcqRel) {
             self.pace.store(NEEDED, Relaxed);
-            self.ring();
+            self.bell.ring();
         }
     }
 
     pub fn summon(&self) {
         self.awaited.store(true, Relaxed);
         self.summoned.store(true, Release);
-        self.ring();
+        self.bell.ring();
     }
 
     pub fn stop(&self) {
         self.stopping.store(true, Release);
-        self.ring();
+        self.bell.ring();
     }
 
     /// Returns whether the bell rang.
     fn sleep(&self, other: Option<&OwnedFd>, timeout: Option<Duration>) -> bool {
-        let mut sources = [&self.bell, other.unwrap_or(&self.bell)]
-            .map(|source| PollFd::new(source, PollFlags::IN));
+        let bell = self.bell.as_fd();
+        let mut sources = [bell, other.map_or(bell, AsFd::as_fd)]
+            .map(|source| PollFd::from_borrowed_fd(source, PollFlags::IN));
         let timeout = timeout.and_then(|timeout| Timespec::try_from(timeout).ok());
         let _ = poll(&mut sources, timeout.as_ref());
-        !sources[0].revents().is_empty() && rustix::io::read(&self.bell, &mut [0; 8]).is_ok()
+        !sources[0].revents().is_empty() && self.bell.silence()
     }
 }
 
@@ -223,9 +220,9 @@ fn drive<T: Embedder>(lock: &Lock<T>, signals: &Signals, descriptor: &OwnedFd) -
     }
     signals.driving.store(false, Release);
     // The ring of the caller's return must not cut the next nap short, but a summons must.
-    let _ = rustix::io::read(&signals.bell, &mut [0; 8]);
+    signals.bell.silence();
     if signals.summoned.load(Acquire) {
-        signals.ring();
+        signals.bell.ring();
     }
     true
 }

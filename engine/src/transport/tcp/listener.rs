@@ -1,11 +1,10 @@
 //! The listening socket, and what it does when the process has no descriptor for a caller.
 
-use std::io;
 use std::net::{Shutdown, SocketAddr};
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd};
 use std::time::{Duration, Instant};
 
-use rustix::event::{PollFd, PollFlags, Timespec, epoll, poll};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use socket2::Socket;
 
 use super::driver::Driver;
@@ -13,6 +12,7 @@ use super::sockets::{self, Options};
 use crate::api::errno;
 use crate::protocol::turned_away;
 use crate::runtime::config::Settings;
+use crate::transport::wake::AnyOf;
 use crate::{Cause, OpenError};
 
 pub(super) enum Call {
@@ -29,7 +29,7 @@ pub(super) struct Listener {
     pub address: SocketAddr,
     /// An epoll set that a ring watches in the socket's place. A ring outlives its killed process
     /// by some milliseconds, and would keep the port from a successor; a set holds on to nothing.
-    proxy: Option<OwnedFd>,
+    proxy: Option<AnyOf>,
     /// Given up for a moment to tell a caller that there is no room.
     reserve: Option<Socket>,
     /// Since when callers have been waiting for a descriptor, and how long they are left to.
@@ -40,13 +40,6 @@ pub(super) struct Listener {
     shortages: u64,
 }
 
-fn proxy_for(socket: &Socket) -> io::Result<OwnedFd> {
-    let set = epoll::create(epoll::CreateFlags::CLOEXEC)?;
-    let data = epoll::EventData::new_u64(0);
-    epoll::add(&set, socket, data, epoll::EventFlags::IN)?;
-    Ok(set)
-}
-
 impl Listener {
     pub fn open(
         settings: &Settings,
@@ -54,11 +47,11 @@ impl Listener {
         driver: &Driver,
     ) -> Result<Listener, OpenError> {
         let (socket, address) = sockets::listen(settings, options)?;
-        let proxy = matches!(driver, Driver::Uring(_)).then(|| proxy_for(&socket));
-        let failed = || OpenError::system("set up the listener");
+        let proxy = matches!(driver, Driver::Uring(_)).then(|| AnyOf::new([socket.as_fd()]));
+        const ACTION: &str = "set up the listener";
         Ok(Listener {
-            proxy: proxy.transpose().map_err(failed())?,
-            reserve: Some(socket.try_clone().map_err(failed())?),
+            proxy: proxy.transpose().map_err(OpenError::system(ACTION))?,
+            reserve: Some(socket.try_clone().map_err(OpenError::system(ACTION))?),
             socket,
             address,
             starved_since: None,

@@ -15,7 +15,7 @@ mod outbox;
 mod queues;
 mod turn;
 
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd};
 use std::time::{Duration, Instant};
 
 use foldhash::HashSet;
@@ -29,6 +29,7 @@ use rustix::io::{Errno, fcntl_dupfd_cloexec};
 use spinwire_rdma::{Completions, QueuePairAddress, Selector};
 
 use super::VERBS_LIMITS;
+use super::wake::AnyOf;
 use crate::protocol::MAX_HEADER;
 use crate::runtime::config::Settings;
 use crate::{Cause, Stats};
@@ -49,7 +50,7 @@ pub(super) struct Verbs {
     /// Whether the port or the queues have failed, and the next link needs them opened afresh.
     stale: bool,
     /// Watches the queues' descriptors, and stays the same when they are opened afresh.
-    wake: OwnedFd,
+    wake: AnyOf,
     bell: Doorbell,
     pipeline: Pipeline,
     /// The last poll's completions, and whether they have yet to be dealt with.
@@ -74,13 +75,12 @@ impl Verbs {
     /// Opens the device, or says what is lacking.
     pub fn open(settings: &Settings) -> Result<Verbs, String> {
         let selector = queues::selector(settings);
-        let lacking = |errno: Errno| Cause::System(errno.raw_os_error()).to_string();
-        let wake = epoll::create(epoll::CreateFlags::CLOEXEC).map_err(lacking)?;
+        let wake = AnyOf::new([]).map_err(lacking)?;
         // Short of descriptors, libibverbs reports a missing library or device, and remembers it.
         let spare = (0..DESCRIPTORS).map(|_| fcntl_dupfd_cloexec(&wake, 0));
         spare.collect::<Result<Vec<_>, _>>().map_err(lacking)?;
         let queues = Queues::open(&selector).map_err(|error| error.to_string())?;
-        watch(&wake, &queues)?;
+        wake.add(queues.descriptors()).map_err(lacking)?;
         tracing::info!(
             "RDMA port {}, with {:?}",
             queues.device(),
@@ -118,7 +118,9 @@ impl Verbs {
         }
         self.keys.move_to(queues.device());
         (self.queues, self.unread) = (queues, false);
-        watch(&self.wake, &self.queues).inspect(|()| self.stale = false)
+        self.wake.add(self.queues.descriptors()).map_err(lacking)?;
+        self.stale = false;
+        Ok(())
     }
 
     fn add_link(&mut self, slot: u32) -> Option<&mut Link> {
@@ -203,18 +205,6 @@ impl Verbs {
     }
 }
 
-fn watch(wake: &OwnedFd, queues: &Queues) -> Result<(), String> {
-    let add = |descriptor| {
-        epoll::add(
-            wake,
-            descriptor,
-            epoll::EventData::new_u64(0),
-            epoll::EventFlags::IN,
-        )
-    };
-    queues
-        .descriptors()
-        .into_iter()
-        .try_for_each(add)
-        .map_err(|error| error.to_string())
+fn lacking(errno: Errno) -> String {
+    Cause::System(errno.raw_os_error()).to_string()
 }
