@@ -188,7 +188,7 @@ fn describe(session: &Session, mut object: Value) -> Value {
     object["transport"] = session.transport.to_string().into();
     object["cpus"] = json!(session.cpus);
     if session.transport == Transport::Tcp {
-        object["driver"] = session.driver.into();
+        object["driver"] = session.driver.to_string().into();
     }
     object
 }

@@ -1,7 +1,7 @@
 //! The leader's side of a run over one transport.
 
 use anyhow::{Result, ensure};
-use spinwire::{Address, Config, Error, Transport};
+use spinwire::{Address, Config, Driver, Error, Transport};
 
 use crate::Options;
 use crate::child::Child;
@@ -12,7 +12,7 @@ pub struct Session {
     pub crew: Crew,
     /// What the engine says that the links run over.
     pub transport: Transport,
-    pub driver: &'static str,
+    pub driver: Driver,
     /// Each pair's leading and following CPU.
     pub cpus: Vec<[usize; 2]>,
     child: Option<Child>,

@@ -46,7 +46,7 @@ impl Server {
                     _ => {}
                 }
             }
-            while let Some(Event::PeerClosed { peer } | Event::PeerDown { peer, .. }) =
+            while let Some(Event::PeerClosed { peer, .. } | Event::PeerDown { peer, .. }) =
                 self.endpoint.next_event()
             {
                 self.endpoint.forget(peer)?;

@@ -89,7 +89,7 @@ fn serve(me: &mut Node, address: &Address, scope: Scope) {
         pattern::check(if done.kind == Kind::Send { 1 } else { 2 }, done.bytes());
     }
     me.role.tell(1, ());
-    let (Event::PeerClosed { peer } | Event::PeerDown { peer, .. }) = me.wait_event() else {
+    let (Event::PeerClosed { peer, .. } | Event::PeerDown { peer, .. }) = me.wait_event() else {
         panic!("the link should have ended")
     };
     assert_eq!(peer, client);

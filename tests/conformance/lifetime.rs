@@ -4,7 +4,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use spinwire::{Error, Event, Fate, Level, OpId, Operation, Tag};
+use spinwire::{Error, Fate, Level, OpId, Operation, Tag};
 use spinwire_tests::{KIB, MIB, Node, Role, Scenario, Variant, pattern, scale, scenario};
 
 pub fn scenarios() -> Vec<Scenario> {
@@ -202,7 +202,7 @@ fn close_delivers_before_there_is_a_link(role: Role) {
         return assert_eq!(me.close(Instant::now() + scale::seconds(30)), Ok(()));
     }
     me.receive_pattern(None, Tag(0), 4 * KIB);
-    assert_eq!(me.wait_event(), Event::PeerClosed { peer });
+    assert_eq!(me.wait_goodbye(), peer);
     (1..100).for_each(|tag| me.receive_pattern(peer, Tag(tag), 4 * KIB));
 }
 
@@ -277,7 +277,7 @@ fn close_gives_up_on_a_stopped_peer(role: Role) {
     let (mut me, peer) = role.linked_pair(role.config());
     if role.id == 1 {
         me.barrier();
-        return assert_eq!(me.wait_event(), Event::PeerClosed { peer });
+        return assert_eq!(me.wait_goodbye(), peer);
     }
     role.stop(1);
     let send = me.start_send(peer, Tag(1), MIB);
@@ -300,6 +300,6 @@ fn drop_says_goodbye(role: Role) {
             .inject(peer, Tag(1), &pattern::bytes(1, 100))
             .unwrap();
     }
-    assert_eq!(me.wait_event(), Event::PeerClosed { peer });
+    assert_eq!(me.wait_goodbye(), peer);
     me.receive_pattern(peer, Tag(1), 100);
 }

@@ -2,7 +2,7 @@
 
 use std::net::{Ipv6Addr, SocketAddr};
 
-use spinwire::{Address, Error, Event, Operation, Tag};
+use spinwire::{Address, Driver, Error, Event, Operation, Tag};
 use spinwire_tests::{MIB, Role, Scenario, Variant, ipv6, refuse_system_calls, scale, scenario};
 
 pub fn scenarios() -> Vec<Scenario> {
@@ -132,7 +132,7 @@ fn a_name_that_finds_a_known_endpoint_stays_usable(role: Role) {
     me.until(|me| me.peers().count() == 1);
     let old = me.peers().next().unwrap();
     me.greet(old, false);
-    assert!(matches!(me.wait_event(), Event::PeerClosed { peer, .. } if peer == old));
+    assert_eq!(me.wait_goodbye(), old);
     let place: SocketAddr = me.hear(1);
     let named = me.peer(&place.into()).unwrap();
     let first = me.start_send(named, Tag(1), 8);
@@ -153,7 +153,7 @@ fn refused_io_uring_falls_to_epoll(role: Role) {
     me.wait_ok(send);
     let output = role.output();
     if role.id == 0 {
-        me.expect_driver("epoll");
+        me.expect_driver(Driver::Epoll);
         assert_eq!(output.lines().count(), 1, "{output}");
         assert!(output.contains("io_uring is refused") && output.contains("epoll"));
     } else {

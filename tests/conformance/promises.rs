@@ -391,7 +391,7 @@ fn closed(role: Role) {
     let small = 0..scale::count(2000) as u64;
     if role.id == 1 {
         me.receive_pattern(None, Tag(u64::MAX), MIB);
-        assert_eq!(me.wait_event(), Event::PeerClosed { peer });
+        assert_eq!(me.wait_goodbye(), peer);
         role.hear::<()>(0);
         small.for_each(|tag| me.receive_pattern(peer, Tag(tag), 200));
         let late = me.outcome(Operation::send(peer, Tag(1), me.poisoned(8)));

@@ -217,7 +217,9 @@ fn queues_grow_with_the_links(role: Role) {
 
 fn expect_peer_down(me: &mut Node, peer: Peer) -> Cause {
     match me.wait_event() {
-        Event::PeerDown { peer: down, cause } if down == peer => cause,
+        Event::PeerDown {
+            peer: down, cause, ..
+        } if down == peer => cause,
         other => panic!("{other:?}"),
     }
 }

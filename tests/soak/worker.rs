@@ -227,8 +227,8 @@ impl Worker {
 
     pub fn heed(&mut self, event: Event) {
         let (peer, error) = match event {
-            Event::PeerDown { peer, cause } => (peer, Error::PeerDown(cause)),
-            Event::PeerClosed { peer } => (peer, Error::PeerClosed),
+            Event::PeerDown { peer, cause, .. } => (peer, Error::PeerDown(cause)),
+            Event::PeerClosed { peer, .. } => (peer, Error::PeerClosed),
             _ => return,
         };
         let id = self.identify(peer);

@@ -7,7 +7,8 @@ use std::time::{Duration, Instant};
 
 use serde::de::DeserializeOwned;
 use spinwire::{
-    Completion, Endpoint, Error, Event, InUse, OpId, Operation, Peer, Rejected, Tag, Transport,
+    Completion, Driver, Endpoint, Error, Event, InUse, OpId, Operation, Peer, Rejected, Tag,
+    Transport,
 };
 
 use crate::channel::{Request, Stage};
@@ -28,7 +29,7 @@ struct Watched {
     endpoint: Endpoint,
     ledger: Ledger,
     transports: Vec<Transport>,
-    driver: Option<&'static str>,
+    driver: Option<Driver>,
     linked: bool,
 }
 
@@ -192,7 +193,7 @@ impl Node {
     }
 
     /// Replaces the variant's driver as what this endpoint must report.
-    pub fn expect_driver(&mut self, driver: &'static str) {
+    pub fn expect_driver(&mut self, driver: Driver) {
         self.watched[0].driver = Some(driver);
     }
 
@@ -282,6 +283,15 @@ impl Node {
     #[track_caller]
     pub fn wait_event(&mut self) -> Event {
         drive(&mut self.watched, None, |all| all[0].endpoint.next_event())
+    }
+
+    /// Waits for the next event, which must be a goodbye, and returns whose.
+    #[track_caller]
+    pub fn wait_goodbye(&mut self) -> Peer {
+        match self.wait_event() {
+            Event::PeerClosed { peer, .. } => peer,
+            other => panic!("{other:?} is no goodbye"),
+        }
     }
 
     /// Polls until `condition` holds. It may depend on anything, such as a region or a clock.

@@ -98,10 +98,10 @@ impl Variant {
     }
 
     /// The driver that it must report, if it names one.
-    pub(crate) fn driver(self) -> Option<&'static str> {
+    pub(crate) fn driver(self) -> Option<Driver> {
         match self {
-            Self::Uring | Self::ZeroCopy => Some("io_uring"),
-            Self::Epoll => Some("epoll"),
+            Self::Uring | Self::ZeroCopy => Some(Driver::IoUring),
+            Self::Epoll => Some(Driver::Epoll),
             _ => None,
         }
     }

@@ -48,6 +48,7 @@ impl Completion {
 #[non_exhaustive]
 pub enum Event {
     /// The peer is dead or unreachable. It is reported once, and again only after a new link.
+    #[non_exhaustive]
     PeerDown {
         /// Which peer.
         peer: Peer,
@@ -55,6 +56,7 @@ pub enum Event {
         cause: Cause,
     },
     /// The peer said goodbye, which is not a failure.
+    #[non_exhaustive]
     PeerClosed {
         /// Which peer.
         peer: Peer,

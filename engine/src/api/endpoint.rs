@@ -153,7 +153,8 @@ impl Endpoint {
         self.core.forget(&mut self.wire, peer)
     }
 
-    /// Makes `counter` available to this endpoint's [operations](Operation::counter).
+    /// Makes `counter` available to this endpoint's [operations](Operation::counter), for as long as
+    /// the endpoint lives. The id means nothing to another endpoint.
     pub fn attach_counter(&mut self, counter: &Counter) -> CounterId {
         self.core.attach_counter(counter)
     }
@@ -226,6 +227,7 @@ impl Endpoint {
     /// As [`cancel`](Endpoint::cancel), but a receive that has matched is left to finish, because
     /// stopping it loses the message. It is stopped only if its peer sends no data for most of the
     /// cancel grace.
+    #[doc(hidden)]
     pub fn cancel_unless_arriving(&mut self, op: OpId) -> bool {
         self.core.cancel_unless_arriving(&mut self.wire, op)
     }

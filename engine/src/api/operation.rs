@@ -154,7 +154,7 @@ impl Operation {
 
     /// Receives message after message into one buffer, each at a multiple of 8 bytes and each with
     /// a [`Kind::Piece`] completion. It ends once less than `least_room` is left, or when a message
-    /// does not fit in what is left.
+    /// does not fit in what is left. The pieces carry no buffer: it comes back when this ends.
     pub fn receive_many(
         from: impl Into<Option<Peer>>,
         tag: Tag,
@@ -297,6 +297,7 @@ impl Operation {
     }
 
     /// Leaves out the completion on success, and drops the buffer then. Failure is still reported.
+    /// All that end as they are submitted share one id, so tell them apart by their context.
     #[inline(always)]
     pub fn silent(self) -> Operation {
         self.flagged(flag::SILENT)

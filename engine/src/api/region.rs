@@ -53,7 +53,8 @@ impl Domain {
         self.insert(Backing::Shared(pages), rights, None)
     }
 
-    /// Opens existing memory to peers, under a random key. On failure the memory is dropped.
+    /// Opens existing memory to peers, under a random key. The memory must be one range.
+    /// On failure it is dropped.
     pub fn register(&self, memory: impl Into<Memory>, rights: Rights) -> Result<Region, Error> {
         self.insert(Backing::Given(memory.into()), rights, None)
     }
@@ -214,10 +215,10 @@ impl RemoteRegion {
 
     /// Reads what [`RemoteRegion::to_bytes`] wrote.
     pub fn from_bytes(bytes: [u8; RemoteRegion::LEN]) -> RemoteRegion {
-        let [key @ .., mappable] = bytes;
+        let [key @ .., flags] = bytes;
         RemoteRegion {
             key: u64::from_le_bytes(key),
-            mappable: mappable != 0,
+            mappable: flags & 1 != 0,
         }
     }
 }

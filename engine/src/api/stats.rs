@@ -5,7 +5,7 @@ mod tests;
 
 use std::time::Duration;
 
-use crate::Transport;
+use crate::{Driver, Transport};
 
 /// What has passed between an endpoint and one peer, or all of them.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -117,8 +117,8 @@ pub struct Stats {
     pub traffic: Traffic,
     /// What is taken from the pools.
     pub in_use: InUse,
-    /// What drives TCP: `"io_uring"` or `"epoll"`.
-    pub driver: &'static str,
+    /// What drives TCP. An endpoint never reports [`Driver::Auto`].
+    pub driver: Driver,
     /// Sends handed to the kernel with zero copy.
     pub zero_copy_sends: u64,
     /// The work given to the RDMA device.

@@ -200,8 +200,7 @@ impl Transports {
 
     pub fn add_stats(&self, stats: &mut Stats) {
         stats.in_use.fragments = self.tcp.fragments() + self.shm.fragments();
-        (stats.driver, stats.zero_copy_sends) =
-            (self.tcp.driver_name(), self.tcp.zero_copy_sends());
+        (stats.driver, stats.zero_copy_sends) = (self.tcp.driver(), self.tcp.zero_copy_sends());
         if let Some(verbs) = &self.verbs {
             verbs.add_stats(stats);
         }

@@ -236,10 +236,8 @@ fn close_delivers_what_was_accepted_and_ends_the_rest() {
                 .all(|(done, len)| done.bytes() == vec![9; len])
         );
         assert!(b.port.wait(PATIENCE));
-        assert_eq!(
-            b.port.next_event(),
-            Some(Event::PeerClosed { peer: b.peer })
-        );
+        let event = b.port.next_event();
+        assert!(matches!(event, Some(Event::PeerClosed { peer, .. }) if peer == b.peer));
 
         for _ in 0..4 {
             let done = next(&mut a.port);

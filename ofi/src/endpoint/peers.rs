@@ -73,7 +73,7 @@ impl State {
         let engine = self.engine.as_mut();
         let mut gone = std::mem::take(&mut self.peers.gone);
         while let Some(event) = engine.next_event() {
-            if let Event::PeerDown { peer, .. } | Event::PeerClosed { peer } = event {
+            if let Event::PeerDown { peer, .. } | Event::PeerClosed { peer, .. } = event {
                 gone.insert(peer);
             }
         }

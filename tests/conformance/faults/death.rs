@@ -290,11 +290,10 @@ fn silent_partition_fails_by_the_deadline(role: Role) {
         me.greet(peers[0], false);
         role.tell(0, ());
         me.hear::<()>(0);
-        let silent = Event::PeerDown {
-            peer: peers[0],
-            cause: Cause::Silent,
+        let Event::PeerDown { peer, cause, .. } = me.wait_event() else {
+            panic!("a silent peer said goodbye");
         };
-        assert_eq!(me.wait_event(), silent);
+        assert_eq!((peer, cause), (peers[0], Cause::Silent));
         me.barrier();
         me.forget(peers[0]).unwrap();
         me.barrier();

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use rustix::time::{ClockId, clock_gettime};
-use spinwire::{Driver, Endpoint, Event, Level, Operation, Rights, Tag};
+use spinwire::{Driver, Endpoint, Level, Operation, Rights, Tag};
 use spinwire_tests::{Node, Role, Scenario, Variant, pattern, scale, scenario};
 
 use super::{assert_within, each_driver, each_path};
@@ -65,9 +65,7 @@ fn churn_leaks_no_descriptors(role: Role) {
         role.tell_address(1, me.address());
         for client in 0..clients {
             me.receive_pattern(None, Tag(client), 8);
-            let Event::PeerClosed { peer } = me.wait_event() else {
-                panic!("client {client} said no goodbye");
-            };
+            let peer = me.wait_goodbye();
             me.forget(peer).unwrap();
         }
         me.until(|_| open_descriptors() == before);

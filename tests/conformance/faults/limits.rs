@@ -9,7 +9,7 @@ use rustix::process::{
     DumpableBehavior, Resource, Rlimit, Signal, geteuid, set_dumpable_behavior,
     set_parent_process_death_signal, setrlimit,
 };
-use spinwire::{Driver, Endpoint, Engine, Event, Idle, Operation, Rights, Transport};
+use spinwire::{Driver, Endpoint, Engine, Idle, Operation, Rights, Transport};
 use spinwire_tests::{KIB, Node, Role, Scenario, Variant, refuse_system_calls, scale, scenario};
 
 use super::{assert_within, use_every_operation};
@@ -60,7 +60,7 @@ fn ring_that_cannot_be_entered_is_not_used(role: Role) {
     let named = Endpoint::open(role.config().driver(Driver::IoUring));
     assert!(named.unwrap_err().to_string().contains("io_uring"));
     let (mut me, peer) = role.linked_pair(role.config());
-    me.expect_driver("epoll");
+    me.expect_driver(Driver::Epoll);
     use_every_operation(&mut me, peer);
 }
 
@@ -124,7 +124,7 @@ fn forked_child_neither_ends_nor_keeps_a_link(role: Role) {
         use_every_operation(&mut me, peer);
         me.barrier();
         let start = Instant::now();
-        assert_eq!(me.wait_event(), Event::PeerClosed { peer });
+        assert_eq!(me.wait_goodbye(), peer);
         assert_within(start, scale::seconds(5));
         return role.barrier();
     }

@@ -117,7 +117,8 @@ settings! {
     eager_limit(bytes: usize => Some(bytes)): Option<usize> = None, size;
     /// The size of a large transfer's fragments, 64 or more. By default each transport chooses.
     chunk(bytes: usize => Some(bytes)): Option<usize> = None, size, value::chunk;
-    /// How many fragments of one transfer may be in flight. 4 by default.
+    /// How many single copies or RDMA transfers a link runs at once, and how many fragments each
+    /// RDMA transfer has in flight. 4 by default.
     transfer_window(fragments: usize => fragments): usize = 4, number::<usize>, at_least(1);
     /// How long making a link may take. 4 s by default.
     connect_timeout(limit: Duration => limit):

@@ -13,7 +13,7 @@ use crate::Transport;
 macro_rules! choice {
     ($(#[$doc:meta])* $name:ident { $($(#[$about:meta])* $variant:ident = $text:literal,)* }) => {
         $(#[$doc])*
-        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+        #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
         #[non_exhaustive]
         pub enum $name { $($(#[$about])* $variant,)* }
 
@@ -37,7 +37,8 @@ macro_rules! choice {
 choice! {
     /// How TCP sockets are driven.
     Driver {
-        /// io_uring where the kernel allows it, else epoll. The default.
+        /// io_uring where the kernel allows it, else epoll.
+        #[default]
         Auto = "auto",
         /// io_uring, or an error.
         IoUring = "io_uring",
@@ -49,7 +50,8 @@ choice! {
 choice! {
     /// When TCP sends go from the user's pages without a copy.
     ZeroCopy {
-        /// For large sends, until the kernel reports that it copied them anyway. The default.
+        /// For large sends, until the kernel reports that it copied them anyway.
+        #[default]
         Auto = "auto",
         /// For large sends, whatever the kernel reports.
         Always = "always",
@@ -63,7 +65,8 @@ choice! {
     Idle {
         /// Keeps polling: the lowest latency, for a core of its own.
         Spin = "spin",
-        /// Spins briefly, then offers the core to other threads between polls. The default.
+        /// Spins briefly, then offers the core to other threads between polls.
+        #[default]
         Yield = "yield",
         /// Spins briefly, then sleeps until there is work.
         Sleep = "sleep",

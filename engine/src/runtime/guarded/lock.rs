@@ -74,6 +74,12 @@ pub struct Guard<'a, T> {
     value: PhantomData<&'a mut T>,
 }
 
+impl<T: std::fmt::Debug> std::fmt::Debug for Guard<'_, T> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        T::fmt(self, f)
+    }
+}
+
 impl<T> Lock<T> {
     pub fn new(value: T) -> Lock<T> {
         Lock {

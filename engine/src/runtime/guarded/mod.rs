@@ -3,6 +3,7 @@
 mod helper;
 mod lock;
 
+use std::fmt;
 use std::ops::Deref;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
@@ -32,6 +33,7 @@ pub trait Embedder: Send + 'static {
 
     /// Runs on the helper thread after each of its polls, from [`Guarded::hand_over`] until
     /// [`Attended::nobody_waits`]. It can reap completions and wake whoever waits for them.
+    #[doc(hidden)]
     fn helped(&mut self) {}
 }
 
@@ -136,11 +138,13 @@ impl<T> Guarded<T> {
 
     /// Has the helper take over now, because the caller is about to sleep until
     /// [`Embedder::helped`] wakes it. Call it without the guard.
+    #[doc(hidden)]
     pub fn hand_over(&self) {
         self.signals.summon();
     }
 
     /// Ends the helper thread, as dropping does. The endpoint then moves only when it is polled.
+    #[doc(hidden)]
     pub fn dismiss_helper(&self) {
         let helper = self.helper.lock().ok().and_then(|mut helper| helper.take());
         if self.process != std::process::id() {
@@ -150,6 +154,12 @@ impl<T> Guarded<T> {
         if helper.is_some_and(|helper| helper.join().is_err()) {
             tracing::error!("the helper thread panicked");
         }
+    }
+}
+
+impl<T> fmt::Debug for Guarded<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Guarded").finish_non_exhaustive()
     }
 }
 
@@ -252,6 +262,7 @@ impl Attended {
     }
 
     /// Ends what [`Guarded::hand_over`] began: every sleeper has been woken.
+    #[doc(hidden)]
     pub fn nobody_waits(&mut self) {
         self.signals.awaited.store(false, Relaxed);
     }

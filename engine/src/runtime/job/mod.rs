@@ -14,11 +14,21 @@ use crate::{Address, Endpoint, Peer};
 #[non_exhaustive]
 pub enum JobError {
     /// Several ranks were started with no way to find each other.
-    #[error("this is one of several ranks, but the launcher offers neither PMIx nor PMI_FD: {0}")]
-    Unsupported(&'static str),
+    #[error(
+        "this is one of several ranks, but the launcher offers neither PMIx nor PMI_FD: {remedy}"
+    )]
+    #[non_exhaustive]
+    Unsupported {
+        /// How to launch it instead.
+        remedy: &'static str,
+    },
     /// The launcher speaks PMIx, and the client library is missing.
-    #[error("cannot load PMIx ({0}): install libpmix2, or add its folder to LD_LIBRARY_PATH")]
-    NoLibrary(String),
+    #[error("cannot load PMIx ({reason}): install libpmix2, or add its folder to LD_LIBRARY_PATH")]
+    #[non_exhaustive]
+    NoLibrary {
+        /// What the loader said.
+        reason: String,
+    },
     /// A launcher takes one client from each process.
     #[error("this process has already joined its job: call Job::from_env once")]
     AlreadyJoined,
@@ -226,11 +236,17 @@ impl Protocol {
         } else if has("PMI_FD") {
             Ok(Some(Self::Pmi))
         } else if has("PMI_PORT") {
-            Err(JobError::Unsupported("run mpiexec without -pmi-port"))
+            Err(JobError::Unsupported {
+                remedy: "run mpiexec without -pmi-port",
+            })
         } else if several("SLURM_STEP_NUM_TASKS") {
-            Err(JobError::Unsupported("give srun --mpi=pmix or --mpi=pmi2"))
+            Err(JobError::Unsupported {
+                remedy: "give srun --mpi=pmix or --mpi=pmi2",
+            })
         } else if several("OMPI_COMM_WORLD_SIZE") {
-            Err(JobError::Unsupported("use Open MPI 3 or later"))
+            Err(JobError::Unsupported {
+                remedy: "use Open MPI 3 or later",
+            })
         } else {
             Ok(None)
         }

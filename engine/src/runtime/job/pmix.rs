@@ -103,7 +103,9 @@ struct Pmix {
 }
 
 pub(super) fn join() -> Result<Job, JobError> {
-    let mut pmix = Pmix::load().map_err(|error| JobError::NoLibrary(error.to_string()))?;
+    let mut pmix = Pmix::load().map_err(|error| JobError::NoLibrary {
+        reason: error.to_string(),
+    })?;
     // SAFETY: `me` is a writable `pmix_proc_t`, and there are no directives.
     let status = unsafe { (pmix.init)(&mut pmix.me, ptr::null_mut(), 0) };
     pmix.check("PMIx_Init", status)?;

@@ -30,7 +30,7 @@ pub(super) use service::Service;
 
 use crate::{
     Address, Completion, Counter, CounterId, Error, Event, Idle, Idler, Kind, OpId, Operation,
-    Peer, PeerStats, Placement, Pool, Rejected, Stats,
+    Peer, PeerStats, Pool, Rejected, Stats,
 };
 
 const COMPLETION_SLOTS: usize = 1024;
@@ -226,11 +226,6 @@ impl Port {
     /// The address of the poller's endpoint.
     pub fn address(&self) -> &Address {
         &self.sender.gate().address
-    }
-
-    /// Where the poller runs.
-    pub fn placement(&self) -> Placement {
-        self.sender.gate().placement
     }
 
     /// The poller's pool, whose pages are on its NUMA node. Taking from a pool locks it, so reuse

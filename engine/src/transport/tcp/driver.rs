@@ -174,10 +174,10 @@ impl Driver {
             .map_err(OpenError::system("make an epoll set"))
     }
 
-    pub fn name(&self) -> &'static str {
+    pub fn chosen(&self) -> Choice {
         match self {
-            Driver::Uring(_) => "io_uring",
-            Driver::Epoll(_) => "epoll",
+            Driver::Uring(_) => Choice::IoUring,
+            Driver::Epoll(_) => Choice::Epoll,
         }
     }
 

@@ -185,8 +185,8 @@ impl Tcp {
         self.driver.descriptor()
     }
 
-    pub fn driver_name(&self) -> &'static str {
-        self.driver.name()
+    pub fn driver(&self) -> crate::Driver {
+        self.driver.chosen()
     }
 
     pub fn zero_copy_sends(&self) -> u64 {
