@@ -13,7 +13,8 @@ use crate::name::Format;
 use crate::sys::*;
 use crate::{NAME, log};
 
-pub const INJECT_SIZE: usize = 4096;
+/// The most that every transport sends as one frame. Past it, MPICH asks for an acknowledgement.
+pub const INJECT_SIZE: usize = 8192;
 pub const IOV_LIMIT: usize = 32;
 pub const MAX_MESSAGE: usize = 1 << 62;
 /// What is reported unless the hints ask for more. The queues grow as needed.

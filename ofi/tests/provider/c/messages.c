@@ -3,7 +3,7 @@
 
 #include <signal.h>
 
-static const size_t SIZES[] = {0, 1, SMALL, 4097, 32000, 70000, LARGE};
+static const size_t SIZES[] = {0, 1, SMALL, 8193, 32000, 70000, LARGE};
 #define EACH_SIZE(size) for (size_t at = 0, size; at < sizeof SIZES / sizeof *SIZES && (size = SIZES[at], 1); at++)
 
 CASE(entries_describe_each_message) {

@@ -76,7 +76,7 @@ CASE(the_helper_takes_over_from_a_caller_that_was_spinning) {
 
 CASE(closing_delivers_a_flood) {
     /* More bytes than a peer holds for messages that have no receive. */
-    enum { COUNT = 3000, LEN = 4096 };
+    enum { COUNT = 3000, LEN = 8192 };
     start();
     if (first) inject_many(COUNT, LEN);
     meet();
