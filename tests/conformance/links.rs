@@ -12,7 +12,6 @@ pub fn scenarios() -> Vec<Scenario> {
         scenario!(ipv6_loopback),
         scenario!(ipv6_only_hosts).namespaces(),
         scenario!(host_and_port_survive_a_restart),
-        scenario!(a_name_that_finds_a_known_endpoint_stays_usable),
         scenario!(refused_io_uring_falls_to_epoll).only(|variant| variant == Variant::Uring),
     ]
 }
@@ -113,34 +112,6 @@ fn host_and_port_survive_a_restart(role: Role) {
     assert_eq!(role.hear::<SocketAddr>(1), place);
     me.send_pattern(server, Tag(1), 64);
     me.receive_pattern(server, Tag(3), MIB);
-}
-
-/// The endpoint's older handle has no address, and its link ended with a goodbye.
-fn a_name_that_finds_a_known_endpoint_stays_usable(role: Role) {
-    let mut me = role.open(role.config().key("the key of this job"));
-    if role.id == 1 {
-        let client = me.peer(&role.hear_address(0)).unwrap();
-        me.greet(client, true);
-        me.forget(client).unwrap();
-        role.tell(0, me.address().sockets()[0]);
-        let first = me.start_receive(None, Tag(1), 8);
-        let client = me.wait_pattern(first, 1, 8).peer.unwrap();
-        me.receive_pattern(client, Tag(2), 8);
-        return me.send_pattern(client, Tag(3), 8);
-    }
-    role.tell_address(1, me.address());
-    me.until(|me| me.peers().count() == 1);
-    let old = me.peers().next().unwrap();
-    me.greet(old, false);
-    assert_eq!(me.wait_goodbye(), old);
-    let place: SocketAddr = me.hear(1);
-    let named = me.peer(&place.into()).unwrap();
-    let first = me.start_send(named, Tag(1), 8);
-    me.until(|me| me.canonical(named) == Ok(old));
-    assert_eq!(me.peer_stats(named).unwrap().transport, None);
-    let second = me.start_send(named, Tag(2), 8);
-    me.receive_pattern(named, Tag(3), 8);
-    me.wait_all([first, second]);
 }
 
 fn refused_io_uring_falls_to_epoll(role: Role) {

@@ -10,6 +10,7 @@ mod links;
 mod long_messages;
 mod messages;
 mod mid_copy;
+mod names;
 mod one_host;
 mod promises;
 mod rdma;
@@ -31,6 +32,7 @@ fn main() -> ExitCode {
         links::scenarios(),
         long_messages::scenarios(),
         messages::scenarios(),
+        names::scenarios(),
         one_host::scenarios(),
         promises::scenarios(),
         rdma::scenarios(),

@@ -143,6 +143,7 @@ impl Endpoint {
     }
 
     /// Forbids or allows dialling `peer`. A link that it makes itself carries everything.
+    /// Sends that wait for a dial then fail. So do receives, if two handles were sharing that dial.
     pub fn set_no_connect(&mut self, peer: Peer, no_connect: bool) -> Result<(), Error> {
         self.core.set_no_connect(&mut self.wire, peer, no_connect)
     }

@@ -168,11 +168,7 @@ impl Core {
         let index = known.unwrap_or_else(|| self.peers.add());
         if self.peers[index].link.id.is_some() {
             // The peer has lost the old link, and this side had not yet noticed.
-            let handles = self.peers.handles_of(index);
             self.end_link(wire, index, Parting::Reset, Error::LinkReset);
-            for &follower in &handles[1..] {
-                self.peers.follow(follower, index);
-            }
         }
         self.peers.bind(index, Some(instance));
         if let Some(name) = name.filter(|name| {

@@ -11,7 +11,7 @@ use super::Core;
 use super::handshake::{Role, Step, say};
 use super::hello::{self, Greeting, Secret, Terms, credential, verdict};
 use super::wire::{Parting, Wire};
-use crate::{Cause, Error};
+use crate::{Cause, Error, Peer};
 
 /// The wait before the next address is tried, and before a crossed dial is tried again.
 const STAGGER: Duration = Duration::from_millis(200);
@@ -23,6 +23,8 @@ const MAX_RESTARTS: u32 = 8;
 
 #[derive(Debug)]
 pub(super) struct Dial {
+    /// The handle whose address it calls. That may have become a follower since.
+    pub begun_by: Peer,
     code: u8,
     secret: Secret,
     /// The instance that a token names.
@@ -99,6 +101,7 @@ impl Core {
             false => address.sockets.clone(),
         };
         let dial = Dial {
+            begun_by: self.peers[index].handle,
             code,
             secret,
             expected: address.token.as_ref().map(hello::instance_of),

@@ -4,7 +4,8 @@
 //! already, the dialler becomes its follower, and whatever is submitted to it goes to that leader.
 //!
 //! - A follower has no link, dial, operation or follower of its own.
-//! - It follows for exactly as long as its leader has a link or a dial.
+//! - It follows while its leader has a link or a dial. If it has found nothing else by the time
+//!   that the same incarnation links again, it follows again.
 //! - It shares the leader's standing, and leaves with any loss that no flush has reported.
 
 use super::Core;
@@ -21,8 +22,9 @@ impl Peers {
     }
 
     /// Makes a handle with no link or dial, and its own followers, follow `leader`.
-    pub fn follow(&mut self, follower: u32, leader: u32) {
+    fn follow(&mut self, follower: u32, leader: u32) {
         self.bind(follower, None);
+        self[follower].once_followed = None;
         // Its next flush goes to the leader, and must still report what was lost.
         let unreported = self[follower].unreported.take();
         self[leader].unreported = self[leader].unreported.or(unreported);
@@ -32,23 +34,34 @@ impl Peers {
                 self[index].standing = Standing::Good;
             }
         }
-        self.followers.push(follower);
+        if !self.followers.contains(&follower) {
+            self.followers.push(follower);
+        }
     }
 
     /// A handle has lost its link or its dial, or is being forgotten: all stand alone again.
     pub fn disband(&mut self, index: u32) {
-        let unreported = self[index].unreported;
-        for handle in self.handles_of(index) {
-            self[handle].leader = None;
-            self[handle].unreported = unreported;
+        let (instance, unreported) = (self[index].instance, self[index].unreported);
+        self[index].leader = None;
+        for follower in self.handles_of(index).split_off(1) {
+            let state = &mut self[follower];
+            (state.leader, state.once_followed, state.unreported) = (None, instance, unreported);
         }
-        let mut followers = std::mem::take(&mut self.followers);
-        followers.retain(|&other| self[other].leader.is_some());
-        self.followers = followers;
     }
 }
 
 impl Core {
+    /// Gives a new link's handle the followers that its endpoint had, since they may not dial.
+    pub(super) fn regroup(&mut self, leader: u32) {
+        let instance = self.peers[leader].instance;
+        for index in self.peers.followers.clone() {
+            let state = &self.peers[index];
+            if instance.is_some() && state.once_followed == instance && state.dial.is_none() {
+                self.merge(index, leader);
+            }
+        }
+    }
+
     /// Makes a handle follow another, with all that it had queued and posted.
     pub(super) fn merge(&mut self, follower: u32, leader: u32) {
         self.peers.follow(follower, leader);

@@ -261,6 +261,7 @@ impl Core {
         self.leave_handshake(id.slot);
         self.abandon_dial(wire, index);
         self.set_owner(id.slot, Owner::Peer(index));
+        self.regroup(index);
         self.set_standing(index, Standing::Good);
         let peer = &mut self.peers[index];
         (peer.link.id, peer.link.limits) = (Some(id), wire.limits(id));

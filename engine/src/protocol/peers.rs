@@ -39,6 +39,8 @@ pub(super) struct PeerState {
     pub instance: Option<u64>,
     /// The other handle of the same endpoint, while that has the link or the dial.
     pub leader: Option<u32>,
+    /// The incarnation of its last leader, until it has another leader or an instance of its own.
+    pub once_followed: Option<u64>,
     pub no_connect: bool,
     pub firewalled: bool,
     pub standing: Standing,
@@ -90,7 +92,7 @@ pub(super) struct Peers {
     pub by_instance: HashMap<u64, u32>,
     /// Peers made from `HOST:PORT`, and callers that could be, by where they listen.
     pub by_name: HashMap<SocketAddr, u32>,
-    /// The handles that have a leader.
+    /// The handles that have ever had a leader.
     pub followers: Vec<u32>,
     /// The peers with work to do.
     pub dirty: Vec<u32>,
@@ -133,6 +135,7 @@ impl Peers {
             address: None,
             instance: None,
             leader: None,
+            once_followed: None,
             no_connect: false,
             firewalled: false,
             standing: Standing::Good,
@@ -150,6 +153,7 @@ impl Peers {
     fn remove(&mut self, index: u32) {
         self.bind(index, None);
         self.by_name.retain(|_, named| *named != index);
+        self.followers.retain(|&follower| follower != index);
         let state = &mut self.states[index as usize];
         self.forgotten.add(&std::mem::take(&mut state.traffic));
         state.live = false;
@@ -170,7 +174,7 @@ impl Peers {
             }
             self.by_instance
                 .extend(instance.map(|instance| (instance, index)));
-            (state.void_dials, state.firewalled) = (0, false);
+            (state.void_dials, state.firewalled, state.once_followed) = (0, false, None);
         }
     }
 
@@ -273,10 +277,15 @@ impl Core {
         peer: Peer,
         no_connect: bool,
     ) -> Result<(), Error> {
-        self.peers.resolve(peer)?;
+        let leader = self.peers.resolve(peer)?;
         self.peers[peer.index].no_connect = no_connect;
-        if no_connect && self.peers[peer.index].dial.is_some() {
-            self.stop_dialling(wire, peer.index, Error::NotConnected);
+        let dial = self.peers[leader].dial.as_ref();
+        if no_connect && dial.is_some_and(|dial| leader == peer.index || dial.begun_by == peer) {
+            match self.peers.handles_of(leader).len() {
+                1 => self.stop_dialling(wire, leader, Error::NotConnected),
+                // A follower's receives would wait on a handle that nothing dials for.
+                _ => self.end_link(wire, leader, Parting::Reset, Error::NotConnected),
+            }
         }
         Ok(())
     }
