@@ -297,7 +297,7 @@ impl Operation {
     }
 
     /// Leaves out the completion on success, and drops the buffer then. Failure is still reported.
-    /// All that end as they are submitted share one id, so tell them apart by their context.
+    /// Those that end as they are submitted may share one id.
     #[inline(always)]
     pub fn silent(self) -> Operation {
         self.flagged(flag::SILENT)

@@ -89,8 +89,8 @@ impl Segment {
         })
     }
 
-    /// Keeps a range that may never be needed from taking memory, even under `mlockall`, with huge
-    /// pages or in a core dump.
+    /// Keeps a range that may never be needed from taking memory, even after `MCL_FUTURE`, with huge
+    /// pages or in a core dump. It must start on a page.
     ///
     /// # Safety
     /// Nobody has begun to use the range, since it is zeroed.

@@ -36,7 +36,8 @@ const NARROW: Rings = Rings {
 };
 /// Twice a Zen 4 core's own cache. Half as much is a third slower, and more is no faster.
 const WIDE: Rings = Rings {
-    start: NARROW.of(2),
+    // On a page of any size, since `set_aside` works in whole ones.
+    start: NARROW.of(2).next_multiple_of(64 << 10),
     capacity: 2 << 20,
 };
 const LEN: usize = WIDE.of(2);
