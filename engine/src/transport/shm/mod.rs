@@ -34,6 +34,8 @@ const CHUNK: usize = 8 << 10;
 const LONG: usize = 32 << 10;
 /// Up to this length, those two copies at once beat one by the kernel, which must pin the pages.
 const LONGEST_PIPELINED: usize = 64 << 10;
+/// On a wide ring they do so up to this length, even in a stream.
+const LONGEST_STREAMED: usize = 128 << 10;
 pub(super) const LIMITS: Limits = Limits {
     frame: FRAME,
     eager: FRAME,
@@ -195,7 +197,7 @@ impl Shm {
         };
         let lone = !channel.spoke_last && !channel.loans.is_lending();
         if channel.writes_wide {
-            return lone || len <= longest_pipelined;
+            return lone || len <= longest_pipelined.max(LONGEST_STREAMED);
         }
         if lone {
             self.count_bulk(slot, len);
