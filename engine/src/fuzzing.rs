@@ -2,6 +2,8 @@
 //!
 //! The targets in `fuzz/` call these, and so do the seeded property tests.
 
+pub(crate) mod stub;
+
 use crate::Address;
 pub use crate::protocol::fuzzing::{frames, hello};
 pub use crate::runtime::placement::fuzzing::{cpu_list, rankfile};

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::Script;
-use super::stub::{ROOM, Stub};
+use crate::fuzzing::stub::{ROOM, Stub};
 use crate::protocol::Core;
 use crate::protocol::frame::{Envelope, Frame, Lead, MAX_HEADER, WORD};
 use crate::protocol::rma::MAX_SERVING;

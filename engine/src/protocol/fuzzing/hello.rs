@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use super::Script;
-use super::stub::{KEY, Stub};
+use crate::fuzzing::stub::{KEY, Stub};
 use crate::protocol::Core;
 use crate::protocol::hello::{Greeting, Terms, wrap};
 use crate::protocol::wire::LinkId;

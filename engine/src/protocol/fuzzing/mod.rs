@@ -3,7 +3,6 @@
 
 mod frames;
 mod hello;
-mod stub;
 #[cfg(test)]
 mod tests;
 

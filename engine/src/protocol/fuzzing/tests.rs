@@ -5,8 +5,8 @@ use std::time::Duration;
 use proptest::collection::vec;
 use proptest::prelude::*;
 
-use super::stub::Stub;
 use crate::fuzzing::seeded;
+use crate::fuzzing::stub::Stub;
 use crate::protocol::Core;
 use crate::protocol::frame::{Envelope, Frame, Outcome, Place, Transfer};
 use crate::protocol::hello::{Terms, is_proven, unwrap, wrap};
