@@ -10,8 +10,6 @@ use std::sync::atomic::AtomicU64;
 use memmap2::{Advice, MmapRaw, UncheckedAdvice};
 use rustix::fs::{MemfdFlags, Mode, SealFlags, fchmod, fcntl_add_seals, memfd_create};
 
-use crate::api::errno;
-
 /// What a peer needs in order to open a segment.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct SegmentName {
@@ -110,8 +108,7 @@ impl Segment {
     /// Gives a range its pages. False if there is no memory for them, which a store would die of.
     pub fn populate(&self, range: Range<usize>) -> bool {
         let outcome = (self.map).advise_range(Advice::PopulateWrite, range.start, range.len());
-        // Before Linux 5.14 they can only come one by one.
-        outcome.map_or_else(|error| errno(&error) == libc::EINVAL, |()| true)
+        outcome.is_ok()
     }
 
     #[inline]

@@ -87,7 +87,7 @@ settings! {
     transports(names: impl IntoIterator<Item = Transport> => Some(Vec::from_iter(names))):
         Option<Vec<Transport>> = None, list::<Transport>, value::configurable;
     /// How TCP sockets are driven.
-    driver(driver: Driver => driver): Driver = Driver::Auto, Driver::from_text;
+    driver(driver: Driver => driver): Driver = Driver::default(), Driver::from_text;
     /// The address to listen on. By default, all of them.
     bind(address: IpAddr => Some(address)): Option<IpAddr> = None, value::address;
     /// The ports to listen on: the first free one is taken. By default the kernel picks one.
@@ -130,7 +130,7 @@ settings! {
     cancel_grace(limit: Duration => limit):
         Duration = Duration::from_secs(1), value::duration, timeout;
     /// When TCP sends go from the user's pages without a copy.
-    zero_copy(when: ZeroCopy => when): ZeroCopy = ZeroCopy::Auto, ZeroCopy::from_text;
+    zero_copy(when: ZeroCopy => when): ZeroCopy = ZeroCopy::default(), ZeroCopy::from_text;
     /// The TCP congestion control algorithm, such as `cubic`.
     congestion(name: impl Into<String> => Some(name.into())):
         Option<String> = None, |text| word(text).map(|name| name.to_ascii_lowercase());
@@ -151,7 +151,7 @@ settings! {
     #[doc(hidden)] // For the conformance suite.
     fail_registration_every(period: u32 => period): u32 = 0, number::<u32>;
     /// What a poller does when it has no work, unless its own entry says otherwise.
-    idle(policy: Idle => policy): Idle = Idle::Yield, Idle::from_text;
+    idle(policy: Idle => policy): Idle = Idle::default(), Idle::from_text;
     /// Where an engine's pollers run. By default there is one, placed automatically.
     pollers(entries: impl IntoIterator<Item = Poller> => Vec::from_iter(entries)):
         Vec<Poller> = Vec::new(), |text| Poller::from_text(text).map(|entry| vec![entry]);

@@ -37,7 +37,7 @@ macro_rules! choice {
 choice! {
     /// How TCP sockets are driven.
     Driver {
-        /// io_uring where the kernel allows it, else epoll.
+        /// io_uring where the kernel allows it, else epoll. The default.
         #[default]
         Auto = "auto",
         /// io_uring, or an error.
@@ -50,7 +50,7 @@ choice! {
 choice! {
     /// When TCP sends go from the user's pages without a copy.
     ZeroCopy {
-        /// For large sends, until the kernel reports that it copied them anyway.
+        /// For large sends, until the kernel reports that it copied them anyway. The default.
         #[default]
         Auto = "auto",
         /// For large sends, whatever the kernel reports.
@@ -65,7 +65,7 @@ choice! {
     Idle {
         /// Keeps polling: the lowest latency, for a core of its own.
         Spin = "spin",
-        /// Spins briefly, then offers the core to other threads between polls.
+        /// Spins briefly, then offers the core to other threads between polls. The default.
         #[default]
         Yield = "yield",
         /// Spins briefly, then sleeps until there is work.

@@ -54,6 +54,11 @@ const RECORDS_PER_TURN: usize = 128;
 const AWAKE: u64 = 0;
 const ASLEEP: u64 = 1;
 
+/// The offset of the word that says whether a side sleeps.
+const fn sleep_flag(side: usize) -> usize {
+    LINE_PAIR * (1 + side)
+}
+
 /// A ring for each side, one after the other.
 struct Rings {
     start: usize,
@@ -102,8 +107,6 @@ pub(super) struct Channel {
     /// Whether records have been coming several at a time.
     streaming: bool,
     side: usize,
-    my_flag: usize,
-    their_flag: usize,
     pub loans: Loans,
     /// Last, so that it outlives the ring ends that point into it.
     pub segment: Segment,
@@ -153,8 +156,6 @@ impl Channel {
             idle: 0,
             streaming: false,
             side: mine,
-            my_flag: LINE_PAIR * (1 + mine),
-            their_flag: LINE_PAIR * (1 + theirs),
             loans: Loans::new(table(mine), table(theirs), peer),
             segment,
         })
@@ -162,14 +163,14 @@ impl Channel {
 
     pub fn set_asleep(&mut self, asleep: bool) {
         self.segment
-            .word(self.my_flag)
+            .word(sleep_flag(self.side))
             .store(if asleep { ASLEEP } else { AWAKE }, Ordering::Relaxed);
     }
 
     /// Whether the peer sleeps and has not yet been called.
     #[inline(always)]
     pub fn take_peer_asleep(&mut self) -> bool {
-        let flag = self.segment.word(self.their_flag);
+        let flag = self.segment.word(sleep_flag(1 - self.side));
         flag.load(Ordering::Relaxed) != AWAKE && flag.swap(AWAKE, Ordering::Relaxed) != AWAKE
     }
 
