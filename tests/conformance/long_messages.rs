@@ -2,8 +2,9 @@
 
 use std::collections::VecDeque;
 use std::thread;
+use std::time::Instant;
 
-use spinwire::{Error, Fate, Operation, Peer, Tag, Transport};
+use spinwire::{Error, Fate, Level, OpId, Operation, Peer, Tag, Transport};
 use spinwire_tests::pattern::{self, POISON};
 use spinwire_tests::{KIB, MIB, Node, Role, Scenario, Variant, scale, scenario};
 
@@ -12,12 +13,15 @@ pub fn scenarios() -> Vec<Scenario> {
         scenario!(a_long_send_needs_no_receive),
         scenario!(a_long_send_ends_when_it_is_pushed),
         scenario!(long_sends_leave_credit_for_small_ones),
+        scenario!(a_long_send_is_acknowledged_whatever_receives_it),
     ];
     let on_sockets = [
         scenario!(a_receive_posted_midway_takes_a_long_message),
         scenario!(a_receive_cancelled_midway_skips_the_rest),
         scenario!(long_messages_do_not_starve_a_large_one),
         scenario!(a_long_send_that_never_left_fails),
+        scenario!(a_cancel_midway_keeps_the_count_of_acknowledgements),
+        scenario!(a_goodbye_waits_for_a_long_send_to_be_acknowledged),
     ];
     let all = all.map(|it| it.only(|variant| variant != Variant::Verbs));
     let on_sockets = on_sockets.map(|it| it.namespaces().only(Variant::is_tcp));
@@ -78,6 +82,39 @@ fn long_sends_leave_credit_for_small_ones(role: Role) {
     me.barrier();
     me.wait_all(sends);
     assert!((5..=6).contains(&me.traffic().rendezvous_sent));
+}
+
+fn start_acknowledged(me: &mut Node, peer: Peer, tag: u64, len: usize) -> OpId {
+    me.start(Operation::send(peer, Tag(tag), me.patterned(tag, len)).level(Level::Received))
+}
+
+/// The messages meet a receive, one that is too small, and none.
+fn a_long_send_is_acknowledged_whatever_receives_it(role: Role) {
+    let (mut me, peer) = role.linked_pair(role.config());
+    for len in lengths(role) {
+        if role.id == 0 {
+            me.barrier();
+            role.stop(1);
+            let sends = [1, 2, 3].map(|tag| start_acknowledged(&mut me, peer, tag, len));
+            me.poll_for(scale::millis(50));
+            assert_eq!(me.pending(), 3);
+            role.resume(1);
+            for send in sends {
+                me.wait_ok(send).buffer.unwrap().fill(POISON);
+            }
+            me.barrier();
+        } else {
+            let whole = me.start_receive(peer, Tag(1), len);
+            let small = me.start_receive(peer, Tag(2), KIB);
+            me.barrier();
+            me.barrier();
+            assert_eq!(me.stats().in_use.unexpected_messages, 1);
+            me.wait_pattern(whole, 1, len);
+            assert_eq!(me.wait_err(small), Error::Truncated);
+            me.receive_pattern(peer, Tag(3), len);
+        }
+    }
+    assert_eq!(me.traffic().rendezvous_sent, 0);
 }
 
 const SLOW_LEN: usize = 512 * KIB;
@@ -184,4 +221,52 @@ fn a_long_send_that_never_left_fails(role: Role) {
     thread::sleep(scale::millis(50));
     let send = me.start_send(peer, Tag(2), SLOW_LEN);
     assert_eq!(me.wait_err(send), Error::PeerClosed);
+}
+
+/// The rest leaves from a copy, and its acknowledgement must not end the next send.
+fn a_cancel_midway_keeps_the_count_of_acknowledgements(role: Role) {
+    let (mut me, peer) = linked_with_small_sockets(role);
+    role.barrier();
+    if role.id == 1 {
+        role.barrier();
+        me.receive_pattern(peer, Tag(1), SLOW_LEN);
+        me.poll_for(scale::millis(50));
+        (0..3).for_each(|_| role.barrier());
+        return me.receive_pattern(peer, Tag(2), 100);
+    }
+    let send = start_acknowledged(&mut me, peer, 1, SLOW_LEN);
+    me.push();
+    assert!(me.cancel(send));
+    let done = me.wait(send);
+    assert_eq!(done.result, Err(Error::Cancelled(Fate::MayHaveTakenEffect)));
+    done.buffer.unwrap().fill(POISON);
+    role.barrier();
+    // The peer's last poll is over, and its acknowledgement may still be unread.
+    me.barrier();
+    let next = start_acknowledged(&mut me, peer, 2, 100);
+    role.barrier();
+    me.poll_for(scale::millis(50));
+    assert!(me.is_pending(next));
+    role.barrier();
+    me.wait_ok(next);
+    assert_eq!((me.traffic().links, me.traffic().rendezvous_sent), (1, 0));
+}
+
+fn a_goodbye_waits_for_a_long_send_to_be_acknowledged(role: Role) {
+    let (mut me, peer) = linked_with_small_sockets(role);
+    if role.id == 1 {
+        let receive = me.start_receive(peer, Tag(1), SLOW_LEN);
+        take_the_start(&mut me);
+        role.barrier();
+        assert_eq!(me.close(Instant::now() + scale::seconds(30)), Ok(()));
+        me.wait_pattern(receive, 1, SLOW_LEN);
+        return;
+    }
+    role.barrier();
+    let send = start_acknowledged(&mut me, peer, 1, SLOW_LEN);
+    me.push();
+    role.barrier();
+    role.barrier();
+    me.wait_ok(send);
+    assert_eq!(me.wait_goodbye(), peer);
 }

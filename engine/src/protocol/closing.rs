@@ -16,9 +16,9 @@ impl Op {
         self.request.has(flag::INJECT) && self.request.level == Level::Reusable
     }
 
-    /// Whether the wire has yet to send bytes of it that the peer is not waiting for.
+    /// Whether the wire may have yet to send bytes of it that the peer is not waiting for.
     fn is_leaving_unasked(&self) -> bool {
-        self.state == State::Releasing
+        matches!(self.state, State::Releasing | State::Unacknowledged)
             && self.marks & (mark::UNSENT | mark::END_HEARD) == mark::UNSENT
     }
 }

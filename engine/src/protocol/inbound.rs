@@ -155,6 +155,9 @@ impl Core {
         if self.ops.is(op, State::Receiving) {
             self.data_arrived(op.slot(), len);
         }
+        if len == remaining {
+            self.payload_ended(index);
+        }
     }
 
     /// `bytes` is exactly one frame's extent.
@@ -177,7 +180,7 @@ impl Core {
                     self.applied(index, Ok(()), true);
                 }
             }
-            Frame::Long { envelope } => self.on_long(index, envelope, lead.payload)?,
+            Frame::Long { envelope, ack } => self.on_long(index, envelope, ack, lead.payload)?,
             Frame::Offer {
                 envelope,
                 id,

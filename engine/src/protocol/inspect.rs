@@ -53,7 +53,7 @@ impl Meaning {
         let (tag, id, whole) = match Frame::read(lead, &bytes[WORD..lead.header]).ok()? {
             Frame::Message { envelope, id, .. } => (envelope.tag, id, true),
             Frame::Offer { envelope, id, .. } => (envelope.tag, Some(id), false),
-            Frame::Long { envelope } => return Some(Meaning::LongBegins(envelope.tag)),
+            Frame::Long { envelope, .. } => return Some(Meaning::LongBegins(envelope.tag)),
             Frame::End { transfer, .. } if !transfer.to_origin => {
                 return Some(Meaning::Withdrawal(transfer.id));
             }

@@ -126,6 +126,8 @@ pub(super) struct Link {
 
     pub parsing: Parsing,
     pub expects_data: bool,
+    /// Whether the payload that is coming belongs to a numbered frame.
+    pub acks_payload: bool,
     /// Rises whenever some of a streamed payload is taken.
     pub data_heard: u64,
     pub inbound: HashMap<u64, Inbound>,

@@ -26,7 +26,7 @@ impl Link {
     pub(super) fn suits_long(&self, send: &Operation) -> bool {
         let len = send.memory.len();
         let can_stay = !send.has(flag::INJECT) && send.memory.contiguous().is_some();
-        send.level == Level::Reusable
+        send.level != Level::Applied
             && (self.limits.short + 1..=self.limits.long).contains(&len)
             // The other half is left to small messages, which would each need an offer.
             && len as u64 <= self.credit.bytes / 2
@@ -41,8 +41,10 @@ impl Core {
     pub(super) fn send_long(&mut self, wire: &mut impl Wire, link: LinkId, id: OpId) -> bool {
         let op = &self.ops[id.slot()];
         let (index, len, memory) = (op.peer(), op.len, &op.request.memory);
+        let ack = op.request.level == Level::Received;
         let frame = Frame::Long {
             envelope: op.request.envelope(),
+            ack,
         };
         let sent = if self.peers[index].link.limits.attaches {
             let payload = memory.piece(0);
@@ -50,23 +52,30 @@ impl Core {
         } else {
             emit_in_parts(wire, link, frame, memory, len)
         };
-        if sent {
-            self.peers[index].link.credit.bytes -= len as u64;
+        if !sent {
+            return false;
+        }
+        self.peers[index].link.credit.bytes -= len as u64;
+        if ack {
+            self.number(index, id, true);
+        } else {
             self.finish(id.slot(), Ok(()), None);
         }
-        sent
+        true
     }
 
     pub(super) fn on_long(
         &mut self,
         source: u32,
         envelope: Envelope,
+        ack: bool,
         len: usize,
     ) -> Result<(), Violation> {
         let room = self.peers[source].room;
         if !(1..=MAX_LONG).contains(&len) || len as u64 > room.bytes || room.headers == 0 {
             return Err(Violation("a long message past its limits or its credit"));
         }
+        self.peers[source].link.acks_payload = ack;
         if let Some(slot) = self.find_receive(source, envelope, len) {
             self.describe(slot, source, envelope, len);
             let op = &mut self.ops[slot];
@@ -84,6 +93,13 @@ impl Core {
         Ok(())
     }
 
+    /// The last byte of a payload has been read, even if no receive wanted it any more.
+    pub(super) fn payload_ended(&mut self, source: u32) {
+        if std::mem::take(&mut self.peers[source].link.acks_payload) {
+            self.applied(source, Ok(()), true);
+        }
+    }
+
     /// `len` more bytes have been written to the copy.
     pub(super) fn advance_unmatched(
         &mut self,
@@ -99,6 +115,7 @@ impl Core {
         }
         let copy = message.copy.into_buffer().expect("it was made from one");
         self.peers[source].count_arrivals(Credit::one(copy.len()));
+        self.payload_ended(source);
         match self.find_receive(source, message.envelope, copy.len()) {
             Some(slot) => {
                 self.deliver(slot, source, message.envelope, &copy);

@@ -89,6 +89,7 @@ fn every_promise_holds() {
     assert!(failed.is_empty(), "these seeds failed: {failed:?}");
     eprintln!("{total:#?}");
     for what in [
+        "acknowledged long messages",
         "checked flushes",
         "checked gets",
         "checked messages",

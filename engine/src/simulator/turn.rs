@@ -8,7 +8,7 @@ use super::rules::send_of;
 use super::world::{Life, World};
 use crate::protocol::inspect::Meaning;
 use crate::protocol::wire::{Intake, LinkId};
-use crate::{InUse, Transport};
+use crate::{InUse, Level, Transport};
 
 impl World {
     /// Returns whether anything moved.
@@ -111,13 +111,20 @@ impl World {
                 let (send, unexpected) = (send_of(tag), &mut self.nodes[node].matcher.unexpected);
                 unexpected.retain(|message| message.send != send);
                 self.records[send].arrived = self.records[send].taker.is_some();
-            }
-            Meaning::LongEnds(tag) if self.records[send_of(tag)].arrived => {
-                self.network.count("long messages that were awaited");
+                self.records[send].unfinished = true;
             }
             Meaning::LongEnds(tag) => {
-                self.network.count("long messages that were not");
-                self.arrive(node, end, tag, None, true);
+                let record = &mut self.records[send_of(tag)];
+                record.unfinished = false;
+                if record.level == Level::Received {
+                    self.network.count("acknowledged long messages");
+                }
+                if record.arrived {
+                    self.network.count("long messages that were awaited");
+                } else {
+                    self.network.count("long messages that were not");
+                    self.arrive(node, end, tag, None, true);
+                }
             }
             Meaning::Withdrawal(id) => {
                 if matcher.abandon(true, |it| (it.connection, it.id) == (on, Some(id))) {

@@ -176,6 +176,7 @@ impl World {
             result: None,
             connection: None,
             arrived: false,
+            unfinished: false,
             taker: None,
         };
         trace!(self.network, "{node} submits {number}: {operation:?}");

@@ -76,6 +76,8 @@ pub struct Record {
     pub connection: Option<usize>,
     pub arrived: bool,
     pub taker: Option<usize>,
+    /// It is a long message whose header has been read, but not its last byte.
+    pub unfinished: bool,
 }
 
 pub struct World {

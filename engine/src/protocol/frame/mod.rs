@@ -133,9 +133,11 @@ pub(crate) enum Frame {
         id: Option<u64>,
         ack: bool,
     },
-    /// A whole message that asks for no reply, and whose payload goes to its place as it comes.
+    /// A whole message whose payload goes to its place as it comes. With `ack`, it is numbered,
+    /// and counts once its last byte has come.
     Long {
         envelope: Envelope,
+        ack: bool,
     },
     /// The header of a message whose data stays with the sender until it is matched.
     /// With `confirm`, an `End` follows its last byte. A payload is a head start: the message's

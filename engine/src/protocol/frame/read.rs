@@ -204,6 +204,7 @@ impl Reader<'_> {
                 let tag = self.word()?;
                 Frame::Long {
                     envelope: self.envelope(tag)?,
+                    ack,
                 }
             }
             kind::OFFER => {

@@ -63,9 +63,10 @@ impl Frame {
                     .one(e.data, SIDE_DATA)
                     .one(id, ID),
             ),
-            Frame::Long { envelope: e } => (
+            Frame::Long { envelope: e, ack } => (
                 kind::LONG,
-                w.fixed([e.tag], e.flags()).one(e.data, SIDE_DATA),
+                w.fixed([e.tag], e.flags() | when(ack, ACK))
+                    .one(e.data, SIDE_DATA),
             ),
             Frame::Offer {
                 envelope: e,

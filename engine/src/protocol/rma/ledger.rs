@@ -3,7 +3,7 @@
 use crate::memory::Window;
 use crate::protocol::Core;
 use crate::protocol::frame::{Frame, Outcome, Violation};
-use crate::protocol::ops::{Op, State};
+use crate::protocol::ops::{Op, State, mark};
 use crate::protocol::transmit::emit;
 use crate::protocol::wire::{LinkId, Wire};
 use crate::{Error, Kind, Level, OpId};
@@ -121,11 +121,22 @@ impl Core {
             .pop_front_if(|entry| entry.0 <= applied)
         {
             if self.ops.is(id, State::Unacknowledged) {
-                self.complete(id.slot());
+                self.acknowledged(id.slot());
             }
         }
         self.end_flushes(index);
         Ok(())
+    }
+
+    fn acknowledged(&mut self, slot: u32) {
+        let op = &mut self.ops[slot];
+        if op.marked(mark::HELD) {
+            // The wire must still let go, but losing the link can no longer fail the send.
+            op.marks &= !mark::UNSENT;
+            self.finish(slot, Ok(()), None);
+        } else {
+            self.complete(slot);
+        }
     }
 
     pub(in crate::protocol) fn on_refuse(&mut self, index: u32, number: u64, outcome: Outcome) {

@@ -225,7 +225,7 @@ impl World {
             (_, Err(error)) if route.is_some_and(|route| self.explains(route, error)) => true,
             (Kind::Send, Ok(())) => match record.level {
                 Level::Reusable => true,
-                Level::Received => record.arrived,
+                Level::Received => record.arrived && !record.unfinished,
                 Level::Applied => record.taker.is_some(),
             },
             (Kind::Send, Err(Error::Withdrawn)) => {
