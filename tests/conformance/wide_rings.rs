@@ -3,7 +3,8 @@
 use std::collections::HashMap;
 use std::fs;
 
-use spinwire::{Error, Operation, Peer, Tag};
+use spinwire::{Error, Fate, Memory, OpId, Operation, Peer, Tag};
+use spinwire_tests::pattern::{self, POISON};
 use spinwire_tests::{KIB, MIB, Node, Role, Scenario, Variant, scenario};
 
 pub fn scenarios() -> Vec<Scenario> {
@@ -15,7 +16,14 @@ pub fn scenarios() -> Vec<Scenario> {
         scenario!(a_wide_ring_is_read_to_its_end_after_a_death),
         scenario!(only_four_links_are_wide_at_once).roles(6),
     ];
-    all.map(|it| it.only(Variant::is_shm)).into()
+    let with_loans = [
+        scenario!(a_head_start_goes_ahead_of_a_loan),
+        scenario!(a_head_start_that_no_receive_takes_is_pulled_again),
+        scenario!(a_loan_behind_a_head_start_can_fail_or_be_withdrawn),
+    ];
+    let lends = |variant| matches!(variant, Variant::Shm | Variant::ShmUnsplit);
+    let all = all.map(|it| it.only(Variant::is_shm));
+    (all.into_iter().chain(with_loans.map(|it| it.only(lends)))).collect()
 }
 
 /// How much of each pair's segment this process has touched.
@@ -114,6 +122,98 @@ fn a_wide_ring_takes_a_lone_large_message_whole(role: Role) {
     assert_eq!(me.traffic().rendezvous_sent, 1);
     me.barrier();
     me.wait_ok(second);
+}
+
+const HEAD: usize = 512 * KIB;
+const PAST_HEAD: usize = HEAD + 200 * KIB + 1;
+
+/// Sends raw memory as a lone message. The peer does not poll until the next barrier.
+fn start_raw(me: &mut Node, peer: Peer, bytes: &mut [u8]) -> OpId {
+    me.receive_pattern(peer, Tag(3), 0);
+    me.role.barrier();
+    // SAFETY: each caller keeps the bytes until the send has ended.
+    let memory = unsafe { Memory::from_raw(bytes.as_mut_ptr(), bytes.len()) };
+    me.start(Operation::send(peer, Tag(2), memory))
+}
+
+/// The other side of `start_raw`, and that barrier.
+fn await_raw(me: &mut Node, peer: Peer) {
+    me.send_pattern(peer, Tag(3), 0);
+    me.push();
+    me.role.barrier();
+    me.role.barrier();
+}
+
+fn a_head_start_goes_ahead_of_a_loan(role: Role) {
+    let (mut me, peer) = role.linked_pair(role.config());
+    widen(&mut me, peer);
+    for room in [PAST_HEAD, HEAD + 1, HEAD + 100 * KIB] {
+        if role.id == 0 {
+            let mut bytes = pattern::bytes(2, PAST_HEAD);
+            let send = start_raw(&mut me, peer, &mut bytes);
+            // Nobody reads them yet, and only the ring's copy of these bytes is now right.
+            bytes[..HEAD].fill(POISON);
+            role.barrier();
+            me.wait_ok(send);
+        } else {
+            let receive = me.start_receive(peer, Tag(2), room);
+            await_raw(&mut me, peer);
+            let done = me.wait(receive);
+            assert_eq!((done.len, done.result.is_ok()), (room, room == PAST_HEAD));
+            pattern::check(2, &done.buffer.unwrap());
+        }
+    }
+    assert_eq!(me.traffic().direct_transfers, 3 * role.id as u64);
+}
+
+/// The receive is too small to leave anything for the loan, or is not there yet.
+fn a_head_start_that_no_receive_takes_is_pulled_again(role: Role) {
+    let (mut me, peer) = role.linked_pair(role.config());
+    widen(&mut me, peer);
+    for room in [Some(HEAD), Some(KIB), None] {
+        if role.id == 0 {
+            let mut bytes = pattern::bytes(2, PAST_HEAD);
+            let send = start_raw(&mut me, peer, &mut bytes);
+            role.barrier();
+            me.wait_ok(send);
+        } else if let Some(room) = room {
+            let receive = me.start_receive(peer, Tag(2), room);
+            await_raw(&mut me, peer);
+            let done = me.wait(receive);
+            assert_eq!((done.len, done.result), (room, Err(Error::Truncated)));
+            pattern::check(2, &done.buffer.unwrap());
+        } else {
+            await_raw(&mut me, peer);
+            me.until(|endpoint| endpoint.stats().in_use.unexpected_messages == 1);
+            me.receive_pattern(peer, Tag(2), PAST_HEAD);
+        }
+    }
+    assert_eq!(me.traffic().direct_transfers, 3 * role.id as u64);
+}
+
+fn a_loan_behind_a_head_start_can_fail_or_be_withdrawn(role: Role) {
+    let config = role.config().fail_registration_every(role.id as u32);
+    let (mut me, peer) = role.linked_pair(config);
+    widen(&mut me, peer);
+    if role.id == 1 {
+        let receive = me.start_receive(peer, Tag(2), PAST_HEAD);
+        await_raw(&mut me, peer);
+        me.wait_pattern(receive, 2, PAST_HEAD);
+        assert_eq!(me.traffic().direct_fallbacks, 1);
+        let receive = me.start_receive(peer, Tag(2), PAST_HEAD);
+        await_raw(&mut me, peer);
+        return assert_eq!(me.wait_err(receive), Error::Withdrawn);
+    }
+    let mut bytes = pattern::bytes(2, PAST_HEAD);
+    let send = start_raw(&mut me, peer, &mut bytes);
+    bytes[..HEAD].fill(POISON);
+    role.barrier();
+    me.wait_ok(send);
+    let send = start_raw(&mut me, peer, &mut bytes);
+    assert!(me.cancel(send));
+    let error = me.wait_err(send);
+    assert_eq!(error, Error::Cancelled(Fate::MayHaveTakenEffect));
+    role.barrier();
 }
 
 /// The reader meets the death before it has followed its peer to the wide ring.

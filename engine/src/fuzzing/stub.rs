@@ -1,6 +1,7 @@
 //! A wire that leads nowhere, and does as the script says.
 
 use std::net::SocketAddr;
+use std::ops::Range;
 use std::time::{Duration, Instant};
 
 use crate::memory::{Piece, Stores};
@@ -126,10 +127,11 @@ impl Wire for Stub {
         _: OpId,
         _: Loan,
         memory: &Memory,
-        len: usize,
+        range: Range<usize>,
         _: Direction,
     ) -> bool {
-        assert!(len <= memory.len(), "a transfer past the end of its memory");
+        let fits = range.start <= range.end && range.end <= memory.len();
+        assert!(fits, "a transfer past the end of its memory");
         self.is(3)
     }
 

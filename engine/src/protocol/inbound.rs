@@ -5,7 +5,7 @@ use std::mem;
 use super::Core;
 use super::frame::{self, Frame, Lead, Violation, WORD};
 use super::handshake::Owner;
-use super::link::Parsing;
+use super::link::{AfterPayload, Parsing};
 use super::ops::State;
 use super::receive::Offer;
 use super::wire::{Intake, LinkId};
@@ -157,6 +157,16 @@ impl Core {
         }
         if len == remaining {
             self.payload_ended(index);
+        }
+    }
+
+    pub(super) fn payload_ended(&mut self, index: u32) {
+        match self.peers[index].link.after_payload.take() {
+            Some(AfterPayload::Acknowledge) => self.applied(index, Ok(()), true),
+            Some(AfterPayload::Borrow(op, loan)) if self.ops.is(op, State::Receiving) => {
+                self.borrow(op.slot(), loan)
+            }
+            _ => {}
         }
     }
 

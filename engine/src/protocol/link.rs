@@ -49,6 +49,15 @@ pub(super) enum Parsing {
     Unmatched(Unmatched),
 }
 
+/// What waits for the last byte of the payload that is coming.
+#[derive(Clone, Copy, Debug)]
+pub(super) enum AfterPayload {
+    /// Counting its frame, even if no receive wants the bytes any more.
+    Acknowledge,
+    /// Pulling the rest of the message, if this receive has not been stopped.
+    Borrow(OpId, Loan),
+}
+
 /// What a transfer that the peer began has become here.
 #[derive(Clone, Copy, Debug)]
 pub(super) enum Inbound {
@@ -126,8 +135,7 @@ pub(super) struct Link {
 
     pub parsing: Parsing,
     pub expects_data: bool,
-    /// Whether the payload that is coming belongs to a numbered frame.
-    pub acks_payload: bool,
+    pub after_payload: Option<AfterPayload>,
     /// Rises whenever some of a streamed payload is taken.
     pub data_heard: u64,
     pub inbound: HashMap<u64, Inbound>,

@@ -6,7 +6,7 @@
 
 use super::Core;
 use super::frame::{Envelope, Frame, MAX_LONG, Violation};
-use super::link::{Credit, Link, Parsing};
+use super::link::{AfterPayload, Credit, Link, Parsing};
 use super::ops::State;
 use super::transmit::emit_in_parts;
 use super::wire::{LinkId, Wire};
@@ -75,7 +75,7 @@ impl Core {
         if !(1..=MAX_LONG).contains(&len) || len as u64 > room.bytes || room.headers == 0 {
             return Err(Violation("a long message past its limits or its credit"));
         }
-        self.peers[source].link.acks_payload = ack;
+        self.peers[source].link.after_payload = ack.then_some(AfterPayload::Acknowledge);
         if let Some(slot) = self.find_receive(source, envelope, len) {
             self.describe(slot, source, envelope, len);
             let op = &mut self.ops[slot];
@@ -91,13 +91,6 @@ impl Core {
             });
         }
         Ok(())
-    }
-
-    /// The last byte of a payload has been read, even if no receive wanted it any more.
-    pub(super) fn payload_ended(&mut self, source: u32) {
-        if std::mem::take(&mut self.peers[source].link.acks_payload) {
-            self.applied(source, Ok(()), true);
-        }
     }
 
     /// `len` more bytes have been written to the copy.

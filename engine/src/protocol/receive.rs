@@ -3,7 +3,7 @@
 use super::Core;
 use super::arrivals::{Arrival, Body};
 use super::frame::{Envelope, Outcome, Violation};
-use super::link::Credit;
+use super::link::{AfterPayload, Credit};
 use super::matching::Pattern;
 use super::ops::{Op, State, mark};
 use super::peers::Standing;
@@ -313,9 +313,15 @@ impl Core {
         let marks = if offer.confirm { mark::CONFIRM } else { 0 };
         self.join_transfer(slot, offer.id, State::Receiving, marks);
         let len = self.ops[slot].len;
-        let head = if offer.head <= len { offer.head } else { 0 };
+        // A lender waits for the end of a transfer, so some bytes must be left for one.
+        let fits = offer.head + usize::from(offer.loan.is_some()) <= len;
+        let head = if fits { offer.head } else { 0 };
         match offer.loan {
             _ if len == 0 => self.finish(slot, Ok(()), Some(Outcome::Done)),
+            Some(loan) if head > 0 => {
+                let link = &mut self.peers[self.ops[slot].peer()].link;
+                link.after_payload = Some(AfterPayload::Borrow(self.ops.id(slot), loan));
+            }
             Some(loan) => self.borrow(slot, loan),
             None => self.ask(slot, head),
         }

@@ -339,7 +339,8 @@ impl Core {
         } else {
             Direction::Pull
         };
-        if wire.start_transfer(link, id, loan, &op.request.memory, op.len, direction) {
+        let range = op.progress.cursor..op.len;
+        if wire.start_transfer(link, id, loan, &op.request.memory, range, direction) {
             op.marks |= mark::HELD;
             op.progress.link = link;
             self.peers[op.peer()].link.moving.push(id);
@@ -382,7 +383,7 @@ impl Core {
                 if kind == Kind::Put {
                     self.push(slot)
                 } else {
-                    self.ask(slot, 0)
+                    self.ask(slot, self.ops[slot].progress.cursor)
                 }
             }
         }

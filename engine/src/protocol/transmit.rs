@@ -4,7 +4,7 @@ use super::Core;
 use super::frame::{Frame, MAX_HEADER};
 use super::link::Link;
 use super::ops::{State, mark};
-use super::wire::{Direction, LinkId, Wire};
+use super::wire::{Direction, Limits, LinkId, Wire};
 use crate::api::flag;
 use crate::{Kind, Level, Memory, OpId, Operation};
 
@@ -46,6 +46,13 @@ pub(super) fn emit_in_parts(
     let header = &header[..frame.header_len()];
     let fill = |offset, out: &mut [u8], stores| memory.read_for_peer(offset, out, stores);
     wire.emit_in_parts(link, header, len, fill)
+}
+
+/// Whether as much as could travel whole is best sent ahead of a loan. Raw memory may have small
+/// pages, which the kernel copies at half a ring's speed for as long as they fit in a core's cache.
+fn is_just_past_long(memory: &Memory, limits: Limits) -> bool {
+    let just_past = (limits.long + 1..=3 * limits.long).contains(&memory.len());
+    just_past && memory.is_raw() && !limits.attaches
 }
 
 impl Core {
@@ -227,9 +234,16 @@ impl Core {
         let Link { limits, credit, .. } = self.peers[index].link;
         // A small message is here only for lack of credit, and worth neither a loan nor a head start.
         let large = self.ops[id.slot()].len > limits.eager;
+        let leads_loan = is_just_past_long(&self.ops[id.slot()].request.memory, limits)
+            && wire.takes_whole(link, limits.long);
         let loan = large
             .then(|| self.lend(wire, link, id, Direction::Pull))
             .flatten();
+        let head = match loan {
+            None => limits.head,
+            Some(_) if leads_loan => limits.long,
+            Some(_) => 0,
+        };
         let op = &mut self.ops[id.slot()];
         let confirm = op.request.level > Level::Reusable;
         op.marks |= if confirm { mark::CONFIRM } else { 0 };
@@ -241,8 +255,8 @@ impl Core {
             confirm,
         };
         self.peers[index].traffic.rendezvous_sent += 1;
-        let starts = large && loan.is_none() && (1..=credit.bytes).contains(&(limits.head as u64));
-        if !(starts && self.emit_part(wire, link, id, frame, limits.head).is_some()
+        let starts = large && (1..=credit.bytes).contains(&(head as u64));
+        if !(starts && self.emit_part(wire, link, id, frame, head).is_some()
             || emit(wire, link, frame))
         {
             self.peers[index].link.express = None;

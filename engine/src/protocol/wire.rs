@@ -4,6 +4,7 @@
 //! `received`, `intake`, `absorbed` and `lost`), which never call back into the wire.
 
 use std::net::SocketAddr;
+use std::ops::Range;
 use std::time::Instant;
 
 use crate::memory::{Piece, Stores};
@@ -205,14 +206,14 @@ pub(crate) trait Wire {
         direction: Direction,
     ) -> Option<Loan>;
 
-    /// Starts moving the first `len` bytes between `memory` and the peer's. False if it cannot.
+    /// Starts moving a range between `memory` and the same place in the peer's. False if it cannot.
     fn start_transfer(
         &mut self,
         link: LinkId,
         op: OpId,
         loan: Loan,
         memory: &Memory,
-        len: usize,
+        range: Range<usize>,
         direction: Direction,
     ) -> bool;
 

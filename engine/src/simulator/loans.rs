@@ -72,6 +72,7 @@ impl Network {
         host: usize,
         op: OpId,
         loan: Loan,
+        start: usize,
         memory: Piece,
         way: Direction,
     ) -> bool {
@@ -86,6 +87,10 @@ impl Network {
             "whole: borrowed twice"
         );
         loan.borrower = works.then_some(Party { host, op, memory });
+        loan.moved = start;
+        if start > 0 {
+            self.count("loans behind a head start");
+        }
         works
     }
 

@@ -101,6 +101,7 @@ fn every_promise_holds() {
         "head starts",
         "held by a device",
         "held by a peer",
+        "loans behind a head start",
         "long messages that were awaited",
         "long messages that were not",
         "merged handles",

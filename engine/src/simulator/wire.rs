@@ -1,6 +1,7 @@
 //! One host's view of the network, which is as awkward as [`Wire`] allows.
 
 use std::net::{IpAddr, SocketAddr};
+use std::ops::Range;
 use std::time::Instant;
 
 use super::network::{BLACK_HOLE, EndId, Network, Phase, Request, Segment};
@@ -267,12 +268,12 @@ impl Wire for Port<'_> {
         op: OpId,
         loan: Loan,
         memory: &Memory,
-        len: usize,
+        Range { start, end }: Range<usize>,
         direction: Direction,
     ) -> bool {
         let borrow = |all: Piece| {
             self.network
-                .borrow(self.host, op, loan, all.first(len), direction)
+                .borrow(self.host, op, loan, start, all.first(end), direction)
         };
         memory.contiguous().is_some_and(borrow)
     }

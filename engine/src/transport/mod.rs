@@ -14,6 +14,7 @@ mod verbs;
 mod wake;
 
 use std::net::SocketAddr;
+use std::ops::Range;
 use std::time::Instant;
 
 use choice::Allowed;
@@ -344,18 +345,19 @@ impl Wire for Transports {
         op: OpId,
         loan: Loan,
         memory: &Memory,
-        len: usize,
+        Range { start, end }: Range<usize>,
         direction: Direction,
     ) -> bool {
         match (link.transport, memory.contiguous()) {
             (Transport::Shm, Some(all)) => {
-                self.shm
-                    .borrow(link.slot, op, loan, all.first(len), direction)
+                let rest = all.first(end).skip(start);
+                (self.shm).borrow(link.slot, op, loan, start, rest, direction)
             }
-            (Transport::Verbs, _) => self
+            // Its offers have no head start.
+            (Transport::Verbs, _) if start == 0 => self
                 .verbs
                 .as_mut()
-                .is_some_and(|verbs| verbs.borrow(link.slot, op, loan, memory, len, direction)),
+                .is_some_and(|verbs| verbs.borrow(link.slot, op, loan, memory, end, direction)),
             _ => false,
         }
     }

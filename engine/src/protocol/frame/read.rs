@@ -21,7 +21,7 @@ impl Frame {
             frame,
             Frame::Message { .. }
                 | Frame::Long { .. }
-                | Frame::Offer { loan: None, .. }
+                | Frame::Offer { .. }
                 | Frame::Put { .. }
                 | Frame::Atomic { .. }
                 | Frame::Data { .. }

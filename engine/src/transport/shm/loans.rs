@@ -20,9 +20,11 @@ const LINES: u16 = 511;
 pub(super) const TABLE_BYTES: usize = (LINES as usize + 1) * LINE;
 const OPENED: usize = LINES as usize * LINE;
 
-/// The words of a line after the state: the borrower's address, and the length.
+/// The words of a line after the state: the borrower's address, the length, and where in the
+/// lender's memory the copy starts.
 const ADDRESS: usize = 8;
 const LENGTH: usize = 16;
+const START: usize = 24;
 
 /// The state word. Its high half is the ticket, which tells one use of the line from the next.
 const NEXT_CHUNK: u64 = (1 << 27) - 1;
@@ -200,16 +202,18 @@ impl Loans {
         ]))
     }
 
+    /// `memory` corresponds to the lender's from `start` on.
     pub fn borrow(
         &mut self,
         segment: &Segment,
         op: OpId,
         loan: Loan,
+        start: usize,
         memory: Piece,
         direction: Direction,
     ) -> bool {
         let Loan([address, len, line, number]) = loan;
-        let fits = memory.len as u64 <= len
+        let fits = (start + memory.len) as u64 <= len
             && line < LINES.into()
             && (memory.len / LARGEST_CHUNK) as u64 + 2 < NEXT_CHUNK;
         if !(self.single_copy && fits && self.peer.is_reachable()) {
@@ -222,12 +226,14 @@ impl Loans {
         // If the line has been lent again, its new loan may be open already and must be left alone.
         if self.split_copy && memory.len >= SPLIT_FROM && ticket.update(segment, |_| None).is_some()
         {
-            ticket
-                .word(segment, ADDRESS)
-                .store(memory.start as u64, Relaxed);
-            ticket
-                .word(segment, LENGTH)
-                .store(memory.len as u64, Relaxed);
+            let terms = [
+                (ADDRESS, memory.start as usize),
+                (LENGTH, memory.len),
+                (START, start),
+            ];
+            for (word, value) in terms {
+                ticket.word(segment, word).store(value as u64, Relaxed);
+            }
             ticket.set(segment, SHARED);
             segment
                 .word(self.their_table + OPENED)
@@ -238,7 +244,7 @@ impl Loans {
             ticket,
             memory,
             direction,
-            address,
+            address: address.wrapping_add(start as u64),
             copying: true,
         });
         true
@@ -288,13 +294,14 @@ impl Loans {
             if part.ticket.word(segment, 0).load(Acquire) & SHARED == 0 {
                 return false;
             }
-            let [address, len] =
-                [ADDRESS, LENGTH].map(|word| part.ticket.word(segment, word).load(Relaxed));
+            let [address, len, start] =
+                [ADDRESS, LENGTH, START].map(|word| part.ticket.word(segment, word).load(Relaxed));
+            let rest = part.memory.skip(part.memory.len.min(start as usize));
             let reads = part.direction == Direction::Push;
             let copy =
                 |offset, chunk| copy(&mut self.peer, reads, address.wrapping_add(offset), chunk);
             part.ticket
-                .copy_chunk(segment, LENDER_BUSY, part.memory.first(len as usize), copy)
+                .copy_chunk(segment, LENDER_BUSY, rest.first(len as usize), copy)
         });
         if !helped {
             self.opened_seen = opened;

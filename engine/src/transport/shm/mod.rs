@@ -400,13 +400,14 @@ impl Shm {
         slot: u32,
         op: OpId,
         loan: Loan,
+        start: usize,
         memory: Piece,
         direction: Direction,
     ) -> bool {
         self.channel(slot).is_some_and(|channel| {
             channel
                 .loans
-                .borrow(&channel.segment, op, loan, memory, direction)
+                .borrow(&channel.segment, op, loan, start, memory, direction)
         })
     }
 
