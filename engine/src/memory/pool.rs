@@ -33,6 +33,8 @@ pub struct Pool(Arc<Shelves>);
 struct Shelves {
     classes: [Mutex<Vec<Arc<Slot>>>; CLASSES],
     node: Option<usize>,
+    /// Whether buffers that would share a huge page get small ones instead.
+    small_pages: bool,
 }
 
 /// One mapping, cut into slots of one size.
@@ -111,6 +113,15 @@ impl Pool {
         }))
     }
 
+    /// An empty pool for buffers that are first written on the data path. A new huge page stops its
+    /// writer for 0.1 ms, and for 7 ms in a virtual machine whose host has yet to back it.
+    pub(super) fn with_small_pages() -> Pool {
+        Pool(Arc::new(Shelves {
+            small_pages: true,
+            ..Shelves::default()
+        }))
+    }
+
     /// A buffer of `len` bytes, aligned to 64. It holds zeros, or what its last user left.
     pub fn take(&self, len: usize) -> Result<Buffer, Error> {
         let slot = if len > LARGEST {
@@ -135,7 +146,8 @@ impl Pool {
             return Ok(slot);
         }
         let size = SMALLEST << class;
-        let len = (size * 16).clamp(16 << 10, HUGE_PAGE);
+        let longest = HUGE_PAGE >> u32::from(self.0.small_pages);
+        let len = (size * 16).clamp(16 << 10, longest).max(size);
         let chunk = Chunk::map(len, self.0.node, Arc::downgrade(&self.0))?;
         shelf.extend(
             (1..len / size)

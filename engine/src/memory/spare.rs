@@ -5,11 +5,21 @@ use std::alloc::{Layout, handle_alloc_error};
 use super::pool::{CLASSES, class_of};
 use super::{Buffer, Pool};
 
-#[derive(Debug, Default)]
+#[derive(Debug)]
 pub(crate) struct Spare {
     pool: Pool,
     shelves: [Vec<Buffer>; CLASSES],
     in_use: usize,
+}
+
+impl Default for Spare {
+    fn default() -> Spare {
+        Spare {
+            pool: Pool::with_small_pages(),
+            shelves: Default::default(),
+            in_use: 0,
+        }
+    }
 }
 
 impl Spare {
@@ -46,5 +56,21 @@ impl Spare {
 
     pub fn in_use(&self) -> usize {
         self.in_use
+    }
+}
+
+#[test]
+fn a_copy_of_a_message_asks_for_no_huge_page() {
+    for len in [100 << 10, 512 << 10, 1 << 20] {
+        let buffer = Spare::default().take(len);
+        let maps = std::fs::read_to_string("/proc/self/smaps").unwrap();
+        let starts_past = |line: &&str| {
+            let start = line.split_once('-').map(|(start, _)| start);
+            let start = start.and_then(|start| usize::from_str_radix(start, 16).ok());
+            start.is_some_and(|start| start > buffer.as_ptr() as usize)
+        };
+        let before = maps.lines().take_while(|line| !starts_past(line));
+        let flags = before.filter(|line| line.starts_with("VmFlags:")).last();
+        assert!(!flags.unwrap().contains(" hg"), "{len} bytes: {flags:?}");
     }
 }
