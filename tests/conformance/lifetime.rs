@@ -89,7 +89,7 @@ fn room_wakes_a_sleeping_sender(role: Role) {
         } else {
             me.send_pattern(peer, Tag(1), short);
             let long = Operation::send(peer, Tag(2), me.patterned(2, LONG));
-            let long = me.start(long.level(Level::Received));
+            let long = me.start(long.level(Level::Applied));
             while !me.prepare_to_sleep() {
                 me.turn();
             }
@@ -277,17 +277,24 @@ fn close_gives_up_on_a_stopped_peer(role: Role) {
     let (mut me, peer) = role.linked_pair(role.config());
     if role.id == 1 {
         me.barrier();
-        return assert_eq!(me.wait_goodbye(), peer);
+        assert_eq!(me.wait_goodbye(), peer);
+        // On verbs it is too long to travel whole.
+        if role.variant != Variant::Verbs {
+            me.receive_pattern(peer, Tag(1), 20 * KIB);
+        }
+        return;
     }
     role.stop(1);
-    let send = me.start_send(peer, Tag(1), MIB);
+    // Neither one that waits for a match nor one that waits for a receipt holds up the goodbye.
+    let receipted = Operation::send(peer, Tag(1), me.patterned(1, 20 * KIB)).level(Level::Received);
+    let sends = [me.start(receipted), me.start_send(peer, Tag(1), MIB)];
     let deadline = Instant::now() + scale::millis(50);
     assert_eq!(
         me.close(deadline),
         Err(Error::TimedOut(Fate::MayHaveTakenEffect))
     );
     assert!(Instant::now() >= deadline && deadline.elapsed() < scale::seconds(5));
-    assert_eq!(me.wait_err(send), Error::Closed);
+    assert_eq!(sends.map(|send| me.wait_err(send)), [Error::Closed; 2]);
     role.resume(1);
     role.barrier();
 }

@@ -4,6 +4,7 @@ use std::collections::VecDeque;
 use std::thread;
 use std::time::Instant;
 
+use rustix::event::{PollFd, PollFlags, poll};
 use spinwire::{Error, Fate, Level, OpId, Operation, Peer, Tag, Transport};
 use spinwire_tests::pattern::{self, POISON};
 use spinwire_tests::{KIB, MIB, Node, Role, Scenario, Variant, scale, scenario};
@@ -14,6 +15,8 @@ pub fn scenarios() -> Vec<Scenario> {
         scenario!(a_long_send_ends_when_it_is_pushed),
         scenario!(long_sends_leave_credit_for_small_ones),
         scenario!(a_long_send_is_acknowledged_whatever_receives_it),
+        scenario!(a_send_that_crosses_a_goodbye_is_acknowledged),
+        scenario!(a_cancel_lets_the_answer_to_a_goodbye_go),
     ];
     let on_sockets = [
         scenario!(a_receive_posted_midway_takes_a_long_message),
@@ -115,6 +118,50 @@ fn a_long_send_is_acknowledged_whatever_receives_it(role: Role) {
         }
     }
     assert_eq!(me.traffic().rendezvous_sent, 0);
+}
+
+/// Role 0 gets a send that has crossed role 1's goodbye, with role 1 stopped.
+fn cross_a_goodbye(role: Role) -> Option<(Node, Peer, OpId)> {
+    let (mut me, peer) = role.linked_pair(role.config());
+    let [len, _] = lengths(role);
+    if role.id == 1 {
+        let receive = me.start_receive(peer, Tag(1), len);
+        role.barrier();
+        assert_eq!(me.close(Instant::now() + scale::seconds(30)), Ok(()));
+        me.wait_pattern(receive, 1, len);
+        return None;
+    }
+    while !me.prepare_to_sleep() {
+        me.turn();
+    }
+    role.barrier();
+    // The goodbye stays unread, since a send after it would be rejected.
+    let woken = PollFd::from_borrowed_fd(me.descriptor().unwrap(), PollFlags::IN);
+    assert_eq!(poll(&mut [woken], None), Ok(1));
+    role.stop(1);
+    let send = start_acknowledged(&mut me, peer, 1, len);
+    me.poll_for(scale::millis(50));
+    Some((me, peer, send))
+}
+
+fn a_send_that_crosses_a_goodbye_is_acknowledged(role: Role) {
+    if let Some((mut me, peer, send)) = cross_a_goodbye(role) {
+        role.resume(1);
+        me.wait_ok(send);
+        assert_eq!(me.wait_goodbye(), peer);
+    }
+}
+
+fn a_cancel_lets_the_answer_to_a_goodbye_go(role: Role) {
+    if let Some((mut me, peer, send)) = cross_a_goodbye(role) {
+        assert!(me.cancel(send));
+        assert_eq!(
+            me.wait_err(send),
+            Error::Cancelled(Fate::MayHaveTakenEffect)
+        );
+        assert_eq!(me.wait_goodbye(), peer);
+        role.resume(1);
+    }
 }
 
 const SLOW_LEN: usize = 512 * KIB;

@@ -159,6 +159,7 @@ impl Core {
                     .into_iter()
                     .for_each(|refusal| self.report_to_flush_after(index, id, refusal));
                 self.finish(slot, Err(error), None);
+                self.retry_goodbye(index);
             }
             State::Waiting if kind == Kind::Send => {
                 let op = &mut self.ops[slot];

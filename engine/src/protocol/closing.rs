@@ -8,7 +8,7 @@ use super::transmit::emit;
 use super::wire::{Parting, Wire};
 use super::{Core, SELF};
 use crate::api::flag;
-use crate::{Cause, Error, Event, Fate, Level, OpId};
+use crate::{Cause, Error, Event, Fate, Kind, Level, OpId};
 
 impl Op {
     /// Whether this is a send that its user takes to be done, though its data has yet to leave.
@@ -16,9 +16,13 @@ impl Op {
         self.request.has(flag::INJECT) && self.request.level == Level::Reusable
     }
 
-    /// Whether the wire may have yet to send bytes of it that the peer is not waiting for.
+    fn awaits_receipt(&self) -> bool {
+        self.state == State::Unacknowledged && self.request.kind == Kind::Send
+    }
+
+    /// Whether the wire has yet to send bytes of it that the peer is not waiting for.
     fn is_leaving_unasked(&self) -> bool {
-        matches!(self.state, State::Releasing | State::Unacknowledged)
+        self.state == State::Releasing
             && self.marks & (mark::UNSENT | mark::END_HEARD) == mark::UNSENT
     }
 }
@@ -107,6 +111,13 @@ impl Core {
         self.peers.mark_dirty(index);
     }
 
+    /// A send that held up the answer to a goodbye may have ended.
+    pub(super) fn retry_goodbye(&mut self, index: u32) {
+        if self.peers[index].link.goodbye_heard {
+            self.peers.mark_dirty(index);
+        }
+    }
+
     pub(super) fn on_goodbye(&mut self, index: u32) {
         let link = &mut self.peers[index].link;
         (link.goodbye_heard, link.express) = (true, None);
@@ -123,6 +134,8 @@ impl Core {
         let holds_up = |op: &&Op| {
             op.marked(mark::ON_LINK) && (op.marked(mark::RESPONDER) || op.is_owed())
                 || op.is_leaving_unasked()
+                // Only the answer waits for a receipt. The first goodbye must not need the peer.
+                || op.awaits_receipt() && !self.closing
         };
         let busy: foldhash::HashSet<u32> = self
             .ops

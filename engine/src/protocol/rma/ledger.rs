@@ -124,6 +124,7 @@ impl Core {
                 self.acknowledged(id.slot());
             }
         }
+        self.retry_goodbye(index);
         self.end_flushes(index);
         Ok(())
     }
