@@ -49,8 +49,13 @@ impl Caching {
     /// Whether a frame of `len` bytes is too long to prepare for, or one of a stream.
     #[inline(always)]
     pub fn is_bulk(&self, len: usize) -> bool {
-        let streams = || self.streamed || self.refused || self.longest >= SHORTEST_BULK;
-        len >= SHORTEST_BULK && (len > LONGEST_CLAIMED || streams())
+        len >= SHORTEST_BULK && (len > LONGEST_CLAIMED || self.is_streaming())
+    }
+
+    /// Whether a long frame would follow others, so that its reader has no use for an early start.
+    #[inline(always)]
+    pub fn is_streaming(&self) -> bool {
+        self.streamed || self.refused || self.longest >= SHORTEST_BULK
     }
 
     /// How to write the next record of bulk.

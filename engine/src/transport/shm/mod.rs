@@ -188,13 +188,17 @@ impl Shm {
         written
     }
 
-    /// Whether a message is best written whole. Past a point, only a lone one is: a stream moves
+    /// Whether a message is best written whole, in parts. Past a point, only a lone one is: a stream moves
     /// faster by loans, with both sides copying.
     pub fn takes_whole(&mut self, slot: u32, len: usize) -> bool {
         let longest_pipelined = self.longest_pipelined;
-        let Some(channel) = self.channel(slot).filter(|_| len > LONG) else {
+        let Some(channel) = self.channel(slot) else {
             return true;
         };
+        if len <= LONG {
+            // In a stream, one record costs both sides less than several.
+            return len > FRAME || !channel.outbound.caching.is_streaming();
+        }
         let lone = !channel.spoke_last && !channel.loans.is_lending();
         if channel.writes_wide {
             return lone || len <= longest_pipelined.max(LONGEST_STREAMED);

@@ -2,15 +2,18 @@
 
 use spinwire_rings::record::Writer;
 
-use super::CHUNK;
 use super::caching::{Caching, SHORTEST_BULK};
+use super::{CHUNK, LONG};
 use crate::memory::Stores;
 use crate::protocol::wire::first_part;
 
-/// A frame's first part is short, so that its reader starts early. The odd word makes every later
-/// part lie at the same place in a cache line as its source, which copies faster.
-const FIRST_PART: usize = (1 << 10) + 8;
+/// It makes every later part lie at the same place in a cache line as its source, which copies faster.
+const ODD_WORD: usize = 8;
+/// A lone frame's first part is short, so that its reader starts early.
+const FIRST_PART: usize = (1 << 10) + ODD_WORD;
 const SHORTEST_LATER_PART: usize = 4 << 10;
+/// In a stream fewer parts are faster. Only a wide ring has room to skip so much at its end.
+const STREAMED_PART: usize = 24 << 10;
 
 pub(super) struct Outbound {
     pub ring: Writer,
@@ -44,10 +47,15 @@ impl Outbound {
         len: usize,
         mut fill: impl FnMut(usize, &mut [u8], Stores),
     ) -> bool {
-        let first = FIRST_PART.min(len);
-        let part = (len / 4)
-            .next_multiple_of(64)
-            .clamp(SHORTEST_LATER_PART, CHUNK);
+        let streams = self.caching.is_streaming();
+        let (first, part) = if streams {
+            let part = if len > LONG { STREAMED_PART } else { CHUNK };
+            (part + ODD_WORD, part)
+        } else {
+            let quarter = (len / 4).next_multiple_of(64);
+            (FIRST_PART, quarter.clamp(SHORTEST_LATER_PART, CHUNK))
+        };
+        let first = first.min(len);
         let later = (first..len)
             .step_by(part)
             .map(|at| (at, part.min(len - at)));
@@ -55,7 +63,7 @@ impl Outbound {
         if !(self.ring).has_room_for_all(lens.chain([header.len() + first])) {
             return false;
         }
-        let mut written = self.write(header.len() + first, false, first_part(header, &mut fill));
+        let mut written = self.write(header.len() + first, streams, first_part(header, &mut fill));
         for (offset, len) in later {
             written &= self.write(len, len >= SHORTEST_BULK, |out, stores| {
                 fill(offset, out, stores)

@@ -8,9 +8,10 @@ use std::time::{Duration, Instant};
 
 use crate::memory::Stores;
 
-/// How many bytes pass before the first trial. By then a wide ring has gone round once.
-const FIRST_PAUSE: usize = 3 << 20;
-/// How many pass between trials, which makes their cost less than a hundredth.
+/// How many bytes pass before a new verdict is tried again. By then a wide ring has gone round once.
+/// Until it has, a cached store can look cheap only because the last lap went past the cache.
+const PROBATION: usize = 5 << 19;
+/// How many pass between other trials, which makes their cost less than a hundredth.
 const PAUSE: usize = 16 << 20;
 /// How many records are timed each way. The middle one counts, so an interrupt does not.
 const SAMPLES: usize = 3;
@@ -32,7 +33,7 @@ impl Default for Trial {
     fn default() -> Trial {
         Trial {
             verdict: Stores::Uncached,
-            pause: FIRST_PAUSE,
+            pause: PROBATION,
             costs: Default::default(),
             taken: 0,
             started: None,
@@ -76,11 +77,16 @@ impl Trial {
                 costs.sort_by(f32::total_cmp);
                 costs[SAMPLES / 2]
             });
-            self.verdict = match cached > GAIN * uncached {
+            let verdict = match cached > GAIN * uncached {
                 true => Stores::Uncached,
                 false => Stores::Cached,
             };
-            (self.taken, self.pause) = (0, PAUSE);
+            let pause = if verdict == self.verdict {
+                PAUSE
+            } else {
+                PROBATION
+            };
+            (self.verdict, self.taken, self.pause) = (verdict, 0, pause);
         }
     }
 }
@@ -107,4 +113,20 @@ fn the_verdict_follows_the_cores_and_ignores_an_interrupt() {
     assert_eq!(verdict_after([400, 9000, 450], [330; 3]), Stores::Cached);
     assert_eq!(verdict_after([1500; 3], [9000, 330, 350]), Stores::Uncached);
     assert_eq!(verdict_after([400; 3], [600; 3]), Stores::Cached);
+}
+
+#[test]
+fn a_new_verdict_is_tried_again_after_one_lap() {
+    let mut trial = Trial::default();
+    let mut pause_after = |cached: u64| {
+        for nanoseconds in [[cached; SAMPLES], [500; SAMPLES]].into_iter().flatten() {
+            trial.count(8192, Duration::from_nanos(nanoseconds));
+        }
+        trial.pause
+    };
+    let pauses = [3000, 900, 3000, 3000, 400, 400].map(&mut pause_after);
+    assert_eq!(
+        pauses,
+        [PAUSE, PROBATION, PROBATION, PAUSE, PROBATION, PAUSE]
+    );
 }
