@@ -188,8 +188,8 @@ impl Shm {
         written
     }
 
-    /// Whether a message is best written whole, in parts. Past a point, only a lone one is: a stream moves
-    /// faster by loans, with both sides copying.
+    /// Whether a message is best written whole, in parts. Past a point, only a lone one is: a stream
+    /// moves faster by loans, with both sides copying.
     pub fn takes_whole(&mut self, slot: u32, len: usize) -> bool {
         let longest_pipelined = self.longest_pipelined;
         let Some(channel) = self.channel(slot) else {
