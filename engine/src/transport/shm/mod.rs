@@ -46,7 +46,7 @@ pub(super) const LIMITS: Limits = Limits {
     attaches: false,
 };
 
-/// How much bulk earns a link a wide ring, whose pages take about as long to make.
+/// How much bulk earns a link a wide ring. Making its pages stops the writer once, for about 2 ms.
 const BULK_TO_WIDEN: usize = 1 << 20;
 /// The most links on which an endpoint writes a wide ring. Many links recycle each other's lines.
 const MOST_WIDE: usize = 4;
