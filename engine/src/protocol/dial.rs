@@ -2,7 +2,7 @@
 //!
 //! A peer's addresses are tried in turn without waiting for each to fail, and the first to show
 //! the right instance is kept. Only connecting has a time limit: once the kernel there has
-//! answered, a peer that is merely busy may take as long as it likes.
+//! taken the hello, a peer that is merely busy may take as long as it likes.
 
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::time::{Duration, Instant};

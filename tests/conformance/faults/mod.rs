@@ -1,5 +1,6 @@
 //! What a real cluster does to an endpoint: deaths, bad networks, floods, strangers and limits.
 
+mod crowds;
 mod death;
 mod descriptors;
 mod floods;
@@ -18,6 +19,7 @@ const KEY: &str = "the key of this job";
 
 pub fn scenarios() -> Vec<Scenario> {
     [
+        crowds::scenarios(),
         death::scenarios(),
         descriptors::scenarios(),
         floods::scenarios(),

@@ -1,11 +1,16 @@
-//! Outgoing connections, until the kernel at the other end has answered.
+//! Outgoing connections, until the kernel at the other end has taken their hello.
+//!
+//! A full backlog drops a call either at once, or after answering it, when it already looks
+//! connected from here. The kernel would repeat all such calls in step, and so let in only one
+//! backlog's worth each time. They are made anew instead, at random times.
 
+use std::mem;
 use std::net::SocketAddr;
 use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
 
 use super::driver::{Interest, Token};
-use super::sockets::{self, cause_of};
+use super::sockets::{self, Health, cause_of};
 use super::{Phase, Tcp};
 use crate::api::errno;
 use crate::protocol::Core;
@@ -21,6 +26,14 @@ pub(super) struct Connecting {
     to: SocketAddr,
     since: Instant,
     wait: Duration,
+    answered: Option<Answered>,
+}
+
+/// What a call keeps from its first answer on. The protocol no longer times it then.
+#[derive(Debug)]
+struct Answered {
+    hello: Vec<u8>,
+    at: Instant,
 }
 
 impl Tcp {
@@ -34,6 +47,7 @@ impl Tcp {
             to,
             since: Instant::now(),
             wait: FIRST_WAIT,
+            answered: None,
         }));
         self.start_timer();
         self.submit_watches();
@@ -57,6 +71,13 @@ impl Tcp {
             }
             (None, Ok(_)) => {
                 connection.phase = Phase::Handshake;
+                let mut calls = self.connecting.iter_mut();
+                if let Some(call) = calls.find(|call| call.token == connection.token) {
+                    call.answered.get_or_insert_with(|| Answered {
+                        hello: connection.outbox.stage[..connection.outbox.filled()].to_vec(),
+                        at: Instant::now(),
+                    });
+                }
                 self.reading.push_back(slot);
                 self.sending.push_back(slot);
                 core.connected(LinkId {
@@ -67,31 +88,71 @@ impl Tcp {
         }
     }
 
-    /// Replaces the calls that have gone unanswered, and returns whether any is left.
-    ///
-    /// A full backlog drops calls. The kernel would repeat them all in step, a second apart, and so
-    /// let in only one backlog's worth each time.
+    /// Replaces the calls that were dropped, and returns whether any is left to look after.
     pub(super) fn redial(&mut self, now: Instant) -> bool {
-        self.connecting.retain_mut(|call| {
-            let connection = self.connections[call.token.slot as usize].as_mut();
-            let Some(connection) = connection
-                .filter(|found| found.token == call.token && found.phase == Phase::Connecting)
-            else {
-                return false;
-            };
-            if now >= call.since + call.wait
-                && sockets::is_calling(&connection.socket)
-                && let Ok(socket) = sockets::connect(call.to, &self.options)
-            {
-                self.driver.forget(call.token, connection.socket.as_fd());
-                sockets::reset(&connection.socket);
-                call.token.generation = call.token.generation.wrapping_add(1);
-                (call.since, call.wait) = (now, call.wait * 3 / 2);
-                (connection.socket, connection.token) = (socket, call.token);
-                (self.driver).watch(call.token, connection.socket.as_fd(), Interest::Write);
-            }
-            true
-        });
+        let mut calls = mem::take(&mut self.connecting);
+        calls.retain_mut(|call| self.look_after(call, now));
+        self.connecting = calls;
         !self.connecting.is_empty()
+    }
+
+    /// Returns whether the call has yet to get through.
+    fn look_after(&mut self, call: &mut Connecting, now: Instant) -> bool {
+        let connection = self.connections[call.token.slot as usize].as_ref();
+        let Some(connection) = connection
+            .filter(|found| found.token == call.token && !found.heard && found.broken.is_none())
+        else {
+            return false;
+        };
+        let dropped = match connection.phase {
+            Phase::Connecting if sockets::is_calling(&connection.socket) => {
+                now >= call.since + call.wait
+            }
+            // Its answer has yet to be noticed, or its hello to leave.
+            _ if connection.sending => return true,
+            // The kernel's timeout allows for the path's round trip.
+            _ => match sockets::health(&connection.socket, Duration::ZERO) {
+                Health::Quiet => return false,
+                Health::Sending => return true,
+                Health::Silent => true,
+            },
+        };
+        if (call.answered.as_ref())
+            .is_some_and(|answered| now - answered.at >= self.connect_timeout)
+        {
+            self.lose(call.token.slot, Cause::Unreachable);
+            return false;
+        }
+        if dropped {
+            self.replace(call, now);
+        }
+        true
+    }
+
+    /// Moves a call to a new socket. If there is none to be had, the old one goes on trying.
+    fn replace(&mut self, call: &mut Connecting, now: Instant) {
+        let slot = call.token.slot;
+        let (Some(connection), Ok(socket)) = (
+            &mut self.connections[slot as usize],
+            sockets::connect(call.to, &self.options),
+        ) else {
+            return;
+        };
+        self.driver.forget(call.token, connection.socket.as_fd());
+        sockets::reset(&connection.socket);
+        call.token.generation = call.token.generation.wrapping_add(1);
+        (call.since, call.wait) = (now, call.wait * 3 / 2);
+        (connection.socket, connection.token) = (socket, call.token);
+        (self.driver).watch(call.token, connection.socket.as_fd(), Interest::Write);
+        if let (Phase::Handshake, Some(Answered { hello, .. })) = (connection.phase, &call.answered)
+        {
+            (connection.phase, connection.sending) = (Phase::Connecting, true);
+            connection
+                .outbox
+                .reserve(hello.len())
+                .copy_from_slice(hello);
+            self.senders += 1;
+            self.reading.retain(|&other| other != slot);
+        }
     }
 }

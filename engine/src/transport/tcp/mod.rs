@@ -87,6 +87,8 @@ struct Connection {
     broken: Option<Cause>,
     /// How many turns in a row have found nothing to read.
     idle: u32,
+    /// Whether anything has ever arrived.
+    heard: bool,
     zero_copy: bool,
     /// Whether it has sent anything since it was last seen to be fully acknowledged.
     unchecked: bool,
@@ -113,6 +115,7 @@ pub(super) struct Tcp {
     driver: Driver,
     listener: Listener,
     connecting: Vec<Connecting>,
+    connect_timeout: Duration,
     options: Options,
     zero_copy: ZeroCopy,
     connections: Vec<Option<Connection>>,
@@ -153,6 +156,7 @@ impl Tcp {
             driver,
             listener,
             connecting: Vec::new(),
+            connect_timeout: settings.connect_timeout,
             options,
             connections: vec![None],
             free: Vec::new(),
@@ -235,6 +239,7 @@ impl Tcp {
             sending: connecting,
             broken: None,
             idle: 0,
+            heard: false,
             zero_copy,
             unchecked: false,
         });

@@ -370,7 +370,7 @@ impl Tcp {
                 {
                     core.received(link, &self.scratch[part * READ_SIZE..][..len - direct]);
                 }
-                connection.idle = 0;
+                (connection.idle, connection.heard) = (0, true);
                 self.reading.push_back(slot);
             }
             Err(libc::EAGAIN | libc::EINTR) => {
