@@ -14,6 +14,9 @@ pub fn scenarios() -> Vec<Scenario> {
         scenario!(transports_side_by_side)
             .roles(4)
             .only(|variant| matches!(variant, Variant::Shm | Variant::Verbs)),
+        scenario!(a_quiet_socket_is_heard_soon_beside_shared_memory)
+            .roles(4)
+            .only(|variant| matches!(variant, Variant::Uring | Variant::Epoll)),
         scenario!(a_put_that_has_been_copied_lets_its_origin_sleep).only(shm),
         scenario!(another_pid_namespace_falls_back_to_tcp)
             .only(shm)
@@ -73,6 +76,47 @@ fn transports_side_by_side(role: Role) {
         role.others()
             .for_each(|id| me.send_pattern(peers[id], Tag(0), len));
     }
+}
+
+/// Role 1 shares memory with role 0. Role 2 speaks over TCP after a silence, and in every other
+/// round role 3 has spoken just before. The wait is counted in polls, so no clock is involved.
+fn a_quiet_socket_is_heard_soon_beside_shared_memory(role: Role) {
+    const POLLS_TO_FALL_QUIET: usize = 5000;
+    let mine: &[_] = match role.id {
+        0 => &[Transport::Shm, Transport::Tcp],
+        1 => &[Transport::Shm],
+        _ => &[Transport::Tcp],
+    };
+    let (mut me, peers) = role.mesh(role.config().transports(mine.iter().copied()));
+    me.expect_transports(mine);
+    match role.id {
+        0 => role.others().for_each(|id| me.greet(peers[id], true)),
+        _ => me.greet(peers[0], false),
+    }
+    let mut late = Vec::new();
+    for round in 0..20 {
+        let speakers = if round % 2 == 0 { &[2][..] } else { &[3, 2] };
+        if role.id != 0 {
+            if speakers.contains(&role.id) {
+                me.hear::<()>(0);
+                me.send_pattern(peers[0], Tag(round), 8);
+                role.tell(0, ());
+            }
+            continue;
+        }
+        (0..POLLS_TO_FALL_QUIET).for_each(|_| _ = me.turn());
+        for &id in speakers {
+            let receive = me.start_receive(peers[id], Tag(round), 8);
+            role.tell(id, ());
+            role.hear::<()>(id);
+            (0..100).for_each(|_| _ = me.turn());
+            late.extend(me.is_pending(receive).then_some((round, id)));
+            me.wait_pattern(receive, round, 8);
+        }
+    }
+    // A busy kernel may leave a packet to its softirq thread, even on loopback.
+    assert!(late.len() <= 3, "late, by round and role: {late:?}");
+    me.barrier();
 }
 
 fn another_pid_namespace_falls_back_to_tcp(role: Role) {

@@ -83,17 +83,17 @@ impl Transports {
             moved |= self.shm.turn(core, thorough);
             self.shm.flush(&mut self.tcp);
         }
-        let mut busy = self.shm.has_links();
+        let mut linked = self.shm.has_links();
         if let Some(verbs) = self
             .verbs
             .as_mut()
             .filter(|verbs| verbs.has_links() | thorough)
         {
             moved |= verbs.turn(core, thorough);
-            busy |= verbs.has_links();
+            linked |= verbs.has_links();
             self.close_parted();
         }
-        if self.tcp.wants_turn(thorough, busy) | self.local.has_bytes() {
+        if self.tcp.wants_turn(thorough, linked.then_some(moved)) | self.local.has_bytes() {
             moved |= self.system_turn(core);
         }
         moved

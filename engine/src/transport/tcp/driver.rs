@@ -8,7 +8,7 @@
 use std::io;
 use std::os::fd::{BorrowedFd, RawFd};
 
-use super::epoll::Epoll;
+use super::epoll::{Epoll, Load};
 use super::outbox::MOST_PARTS;
 use super::uring::Uring;
 use crate::api::errno;
@@ -191,12 +191,12 @@ impl Driver {
     }
 
     /// Whether to collect notices this turn. It makes no system call. Since epoll needs one to
-    /// know, it says yes only one turn in `period`.
+    /// know, it says yes as often as the `load` allows.
     #[inline(always)]
-    pub fn may_have_notices(&mut self, period: u32) -> bool {
+    pub fn may_have_notices(&mut self, load: Load) -> bool {
         match self {
             Driver::Uring(uring) => uring.has_notices(),
-            Driver::Epoll(epoll) => epoll.is_due(period),
+            Driver::Epoll(epoll) => epoll.is_due(load),
         }
     }
 

@@ -10,6 +10,20 @@ use rustix::time::Timespec;
 use super::driver::{Interest, Notice, Token};
 
 const EVENTS: usize = 64;
+/// A wait of this many turns is longer than a round trip over shared memory.
+const LONG_WAIT: u32 = 64;
+
+/// What else a turn does, and so what a system call for the quiet sockets would delay.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Load {
+    None,
+    /// It reads busy sockets, which takes system calls anyway.
+    Reading,
+    /// Nothing moves, and the next message may come over TCP or another transport.
+    WaitingOnAll,
+    /// It serves transports that need no system call.
+    Elsewhere,
+}
 
 pub(super) struct Epoll {
     set: OwnedFd,
@@ -17,7 +31,9 @@ pub(super) struct Epoll {
     watched: Vec<EventFlags>,
     /// Watches that could not be set. They end at once, so that the socket is simply tried again.
     failed: Vec<Notice>,
+    /// The turns since the last collection, and how many of the latest were [`Load::WaitingOnAll`].
     turns: u32,
+    waited: u32,
 }
 
 impl Epoll {
@@ -27,6 +43,7 @@ impl Epoll {
             watched: Vec::new(),
             failed: Vec::new(),
             turns: 0,
+            waited: 0,
         })
     }
 
@@ -35,13 +52,19 @@ impl Epoll {
     }
 
     #[inline(always)]
-    pub fn is_due(&mut self, period: u32) -> bool {
-        self.turns += 1;
-        self.turns >= period
+    pub fn is_due(&mut self, load: Load) -> bool {
+        let (period, waited) = match load {
+            Load::None => (1, 0),
+            Load::Reading => (4, 0),
+            Load::WaitingOnAll => (1024, self.waited + 1),
+            Load::Elsewhere => (1024, 0),
+        };
+        (self.turns, self.waited) = (self.turns + 1, waited);
+        self.turns >= period || waited >= LONG_WAIT
     }
 
     pub fn collect(&mut self, notices: &mut Vec<Notice>) {
-        self.turns = 0;
+        (self.turns, self.waited) = (0, 0);
         notices.append(&mut self.failed);
         // All of them, or a deadline could pass over a dial that has long been answered.
         while self.collect_batch(notices) == EVENTS {}

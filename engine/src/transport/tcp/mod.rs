@@ -125,6 +125,8 @@ pub(super) struct Tcp {
     sending: VecDeque<u32>,
     /// How many connections have something to send, whether or not the kernel has room.
     senders: usize,
+    /// Whether any link has ever been agreed on TCP itself.
+    has_carried_link: bool,
     /// Whether this turn collects the driver's notices.
     collect: bool,
     notices: Vec<Notice>,
@@ -163,6 +165,7 @@ impl Tcp {
             reading: VecDeque::new(),
             sending: VecDeque::new(),
             senders: 0,
+            has_carried_link: false,
             collect: false,
             notices: Vec::new(),
             transfers: Vec::with_capacity(driver::BATCH),
@@ -272,6 +275,7 @@ impl Tcp {
             .filter(|connection| connection.phase == Phase::Handshake)
         {
             connection.phase = Phase::Linked(transport);
+            self.has_carried_link |= transport == Transport::Tcp;
         }
         LinkId { slot, transport }
     }

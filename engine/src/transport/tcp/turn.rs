@@ -7,6 +7,7 @@ use std::net::Shutdown;
 use std::os::fd::{AsFd, AsRawFd};
 
 use super::driver::{Action, BATCH, Driver, Interest, Notice, Transfer};
+use super::epoll::Load;
 use super::sockets::cause_of;
 use super::{Connection, LISTENER, Phase, Pinned, Tcp};
 use crate::memory::Piece;
@@ -31,15 +32,17 @@ const SPARE_STAGES: usize = 16;
 const ZERO_COPY_FROM: usize = 32 << 10;
 
 impl Tcp {
-    /// Whether a turn has anything to do. With `busy_elsewhere`, epoll is asked only rarely.
+    /// Whether a turn has anything to do. `elsewhere` is whether the other transports have moved
+    /// anything in it, if they have links.
     #[inline(always)]
-    pub fn wants_turn(&mut self, thorough: bool, busy_elsewhere: bool) -> bool {
-        let period = if busy_elsewhere {
-            1024
-        } else {
-            1 + 3 * self.reading.len() as u32
+    pub fn wants_turn(&mut self, thorough: bool, elsewhere: Option<bool>) -> bool {
+        let load = match elsewhere {
+            _ if !self.reading.is_empty() => Load::Reading,
+            None => Load::None,
+            Some(false) if self.has_carried_link => Load::WaitingOnAll,
+            Some(_) => Load::Elsewhere,
         };
-        self.collect = self.driver.may_have_notices(period) | thorough;
+        self.collect = self.driver.may_have_notices(load) | thorough;
         self.collect | (self.reading.len() + self.sending.len() > 0)
     }
 
