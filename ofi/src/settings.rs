@@ -4,7 +4,7 @@ use std::io::{self, Write};
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 
-use spinwire::{Config, OpenError};
+use spinwire::{Config, Driver, OpenError};
 
 /// Where the key is kept that stands in for a job key, under the home folder.
 const USER_KEY: &str = ".spinwire-key";
@@ -15,6 +15,8 @@ const UNLIMITED: u32 = 1 << 30;
 /// addresses, which hold no token.
 pub fn config(source: Option<SocketAddr>, by_name: bool) -> Result<Config, OpenError> {
     let mut defaults = Config::default()
+        // io_uring would interrupt the program's own blocking calls, which it does not expect.
+        .driver(Driver::Epoll)
         .queue_depth(UNLIMITED as usize)
         .unexpected_headers(UNLIMITED);
     if !Config::default().admits_by_port()?

@@ -79,7 +79,9 @@ macro_rules! cases {
     ($($name:ident)*) => {$(
         #[test]
         fn $name() {
-            passes_on_each_transport(concat!("exec \"$CASES\" ", stringify!($name)));
+            let case = concat!("exec \"$CASES\" ", stringify!($name));
+            passes_on_each_transport(case);
+            passes_on_each_transport(&format!("export SPINWIRE_DRIVER=io_uring; {case}"));
         }
     )*};
 }
@@ -125,6 +127,12 @@ cases! {
     private_a_name_with_another_token_gets_no_link
     private_a_socket_address_needs_the_same_key
     released_a_closed_region_is_never_written
+}
+
+/// It holds on the provider's own driver, and not on io_uring.
+#[test]
+fn no_call_of_the_program_is_interrupted() {
+    passes_on_each_transport("exec \"$CASES\" no_call_of_the_program_is_interrupted");
 }
 
 #[test]

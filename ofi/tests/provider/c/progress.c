@@ -6,6 +6,7 @@
 #include <poll.h>
 #include <pthread.h>
 #include <sched.h>
+#include <sys/epoll.h>
 #include <sys/ptrace.h>
 #include <sys/resource.h>
 #include <sys/syscall.h>
@@ -162,6 +163,28 @@ CASE(a_signal_ends_a_blocking_read) {
     usleep(20000);
     OK(fi_cq_signal(cq));
     OK(pthread_join(reader, NULL));
+}
+
+/* The kernel never restarts this call, so it shows any interruption of the thread. */
+static void block_undisturbed(void) {
+    int nothing = epoll_create1(0);
+    OK(epoll_wait(nothing, &(struct epoll_event){0}, 1, 300));
+    OK(close(nothing));
+}
+
+CASE(no_call_of_the_program_is_interrupted) {
+    start();
+    meet();
+    if (first) {
+        block_undisturbed();
+        OK(receive_with(0, NULL, 0, 1, CONTEXT(2)));
+    } else {
+        usleep(50000);
+        OK(send_with(FI_TRANSMIT_COMPLETE, NULL, 0, 1, CONTEXT(2)));
+    }
+    success(CONTEXT(2));
+    close_endpoint();
+    block_undisturbed();
 }
 
 static void *await_message(void *unused) {
