@@ -1,102 +1,104 @@
 /* Runs the cases named on the command line, in order. Rank 0 prints "ok CASE" for each. */
 #include <stdio.h>
-#include <stdlib.h>
 #include <string.h>
 
 #include "cases.h"
 
 int rank, ranks, next, previous;
+char *program;
 
-#define CASE(function) {#function, function}
-static const struct {
-    const char *name;
-    void (*run)(void);
-} cases[] = {
-    CASE(probe),       CASE(matched_probe), CASE(cancel),  CASE(synchronous), CASE(truncation), CASE(ordering),
-    CASE(datatypes),   CASE(fence),         CASE(lock),    CASE(atomics),     CASE(windows),    CASE(collectives),
-    CASE(communicators), CASE(threads),     CASE(flood),   CASE(computing),   CASE(crowded),    CASE(killed),
-    CASE(dynamic),
+enum kind {
+    ORDINARY,
+    THREADED, /* It needs MPI_THREAD_MULTIPLE. */
+    LAST,     /* MPI_Finalize follows it at once. */
+    ALONE,    /* It starts and ends MPI itself, and sets `rank`. */
 };
 
-void fail(const char *file, int line, const char *what) {
-    fprintf(stderr, "FAILED on rank %d, %s:%d: %s\n", rank, file, line, what);
-    _Exit(1);
+#define CASE(function) {#function, function, ORDINARY}
+#define CASE_OF(kind, function) {#function, function, kind}
+static const struct test {
+    const char *name;
+    void (*run)(void);
+    enum kind kind;
+} cases[] = {
+    CASE(probe), CASE(matched_probe), CASE(cancel), CASE(synchronous), CASE(truncation),
+    CASE(ordering), CASE(datatypes), CASE(huge),
+    CASE(send_modes), CASE(replace), CASE(buffer_detach), CASE(buffer_overflow), CASE(buffer_reuse),
+    CASE(persistent), CASE(persistent_buffered), CASE(start_all), CASE(inactive),
+    CASE(null_peer), CASE(error_in_status), CASE(mixed_requests), CASE(get_status), CASE(freed_requests),
+    CASE(claimed_gaps), CASE(claimed_synchronous),
+    CASE(layouts), CASE(mixed_elements), CASE(short_messages), CASE(truncated_layouts), CASE(empty_types),
+    CASE(freed_types),
+    CASE(tags), CASE(wildcard_collectives), CASE(many_communicators), CASE(stale), CASE(stale_late),
+    CASE(freed_communicator), CASE(sources), CASE(shared_host),
+    CASE(fence), CASE(lock), CASE(atomics), CASE(windows), CASE(dynamic),
+    CASE(collectives), CASE(communicators),
+    CASE_OF(THREADED, threads), CASE_OF(THREADED, thread_probes), CASE_OF(THREADED, thread_requests),
+    CASE_OF(THREADED, thread_cancels),
+    CASE(spawn), CASE(connect_accept),
+    CASE_OF(LAST, freed_at_exit), CASE_OF(LAST, buffered_at_exit), CASE_OF(LAST, pending_at_exit),
+    CASE(unsend_first), CASE(unsend), CASE(unsend_away), CASE(unsend_matched), CASE(unsend_race),
+    CASE_OF(THREADED, unsend_threads),
+    CASE(flood), CASE(flood_memory), CASE(flood_late_tag), CASE(flood_third_rank), CASE(flood_mutual),
+    CASE(computing), CASE(computing_burst), CASE(computing_large), CASE(crowded),
+    CASE(killed), CASE(dead_peer), CASE(dead_stranger),
+#ifdef HAS_MPI_4
+    CASE(partitioned), CASE_OF(ALONE, sessions), CASE_OF(ALONE, sessions_twice),
+#endif
+};
+
+static const struct test *find(const char *name) {
+    for (int i = 0; i < COUNT(cases); i++)
+        if (!strcmp(cases[i].name, name)) return &cases[i];
+    fail(__FILE__, __LINE__, name);
 }
 
-unsigned char *blank(size_t bytes) {
-    unsigned char *data = calloc(bytes + 1, 1);
-    CHECK(data);
-    return data;
+static void report(const struct test *test) {
+    if (rank == 0) printf("ok %s\n", test->name);
+    fflush(stdout);
 }
 
-/* It has no short period, so a fragment in the wrong place shows. */
-static unsigned char byte_at(size_t position, int seed) {
-    return ((unsigned)position * 2654435761u + (unsigned)(seed + 1) * 2246822519u) >> 24;
-}
-
-void fill(unsigned char *data, size_t bytes, int seed) {
-    for (size_t at = 0; at < bytes; at++) data[at] = byte_at(at, seed);
-}
-
-unsigned char *pattern(size_t bytes, int seed) {
-    unsigned char *data = blank(bytes);
-    fill(data, bytes, seed);
-    return data;
-}
-
-int holds(const unsigned char *data, size_t bytes, int seed) {
-    for (size_t at = 0; at < bytes; at++) {
-        if (data[at] == byte_at(at, seed)) continue;
-        fprintf(stderr, "byte %zu of %zu is %d, not %d (seed %d)\n", at, bytes, data[at], byte_at(at, seed), seed);
-        return 0;
-    }
-    return 1;
-}
-
-int describes(const MPI_Status *status, int source, int tag, int bytes) {
-    int count;
-    MPI_Get_count(status, MPI_BYTE, &count);
-    if (status->MPI_SOURCE == source && status->MPI_TAG == tag && count == bytes) return 1;
-    fprintf(stderr, "source, tag and length are %d, %d, %d, not %d, %d, %d\n", status->MPI_SOURCE, status->MPI_TAG,
-            count, source, tag, bytes);
-    return 0;
-}
-
-void send_pattern(int to, int tag, int bytes, int seed) {
-    unsigned char *data = pattern(bytes, seed);
-    MPI_Send(data, bytes, MPI_BYTE, to, tag, WORLD);
-    /* The buffer is ours again, so this must not reach the receiver. */
-    explicit_bzero(data, bytes);
-    free(data);
-}
-
-void expect_pattern(int from, int tag, int bytes, int seed) {
-    unsigned char *data = blank(bytes + 1);
-    MPI_Status status;
-    MPI_Recv(data, bytes + 1, MPI_BYTE, from, tag, WORLD, &status);
-    CHECK(describes(&status, from, tag, bytes) && holds(data, bytes, seed) && data[bytes] == 0);
-    free(data);
+static void start(int wanted) {
+    int granted;
+    MPI_Init_thread(NULL, NULL, wanted, &granted);
+    MPI_Comm_rank(WORLD, &rank);
+    MPI_Comm_size(WORLD, &ranks);
+    CHECK(granted >= wanted);
+    next = (rank + 1) % ranks;
+    previous = (rank + ranks - 1) % ranks;
 }
 
 int main(int argc, char **argv) {
-    int wanted = MPI_THREAD_SINGLE, granted;
-    for (int i = 1; i < argc; i++)
-        if (!strcmp(argv[i], "threads")) wanted = MPI_THREAD_MULTIPLE;
-    MPI_Init_thread(&argc, &argv, wanted, &granted);
-    MPI_Comm_rank(WORLD, &rank);
-    MPI_Comm_size(WORLD, &ranks);
-    CHECK(granted >= wanted && ranks >= 2);
-    next = (rank + 1) % ranks;
-    previous = (rank + ranks - 1) % ranks;
+    CHECK(argc > 1);
+    program = argv[0];
+    if (!strcmp(argv[1], "--spawned")) {
+        MPI_Comm parent;
+        start(MPI_THREAD_SINGLE);
+        MPI_Comm_get_parent(&parent);
+        spawned(parent, argv[2]);
+        return MPI_Finalize();
+    }
 
+    const struct test *last = find(argv[argc - 1]);
+    if (last->kind == ALONE) {
+        CHECK(argc == 2);
+        last->run();
+        report(last);
+        return 0;
+    }
+
+    int wanted = MPI_THREAD_SINGLE;
+    for (int i = 1; i < argc; i++)
+        if (find(argv[i])->kind == THREADED) wanted = MPI_THREAD_MULTIPLE;
+    start(wanted);
     for (int i = 1; i < argc; i++) {
-        int found = 0;
-        while (found < COUNT(cases) && strcmp(cases[found].name, argv[i])) found++;
-        CHECK(found < COUNT(cases));
-        cases[found].run();
+        const struct test *test = find(argv[i]);
+        CHECK(test->kind != ALONE && (test->kind != LAST || i == argc - 1));
+        test->run();
+        if (test->kind == LAST) break;
         MPI_Barrier(WORLD);
-        if (rank == 0) printf("ok %s\n", argv[i]);
-        fflush(stdout);
+        report(test);
     }
     MPI_Finalize();
+    if (last->kind == LAST) report(last);
 }

@@ -4,7 +4,6 @@
 #include "cases.h"
 
 static const int sizes[] = SIZES;
-enum { UNUSED_TAG = 999, GO = 998 };
 
 /* Rank 0 has every size in flight at once, tagged with its index. */
 static void send_every_size(void) {
@@ -59,16 +58,7 @@ void matched_probe(void) {
     }
 }
 
-static int cancels(MPI_Request *request) {
-    MPI_Status status;
-    int cancelled;
-    MPI_Cancel(request);
-    MPI_Wait(request, &status);
-    MPI_Test_cancelled(&status, &cancelled);
-    return cancelled;
-}
-
-/* Receives only: neither MPI hands the cancel of a send to libfabric. */
+/* Receives only: unsend.c cancels sends. */
 void cancel(void) {
     for (int round = 0; round < 4 * COUNT(sizes) && rank < 2; round++) {
         int bytes = sizes[round % COUNT(sizes)], races = round >= COUNT(sizes);

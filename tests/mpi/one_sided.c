@@ -1,5 +1,5 @@
 /* One-sided calls. Windows come from MPI_Win_create, because on one host Open MPI maps those of
- * MPI_Win_allocate into every rank and never calls the provider. */
+ * MPI_Win_allocate into every rank and uses no transport. */
 #include <stdint.h>
 #include <stdlib.h>
 #include <string.h>
