@@ -32,7 +32,7 @@ mod transport;
 struct Readme;
 
 pub use api::*;
-pub use memory::{Buffer, Memory, Pool};
+pub use memory::{Buffer, Memory, Packer, Pool};
 pub use runtime::config::{Config, ConfigError, Driver, Idle, Poller, ZeroCopy};
 pub use runtime::engine::{Engine, Worker};
 pub use runtime::guarded::{Attended, Embedder, Guard, Guarded};

@@ -61,7 +61,6 @@ impl Endpoint {
 
     /// Whether sends that count as complete still have data here, which [`close`](Endpoint::close)
     /// can deliver only as fast as their peers take it.
-    #[doc(hidden)] // For the provider.
     pub fn owes_data(&self) -> bool {
         self.core.owes_data() || self.wire.has_staged()
     }

@@ -1,6 +1,6 @@
 //! What an endpoint reports.
 
-use crate::{Buffer, Cause, Claim, Error, Kind, OpId, Peer, Tag};
+use crate::{Buffer, Cause, Claim, Error, Kind, MessageId, OpId, Peer, Tag};
 
 /// The end of one operation. Nothing touches its memory afterwards.
 #[derive(Debug)]
@@ -30,6 +30,8 @@ pub struct Completion {
     pub offset: usize,
     /// The token from a claiming peek that found a message.
     pub claim: Option<Claim>,
+    /// For a send of which anything has left, what a recall names it by.
+    pub message: Option<MessageId>,
 }
 
 impl Completion {

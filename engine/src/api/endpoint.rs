@@ -8,7 +8,7 @@ use crate::protocol::{Core, Credit, Setup};
 use crate::transport::{Sleeper, Transports, loopback_id};
 use crate::{
     Address, Buffer, Completion, Config, Counter, CounterId, Domain, Error, Event, Kind, Memory,
-    OpId, OpenError, Operation, Peer, PeerStats, Rejected, RemoteAddress, Stats, Tag,
+    MessageId, OpId, OpenError, Operation, Peer, PeerStats, Rejected, RemoteAddress, Stats, Tag,
 };
 
 /// One turn in this many is timed even if it has no parked work.
@@ -95,6 +95,8 @@ impl Endpoint {
             transfer_window: settings.transfer_window,
             connect_timeout: settings.connect_timeout,
             cancel_grace: settings.cancel_grace,
+            elastic: false,
+            redials: true,
         };
         Ok(Endpoint {
             core: Core::new(setup, domain.regions.clone(), &mut wire),
@@ -134,6 +136,13 @@ impl Endpoint {
         } else {
             Ok(self.core.peer(address))
         }
+    }
+
+    /// Starts making the link to `peer` now, so that its first message does not wait for that.
+    /// [`peer_stats`](Endpoint::peer_stats) shows a transport once it is made, and a failure is an
+    /// [`Event::PeerDown`].
+    pub fn connect(&mut self, peer: Peer) -> Result<(), Error> {
+        self.core.connect(&mut self.wire, peer)
     }
 
     /// The handle that completions use for `peer`. It differs only while a `HOST:PORT` peer is
@@ -225,10 +234,22 @@ impl Endpoint {
         self.core.cancel(&mut self.wire, op)
     }
 
+    /// Cancels a receive that has not matched, or an operation of which nothing has left, and leaves
+    /// any other alone. Returns whether it did. The operation then ends with
+    /// [`Fate::NeverStarted`](crate::Fate::NeverStarted).
+    pub fn cancel_unstarted(&mut self, op: OpId) -> bool {
+        self.core.cancel_unstarted(&mut self.wire, op)
+    }
+
+    /// What [`Operation::recall`] names a send's message by, from when anything of it has left until
+    /// its completion is reaped. The completion has it too.
+    pub fn message_id(&self, send: OpId) -> Option<MessageId> {
+        self.core.message_id(send)
+    }
+
     /// As [`cancel`](Endpoint::cancel), but a receive that has matched is left to finish, because
     /// stopping it loses the message. It is stopped only if its peer sends no data for most of the
     /// cancel grace.
-    #[doc(hidden)]
     pub fn cancel_unless_arriving(&mut self, op: OpId) -> bool {
         self.core.cancel_unless_arriving(&mut self.wire, op)
     }
@@ -244,7 +265,19 @@ impl Endpoint {
         {
             return self.full_turn();
         }
-        let moved = self.wire.turn(&mut self.core, false);
+        self.spin(1)
+    }
+
+    /// Runs turns that fire no timer, until something moves or there is parked work.
+    #[inline(never)]
+    pub(crate) fn spin(&mut self, mut turns: u32) -> bool {
+        let moved = loop {
+            let moved = self.wire.turn(&mut self.core, false);
+            turns -= 1;
+            if moved || turns == 0 || self.core.has_work() {
+                break moved;
+            }
+        };
         if self.core.has_work() {
             self.advance() | moved
         } else {
@@ -274,7 +307,7 @@ impl Endpoint {
 
     /// Replies leave in the turn that prompted them.
     #[inline(never)]
-    fn advance(&mut self) -> bool {
+    pub(crate) fn advance(&mut self) -> bool {
         self.core.advance(&mut self.wire) | self.send_staged()
     }
 
@@ -308,6 +341,7 @@ impl Endpoint {
     }
 
     /// The oldest news of a peer not yet taken. It does not poll.
+    #[inline(always)]
     pub fn next_event(&mut self) -> Option<Event> {
         self.core.next_event()
     }
@@ -329,6 +363,11 @@ impl Endpoint {
     /// Every peer that has a handle, but for the endpoint itself.
     pub fn peers(&self) -> impl Iterator<Item = Peer> {
         self.core.peers()
+    }
+
+    /// The id and the context of each receive that has yet to match.
+    pub fn posted_receives(&self) -> impl Iterator<Item = (OpId, u64)> {
+        self.core.posted_receives()
     }
 
     /// One peer's counters, and the transport that reaches it.

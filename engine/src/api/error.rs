@@ -29,6 +29,9 @@ pub enum Error {
     /// The peer cancelled its side of a message that had already matched.
     #[error("the peer cancelled its side of the transfer")]
     Withdrawn,
+    /// A recall came too late.
+    #[error("the message had already been matched, so it was not recalled")]
+    Matched,
     /// The peer is dead or cannot be reached. A later operation dials again.
     #[error("the peer is down: {0}")]
     PeerDown(Cause),

@@ -1,7 +1,7 @@
 //! The small values that name things. Each carries a generation, so a stale one names nothing.
 
 use std::fmt;
-use std::num::NonZeroU32;
+use std::num::{NonZeroU32, NonZeroU64};
 
 /// What a receive matches a message by.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -52,6 +52,11 @@ impl OpId {
         (self.0 >> 32) as u32
     }
 }
+
+/// A message that has left, as [`Operation::recall`](crate::Operation::recall) names it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[repr(transparent)]
+pub struct MessageId(pub(crate) NonZeroU64);
 
 /// A message that a claiming peek has hidden. It is received or discarded once.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

@@ -2,7 +2,9 @@
 
 use std::time::Instant;
 
-use crate::{AtomicOp, Claim, CounterId, Element, Memory, Peer, RemoteAddress, Tag};
+use crate::{
+    AtomicOp, Claim, CounterId, Element, Memory, MessageId, Packer, Peer, RemoteAddress, Tag,
+};
 
 /// Which operation a completion belongs to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -34,6 +36,8 @@ pub enum Kind {
     Flush,
     /// A peer's put with side data has been applied here. The tag is the region's key.
     RemotePut,
+    /// [`Operation::recall`]
+    Recall,
 }
 
 /// When a send, put or atomic completes.
@@ -68,6 +72,7 @@ pub(crate) mod flag {
     pub const HIDDEN: u16 = 1 << 10;
     /// The memory is part of a region, or of another operation's buffer.
     pub const BORROWED: u16 = 1 << 11;
+    pub const LINGER: u16 = 1 << 12;
 }
 
 /// Something to do, with its options. Pass it to [`Endpoint::submit`](crate::Endpoint::submit).
@@ -81,7 +86,7 @@ pub struct Operation {
     pub(crate) context: u64,
     /// The tag, a region's key, or a claim.
     pub(crate) tag: u64,
-    /// The ignore mask, or the offset in a region.
+    /// The ignore mask, the offset in a region, or the number of a send's or a recall's message.
     pub(crate) mask: u64,
     /// The side data, or the least room with which a buffer for many messages stays posted.
     pub(crate) data: u64,
@@ -188,6 +193,18 @@ impl Operation {
         Operation::new(Kind::Discard, None, claim.0, Memory::empty()).flagged(flag::CLAIM)
     }
 
+    /// Takes back a message that was sent to `peer` with `tag`, whether or not its send has ended.
+    ///
+    /// Success means that no receive will ever see it. A send that still waited for its match then
+    /// ends as cancelled. If a receive or a claim has taken the message, the recall fails with
+    /// [`Error::Matched`](crate::Error::Matched), and the send goes on undisturbed. The peer's
+    /// endpoint must be polled, but its program has nothing to do.
+    pub fn recall(peer: Peer, tag: Tag, message: MessageId) -> Operation {
+        let mut operation = Operation::new(Kind::Recall, Some(peer), tag.0, Memory::empty());
+        operation.mask = message.0.get();
+        operation
+    }
+
     /// Writes `memory` to a peer's region.
     #[inline(always)]
     pub fn put(peer: Peer, memory: impl Into<Memory>, to: RemoteAddress) -> Operation {
@@ -242,6 +259,33 @@ impl Operation {
         Operation::new(Kind::Flush, Some(peer), 0, Memory::empty())
     }
 
+    /// Has a send or receive of `len` bytes use `packer` in place of its memory.
+    ///
+    /// # Panics
+    /// If it is any other kind of operation.
+    pub fn packed(mut self, len: usize, packer: impl Packer + 'static) -> Operation {
+        assert!(
+            matches!(self.kind, Kind::Send | Kind::Receive),
+            "only a send or a receive can be packed"
+        );
+        self.memory = Memory::packed(len, Box::new(packer));
+        self
+    }
+
+    /// Has [`close`](crate::Endpoint::close) wait for a send to be received, as it does for an
+    /// injected one, instead of ending it.
+    #[inline(always)]
+    pub fn linger(self) -> Operation {
+        let sends = self.kind == Kind::Send;
+        self.flagged(if sends { flag::LINGER } else { 0 })
+    }
+
+    /// What kind of operation it is.
+    #[inline(always)]
+    pub fn kind(&self) -> Kind {
+        self.kind
+    }
+
     /// Sets a value that the completion repeats.
     #[inline(always)]
     pub fn context(mut self, context: u64) -> Operation {
@@ -258,7 +302,7 @@ impl Operation {
         self
     }
 
-    /// Moves a send, receive or peek to the second matching space, which never meets the first.
+    /// Moves a send, receive, peek or recall to the second matching space, which never meets the first.
     #[inline(always)]
     pub fn untagged(self) -> Operation {
         self.flagged(flag::UNTAGGED)

@@ -6,6 +6,7 @@ mod arithmetic_tests;
 mod buffer;
 mod copy;
 mod numa;
+mod packer;
 #[cfg(feature = "verbs")]
 mod pins;
 mod pool;
@@ -21,6 +22,7 @@ mod window;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use buffer::Buffer;
+pub use packer::Packer;
 #[cfg(feature = "verbs")]
 pub(crate) use pins::Pins;
 pub use pool::Pool;

@@ -6,11 +6,11 @@ use std::{fmt, mem, ptr};
 use super::copy::copy;
 use super::pool::Lease;
 use super::region::Access;
-use super::{Buffer, Stores, racy, uncached};
+use super::{Buffer, Packer, Stores, racy, uncached};
 
 /// The bytes that an operation reads or writes: a [`Buffer`], or the caller's raw memory.
 pub struct Memory {
-    /// Unused if the memory is scattered.
+    /// Unused if the memory is scattered or packed.
     start: *mut u8,
     len: usize,
     owner: Owner,
@@ -18,9 +18,14 @@ pub struct Memory {
 
 enum Owner {
     Caller,
-    Buffer { lease: Lease, capacity: usize },
+    Buffer {
+        lease: Lease,
+        capacity: usize,
+    },
     Region(Access),
     Scattered(Box<[Piece]>),
+    /// Only a send or a receive has it, and only `read` and `write` reach its bytes.
+    Packed(Box<dyn Packer>),
 }
 
 // SAFETY: each constructor's contract makes the bytes valid from any thread.
@@ -108,6 +113,14 @@ impl Memory {
         }
     }
 
+    pub(crate) fn packed(len: usize, packer: Box<dyn Packer>) -> Memory {
+        Memory {
+            start: ptr::null_mut(),
+            len,
+            owner: Owner::Packed(packer),
+        }
+    }
+
     /// The length in bytes.
     #[inline]
     pub fn len(&self) -> usize {
@@ -123,6 +136,7 @@ impl Memory {
     /// Part of this memory, which does not keep it alive: the holder must outlast the part.
     pub(crate) fn part(&self, offset: usize, len: usize) -> Memory {
         self.check(offset, len);
+        assert!(!self.is_packed());
         match &self.owner {
             // SAFETY: the pieces lie in this memory, which by the rule above outlasts them.
             Owner::Scattered(pieces) => unsafe {
@@ -166,6 +180,7 @@ impl Memory {
             Owner::Caller => None,
             Owner::Region(access) => drop_rarely(access),
             Owner::Scattered(pieces) => drop_rarely(pieces),
+            Owner::Packed(packer) => drop_rarely(packer),
         }
     }
 
@@ -200,7 +215,7 @@ impl Memory {
         match &self.owner {
             Owner::Buffer { lease, .. } => Some(lease.home()),
             Owner::Region(access) => access.home(),
-            Owner::Caller | Owner::Scattered(_) => None,
+            Owner::Caller | Owner::Scattered(_) | Owner::Packed(_) => None,
         }
     }
 
@@ -211,7 +226,16 @@ impl Memory {
 
     /// Whether it stays valid only by the caller's promise.
     pub(crate) fn is_raw(&self) -> bool {
-        matches!(self.owner, Owner::Caller | Owner::Scattered(_))
+        matches!(
+            self.owner,
+            Owner::Caller | Owner::Scattered(_) | Owner::Packed(_)
+        )
+    }
+
+    /// Whether its bytes have no address that the kernel, a NIC or a peer could be given.
+    #[inline]
+    pub(crate) fn is_packed(&self) -> bool {
+        matches!(self.owner, Owner::Packed(_))
     }
 
     /// Whether forgetting this value keeps its bytes valid for ever.
@@ -222,10 +246,10 @@ impl Memory {
         }
     }
 
-    /// All of it, unless it is scattered.
+    /// All of it, unless it is scattered or packed.
     #[inline]
     pub(crate) fn contiguous(&self) -> Option<Piece> {
-        (!matches!(self.owner, Owner::Scattered(_))).then_some(Piece {
+        (!matches!(self.owner, Owner::Scattered(_) | Owner::Packed(_))).then_some(Piece {
             start: self.start,
             len: self.len,
         })
@@ -234,6 +258,7 @@ impl Memory {
     /// The longest contiguous run from `offset`.
     pub(crate) fn piece(&self, offset: usize) -> Piece {
         self.check(offset, 0);
+        assert!(!self.is_packed());
         match &self.owner {
             Owner::Scattered(pieces) => runs(pieces, offset, usize::MAX)
                 .next()
@@ -260,6 +285,7 @@ impl Memory {
         self.check(offset, into.len());
         match &self.owner {
             Owner::Scattered(pieces) => gather(pieces, offset, into),
+            Owner::Packed(packer) => pack(&**packer, offset, into),
             // SAFETY: the range was checked.
             Owner::Region(_) => unsafe { read_region(self.start.wrapping_add(offset), into) },
             // SAFETY: the range was checked, and `into` is borrowed apart from it.
@@ -292,6 +318,7 @@ impl Memory {
         self.check(offset, bytes.len());
         match &self.owner {
             Owner::Scattered(pieces) => scatter(pieces, offset, bytes),
+            Owner::Packed(packer) => unpack(&**packer, offset, bytes),
             // SAFETY: the range was checked.
             Owner::Region(_) => unsafe { write_region(self.start.wrapping_add(offset), bytes) },
             // SAFETY: the range was checked, and only memory given to be filled is written.
@@ -361,6 +388,16 @@ unsafe fn read_region(from: *mut u8, into: &mut [u8]) {
 unsafe fn write_region(to: *mut u8, bytes: &[u8]) {
     // SAFETY: the contract is the same.
     unsafe { racy::store(bytes.as_ptr(), to, bytes.len()) }
+}
+
+#[cold]
+fn pack(packer: &dyn Packer, offset: usize, into: &mut [u8]) {
+    packer.pack(offset, into);
+}
+
+#[cold]
+fn unpack(packer: &dyn Packer, offset: usize, bytes: &[u8]) {
+    packer.unpack(offset, bytes);
 }
 
 #[cold]

@@ -29,6 +29,8 @@ pub(super) struct Arrival {
     /// The sender's id, while the sender waits to hear about it.
     pub id: Option<u64>,
     pub claimed: bool,
+    /// What a recall names it by.
+    pub number: u64,
 }
 
 #[derive(Debug, Default)]
@@ -121,6 +123,7 @@ impl Core {
     }
 
     pub(super) fn free_credit(&mut self, index: u32, bytes: usize) {
+        self.peers[index].note_message_taken();
         let room = &mut self.peers[index].room;
         room.headers += 1;
         room.bytes += bytes as u64;
@@ -181,6 +184,7 @@ impl Core {
         if let Some(id) = arrival.id {
             self.peers[arrival.source].link.inbound.remove(&id);
         }
+        self.new_replies |= arrival.id.is_some() | self.peers[arrival.source].link.status_due;
         arrival
     }
 

@@ -167,7 +167,9 @@ impl Core {
                     (State::Withdrawing, Some(error), tell);
                 self.send_farewell(slot);
             }
-            State::Waiting if untouched => self.finish(slot, Err(never_started), tell),
+            State::Waiting if untouched && kind != Kind::Recall => {
+                self.finish(slot, Err(never_started), tell)
+            }
             State::Waiting | State::Sending | State::Receiving | State::Transferring => {
                 self.finish(slot, Err(error), tell)
             }

@@ -13,7 +13,8 @@ use crate::{Cause, Error, Event, Fate, Kind, Level, OpId};
 impl Op {
     /// Whether this is a send that its user takes to be done, though its data has yet to leave.
     fn is_owed(&self) -> bool {
-        self.request.has(flag::INJECT) && self.request.level == Level::Reusable
+        self.request.has(flag::LINGER)
+            || self.request.has(flag::INJECT) && self.request.level == Level::Reusable
     }
 
     fn awaits_receipt(&self) -> bool {
@@ -52,6 +53,9 @@ impl Core {
         }
         // No receive will come for them, and their senders may need the credit in order to finish.
         self.drop_arrivals(|_| true, None);
+        for index in std::mem::take(&mut self.starving) {
+            self.overdraw(index);
+        }
     }
 
     /// Whether an injected send has yet to hand over its data.

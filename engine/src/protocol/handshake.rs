@@ -7,6 +7,7 @@ use std::time::Instant;
 use super::Core;
 use super::hello::{self, Greeting, Nonce};
 use super::peers::Standing;
+use super::recall::Numbering;
 use super::wire::{LinkId, Parting, Wire};
 use crate::Cause;
 
@@ -263,7 +264,9 @@ impl Core {
         self.set_owner(id.slot, Owner::Peer(index));
         self.regroup(index);
         self.set_standing(index, Standing::Good);
-        let peer = &mut self.peers[index];
+        self.links += 1;
+        let (peer, numbering) = (&mut self.peers[index], Numbering::for_link(self.links));
+        (peer.link.sent, peer.link.arrived) = (numbering, numbering);
         (peer.link.id, peer.link.limits) = (Some(id), wire.limits(id));
         peer.link.owed = peer.room;
         if id != LinkId::LOCAL {

@@ -7,7 +7,7 @@ use crate::api::Token;
 
 const MAGIC: [u8; 8] = *b"SPINWIRE";
 /// Covers the handshake and every frame.
-pub(super) const VERSION: u16 = 1;
+pub(super) const VERSION: u16 = 2;
 /// Magic, version and length. These keep their places in every version.
 const PREFIX: usize = 12;
 const MAX_BODY: usize = 1024;

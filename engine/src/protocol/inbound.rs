@@ -5,7 +5,7 @@ use std::mem;
 use super::Core;
 use super::frame::{self, Frame, Lead, Violation, WORD};
 use super::handshake::Owner;
-use super::link::{AfterPayload, Parsing};
+use super::link::{AfterPayload, Credit, Parsing};
 use super::ops::State;
 use super::receive::Offer;
 use super::wire::{Intake, LinkId};
@@ -44,7 +44,10 @@ impl Core {
         match link.parsing {
             Parsing::Payload { op, remaining } if self.ops.is(op, State::Receiving) => {
                 let op = &self.ops[op.slot()];
-                Intake::Payload(op.request.memory.piece(op.progress.cursor).first(remaining))
+                match &op.request.memory {
+                    memory if memory.is_packed() => Intake::Frames,
+                    memory => Intake::Payload(memory.piece(op.progress.cursor).first(remaining)),
+                }
             }
             Parsing::Unmatched(ref message) => Intake::Payload(message.copy.piece(message.filled)),
             Parsing::Boundary if link.expects_data => Intake::Header,
@@ -242,7 +245,14 @@ impl Core {
                 applied,
                 headers,
                 bytes,
-            } => self.on_status(index, applied, headers, bytes)?,
+                elastic,
+            } => self.on_status(index, applied, Credit { headers, bytes }, elastic)?,
+            Frame::Starved => self.on_starved(index),
+            Frame::Recall {
+                envelope,
+                id,
+                place,
+            } => self.on_recall(index, envelope, id, place),
             Frame::Resolve { key } => self.on_resolve(index, key),
             Frame::Window { key, name } => self.on_window(index, key, name),
             Frame::Goodbye => self.on_goodbye(index),

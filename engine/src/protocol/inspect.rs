@@ -24,6 +24,8 @@ impl Setup {
             transfer_window: 4,
             connect_timeout: Duration::from_secs(4),
             cancel_grace: Duration::from_secs(1),
+            elastic: false,
+            redials: true,
         }
     }
 }

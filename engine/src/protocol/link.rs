@@ -1,11 +1,14 @@
 //! The state of one link. It exists, empty, before the link does, and holds the backlog meanwhile.
 
 use std::collections::VecDeque;
+use std::ops::{Add, Sub};
 
 use foldhash::HashMap;
 
 use super::frame::Frame;
 use super::long::Unmatched;
+use super::overdraft::Starvation;
+use super::recall::Numbering;
 use super::wire::{Limits, LinkId, Loan};
 use crate::memory::Window;
 use crate::{Buffer, OpId};
@@ -28,6 +31,35 @@ impl Credit {
             headers: 1,
             bytes: len as u64,
         }
+    }
+
+    #[inline(always)]
+    fn with(self, other: Credit, combine: impl Fn(u64, u64) -> u64) -> Credit {
+        Credit {
+            headers: combine(self.headers, other.headers),
+            bytes: combine(self.bytes, other.bytes),
+        }
+    }
+
+    /// The lesser headers and the lesser bytes.
+    pub fn min(self, other: Credit) -> Credit {
+        self.with(other, u64::min)
+    }
+}
+
+impl Add for Credit {
+    type Output = Credit;
+
+    fn add(self, other: Credit) -> Credit {
+        self.with(other, u64::saturating_add)
+    }
+}
+
+impl Sub for Credit {
+    type Output = Credit;
+
+    fn sub(self, other: Credit) -> Credit {
+        self.with(other, u64::sub)
     }
 }
 
@@ -111,6 +143,14 @@ pub(super) struct Link {
     pub credit: Credit,
     /// Whether its first grant has come.
     pub granted: bool,
+    /// Whether the peer would rather that sends wait for credit, and whether it knows that one does.
+    pub elastic: bool,
+    pub starved: bool,
+    /// Whether the peer has said so in its turn, and the credit that the next `Status` lends it.
+    pub starvation: Option<Starvation>,
+    pub overdraft: Credit,
+    pub sent: Numbering,
+    pub arrived: Numbering,
     /// What has been freed here, and not yet granted back.
     pub owed: Credit,
     /// How many of the peer's numbered frames have been applied.

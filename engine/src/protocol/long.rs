@@ -26,13 +26,14 @@ impl Link {
     pub(super) fn suits_long(&self, send: &Operation) -> bool {
         let len = send.memory.len();
         let can_stay = !send.has(flag::INJECT) && send.memory.contiguous().is_some();
+        let fits_a_frame = send.memory.is_packed() && len <= self.limits.frame;
         send.level != Level::Applied
             && (self.limits.short + 1..=self.limits.long).contains(&len)
             // The other half is left to small messages, which would each need an offer.
             && len as u64 <= self.credit.bytes / 2
             // Offered messages take turns with other transfers. A flow of long ones would not.
             && self.streams.is_empty()
-            && (can_stay || !self.limits.attaches)
+            && (can_stay || fits_a_frame || !self.limits.attaches)
     }
 }
 
@@ -46,7 +47,7 @@ impl Core {
             envelope: op.request.envelope(),
             ack,
         };
-        let sent = if self.peers[index].link.limits.attaches {
+        let sent = if self.peers[index].link.limits.attaches && !memory.is_packed() {
             let payload = memory.piece(0);
             self.attach(wire, link, id, frame, payload)
         } else {

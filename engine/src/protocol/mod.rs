@@ -31,7 +31,10 @@ mod link;
 mod long;
 mod matching;
 mod ops;
+mod overdraft;
 mod peers;
+mod probe;
+mod recall;
 mod receive;
 mod report;
 mod rma;
@@ -58,7 +61,7 @@ use wire::{LinkId, Wire};
 
 use crate::api::Token;
 use crate::memory::{RegionTable, Spare};
-use crate::{Completion, Counter, CounterId, Error, Event, Kind, OpId};
+use crate::{Completion, Counter, CounterId, Error, Event, Kind, OpId, Peer};
 
 /// The index of the peer that is this endpoint itself.
 const SELF: u32 = 0;
@@ -84,10 +87,14 @@ pub(crate) struct Setup {
     pub transfer_window: usize,
     pub connect_timeout: Duration,
     pub cancel_grace: Duration,
+    /// Whether peers wait for credit, which this side lends when it must (`overdraft.rs`).
+    pub elastic: bool,
+    /// Whether a peer that is down is dialled again.
+    pub redials: bool,
 }
 
 pub(crate) struct Core {
-    setup: Setup,
+    pub setup: Setup,
     instance: u64,
     ops: Ops,
     peers: Peers,
@@ -107,9 +114,16 @@ pub(crate) struct Core {
     in_regions: Vec<OpId>,
     /// Peers with a goodbye to send.
     parting: Vec<u32>,
+    /// Peers that may have said that they are starved.
+    starving: Vec<u32>,
+    /// The source that the last probe to miss asked for.
+    last_miss: Option<Option<Peer>>,
+    /// How many links there have been.
+    links: u64,
     events: VecDeque<Event>,
     /// Whether any of the lists that `advance` works through, but for the dirty peers, has entries.
     parked: bool,
+    new_replies: bool,
     /// Rises whenever parked work gets somewhere.
     steps: u64,
     closing: bool,
@@ -134,8 +148,12 @@ impl Core {
             releasing: Vec::new(),
             in_regions: Vec::new(),
             parting: Vec::new(),
+            starving: Vec::new(),
+            last_miss: None,
+            links: 0,
             events: VecDeque::new(),
             parked: false,
+            new_replies: false,
             steps: 0,
             closing: false,
             unconfirmed: None,
@@ -153,6 +171,12 @@ impl Core {
         self.parked | !self.peers.dirty.is_empty()
     }
 
+    /// Whether taking a message has made work for [`Core::advance`], since that last ran.
+    #[inline(always)]
+    pub fn has_new_replies(&self) -> bool {
+        self.new_replies
+    }
+
     /// When [`Core::advance`] next has a timer to fire.
     #[inline(always)]
     pub fn due(&self) -> Option<Instant> {
@@ -167,6 +191,7 @@ impl Core {
     /// Fires timers and retries all parked work, once. Returns whether any of it got somewhere.
     pub fn advance(&mut self, wire: &mut impl Wire) -> bool {
         let steps = self.steps;
+        self.new_replies = false;
         self.run_connections(wire);
         self.fire_timers(wire);
         self.leave_closed_regions(wire);
@@ -205,6 +230,7 @@ impl Core {
         self.ops.pop_done()
     }
 
+    #[inline(always)]
     pub fn next_event(&mut self) -> Option<Event> {
         self.events.pop_front()
     }

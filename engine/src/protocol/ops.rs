@@ -285,12 +285,18 @@ impl Ops {
         OpId::new(slot, self[slot].generation)
     }
 
+    /// The operation that `id` names, unless its completion has been reaped.
+    #[inline]
+    pub fn unreaped(&self, id: OpId) -> Option<&Op> {
+        self.slots
+            .get(id.slot() as usize)
+            .filter(|op| op.generation == id.generation())
+    }
+
     /// The operation that `id` names, unless it has ended.
     #[inline]
     pub fn pending(&self, id: OpId) -> Option<&Op> {
-        self.slots
-            .get(id.slot() as usize)
-            .filter(|op| op.generation == id.generation() && op.is_pending())
+        self.unreaped(id).filter(|op| op.is_pending())
     }
 
     #[inline]
@@ -340,6 +346,7 @@ impl Ops {
             message_len: op.message_len,
             offset: if placed { request.mask as usize } else { 0 },
             claim: claimed.then_some(Claim(request.mask)),
+            message: request.message_id(),
             buffer: self.free(slot).take_buffer(),
         })
     }

@@ -23,12 +23,25 @@ pub(super) enum Standing {
     Closed,
 }
 
+impl Standing {
+    /// What waiting for such a peer ends with.
+    pub fn error(self) -> Option<Error> {
+        match self {
+            Standing::Good => None,
+            Standing::Down(cause) => Some(Error::PeerDown(cause)),
+            Standing::Closed => Some(Error::PeerClosed),
+        }
+    }
+}
+
 #[derive(Debug)]
 pub(super) struct PeerState {
     pub handle: Peer,
     pub link: Link,
     /// What is left of the room for its unexpected messages, which outlast a link.
     pub room: Credit,
+    /// How much room it has been lent beyond the cap.
+    pub debt: Credit,
     pub traffic: Traffic,
     /// Whether it is on the list of peers with work to do.
     pub dirty: bool,
@@ -64,8 +77,14 @@ impl PeerState {
         self.standing == Standing::Closed && !self.is_named() && self.dial.is_none()
     }
 
+    /// What its unexpected messages take.
+    pub fn held(&self, cap: Credit) -> Credit {
+        cap + self.debt - self.room
+    }
+
     #[inline(always)]
     pub fn count_arrivals(&mut self, messages: Credit) {
+        self.link.arrived.count(messages.headers);
         self.traffic.messages_received += messages.headers;
         self.traffic.bytes_received = self.traffic.bytes_received.wrapping_add(messages.bytes);
     }
@@ -129,6 +148,7 @@ impl Peers {
             handle,
             link: Link::default(),
             room: self.cap,
+            debt: Credit::default(),
             traffic: Traffic::default(),
             dirty: false,
             live: true,
@@ -193,6 +213,7 @@ impl Peers {
     }
 
     /// The index that stands for `peer`: its leader's, or else its own.
+    #[inline]
     pub fn resolve(&self, peer: Peer) -> Result<u32, Error> {
         let state = self
             .get(peer)
@@ -271,6 +292,18 @@ impl Core {
         Ok(self.peers[self.peers.resolve(peer)?].handle)
     }
 
+    pub fn connect(&mut self, wire: &mut impl Wire, peer: Peer) -> Result<(), Error> {
+        let index = self.peers.resolve(peer)?;
+        if self.closing {
+            return Err(Error::Closed);
+        }
+        self.check_reachable(index, self.may_dial_peer(peer))?;
+        if self.peers[index].link.id.is_none() {
+            self.dial_now(wire, index);
+        }
+        Ok(())
+    }
+
     pub fn set_no_connect(
         &mut self,
         wire: &mut impl Wire,
@@ -314,8 +347,8 @@ impl Core {
         Ok(PeerStats {
             traffic: state.traffic,
             transport: state.link.id.map(|link| link.transport),
-            unexpected_messages: (self.peers.cap.headers - state.room.headers) as usize,
-            unexpected_bytes: (self.peers.cap.bytes - state.room.bytes) as usize,
+            unexpected_messages: state.held(self.peers.cap).headers as usize,
+            unexpected_bytes: state.held(self.peers.cap).bytes as usize,
         })
     }
 }

@@ -140,6 +140,9 @@ impl Core {
     pub(super) fn peek(&mut self, operation: Operation) -> OpId {
         let found = self.arrivals.queues[operation.space()].find(operation.pattern());
         let standing = operation.peer.map(|peer| self.peers[peer.index].standing);
+        if found.is_none() {
+            self.last_miss = Some(operation.peer);
+        }
         let id = self.ops.insert(operation, State::Posted);
         match (found, standing) {
             (Some(slot), _) => {
@@ -369,6 +372,7 @@ impl Core {
             body: Body::Eager(copy),
             id,
             claimed: false,
+            number: self.peers[source].link.arrived.last(),
         })
     }
 
@@ -404,6 +408,7 @@ impl Core {
                     body,
                     id: Some(id),
                     claimed: false,
+                    number: self.peers[source].link.arrived.last(),
                 });
             }
         }

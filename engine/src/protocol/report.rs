@@ -6,7 +6,7 @@ use super::Core;
 use super::arrivals::Body;
 use super::ops::{Op, State};
 use super::peers::{PeerState, Standing};
-use crate::{InUse, Kind, Stats};
+use crate::{InUse, Kind, OpId, Stats};
 
 /// The most lines in each list of a dump.
 const LINES: usize = 50;
@@ -20,7 +20,7 @@ impl Core {
             unexpected_bytes: self
                 .peers
                 .iter()
-                .map(|peer| (self.peers.cap.bytes - peer.room.bytes) as usize)
+                .map(|peer| peer.held(self.peers.cap).bytes as usize)
                 .sum(),
             copies: self.spare.in_use(),
             fragments: 0,
@@ -31,6 +31,14 @@ impl Core {
             strangers: self.connections.strangers,
             ..Stats::default()
         }
+    }
+
+    pub fn posted_receives(&self) -> impl Iterator<Item = (OpId, u64)> {
+        let posted = self
+            .ops
+            .all_pending()
+            .filter(|(_, op)| op.state == State::Posted);
+        posted.map(|(id, op)| (id, op.request.context))
     }
 
     pub fn dump(&self, out: &mut impl Write) -> fmt::Result {

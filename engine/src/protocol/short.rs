@@ -16,7 +16,9 @@ use super::ops::State;
 use super::transmit::emit_with;
 use super::wire::Wire;
 use crate::api::flag;
-use crate::{Kind, Level, OpId, Operation, Rejected, Rights, Transport};
+use crate::{
+    Filter, Kind, Level, Memory, MessageId, OpId, Operation, Peer, Rejected, Rights, Tag, Transport,
+};
 
 impl Core {
     #[inline(always)]
@@ -24,7 +26,7 @@ impl Core {
         let mut operation = ManuallyDrop::new(operation);
         if self.ops.has_room() {
             let ended = match operation.kind {
-                Kind::Send => self.send_at_once(wire, &operation),
+                Kind::Send => self.send_at_once(wire, &mut operation),
                 Kind::Put | Kind::Get => self.access_at_once(wire, &mut operation),
                 Kind::Receive if self.can_post_at_once(&operation) => {
                     return Ok(self.ops.insert_fresh(ManuallyDrop::into_inner(operation)));
@@ -42,7 +44,40 @@ impl Core {
     }
 
     #[inline(always)]
-    fn send_at_once(&mut self, wire: &mut impl Wire, operation: &Operation) -> bool {
+    pub fn try_send(
+        &mut self,
+        wire: &mut impl Wire,
+        peer: Peer,
+        tag: Tag,
+        data: Option<u64>,
+        raw: Memory,
+    ) -> Option<MessageId> {
+        let mut send = ManuallyDrop::new(Operation::send(peer, tag, raw));
+        if let Some(data) = data {
+            (send.data, send.flags) = (data, flag::DATA);
+        }
+        self.send_at_once(wire, &mut send);
+        send.message_id()
+    }
+
+    #[inline(always)]
+    pub fn try_post(
+        &mut self,
+        filter: Filter,
+        memory: Memory,
+        context: u64,
+    ) -> Result<OpId, Memory> {
+        let mut receive = ManuallyDrop::new(Operation::receive(filter.from, filter.tag, memory));
+        (receive.mask, receive.context) = (filter.ignore, context);
+        let posts = self.ops.has_room() && self.can_post_at_once(&receive);
+        match (posts, ManuallyDrop::into_inner(receive)) {
+            (true, receive) => Ok(self.ops.insert_fresh(receive)),
+            (false, receive) => Err(receive.memory),
+        }
+    }
+
+    #[inline(always)]
+    fn send_at_once(&mut self, wire: &mut impl Wire, operation: &mut Operation) -> bool {
         let Some(peer) = operation.peer.and_then(|peer| self.peers.get_mut(peer)) else {
             return false;
         };
@@ -61,6 +96,7 @@ impl Core {
         {
             return false;
         }
+        operation.mask = link.sent.count(1);
         link.credit.headers -= 1;
         link.credit.bytes -= len as u64;
         peer.traffic.messages_sent += 1;
@@ -117,7 +153,7 @@ impl Core {
     }
 
     #[inline(always)]
-    fn can_post_at_once(&self, operation: &Operation) -> bool {
+    fn can_post_at_once(&mut self, operation: &Operation) -> bool {
         let linked = match operation.peer {
             Some(peer) => self
                 .peers
@@ -125,9 +161,10 @@ impl Core {
                 .is_some_and(|peer| peer.link.express.is_some()),
             None => !self.closing,
         };
+        let unexpected = &mut self.arrivals.queues[0];
         linked
             && !operation.has(UNUSUAL | flag::CLAIM | flag::UNTAGGED)
-            && self.arrivals.queues[0].is_empty()
+            && (unexpected.is_empty() || unexpected.find(operation.pattern()).is_none())
     }
 
     /// Delivers the whole messages at the start of `bytes`, for as long as each is for the oldest

@@ -3,10 +3,10 @@
 use super::Core;
 use super::frame::Envelope;
 use super::ops::State;
-use super::peers::PeerState;
+use super::peers::{PeerState, Standing};
 use super::wire::Wire;
 use crate::api::flag;
-use crate::{Error, Kind, OpId, Operation, Rejected};
+use crate::{Error, Kind, OpId, Operation, Peer, Rejected};
 
 impl Operation {
     #[inline(always)]
@@ -48,6 +48,7 @@ impl Core {
                 id
             }
             Kind::Peek => self.peek(operation),
+            Kind::Recall => self.recall(operation),
             _ => self.enqueue(wire, operation),
         };
         if let Some(deadline) = deadline {
@@ -88,6 +89,7 @@ impl Core {
         let resolved = self.peers[index].handle;
         match operation.kind {
             Kind::Peek => {}
+            Kind::Recall => self.admit_recall(index, operation)?,
             Kind::Receive | Kind::ReceiveMany => {
                 self.admit_receive(wire, index, operation, may_dial)?
             }
@@ -97,12 +99,30 @@ impl Core {
         Ok(())
     }
 
-    /// It goes by the handle that was given, even if that follows another.
     fn may_dial(&self, operation: &Operation) -> bool {
-        let allows =
-            |peer: &PeerState| peer.address.is_some() && !peer.no_connect && !peer.firewalled;
-        let given = operation.peer.and_then(|given| self.peers.get(given));
-        given.is_some_and(allows) && !self.setup.no_connect && !operation.has(flag::NO_CONNECT)
+        !operation.has(flag::NO_CONNECT) && operation.peer.is_some_and(|it| self.may_dial_peer(it))
+    }
+
+    /// It goes by the handle that was given, even if that follows another.
+    pub(super) fn may_dial_peer(&self, given: Peer) -> bool {
+        let allows = |peer: &PeerState| {
+            let lost = !self.setup.redials && peer.standing != Standing::Good;
+            peer.address.is_some() && !peer.no_connect && !peer.firewalled && !lost
+        };
+        self.peers.get(given).is_some_and(allows) && !self.setup.no_connect
+    }
+
+    /// Checks that the peer has a link that takes operations, or can be given one.
+    pub(super) fn check_reachable(&self, index: u32, may_dial: bool) -> Result<(), Error> {
+        let peer = &self.peers[index];
+        if peer.link.id.is_none() && !may_dial {
+            let lost = peer.standing.error().filter(|_| !self.setup.redials);
+            Err(lost.unwrap_or(Error::NotConnected))
+        } else if peer.link.goodbye_heard || peer.has_left() {
+            Err(Error::PeerClosed)
+        } else {
+            Ok(())
+        }
     }
 
     fn admit_outbound(
@@ -112,22 +132,17 @@ impl Core {
         operation: &Operation,
         may_dial: bool,
     ) -> Result<(), Error> {
+        self.check_reachable(index, may_dial)?;
         let cap = self.peers.cap.headers;
         let peer = &mut self.peers[index];
         let unlinked = peer.link.id.is_none();
-        if unlinked && !may_dial {
-            return Err(Error::NotConnected);
-        }
-        if peer.link.goodbye_heard || peer.has_left() {
-            return Err(Error::PeerClosed);
-        }
         // Until the peer says how much room it has, it is taken to have as much as this side.
         let headers = if peer.link.granted {
             peer.link.credit.headers
         } else {
             cap
         };
-        if operation.needs_header_credit() && peer.link.reserved >= headers {
+        if operation.needs_header_credit() && peer.link.reserved >= headers && !self.setup.elastic {
             peer.traffic.credit_stalls += 1;
             return Err(Error::QueueFull);
         }

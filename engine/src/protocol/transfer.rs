@@ -8,6 +8,7 @@ use super::Core;
 use super::frame::{Frame, Outcome, Transfer, Violation};
 use super::link::Inbound;
 use super::ops::{State, mark};
+use super::recall::RECALLED;
 use super::transmit::{emit_in_parts, emit_with};
 use super::wire::{Direction, LinkId, Loan, Progress, Role, Wire};
 use crate::memory::Piece;
@@ -59,6 +60,9 @@ impl Core {
         direction: Direction,
     ) -> Option<Loan> {
         let op = &mut self.ops[id.slot()];
+        if op.request.memory.is_packed() {
+            return None;
+        }
         let loan = wire.lend(link, id, &op.request.memory, direction)?;
         op.marks |= mark::HELD;
         op.progress.link = link;
@@ -213,6 +217,17 @@ impl Core {
                 self.finish(id.slot(), Ok(()), None);
             }
             (State::Waiting, Ok(())) => self.finish(id.slot(), Ok(()), None),
+            // The peer has already let go, so it needs no answer.
+            (State::Waiting, Err(error))
+                if matches!(outcome, Outcome::Unmatched | Outcome::Matched) =>
+            {
+                let recalled = outcome == Outcome::Unmatched;
+                self.finish(
+                    id.slot(),
+                    Err(if recalled { RECALLED } else { error }),
+                    None,
+                )
+            }
             (State::Receiving, Ok(())) if lent_sink => {
                 self.finish(id.slot(), Ok(()), Some(Outcome::Done))
             }
@@ -266,7 +281,7 @@ impl Core {
         let op = &self.ops[id.slot()];
         let (offset, limits) = (op.progress.cursor, self.peers[op.peer()].link.limits);
         let (memory, most) = (&op.request.memory, most.min(op.len - offset));
-        if limits.attaches && op.len > limits.eager {
+        if limits.attaches && op.len > limits.eager && !memory.is_packed() {
             let payload = memory.piece(offset).first(most);
             (self.attach(wire, link, id, frame, payload)).then_some(payload.len)
         } else if let Frame::Offer { .. } = frame {
@@ -340,7 +355,8 @@ impl Core {
             Direction::Pull
         };
         let range = op.progress.cursor..op.len;
-        if wire.start_transfer(link, id, loan, &op.request.memory, range, direction) {
+        let memory = &op.request.memory;
+        if !memory.is_packed() && wire.start_transfer(link, id, loan, memory, range, direction) {
             op.marks |= mark::HELD;
             op.progress.link = link;
             self.peers[op.peer()].link.moving.push(id);

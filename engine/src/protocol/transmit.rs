@@ -2,8 +2,9 @@
 
 use super::Core;
 use super::frame::{Frame, MAX_HEADER};
-use super::link::Link;
+use super::link::{Credit, Link};
 use super::ops::{State, mark};
+use super::overdraft::LONGEST_UNMATCHED;
 use super::wire::{Direction, Limits, LinkId, Wire};
 use crate::api::flag;
 use crate::{Kind, Level, Memory, OpId, Operation};
@@ -97,7 +98,8 @@ impl Core {
 
     /// Returns whether they all left.
     fn emit_replies(&mut self, wire: &mut impl Wire, index: u32, id: LinkId) -> bool {
-        let link = &mut self.peers[index].link;
+        let peer = &mut self.peers[index];
+        let link = &mut peer.link;
         while let Some(&frame) = link.control.front() {
             if !emit(wire, id, frame) {
                 return false;
@@ -106,19 +108,21 @@ impl Core {
             self.steps += 1;
         }
         if link.status_due {
-            let (headers, bytes) = (link.owed.headers, link.owed.bytes);
+            let Credit { headers, bytes } = peer.credit_to_grant();
             if !emit(
                 wire,
                 id,
                 Frame::Status {
-                    applied: link.applied,
+                    applied: peer.link.applied,
                     headers,
                     bytes,
+                    elastic: self.setup.elastic,
                 },
             ) {
                 return false;
             }
-            (link.status_due, link.owed) = Default::default();
+            peer.link.status_due = false;
+            peer.credit_granted();
             self.steps += 1;
         }
         true
@@ -140,6 +144,7 @@ impl Core {
             // Sends accepted before the peer's grant may find it smaller. RMA must not wait for them.
             let starved = link.granted && link.credit.headers == 0 && request.kind == Kind::Send;
             if starved && link.queued as u64 > link.reserved {
+                self.starve(index);
                 at += 1;
                 continue;
             }
@@ -166,6 +171,7 @@ impl Core {
         let request = &self.ops[id.slot()].request;
         let needs_credit = request.needs_header_credit();
         if needs_credit && self.peers[index].link.credit.headers == 0 {
+            self.starve(index);
             return false;
         }
         let started = match request.kind {
@@ -179,23 +185,36 @@ impl Core {
     }
 
     fn start_send(&mut self, wire: &mut impl Wire, index: u32, link: LinkId, id: OpId) -> bool {
-        let (state, request) = (&self.peers[index].link, &self.ops[id.slot()].request);
+        let (state, request) = (&self.peers[index].link, &mut self.ops[id.slot()].request);
         let len = request.memory.len();
         let long = state.suits_long(request) && wire.takes_whole(link, len);
         let eager = len <= state.limits.eager && len as u64 <= state.credit.bytes;
+        // Twice the length, since that is what a long message needs.
+        if !(long || eager)
+            && state.elastic
+            && len <= LONGEST_UNMATCHED
+            && 2 * len as u64 > state.credit.bytes
+        {
+            self.starve(index);
+            return false;
+        }
+        // The send may complete before it has been counted.
+        request.mask = state.sent.last() + 1;
         if long || eager {
             // A wire that is busy with one payload may still have room for a copy of the next.
             let sent = long && self.send_long(wire, link, id)
                 || eager && self.send_copy(wire, index, link, id);
             if !sent {
+                self.ops[id.slot()].request.mask = 0;
                 return false;
             }
         } else {
             self.offer(wire, index, link, id);
         }
-        let traffic = &mut self.peers[index].traffic;
-        traffic.messages_sent += 1;
-        traffic.bytes_sent += len as u64;
+        let peer = &mut self.peers[index];
+        peer.link.sent.count(1);
+        peer.traffic.messages_sent += 1;
+        peer.traffic.bytes_sent += len as u64;
         true
     }
 

@@ -29,7 +29,7 @@ pub(crate) use wake::Bell;
 use crate::memory::{Piece, Stores};
 use crate::protocol::Core;
 use crate::protocol::wire::{
-    Direction, Hold, Limits, LinkId, Loan, Parting, Progress, Release, Role, Wire,
+    Direction, Hold, Limits, LinkId, Loan, Parting, Progress, Release, Role, Wire, first_part,
 };
 use crate::runtime::config::Settings;
 use crate::{Cause, Memory, OpId, OpenError, Stats, Transport};
@@ -136,9 +136,12 @@ impl Transports {
         }
     }
 
-    /// Has every frame for shared memory go straight into its ring.
-    pub fn stop_packing(&mut self) {
-        self.shm.stop_packing();
+    /// Whether a frame is held back, out of its peer's sight, until the next flush.
+    #[inline(always)]
+    pub fn holds_frames(&self) -> bool {
+        self.shm.is_packing()
+            || self.tcp.has_staged()
+            || self.verbs.as_ref().is_some_and(Verbs::has_staged)
     }
 
     /// Whether something emitted needs another turn or flush to reach its peer.
@@ -308,8 +311,10 @@ impl Wire for Transports {
         len: usize,
         fill: impl FnMut(usize, &mut [u8], Stores),
     ) -> bool {
-        // TCP attaches these payloads, and the others have no `long` or `head`.
-        self.shm.emit_in_parts(link.slot, header, len, fill)
+        match link.transport {
+            Transport::Shm => self.shm.emit_in_parts(link.slot, header, len, fill),
+            _ => self.emit(link, header.len() + len, first_part(header, fill)),
+        }
     }
 
     fn attach(

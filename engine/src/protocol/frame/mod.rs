@@ -39,6 +39,8 @@ mod kind {
     pub const WINDOW: u8 = 15;
     pub const GOODBYE: u8 = 16;
     pub const LONG: u8 = 17;
+    pub const RECALL: u8 = 18;
+    pub const STARVED: u8 = 19;
 }
 
 /// Optional words follow a frame's fixed ones, in the order of their flags.
@@ -94,10 +96,12 @@ pub(crate) enum Outcome {
     RegionClosed,
     Misaligned,
     BadOperands,
+    /// A receive or a claim had taken the message that a recall names.
+    Matched,
 }
 
 /// Each outcome, at the position of its code, and what it means to the side that hears it.
-const OUTCOMES: [(Outcome, Result<(), Error>); 10] = [
+const OUTCOMES: [(Outcome, Result<(), Error>); 11] = [
     (Outcome::Done, Ok(())),
     (Outcome::Unmatched, Err(Error::Withdrawn)),
     (Outcome::Withdrawn, Err(Error::Withdrawn)),
@@ -108,6 +112,7 @@ const OUTCOMES: [(Outcome, Result<(), Error>); 10] = [
     (Outcome::RegionClosed, Err(Error::RegionClosed)),
     (Outcome::Misaligned, Err(Error::Misaligned)),
     (Outcome::BadOperands, Err(Error::BadOperands)),
+    (Outcome::Matched, Err(Error::Matched)),
 ];
 
 impl Outcome {
@@ -204,10 +209,20 @@ pub(crate) enum Frame {
     /// Asks for a `Status`.
     Sync,
     /// How many numbered frames have been applied, and more credit. It is a link's first frame.
+    /// With `elastic`, sends should wait for credit, and say so.
     Status {
         applied: u64,
         headers: u64,
         bytes: u64,
+        elastic: bool,
+    },
+    /// A send waits for credit.
+    Starved,
+    /// Takes back the link's message at `place`, unless it has matched. An `End` answers it.
+    Recall {
+        envelope: Envelope,
+        id: u64,
+        place: u64,
     },
     /// Asks how to map a region.
     Resolve {

@@ -51,7 +51,7 @@ impl Lead {
     pub fn read(word: [u8; WORD]) -> Result<Lead, Violation> {
         let [kind, flags, code, words, payload @ ..] = word;
         let payload = u32::from_le_bytes(payload) as usize;
-        if !(kind::MESSAGE..=kind::LONG).contains(&kind) {
+        if !(kind::MESSAGE..=kind::STARVED).contains(&kind) {
             return Err(Violation("a frame of unknown kind"));
         }
         if usize::from(words) > MAX_WORDS || (payload > MAX_PAYLOAD && !streams(kind)) {
@@ -270,7 +270,17 @@ impl Reader<'_> {
                 applied: self.word()?,
                 headers: self.word()?,
                 bytes: self.word()?,
+                elastic: ack,
             },
+            kind::STARVED => Frame::Starved,
+            kind::RECALL => {
+                let (tag, id, place) = (self.word()?, self.word()?, self.word()?);
+                Frame::Recall {
+                    envelope: self.envelope(tag)?,
+                    id,
+                    place,
+                }
+            }
             kind::RESOLVE => Frame::Resolve { key: self.word()? },
             kind::WINDOW => Frame::Window {
                 key: self.word()?,

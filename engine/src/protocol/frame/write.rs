@@ -148,7 +148,21 @@ impl Frame {
                 applied,
                 headers,
                 bytes,
-            } => (kind::STATUS, w.fixed([applied, headers, bytes], 0)),
+                elastic,
+            } => (
+                kind::STATUS,
+                w.fixed([applied, headers, bytes], when(elastic, ACK)),
+            ),
+            Frame::Starved => (kind::STARVED, w),
+            Frame::Recall {
+                envelope: e,
+                id,
+                place,
+            } => (
+                kind::RECALL,
+                w.fixed([e.tag, id, place], e.flags())
+                    .one(e.data, SIDE_DATA),
+            ),
             Frame::Resolve { key } => (kind::RESOLVE, w.fixed([key], 0)),
             Frame::Window { key, name } => (
                 kind::WINDOW,

@@ -112,6 +112,14 @@ impl<T: Copy + Default> Queue<T> {
         self.from(self.first)
     }
 
+    pub fn backwards(&self) -> impl Iterator<Item = (u32, T)> {
+        let mut slot = self.last;
+        std::iter::from_fn(move || {
+            let node = self.nodes.get(slot as usize)?;
+            Some((std::mem::replace(&mut slot, node.previous), node.value))
+        })
+    }
+
     /// The entries whose sequence number is `sequence` or more, oldest first.
     pub fn since(&self, sequence: u64) -> impl Iterator<Item = (u32, T)> {
         let (mut start, mut at) = (NONE, self.last);

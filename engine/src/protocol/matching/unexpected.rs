@@ -69,6 +69,12 @@ impl Unexpected {
         }
     }
 
+    /// The messages that `pattern` accepts.
+    pub fn newest_first(&self, pattern: Pattern) -> impl Iterator<Item = u32> {
+        let accepted = move |(slot, (source, tag))| pattern.accepts(source, tag).then_some(slot);
+        self.queue.backwards().filter_map(accepted)
+    }
+
     /// Oldest first.
     pub fn slots(&self) -> impl Iterator<Item = u32> {
         self.queue.iter().map(|(slot, _)| slot)

@@ -3,6 +3,7 @@
 use crate::memory::Window;
 use crate::protocol::Core;
 use crate::protocol::frame::{Frame, Outcome, Violation};
+use crate::protocol::link::Credit;
 use crate::protocol::ops::{Op, State, mark};
 use crate::protocol::transmit::emit;
 use crate::protocol::wire::{LinkId, Wire};
@@ -99,8 +100,8 @@ impl Core {
         &mut self,
         index: u32,
         applied: u64,
-        headers: u64,
-        bytes: u64,
+        credit: Credit,
+        elastic: bool,
     ) -> Result<(), Violation> {
         let peer = &mut self.peers[index];
         let link = &mut peer.link;
@@ -111,9 +112,9 @@ impl Core {
         }
         peer.traffic.acks_received += u64::from(applied > link.ledger.acknowledged);
         link.ledger.acknowledged = applied;
-        link.credit.headers = link.credit.headers.saturating_add(headers);
-        link.credit.bytes = link.credit.bytes.saturating_add(bytes);
-        link.granted = true;
+        link.credit = link.credit + credit;
+        link.starved &= credit == Credit::default();
+        (link.granted, link.elastic) = (true, elastic);
         while let Some((_, id)) = self.peers[index]
             .link
             .ledger

@@ -23,6 +23,8 @@ use settings::Layer;
 pub(crate) use settings::Settings;
 pub use value::{Driver, Idle, ZeroCopy};
 
+use crate::Transport;
+
 /// The settings of an endpoint or an engine. The default needs no file and suits most jobs.
 ///
 /// Each setting has one name: the builder method `peer_timeout` is `peer_timeout` in a file and
@@ -93,6 +95,12 @@ impl Config {
     pub fn poller(mut self, poller: Poller) -> Self {
         self.built.pollers.get_or_insert_default().push(poller);
         self
+    }
+
+    /// Whether the settings, from all their sources, let an endpoint use `transport`.
+    pub fn allows(&self, transport: Transport) -> Result<bool, ConfigError> {
+        let named = self.resolve()?.transports;
+        Ok(named.is_none_or(|named| named.contains(&transport)))
     }
 
     /// Whether `HOST:PORT` addresses can be used: there is a key, or [`open`](Self::open) is on.

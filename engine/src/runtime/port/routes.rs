@@ -219,6 +219,7 @@ impl Routes {
             message_len: 0,
             offset: 0,
             claim: None,
+            message: None,
         }
     }
 

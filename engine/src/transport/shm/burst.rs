@@ -23,7 +23,6 @@ const NOBODY: u32 = 0;
 
 /// Frames that have room set aside in one channel's ring, and have yet to be written to it.
 pub(super) struct Burst {
-    pub allowed: bool,
     slot: u32,
     filled: usize,
     /// How much room has been set aside.
@@ -34,7 +33,6 @@ pub(super) struct Burst {
 impl Default for Burst {
     fn default() -> Burst {
         Burst {
-            allowed: true,
             slot: NOBODY,
             filled: 0,
             room: 0,
@@ -58,7 +56,7 @@ impl Burst {
     /// Starts a burst of frames like one of `len` bytes, if there is none and the ring has room.
     #[inline(always)]
     pub fn begin(&mut self, slot: u32, outbound: &mut Outbound, len: usize) {
-        if !self.allowed || self.slot != NOBODY {
+        if self.slot != NOBODY {
             return;
         }
         if len <= SMALL && outbound.ring.has_room(SHORT_RECORD) {

@@ -130,8 +130,9 @@ impl Shm {
         !self.unsignalled.is_empty()
     }
 
-    pub fn stop_packing(&mut self) {
-        self.burst.allowed = false;
+    #[inline(always)]
+    pub fn is_packing(&self) -> bool {
+        self.burst.slot().is_some()
     }
 
     /// Room for a frame among those of a burst, if the channel has one going.

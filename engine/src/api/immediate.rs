@@ -1,0 +1,81 @@
+//! The short ways to send, receive and probe, for embedders. Each does all of its job or nothing.
+
+use crate::{Claim, Endpoint, Error, Memory, MessageId, OpId, Peer, Tag};
+
+/// Which tagged messages a probe or a receive accepts.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Filter {
+    /// The sender, or `None` for any.
+    pub from: Option<Peer>,
+    /// The tag.
+    pub tag: Tag,
+    /// The bits of the tag that do not count.
+    pub ignore: u64,
+}
+
+/// A message that has arrived.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Probed {
+    /// Who sent it.
+    pub peer: Peer,
+    /// Its tag.
+    pub tag: Tag,
+    /// Its side data, if it has any.
+    pub data: Option<u64>,
+    /// Its whole length.
+    pub len: usize,
+}
+
+impl Endpoint {
+    /// Sends a small message, with any side `data`, if that can be done at once. Otherwise it does nothing, and the caller
+    /// submits an [`Operation::send`](crate::Operation::send).
+    #[inline(always)]
+    pub fn try_send(
+        &mut self,
+        peer: Peer,
+        tag: Tag,
+        data: Option<u64>,
+        bytes: &[u8],
+    ) -> Option<MessageId> {
+        // SAFETY: the memory is only read, and only during the call.
+        let memory = unsafe { Memory::from_raw(bytes.as_ptr().cast_mut(), bytes.len()) };
+        self.core.try_send(&mut self.wire, peer, tag, data, memory)
+    }
+
+    /// Receives the message that a receive would take, if it has arrived whole, fits, and its sender
+    /// waits for no answer. Otherwise it does nothing, and the caller submits an
+    /// [`Operation::receive`](crate::Operation::receive). It does not poll.
+    #[inline(always)]
+    pub fn try_receive(&mut self, filter: Filter, into: &mut Memory) -> Option<Probed> {
+        self.core.try_receive(filter, into)
+    }
+
+    /// Posts a receive with this `context`, if its source is linked and no message that has arrived
+    /// fits it. Otherwise it gives the memory back. It is the cheapest way to post one.
+    #[inline(always)]
+    pub fn try_post(
+        &mut self,
+        filter: Filter,
+        memory: Memory,
+        context: u64,
+    ) -> Result<OpId, Memory> {
+        self.core.try_post(filter, memory, context)
+    }
+
+    /// Describes the message that a receive would take. It does not poll.
+    ///
+    /// With no such message it fails with [`Error::NoMessage`], or with [`Error::PeerDown`] or
+    /// [`Error::PeerClosed`] if the filter names a peer that has gone.
+    #[inline(always)]
+    pub fn probe(&mut self, filter: Filter) -> Result<Probed, Error> {
+        self.core.probe(&mut self.wire, filter)
+    }
+
+    /// A [probe](Endpoint::probe) that also hides the message, for
+    /// [`Operation::receive_claimed`](crate::Operation::receive_claimed) or
+    /// [`Operation::discard`](crate::Operation::discard).
+    pub fn claim(&mut self, filter: Filter) -> Result<(Probed, Claim), Error> {
+        self.core.claim(&mut self.wire, filter)
+    }
+}

@@ -1,0 +1,121 @@
+//! Elastic credit, for programs that were written for an MPI with no limits.
+//!
+//! A sender that has used up its credit waits, so a slow receiver slows it and neither grows. But
+//! the receiver may be waiting for something that lies behind that backlog. So the sender says that
+//! it is starved, and a receiver that keeps polling without taking a message lends it more credit.
+//! Credit that is freed later pays the loan back first.
+
+use std::time::{Duration, Instant};
+
+use super::Core;
+use super::frame::Frame;
+use super::link::Credit;
+use super::ops::State;
+use super::peers::PeerState;
+
+/// How long a receiver polls in vain before it lends, if what it waits for could come from that peer.
+const SHORT_PATIENCE: Duration = Duration::from_millis(1);
+/// Otherwise. It may wait for a third peer that waits for the starved one, which it cannot know.
+const LONG_PATIENCE: Duration = Duration::from_millis(100);
+/// Up to this length a message waits for credit rather than for its match, since programs count on
+/// such sends to end before a receive is posted.
+pub(super) const LONGEST_UNMATCHED: usize = 64 << 10;
+
+/// A peer has said that it is starved.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Starvation {
+    /// When a poll first saw it since a message was last taken, and when one last considered it.
+    seen: Option<(Instant, Instant)>,
+}
+
+impl PeerState {
+    /// The credit that the next `Status` grants.
+    pub(super) fn credit_to_grant(&self) -> Credit {
+        self.link.owed - self.link.owed.min(self.debt) + self.link.overdraft
+    }
+
+    /// That `Status` has left.
+    pub(super) fn credit_granted(&mut self) {
+        if self.credit_to_grant() != Credit::default() {
+            self.link.starvation = None;
+        }
+        let repaid = std::mem::take(&mut self.link.owed).min(self.debt);
+        let lent = std::mem::take(&mut self.link.overdraft);
+        self.debt = self.debt - repaid + lent;
+        self.room = self.room - repaid + lent;
+    }
+
+    /// One of its messages has been taken, so this side is not stuck.
+    #[inline(always)]
+    pub(super) fn note_message_taken(&mut self) {
+        if let Some(starvation) = &mut self.link.starvation {
+            starvation.seen = None;
+        }
+    }
+}
+
+impl Core {
+    /// A send to this peer waits for credit.
+    pub(super) fn starve(&mut self, index: u32) {
+        let peer = &mut self.peers[index];
+        if peer.link.elastic && !std::mem::replace(&mut peer.link.starved, true) {
+            peer.traffic.credit_stalls += 1;
+            self.peers.reply(index, Frame::Starved);
+        }
+    }
+
+    pub(super) fn on_starved(&mut self, index: u32) {
+        if !self.setup.elastic {
+            return;
+        }
+        self.peers[index].link.starvation.get_or_insert_default();
+        if !self.starving.contains(&index) {
+            self.starving.push(index);
+        }
+        if self.closing {
+            self.overdraw(index);
+        }
+        self.status_due(index);
+    }
+
+    /// Whether [`Core::relieve`] has a peer to consider.
+    #[inline(always)]
+    pub fn has_starving(&self) -> bool {
+        !self.starving.is_empty()
+    }
+
+    /// Lends to the starved peers that this side may be waiting for. Call it after each poll that
+    /// the endpoint's user makes, and after no other.
+    pub fn relieve(&mut self, now: Instant) {
+        let mut starving = std::mem::take(&mut self.starving);
+        starving.retain(|&index| {
+            let Some(starvation) = &mut self.peers[index].link.starvation else {
+                return false;
+            };
+            let (since, considered) = starvation.seen.get_or_insert((now, now));
+            if now >= *considered + SHORT_PATIENCE {
+                *considered = now;
+                if now >= *since + LONG_PATIENCE || self.may_wait_for(index) {
+                    self.overdraw(index);
+                }
+            }
+            true
+        });
+        self.starving = starving;
+    }
+
+    fn may_wait_for(&mut self, index: u32) -> bool {
+        let mut posted = (self.ops.all_pending()).filter(|(_, op)| op.state == State::Posted);
+        let link = &self.peers[index].link;
+        link.starved
+            || posted.any(|(_, op)| op.request.peer.is_none_or(|peer| peer.index == index))
+            || (self.last_miss).is_some_and(|missed| missed.is_none_or(|peer| peer.index == index))
+    }
+
+    pub(super) fn overdraw(&mut self, index: u32) {
+        let least = Credit::one(2 * LONGEST_UNMATCHED);
+        self.peers[index].link.overdraft = self.peers.cap + least - self.peers.cap.min(least);
+        self.last_miss = None;
+        self.status_due(index);
+    }
+}
