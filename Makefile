@@ -2,6 +2,7 @@
 
 CARGO ?= cargo
 PREFIX ?= /usr/local
+TARGET := $(or $(CARGO_TARGET_DIR),target)
 NEED := tools/need-packages
 
 # The command alone, with default features.
@@ -9,7 +10,7 @@ RUN_PACKAGES := gcc libc6-dev
 # Everything, with every feature on.
 BUILD_PACKAGES := $(RUN_PACKAGES)
 BUILD_PACKAGES += cmake make libclang-dev pkg-config python3 libnl-3-dev libnl-route-3-dev libibverbs-dev
-BUILD_PACKAGES += libhwloc-dev libudev-dev libfabric-dev
+BUILD_PACKAGES += libhwloc-dev libudev-dev libfabric-dev libevent-dev xz-utils
 # openmpi-bin brings PMIx, whose package has another name in each Debian release.
 TEST_PACKAGES := iproute2 nftables hwloc-nox libfabric-bin mpich openmpi-bin
 MPI_PACKAGES := hpcc libfabric1 libopenmpi-dev openmpi-bin
@@ -24,9 +25,10 @@ run:
 	@$(NEED) $(RUN_PACKAGES)
 	$(CARGO) run --locked --release -p spinwire-cli -- bench $(ARGS)
 
-# Leaves spinwire and libspinwire_fi.so in target/release.
+# Leaves the command, the libfabric provider and the Open MPI component in target/release.
 build: build-packages
 	$(CARGO) build --locked --release --workspace --all-features
+	tools/build-ompi $(TARGET)/release
 
 # For example: make install PREFIX=~/.local
 install: build
@@ -55,7 +57,7 @@ test-soak:
 
 # 30 minutes, unless told otherwise: make soak ARGS='--seed 7 --duration 5m'
 soak: debug-build
-	tools/isolated $(or $(CARGO_TARGET_DIR),target)/debug/soak $(ARGS)
+	tools/isolated $(TARGET)/debug/soak $(ARGS)
 
 # The tests that need an RDMA device: on this machine's, or else on Soft-RoCE in an emulated guest.
 test-verbs: test-packages
@@ -74,6 +76,7 @@ test-mpi-conda: debug-build
 # With every target, it shares its features, and so its build, with the tests.
 debug-build: test-packages
 	$(CARGO) build --locked --workspace --all-features --all-targets
+	tools/build-ompi $(TARGET)/debug
 
 # Leaves tables and plots in target/compare; needs micromamba. Options: make compare ARGS=--help
 compare: build

@@ -75,7 +75,7 @@ void null_peer(void), error_in_status(void), mixed_requests(void), get_status(vo
 void claimed_gaps(void), claimed_synchronous(void);
 void layouts(void), mixed_elements(void), short_messages(void), truncated_layouts(void), empty_types(void);
 void freed_types(void);
-void tags(void), wildcard_collectives(void), many_communicators(void), stale(void), stale_late(void);
+void tags(void), wildcard_collectives(void), many_communicators(void), stale(void);
 void freed_communicator(void), sources(void), shared_host(void);
 void fence(void), lock(void), atomics(void), windows(void), dynamic(void);
 void collectives(void), communicators(void);

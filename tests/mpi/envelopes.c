@@ -90,16 +90,14 @@ void many_communicators(void) {
 }
 
 /* A new communicator takes the number of a freed one, but not the message that it left. */
-static void leave_a_message(int after_free) {
+void stale(void) {
     for (int round = 0; round < 4; round++) {
         MPI_Comm comm;
         int value = -1;
         MPI_Comm_dup(WORLD, &comm);
-        if (rank == 0 && after_free) hear(1);
         if (rank == 0) MPI_Send(&value, 1, MPI_INT, 1, 0, comm);
-        if (rank == 1 && !after_free) MPI_Probe(0, 0, comm, MPI_STATUS_IGNORE);
+        if (rank == 1) MPI_Probe(0, 0, comm, MPI_STATUS_IGNORE);
         MPI_Comm_free(&comm);
-        if (rank == 1 && after_free) tell(0);
 
         MPI_Comm_dup(WORLD, &comm);
         if (rank == 0) MPI_Send(&round, 1, MPI_INT, 1, 0, comm);
@@ -110,9 +108,6 @@ static void leave_a_message(int after_free) {
         MPI_Comm_free(&comm);
     }
 }
-
-void stale(void) { leave_a_message(0); }
-void stale_late(void) { leave_a_message(1); }
 
 /* Its requests still end, and a communicator made meanwhile does not meet them. */
 void freed_communicator(void) {

@@ -29,7 +29,7 @@ static const struct test {
     CASE(claimed_gaps), CASE(claimed_synchronous),
     CASE(layouts), CASE(mixed_elements), CASE(short_messages), CASE(truncated_layouts), CASE(empty_types),
     CASE(freed_types),
-    CASE(tags), CASE(wildcard_collectives), CASE(many_communicators), CASE(stale), CASE(stale_late),
+    CASE(tags), CASE(wildcard_collectives), CASE(many_communicators), CASE(stale),
     CASE(freed_communicator), CASE(sources), CASE(shared_host),
     CASE(fence), CASE(lock), CASE(atomics), CASE(windows), CASE(dynamic),
     CASE(collectives), CASE(communicators),

@@ -1,7 +1,7 @@
-//! Where the libfabric provider is.
+//! Where the libfabric provider and the Open MPI component are.
 
 use std::env;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::Context;
 
@@ -11,15 +11,7 @@ pub const REMEDY: &str =
 
 /// The provider's library: the one that the user names, or else the one that came with this command.
 pub fn find() -> anyhow::Result<PathBuf> {
-    let command = env::current_exe().context("cannot tell where this command is")?;
-    let mut folders = named_folders();
-    folders.extend(command.parent().map(PathBuf::from));
-    folders.extend(
-        command
-            .ancestors()
-            .nth(2)
-            .map(|prefix| prefix.join("lib/spinwire")),
-    );
+    let folders = [named_folders(), own_folders()?].concat();
     let mut libraries = folders.iter().map(|folder| folder.join(LIBRARY));
     let library = libraries
         .find(|library| library.is_file())
@@ -41,4 +33,30 @@ pub fn named_folders() -> Vec<PathBuf> {
         .filter(|folder| !folder.is_empty())
         .map(PathBuf::from)
         .collect()
+}
+
+/// The folder of the Open MPI component that came with the provider in `library`, or with this command.
+pub fn component_folder(library: &Path) -> Option<PathBuf> {
+    let homes = library
+        .parent()
+        .map(PathBuf::from)
+        .into_iter()
+        .chain(own_folders().ok()?);
+    let mut folders = homes.map(|home| home.join("openmpi"));
+    folders.find(|folder| folder.join("mca_pml_spinwire.so").is_file())
+}
+
+/// Where the libraries are after `make build`, and after `make install`.
+fn own_folders() -> anyhow::Result<Vec<PathBuf>> {
+    let command = env::current_exe().context("cannot tell where this command is")?;
+    let installed = command
+        .ancestors()
+        .nth(2)
+        .map(|prefix| prefix.join("lib/spinwire"));
+    Ok(command
+        .parent()
+        .map(PathBuf::from)
+        .into_iter()
+        .chain(installed)
+        .collect())
 }

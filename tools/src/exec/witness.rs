@@ -1,4 +1,4 @@
-//! A file that the provider appends to in every rank, to show whether MPI really chose it.
+//! A file that the provider or the component appends to in every rank, to show whether MPI really chose it.
 
 use std::env;
 use std::fs::File;
@@ -54,8 +54,9 @@ impl Witness {
         }
         say(&format!(
             "no rank on this host used spinwire; ranks elsewhere are seen only if they share {}. \
-             SPINWIRE_LOG=info makes every rank report. MPI must be built with libfabric (ofi), \
-             and `spinwire info` shows whether the provider loads",
+             SPINWIRE_LOG=info makes every rank report. MPICH uses spinwire only between hosts, \
+             and must be built with libfabric (ofi). `spinwire info` shows whether the provider \
+             and the Open MPI component are there",
             self.shared_folder().display()
         ));
     }

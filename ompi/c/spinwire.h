@@ -1,0 +1,103 @@
+/* The boundary between this part, which knows Open MPI's layouts, and ../src, which knows the engine.
+ * Any thread may make any call. A change here takes a new number in `spinwire_build_1`. */
+#ifndef SPINWIRE_H
+#define SPINWIRE_H
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+typedef struct spinwire spinwire_t;
+typedef struct { uint32_t job, rank; } spinwire_name_t;
+/* What a rank publishes for the others. */
+typedef struct { uint8_t bytes[192]; } spinwire_card_t;
+
+/* What a build exports. */
+typedef struct {
+    /* Why it cannot serve the Open MPI that has loaded it, or null. A reason with a semicolon has its
+     * own remedy after that. */
+    const char *(*misfit)(void);
+    /* Sets Open MPI's choice of components. False if the user has chosen another pml. */
+    bool (*select)(void);
+    void *(*init)(int *priority, bool progress_threads, bool mpi_threads);
+    int (*finalize)(void);
+} spinwire_build_t;
+
+/* These are called with the engine's guard held, so they must not call it. */
+typedef struct {
+    spinwire_name_t (*name)(void *communicator, int rank);
+    bool (*card)(spinwire_name_t name, spinwire_card_t *card);
+    void (*pack)(void *cursor, size_t offset, char *part, size_t len);
+    void (*unpack)(void *cursor, size_t offset, char *part, size_t len);
+} spinwire_host_t;
+
+enum { SPINWIRE_TRUNCATED = -1, SPINWIRE_CANCELLED = -2 };
+
+typedef struct {
+    size_t len;
+    int source, tag;
+    /* Zero, one of the two above, or a positive number for spinwire_describe. */
+    int failure;
+} spinwire_status_t;
+
+/* No poll reports a transfer that is watched: it has ended when its stage is zero. */
+enum { SPINWIRE_SYNCHRONOUS = 1, SPINWIRE_BLOCKING = 2, SPINWIRE_CLAIMED = 4, SPINWIRE_WATCHED = 8 };
+
+/* A send, a receive or a probe. While it is pending, it and its memory belong to the engine. */
+typedef struct {
+    void *start;
+    size_t len;
+    /* If it is not null, the bytes are reached through the host's `pack` and `unpack`. */
+    void *cursor;
+    int rank, tag;
+    /* The communicator's index here. */
+    uint16_t comm;
+    uint16_t flags;
+    /* It must start with no failure. Of a send's, only that is set. */
+    spinwire_status_t status;
+    /* For a send that spinwire_try_send has made, what that returned. */
+    uint64_t message;
+    /* The engine's. The first word is zero while it has no operation. */
+    uint64_t stage[2];
+} spinwire_transfer_t;
+_Static_assert(sizeof(spinwire_transfer_t) == 88, "the Rust part has the same size");
+
+/* Of a call that is pending, spinwire_poll reports the end. */
+typedef enum { SPINWIRE_ENDED, SPINWIRE_PENDING } spinwire_outcome_t;
+
+bool spinwire_may_share_memory(void);
+/* Null if it fails, which it has then explained. */
+spinwire_t *spinwire_open(const spinwire_host_t *host, spinwire_card_t *card);
+/* Delivers every send, and frees the engine. It reports nothing more. */
+void spinwire_close(spinwire_t *engine);
+/* For a process that exits without closing. */
+void spinwire_exit(spinwire_t *engine);
+/* Introduces processes of this host. Returns whether they are more than their CPUs. */
+bool spinwire_meet_neighbours(spinwire_t *engine, spinwire_name_t own, const spinwire_name_t *names, size_t count);
+/* `extended_id` is null if its index is the same on all ranks. False if it cannot be told from another. */
+bool spinwire_add_communicator(spinwire_t *engine, uint16_t comm, const uint64_t *extended_id, void *communicator,
+                               uint32_t own_rank, int size);
+void spinwire_remove_communicator(spinwire_t *engine, uint16_t comm);
+
+/* Sends at once and returns the message's id, or does nothing and returns zero. */
+uint64_t spinwire_try_send(spinwire_t *engine, uint16_t comm, int rank, int tag, const void *start, size_t len);
+spinwire_outcome_t spinwire_send(spinwire_t *engine, spinwire_transfer_t *send);
+spinwire_outcome_t spinwire_receive(spinwire_t *engine, spinwire_transfer_t *receive);
+/* Pending means that there is no such message yet. Nothing is posted, and it does not poll. */
+spinwire_outcome_t spinwire_probe(spinwire_t *engine, spinwire_transfer_t *probe);
+/* If it is pending, its end is reported besides that of the send. */
+spinwire_outcome_t spinwire_cancel_send(spinwire_t *engine, spinwire_transfer_t *send);
+/* If it has ended, so has the receive, which no poll will report. */
+spinwire_outcome_t spinwire_cancel_receive(spinwire_t *engine, spinwire_transfer_t *receive);
+
+/* Sends what has been held back for a burst. */
+void spinwire_push(spinwire_t *engine);
+/* Lists the addresses of transfers that have ended, with SPINWIRE_CANCEL added if it is the cancel of a
+ * send that has. Returns how many, or -1 if nothing at all has moved, even after `looks` more. */
+enum { SPINWIRE_BATCH = 64, SPINWIRE_CANCEL = 1 };
+int spinwire_poll(spinwire_t *engine, uint32_t looks, uint64_t ended[SPINWIRE_BATCH]);
+
+void spinwire_describe(spinwire_t *engine, int failure, char *text, size_t room);
+void spinwire_dump(spinwire_t *engine);
+
+#endif

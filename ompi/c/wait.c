@@ -1,0 +1,88 @@
+/* Waiting for requests. A lone thread polls the engine itself, which costs less than opal_progress. */
+#include "request.h"
+
+#include <sched.h>
+
+#include "opal/runtime/opal_progress.h"
+
+/* Windows and non-blocking collectives need opal_progress too: always after this many turns, and more
+ * often once a wait has outlasted a round trip over shared memory. */
+enum { MOST_TURNS = 256, SHORT_WAIT = 16, TURNS_IN_A_LONG_WAIT = 2, LOOKS_IN_A_TURN = 16 };
+
+bool crowded;
+static ompi_request_fns_t open_mpis;
+
+static inline int poll_engine(uint32_t looks) {
+    uint64_t ended[SPINWIRE_BATCH];
+    int count = spinwire_poll(engine, looks, ended);
+    if (count > 0) report(ended, count);
+    return count + 1;
+}
+
+int progress(void) { return poll_engine(0); }
+
+int progress_for_open_mpi(void) {
+    /* It goes on calling for a while after finalize. */
+    if (OPAL_UNLIKELY(!engine)) return 0;
+    int events = progress();
+    if (!events && crowded && !opal_progress_yield_when_idle) sched_yield();
+    return events;
+}
+
+void take_turn(unsigned *turns_waited) {
+    static unsigned turns;
+    bool shares = crowded || opal_progress_yield_when_idle || threaded() || ++turns % MOST_TURNS == 0 ||
+                  (++*turns_waited > SHORT_WAIT && turns % TURNS_IN_A_LONG_WAIT == 0);
+    if (OPAL_UNLIKELY(shares)) opal_progress();
+    else poll_engine(LOOKS_IN_A_TURN);
+}
+
+static inline bool is_ours(const ompi_request_t *request) { return request->req_free == free_request; }
+
+/* To wait is to end a burst of sends, even if there is nothing to wait for. */
+static inline void await(ompi_request_t *request) {
+    if (REQUEST_COMPLETE(request)) spinwire_push(engine);
+    if (threaded() || !is_ours(request)) return;
+    for (unsigned turns = 0; !REQUEST_COMPLETE(request);) take_turn(&turns);
+}
+
+int wait_and_free(request_t *request, ompi_status_public_t *status) {
+    ompi_request_t *handle = &request->super;
+    await(handle);
+    if (threaded()) ompi_request_wait_completion(handle);
+    if (status != MPI_STATUS_IGNORE) copy_status(status, &handle->req_status);
+    int error = handle->req_status.MPI_ERROR;
+    free_request(&handle);
+    return error;
+}
+
+static int wait_one(ompi_request_t **handle, ompi_status_public_t *status) {
+    await(*handle);
+    return open_mpis.req_wait(handle, status);
+}
+
+/* Anything but ordinary requests of ours that all succeed is left to Open MPI. */
+static int wait_all(size_t count, ompi_request_t **handles, ompi_status_public_t *statuses) {
+    spinwire_push(engine);
+    if (threaded()) return open_mpis.req_wait_all(count, handles, statuses);
+    bool ordinary = true;
+    unsigned turns = 0;
+    for (size_t i = 0; i < count; i++) {
+        ompi_request_t *request = handles[i];
+        while (!REQUEST_COMPLETE(request) && is_ours(request) && !any_request_failed) take_turn(&turns);
+        if (OPAL_UNLIKELY(!REQUEST_COMPLETE(request) || request->req_status.MPI_ERROR))
+            return open_mpis.req_wait_all(count, handles, statuses);
+        ordinary &= is_ours(request) && !request->req_persistent;
+    }
+    if (!ordinary) return open_mpis.req_wait_all(count, handles, statuses);
+    free_all(count, handles, statuses);
+    return OMPI_SUCCESS;
+}
+
+void replace_waits(void) {
+    open_mpis = ompi_request_functions;
+    ompi_request_functions.req_wait = wait_one;
+    ompi_request_functions.req_wait_all = wait_all;
+}
+
+void restore_waits(void) { ompi_request_functions = open_mpis; }

@@ -1,0 +1,208 @@
+//! The functions of `c/spinwire.h`, which says what each does and what its caller promises.
+
+use std::ffi::{c_char, c_int};
+use std::io::Write;
+use std::mem::MaybeUninit;
+use std::{ptr, slice};
+
+use spinwire::{Config, Driver, Endpoint, Guarded, MessageId, OpenError, Transport};
+
+use crate::host::{Communicator, Host, Name};
+use crate::neighbours::Card;
+use crate::rank::{Outcome, Rank};
+use crate::tag::Context;
+use crate::transfer::{Token, Transfer};
+
+/// `spinwire_t`.
+type Engine = Guarded<Rank>;
+
+const BATCH: usize = 64;
+
+fn config() -> Config {
+    // io_uring would interrupt the program's own blocking calls, which it does not expect.
+    let defaults = Config::default().driver(Driver::Epoll);
+    // MPI has no answer to a full queue.
+    Config::default().queue_depth(1 << 31).or(defaults)
+}
+
+/// # Safety
+/// `start` holds `len` elements, unless there are none.
+unsafe fn array<'a, T>(start: *const T, len: usize) -> &'a [T] {
+    match len {
+        0 => &[],
+        // SAFETY: the caller's promise.
+        _ => unsafe { slice::from_raw_parts(start, len) },
+    }
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn spinwire_may_share_memory() -> bool {
+    config().allows(Transport::Shm).unwrap_or(true)
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn spinwire_open(host: &Host, card: &mut MaybeUninit<Card>) -> Option<Box<Engine>> {
+    let mut open = || -> Result<Engine, OpenError> {
+        let endpoint = Endpoint::open(config())?;
+        card.write(Card::own(endpoint.address()));
+        Guarded::new(endpoint, |engine| Rank::new(engine, *host))
+    };
+    let engine = open().inspect_err(|error| crate::say(&error.to_string()));
+    bear_witness(&std::process::id().to_string());
+    tracing::info!("Open MPI runs on the spinwire pml");
+    engine.ok().map(Box::new)
+}
+
+/// Tells `spinwire exec` what became of a rank.
+pub fn bear_witness(line: &str) {
+    if let Some(path) = std::env::var_os("SPINWIRE_EXEC_WITNESS") {
+        let file = std::fs::File::options()
+            .append(true)
+            .create(true)
+            .open(path);
+        // The file may be on another host, and the job must run all the same.
+        let _ = file.and_then(|mut file| file.write_all(format!("{line}\n").as_bytes()));
+    }
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn spinwire_close(engine: Box<Engine>) {
+    engine.dismiss_helper();
+    engine.lock().close();
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn spinwire_exit(engine: &Engine) {
+    engine.push_at_exit();
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn spinwire_meet_neighbours(
+    engine: &Engine,
+    own: Name,
+    names: *const Name,
+    count: usize,
+) -> bool {
+    // SAFETY: the caller's promise.
+    (engine.lock()).meet_neighbours(own, unsafe { array(names, count) })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn spinwire_add_communicator(
+    engine: &Engine,
+    comm: u16,
+    extended_id: Option<&[u64; 2]>,
+    which: Communicator,
+    own_rank: u32,
+    size: c_int,
+) -> bool {
+    let context = match extended_id {
+        Some(&id) => Context::of_extended_id(id, own_rank),
+        None => Context::of_index(comm, own_rank),
+    };
+    engine.lock().add_communicator(comm, context, which, size)
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn spinwire_remove_communicator(engine: &Engine, comm: u16) {
+    engine.lock().remove_communicator(comm);
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn spinwire_try_send(
+    engine: &Engine,
+    comm: u16,
+    rank: c_int,
+    tag: c_int,
+    start: *const u8,
+    len: usize,
+) -> Option<MessageId> {
+    // SAFETY: the caller's promise.
+    let bytes = unsafe { array(start, len) };
+    engine.with(
+        #[inline(always)]
+        move |it| it.try_send(comm, rank, tag, bytes),
+    )
+}
+
+// A transfer is borrowed only under the guard, since another thread may be ending it until then.
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn spinwire_send(engine: &Engine, send: *mut Transfer) -> Outcome {
+    // SAFETY: the caller's promise.
+    unsafe { engine.lock().send(&mut *send) }
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn spinwire_receive(engine: &Engine, receive: *mut Transfer) -> Outcome {
+    // SAFETY: the caller's promise.
+    engine.with(
+        #[inline(always)]
+        move |it| unsafe { it.receive(&mut *receive) },
+    )
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn spinwire_probe(engine: &Engine, probe: *mut Transfer) -> Outcome {
+    // SAFETY: the caller's promise.
+    engine.with(
+        #[inline(always)]
+        move |it| it.probe(unsafe { &mut *probe }),
+    )
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn spinwire_cancel_send(engine: &Engine, send: *mut Transfer) -> Outcome {
+    // SAFETY: the caller's promise.
+    engine.lock().cancel_send(unsafe { &mut *send })
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn spinwire_cancel_receive(engine: &Engine, receive: *mut Transfer) -> Outcome {
+    // SAFETY: the caller's promise.
+    engine.lock().cancel_receive(unsafe { &mut *receive })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn spinwire_push(engine: &Engine) {
+    engine.with(
+        #[inline(always)]
+        |it| it.engine.push(),
+    );
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn spinwire_poll(
+    engine: &Engine,
+    looks: u32,
+    ended: &mut [MaybeUninit<Token>; BATCH],
+) -> c_int {
+    match engine.with(
+        #[inline(always)]
+        move |it| it.poll(looks, ended),
+    ) {
+        (0, false) => -1,
+        (count, _) => count as c_int,
+    }
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn spinwire_describe(
+    engine: &Engine,
+    failure: c_int,
+    to: *mut c_char,
+    room: usize,
+) {
+    let text = format!("spinwire: {}", engine.lock().failure(failure));
+    let len = text.floor_char_boundary(room.saturating_sub(1));
+    // SAFETY: the caller has `room` bytes there, which is at least one.
+    unsafe {
+        ptr::copy_nonoverlapping(text.as_ptr().cast(), to, len);
+        to.add(len).write(0);
+    }
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn spinwire_dump(engine: &Engine) {
+    crate::say(engine.lock().engine.dump().trim_end());
+}

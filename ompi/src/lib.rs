@@ -1,0 +1,21 @@
+//! Open MPI's point-to-point messages on spinwire: the `pml` component.
+//!
+//! Open MPI loads this library, which knows none of its layouts. It loads in turn the build of `../c`
+//! that fits that Open MPI, and that calls back through `c/spinwire.h`. A panic here ends the
+//! process at the boundary, since every entry is `extern "C"`.
+
+mod component;
+mod exports;
+mod host;
+mod neighbours;
+mod rank;
+mod routes;
+mod tag;
+mod transfer;
+
+use std::io::Write;
+
+/// In one write, since the ranks of a job share a terminal.
+fn say(message: &str) {
+    let _ = std::io::stderr().write_all(format!("spinwire: {message}\n").as_bytes());
+}

@@ -1,0 +1,65 @@
+//! What a rank publishes, and what it learns from the ranks on its own host.
+
+use rustix::thread::{CpuSet, sched_getaffinity};
+use spinwire::Address;
+
+const CPU_BYTES: usize = 128;
+
+/// `spinwire_card_t`: how to reach a rank, and the CPUs on which it may run.
+#[derive(Clone, Copy, Debug)]
+#[repr(C)]
+pub struct Card {
+    address: [u8; Address::LEN],
+    cpus: [u8; CPU_BYTES],
+}
+
+const _: () = assert!(size_of::<Card>() == 192);
+
+impl Card {
+    pub const BLANK: Card = Card {
+        address: [0; Address::LEN],
+        cpus: [0; CPU_BYTES],
+    };
+
+    pub fn own(address: &Address) -> Card {
+        let allowed = sched_getaffinity(None).unwrap_or_default();
+        let cpus = (0..CpuSet::MAX_CPU.min(8 * CPU_BYTES)).filter(|&cpu| allowed.is_set(cpu));
+        Card {
+            address: address.to_bytes(),
+            ..Card::on(cpus)
+        }
+    }
+
+    fn on(cpus: impl IntoIterator<Item = usize>) -> Card {
+        let mut card = Card::BLANK;
+        for cpu in cpus {
+            card.cpus[cpu / 8] |= 1 << (cpu % 8);
+        }
+        card
+    }
+
+    pub fn address(&self) -> Option<Address> {
+        Address::from_bytes(&self.address).ok()
+    }
+
+    /// Whether this rank and those that may run on its CPUs are more than those CPUs. Open MPI knows
+    /// only of slots, and so misses a job under `taskset` or in a small container.
+    pub fn is_crowded_by(&self, others: &[Card]) -> bool {
+        let shares = |other: &&Card| self.cpus.iter().zip(other.cpus).any(|(a, b)| a & b != 0);
+        let cpus: u32 = self.cpus.iter().map(|byte| byte.count_ones()).sum();
+        cpus > 0 && others.iter().filter(shares).count() >= cpus as usize
+    }
+}
+
+#[test]
+fn only_ranks_that_share_a_cpu_crowd_it() {
+    let crowded = |own: &[usize], others: &[&[usize]]| {
+        let card = |cpus: &&[usize]| Card::on(cpus.iter().copied());
+        card(&own).is_crowded_by(&Vec::from_iter(others.iter().map(card)))
+    };
+    assert!(!crowded(&[0], &[&[1], &[2], &[900]]));
+    assert!(crowded(&[900], &[&[1], &[900]]));
+    assert!(!crowded(&[0, 1], &[&[0, 1]]));
+    assert!(crowded(&[0, 1], &[&[0, 1], &[0, 1]]));
+    assert!(!crowded(&[], &[&[0]]));
+}

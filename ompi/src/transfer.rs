@@ -1,0 +1,100 @@
+//! One send, receive or probe, as both parts see it.
+
+use std::ffi::{c_int, c_void};
+use std::ptr::NonNull;
+
+use spinwire::{Claim, MessageId, OpId, Probed};
+
+use crate::tag;
+
+/// The bits of [`Transfer::flags`].
+pub const SYNCHRONOUS: u16 = 1;
+/// Its caller waits for it, and so can never cancel it.
+pub const BLOCKING: u16 = 2;
+/// It has matched a message, through a probe.
+pub const CLAIMED: u16 = 4;
+/// Its caller watches its stage, so no poll reports it.
+pub const WATCHED: u16 = 8;
+
+/// The values of [`Status::failure`] below the numbers of failures.
+pub const TRUNCATED: c_int = -1;
+pub const CANCELLED: c_int = -2;
+
+/// `spinwire_status_t`.
+#[derive(Clone, Copy, Debug, Default)]
+#[repr(C)]
+pub struct Status {
+    pub len: usize,
+    pub source: c_int,
+    pub tag: c_int,
+    /// Zero for success.
+    pub failure: c_int,
+}
+
+impl From<Probed> for Status {
+    #[inline(always)]
+    fn from(message: Probed) -> Status {
+        let (source, tag) = tag::read(message.tag, message.data);
+        Status {
+            len: message.len,
+            source,
+            tag,
+            failure: 0,
+        }
+    }
+}
+
+/// `spinwire_transfer_t`. While it is under way, only the holder of the guard touches it.
+#[derive(Debug)]
+#[repr(C)]
+pub struct Transfer {
+    pub start: *mut u8,
+    pub len: usize,
+    /// With this, the bytes do not lie in one piece, and `start` means nothing.
+    pub cursor: Option<NonNull<c_void>>,
+    pub rank: c_int,
+    pub tag: c_int,
+    pub comm: u16,
+    pub flags: u16,
+    pub status: Status,
+    /// The C part sets it for a send that needed no operation.
+    pub message: Option<MessageId>,
+    pub stage: Stage,
+}
+
+const _: () = assert!(size_of::<Transfer>() == 88 && size_of::<Option<MessageId>>() == 8);
+
+/// The C part knows only its size, and that it starts with a zero word when it is over.
+#[derive(Clone, Copy, Debug)]
+#[repr(u64)]
+pub enum Stage {
+    Over = 0,
+    Submitted(OpId),
+    Claimed(Claim),
+    /// A receive whose source has said goodbye. MPI lets it stay until it is cancelled.
+    Orphaned,
+}
+
+/// A transfer's address, with its lowest bit set if it is the transfer's recall that has ended.
+#[derive(Clone, Copy, Debug)]
+#[repr(transparent)]
+pub struct Token(pub u64);
+
+impl Token {
+    #[inline(always)]
+    pub fn of(transfer: &mut Transfer) -> Token {
+        Token(std::ptr::from_mut(transfer).expose_provenance() as u64)
+    }
+
+    pub fn for_recall(self) -> Token {
+        Token(self.0 | 1)
+    }
+
+    /// # Safety
+    /// Its operation has not been reported to the C part, and the caller holds the guard.
+    #[inline(always)]
+    pub unsafe fn transfer<'a>(self) -> &'a mut Transfer {
+        // SAFETY: the C part keeps a transfer until it hears of the end of each of its operations.
+        unsafe { &mut *std::ptr::with_exposed_provenance_mut(self.0 as usize & !1) }
+    }
+}
