@@ -2,9 +2,13 @@
 //!
 //! MPICH's mpiexec forwards everything. Open MPI forwards only `OMPI_*` unless it is told more.
 
+mod parameters;
+
 use std::collections::BTreeMap;
 use std::env;
 use std::ffi::{OsStr, OsString};
+
+use parameters::Parameters;
 
 use super::{Variables, say, users};
 
@@ -72,9 +76,13 @@ fn open_mpi_4(
             wanted.keys().cloned().collect::<Vec<_>>().join(", ")
         ));
     }
-    let theirs = env::var_os(ENV_LIST);
+    let parameters = Parameters::of(&command[0]);
+    let theirs = env::var_os(ENV_LIST).or_else(|| parameters.get(ENV_LIST));
     let (list, separator) = match theirs {
-        Some(_) => (ENV_LIST, users("OMPI_MCA_mca_base_env_list_delimiter")),
+        Some(_) => (
+            ENV_LIST,
+            parameters.get("OMPI_MCA_mca_base_env_list_delimiter"),
+        ),
         None => ("OMPI_MCA_mca_base_env_list_internal", None),
     };
     let separator = separator.unwrap_or(";".into());
@@ -94,7 +102,7 @@ fn open_mpi_4(
         }
     }
     // The later of two entries wins.
-    entries.extend(users(list));
+    entries.extend(parameters.get(list));
     variables.insert(list, entries.join(&separator));
 }
 

@@ -14,10 +14,10 @@ use tempfile::TempDir;
 use crate::{SPINWIRE, complaint, json, output, watched};
 
 /// A prefix laid out as `make install` does it, whose provider is not a library at all.
-struct Prefix(TempDir);
+pub struct Prefix(TempDir);
 
 impl Prefix {
-    fn new() -> Prefix {
+    pub fn new() -> Prefix {
         let folder = TempDir::with_prefix_in("a prefix ", env!("CARGO_TARGET_TMPDIR"));
         let prefix = Prefix(folder.unwrap());
         fs::create_dir_all(prefix.at("lib/spinwire")).unwrap();
@@ -27,11 +27,11 @@ impl Prefix {
         prefix
     }
 
-    fn at(&self, path: &str) -> PathBuf {
+    pub fn at(&self, path: &str) -> PathBuf {
         self.0.path().join(path)
     }
 
-    fn spinwire(&self) -> Command {
+    pub fn spinwire(&self) -> Command {
         let mut command = watched(self.at("bin/spinwire").to_str().unwrap());
         command
             .env_clear()
@@ -40,7 +40,7 @@ impl Prefix {
         command
     }
 
-    fn shell(&self, script: &str) -> Command {
+    pub fn shell(&self, script: &str) -> Command {
         let mut command = self.spinwire();
         command.args(["exec", "sh", "-c", script, "sh"]);
         command

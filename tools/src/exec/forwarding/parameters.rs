@@ -1,0 +1,50 @@
+//! The values of Open MPI's own parameters.
+//!
+//! They may come from the user's files or the site's, and only Open MPI knows where those are.
+
+use std::ffi::{OsStr, OsString};
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+use std::process::Command;
+
+use crate::exec::users;
+
+/// What `ompi_info` printed. It is empty where there is no Open MPI.
+pub struct Parameters(Vec<u8>);
+
+impl Parameters {
+    /// Asks the installation that `launcher` belongs to, or else the one on `PATH`.
+    pub fn of(launcher: &OsStr) -> Parameters {
+        let beside = Path::new(launcher).with_file_name("ompi_info");
+        let is_there = launcher.as_bytes().contains(&b'/') && beside.exists();
+        let output = Command::new(if is_there { beside } else { "ompi_info".into() })
+            .args([
+                "--param",
+                "mca",
+                "all",
+                "--level",
+                "9",
+                "--internal",
+                "--parsable",
+            ])
+            // Loading the components would take a quarter of a second.
+            .env("OMPI_MCA_mca_base_component_path", "/dev/null")
+            .output();
+        Parameters(output.map(|output| output.stdout).unwrap_or_default())
+    }
+
+    /// The value of the parameter that this environment variable sets, unless it is empty.
+    pub fn get(&self, variable: &str) -> Option<OsString> {
+        users(variable).or_else(|| {
+            let name = variable.strip_prefix("OMPI_MCA_")?;
+            let start = format!("mca:mca:base:param:{name}:value:");
+            let mut lines = self.0.split(|&byte| byte == b'\n');
+            match lines.find_map(|line| line.strip_prefix(start.as_bytes()))? {
+                [] => None,
+                [b'"', value @ .., b'"'] if value.contains(&b':') => Some(value),
+                value => Some(value),
+            }
+            .map(|value| OsStr::from_bytes(value).to_owned())
+        })
+    }
+}
