@@ -56,7 +56,8 @@ fn every_rank_reads_its_neighbour() {
     );
 
     let mut endpoint = Endpoint::open(loopback()).unwrap();
-    let peers = job.peers(&mut endpoint).unwrap();
+    let peers = job.peers(&mut endpoint);
+    let peers = peers.unwrap_or_else(|error| panic!("{error}"));
     let addresses = job.exchange(&endpoint.address().clone()).unwrap();
     assert_eq!(
         peers,
@@ -148,4 +149,24 @@ fn two_ranks_place_their_pollers_apart() {
         used.dedup();
         assert_eq!(used.len(), room, "{printed}");
     }
+}
+
+#[test]
+fn a_fence_that_times_out_names_the_launchers_limit() {
+    let folder = tempfile::tempdir().unwrap();
+    let source = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/cli/impatient-pmix.c");
+    let flags = [
+        "-shared", "-fPIC", "-Wall", "-Wextra", "-Werror", source, "-o",
+    ];
+    output(
+        watched("cc")
+            .args(flags)
+            .arg(folder.path().join("libpmix.so.2")),
+    );
+    let mut rank = watched(std::env::current_exe().unwrap().to_str().unwrap());
+    rank.args(["--exact", "launch::every_rank_reads_its_neighbour"]);
+    rank.env("PMIX_RANK", "0")
+        .env("LD_LIBRARY_PATH", folder.path());
+    let printed = String::from_utf8(rank.output().unwrap().stdout).unwrap();
+    assert!(printed.contains("SLURM_PMIX_TIMEOUT"), "{printed}");
 }

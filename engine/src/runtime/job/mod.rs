@@ -41,6 +41,12 @@ pub enum JobError {
         /// What came back.
         reason: String,
     },
+    /// The launcher stopped waiting for the last ranks. Slurm does so after 300 s by default.
+    #[error(
+        "the launcher gave up waiting for the other ranks: under srun, set SLURM_PMIX_TIMEOUT \
+         to more seconds than the ranks may be apart, or use --mpi=pmi2"
+    )]
+    TimedOut,
     /// Another rank's address could not be used.
     #[error("cannot use the address of rank {rank}: {reason}")]
     #[non_exhaustive]

@@ -12,6 +12,7 @@ use super::{Job, JobError, Launcher};
 const SUCCESS: c_int = 0;
 /// A non-blocking call that was over at once, and makes no callback.
 const OPERATION_SUCCEEDED: c_int = -157;
+const TIMEOUT: c_int = -24;
 const RANK_WILDCARD: u32 = u32::MAX - 1;
 const SCOPE_GLOBAL: u8 = 3;
 const TYPE_BOOL: u16 = 1;
@@ -228,6 +229,8 @@ impl Launcher for Pmix {
     fn fence_is_over(&mut self) -> Result<bool, JobError> {
         match FENCE.load(Ordering::Acquire) {
             PENDING => Ok(false),
+            // Slurm numbers each host's fences, so one that is repeated would not meet the others.
+            TIMEOUT => Err(JobError::TimedOut),
             status => self.check("PMIx_Fence", status).map(|()| true),
         }
     }
