@@ -1,13 +1,20 @@
 //! Runs the launcher so that signals and the exit status pass as if nothing stood in between.
 
+mod bystander;
+
 use std::io;
 use std::mem;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{self, Command, ExitStatus};
-use std::ptr;
+use std::time::Duration;
+use std::{ptr, thread};
 
+use bystander::Bystander;
 use libc::{SIGALRM, SIGCHLD, SIGCONT, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, c_int};
-use rustix::process::{DumpableBehavior, Signal, getpid, getsid};
+use rustix::process::{DumpableBehavior, Pid, Signal, getpgid};
+
+/// How long a sender may take to get round the processes of a job.
+const ROUND: Duration = Duration::from_millis(50);
 
 const PASSED_ON: [c_int; 9] = [
     SIGHUP,
@@ -35,27 +42,45 @@ pub fn run(command: &mut Command) -> io::Result<ExitStatus> {
     };
     // SAFETY: the closure makes two system calls, and neither allocates nor locks.
     let mut child = unsafe { command.pre_exec(prepare) }.spawn()?;
+    let mut bystander = Bystander::start();
     loop {
         if let Some(status) = child.try_wait()? {
             return Ok(status);
         }
-        // SAFETY: all zeroes is a valid `siginfo_t`, and both pointers are to live values.
-        let (signal, origin) = unsafe {
-            let mut info: libc::siginfo_t = mem::zeroed();
-            (libc::sigwaitinfo(&awaited, &mut info), info.si_code)
-        };
-        if PASSED_ON.contains(&signal) && !reached_the_group(signal, origin) {
-            // SAFETY: no memory is involved, and the child's id is its own until it is reaped.
-            unsafe { libc::kill(child.id() as libc::pid_t, signal) };
+        // SAFETY: the set is live, and no details are asked for.
+        let first = unsafe { libc::sigwaitinfo(&awaited, ptr::null_mut()) };
+        if !PASSED_ON.contains(&first) {
+            continue;
+        }
+        thread::sleep(ROUND);
+        let signals = with_pending(first);
+        // A launcher that has left the group is not reached with it.
+        let beside = getpgid(Some(Pid::from_child(&child))) == getpgid(None);
+        let last = mem::replace(&mut bystander, Bystander::start()).filter(|_| beside);
+        let reached = last.map_or_else(Vec::new, |last| last.finish(&signals));
+        for &signal in &signals {
+            if !reached.contains(&signal) {
+                // SAFETY: no memory is involved, and the child's id is its own until it is reaped.
+                unsafe { libc::kill(child.id() as libc::pid_t, signal) };
+            }
         }
     }
 }
 
-/// A terminal signals the launcher too, and a second Ctrl-C makes mpirun quit without cleaning up.
-/// A hang-up, though, goes to the session's leader alone.
-fn reached_the_group(signal: c_int, origin: c_int) -> bool {
-    let from_a_key = matches!(signal, SIGINT | SIGQUIT);
-    origin == libc::SI_KERNEL && (from_a_key || signal == SIGHUP && getsid(None) != Ok(getpid()))
+/// `first`, and then each other signal to pass on that is pending.
+fn with_pending(first: c_int) -> Vec<c_int> {
+    let mut signals = vec![first];
+    let others = PASSED_ON
+        .into_iter()
+        .filter(|&signal| take(signal) && signal != first);
+    signals.extend(others);
+    signals
+}
+
+/// Takes a blocked signal if it is pending.
+fn take(signal: c_int) -> bool {
+    // SAFETY: all zeroes is a time of zero, both values are live, and no details are asked for.
+    unsafe { libc::sigtimedwait(&set_of([signal]), ptr::null_mut(), &mem::zeroed()) == signal }
 }
 
 /// Exits with the same code, or dies of the same signal.

@@ -8,6 +8,7 @@ mod info;
 mod launch;
 mod ping;
 mod rdma;
+mod signals;
 
 use std::process::Command;
 
