@@ -163,6 +163,12 @@ impl Endpoint {
         self.core.forget(&mut self.wire, peer)
     }
 
+    /// Keeps receives from a `HOST:PORT` peer posted when it closes, for whoever listens there next.
+    #[doc(hidden)] // For the provider.
+    pub fn await_successors(&mut self) {
+        self.core.awaits_successors = true;
+    }
+
     /// Makes `counter` available to this endpoint's [operations](Operation::counter), for as long as
     /// the endpoint lives. The id means nothing to another endpoint.
     pub fn attach_counter(&mut self, counter: &Counter) -> CounterId {

@@ -274,7 +274,9 @@ impl Core {
             return;
         };
         let op = &mut self.ops[id.slot()];
+        let awaits_successor = self.awaits_successors && self.peers[op.peer()].is_named();
         match state {
+            State::Posted if error == Error::PeerClosed && awaits_successor => {}
             State::Posted => self.unpost(id.slot(), error),
             // A goodbye comes after the data that the peer asked for, though the kernel may not know.
             State::Releasing if error == Error::PeerClosed && !op.is_leaving_unasked() => {}

@@ -129,6 +129,8 @@ pub(crate) struct Core {
     closing: bool,
     /// Why closing could not confirm delivery.
     unconfirmed: Option<Error>,
+    /// Whether receives from a `HOST:PORT` peer that has closed wait for its successor.
+    pub awaits_successors: bool,
 }
 
 impl Core {
@@ -157,6 +159,7 @@ impl Core {
             steps: 0,
             closing: false,
             unconfirmed: None,
+            awaits_successors: false,
             setup,
         };
         let own = core.peers.add();

@@ -98,6 +98,7 @@ impl Core {
     fn await_link(&mut self, wire: &mut impl Wire, index: u32, dials: bool) -> Result<(), Error> {
         let peer = &self.peers[index];
         match (peer.standing, dials) {
+            (Standing::Closed, false) if self.awaits_successors && peer.is_named() => {}
             (Standing::Closed, _) if !dials || peer.has_left() => return Err(Error::PeerClosed),
             (Standing::Down(cause), false) => return Err(Error::PeerDown(cause)),
             (Standing::Down(_), true) => self.dial_now(wire, index),

@@ -187,7 +187,7 @@ impl Endpoint {
             (setup.counters.each_ref()).map(|bound| Some(bound.as_ref()?.counts.clone()));
         let reports = lanes.iter().any(Option::is_some) || counters.iter().any(Option::is_some);
         Errno(FI_ENOCQ as c_int).unless(reports)?;
-        setup.engine(&self.domain)?;
+        setup.engine(&self.domain)?.await_successors();
         let engine = setup.engine.take().ok_or(Errno::BAD_STATE)?;
         let enabled = Guarded::new(engine, |engine| {
             State::new(engine, setup.options, lanes, counters)

@@ -17,7 +17,7 @@ pub(super) struct Request {
     pub flags: u64,
     /// Where a receive's buffer starts.
     pub buffer: usize,
-    /// `None` for a receive whose source has said goodbye. It can only be cancelled.
+    /// `None` for a receive whose source has gone for good. It can only be cancelled.
     pub op: Option<OpId>,
     next_free: usize,
     /// Where a fetching atomic's results go: address and length.

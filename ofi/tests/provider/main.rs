@@ -128,6 +128,7 @@ cases! {
     closed_a_send_arrives_though_no_link_existed_at_the_close
     private_a_name_with_another_token_gets_no_link
     private_a_socket_address_needs_the_same_key
+    a_posted_receive_takes_a_restarted_servers_message
     released_a_closed_region_is_never_written
 }
 

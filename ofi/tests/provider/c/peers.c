@@ -149,3 +149,49 @@ CASE(cancelling_a_matched_receive_loses_no_message) {
     failure(CONTEXT(2), FI_ECANCELED);
     signal_second(SIGCONT);
 }
+
+/* Closes the endpoint, and opens another at the same socket address. */
+static void restart(void) {
+    size_t len = FI_NAME_MAX;
+    if (!hints->src_addr) {
+        OK(fi_getname(&ep->fid, hints->src_addr = malloc(len), &len));
+        hints->src_addrlen = len;
+    }
+    close_endpoint();
+    struct fi_info *info;
+    OK(fi_getinfo(FI_VERSION(1, 17), NULL, NULL, 0, hints, &info));
+    OK(fi_endpoint(domain, info, &ep, NULL));
+    fi_freeinfo(info);
+    OK(fi_ep_bind(ep, &av->fid, 0));
+    OK(fi_ep_bind(ep, &cq->fid, FI_TRANSMIT | FI_RECV));
+    OK(fi_enable(ep));
+}
+
+CASE(a_posted_receive_takes_a_restarted_servers_message) {
+    hints->addr_format = FI_SOCKADDR_IN;
+    start_linked();
+    for (int client_dials = 0; client_dials < 2; client_dials++) {
+        char bytes[2] = {0};
+        if (first) OK(fi_recv(ep, bytes, 1, NULL, peer, CONTEXT(1)));
+        meet();
+        if (!first) restart();
+        meet();
+        if (first) {
+            silence();
+            OK(fi_recv(ep, bytes + 1, 1, NULL, FI_ADDR_UNSPEC, CONTEXT(2)));
+            if (client_dials) OK(fi_tinject(ep, NULL, 0, peer, 1));
+        }
+        meet();
+        if (first) {
+            success(CONTEXT(1));
+            success(CONTEXT(2));
+            CHECK(bytes[0] == 'a' && bytes[1] == 'b');
+        } else {
+            if (client_dials) OK(receive_with(0, NULL, 0, 1, CONTEXT(3)));
+            if (client_dials) success(CONTEXT(3));
+            OK(fi_inject(ep, "a", 1, peer));
+            OK(fi_inject(ep, "b", 1, peer));
+        }
+        meet();
+    }
+}
