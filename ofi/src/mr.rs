@@ -72,9 +72,9 @@ unsafe extern "C" fn reg(
     // SAFETY: the caller's promise, by which the memory stays valid until the region is closed.
     status(|| unsafe {
         Errno::BAD_FLAGS.unless(flags & (FI_RMA_EVENT | FI_RMA_PMEM) == 0)?;
-        // MPICH offers the whole address space for dynamic windows, and copes with a refusal.
-        let is_memory = len <= isize::MAX as usize && (len == 0 || !start.is_null());
-        Errno::INVALID.unless(is_memory && offset == 0)?;
+        Errno::INVALID.unless(offset == 0)?;
+        // The manual allows any range, and leaves it to peers to touch only what is mapped.
+        let len = len.min(usize::MAX - start.addr());
         let domain = Object::<Domain>::share(domain)?;
         let memory = Memory::from_raw(start.cast_mut().cast(), len);
         let region =

@@ -128,7 +128,8 @@ impl Access {
         };
         Some(super::pins::Home {
             pins: &self.0.pins,
-            whole: self.0.view.contiguous()?,
+            // Nothing can pin the whole address space, so each transfer pins its own part.
+            whole: (self.0.view.contiguous()).filter(|all| isize::try_from(all.len).is_ok())?,
             access: grant(Rights::READ, Access::REMOTE_READ)
                 | grant(Rights::WRITE, Access::REMOTE_WRITE),
         })

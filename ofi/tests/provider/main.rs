@@ -129,6 +129,7 @@ cases! {
     private_a_name_with_another_token_gets_no_link
     private_a_socket_address_needs_the_same_key
     a_posted_receive_takes_a_restarted_servers_message
+    a_region_may_be_the_whole_address_space
     released_a_closed_region_is_never_written
 }
 

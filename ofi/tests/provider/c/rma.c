@@ -139,3 +139,28 @@ CASE(atomics_apply_in_order_and_fetch) {
     CHECK(words[0] == 77 && words[1] == 16);
     OK(fi_close(&region->fid));
 }
+
+CASE(a_region_may_be_the_whole_address_space) {
+    /* A fork leaves these at the same address in both processes. */
+    static char target[LARGE];
+    static uint64_t word;
+    start_linked();
+    struct fid_mr *region = expose(NULL, UINT64_MAX, FI_REMOTE_READ | FI_REMOTE_WRITE);
+    meet();
+    if (first) {
+        char *bytes = pattern(LARGE, 1);
+        size_t lengths[] = {SMALL, LARGE};
+        for (int at = 0; at < 2; at++) {
+            OK(fi_write(ep, bytes, lengths[at], NULL, peer, (uintptr_t)target, KEY, CONTEXT(1)));
+            success(CONTEXT(1));
+            OK(fi_read(ep, target, lengths[at], NULL, peer, (uintptr_t)target, KEY, CONTEXT(2)));
+            success(CONTEXT(2));
+        }
+        OK(fi_atomic(ep, &(uint64_t){7}, 1, NULL, peer, (uintptr_t)&word, KEY, FI_UINT64, FI_SUM, CONTEXT(3)));
+        success(CONTEXT(3));
+    }
+    meet();
+    CHECK(has_pattern(target, LARGE, 1));
+    EQUAL(word, first ? 0 : 7);
+    OK(fi_close(&region->fid));
+}
