@@ -141,6 +141,6 @@ unsafe extern "C" fn wait(counter: *mut fid_cntr, threshold: u64, timeout: c_int
             let reached = now[SUCCESSES] >= threshold;
             (reached || now[FAILURES] != failures).then_some(Errno::AVAIL.unless(reached))
         });
-        outcome.unwrap_or(Err(Errno(libc::ETIMEDOUT)))
+        outcome?
     })
 }

@@ -87,7 +87,7 @@ unsafe extern "C" fn sread(
         let queue = Object::<EventQueue>::of(queue);
         let some = || Some(locked(&queue.events)).filter(|events| !events.is_empty());
         let events = queue.bell.wait(&Members::default(), timeout, some);
-        let mut events = events.ok_or(Errno::AGAIN)?;
+        let mut events = events.or(Err(Errno::AGAIN))?;
         let (kind, bytes) = &events[0];
         Errno::TOO_SMALL.unless(copy_out(bytes, out, &mut len)?)?;
         put(event, *kind)?;

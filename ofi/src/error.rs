@@ -20,6 +20,7 @@ impl Errno {
     pub const BAD_FLAGS: Errno = Errno(sys::FI_EBADFLAGS as c_int);
     pub const BAD_STATE: Errno = Errno(sys::FI_EOPBADSTATE as c_int);
     pub const BUSY: Errno = Errno(libc::EBUSY);
+    pub const INTERRUPTED: Errno = Errno(libc::EINTR);
     pub const INVALID: Errno = Errno(libc::EINVAL);
     pub const MESSAGE_SIZE: Errno = Errno(libc::EMSGSIZE);
     pub const NO_DATA: Errno = Errno(libc::ENODATA);
@@ -27,6 +28,7 @@ impl Errno {
     pub const NOT_IMPLEMENTED: Errno = Errno(libc::ENOSYS);
     pub const NOT_SUPPORTED: Errno = Errno(libc::EOPNOTSUPP);
     pub const OTHER: Errno = Errno(sys::FI_EOTHER as c_int);
+    pub const TIMED_OUT: Errno = Errno(libc::ETIMEDOUT);
     pub const TOO_SMALL: Errno = Errno(sys::FI_ETOOSMALL as c_int);
 
     /// Fails with this error unless `condition` holds.

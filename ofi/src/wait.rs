@@ -4,10 +4,13 @@
 
 use std::ffi::{c_int, c_void};
 use std::os::fd::{AsRawFd, OwnedFd};
-use std::sync::{Arc, Condvar, Mutex};
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use rustix::event::{EventfdFlags, eventfd};
+use rustix::event::{EventfdFlags, Timespec, eventfd};
+use rustix::thread::futex;
 
 use crate::boundary::{locked, put};
 use crate::endpoint::Members;
@@ -16,20 +19,17 @@ use crate::sys::*;
 
 /// How long a blocking call polls before it sleeps: about what a sleep would cost.
 const SPIN: Duration = Duration::from_micros(60);
+/// The kernel restarts a sleep that has no limit after a handler with `SA_RESTART`, so each has one.
+const LONGEST_SLEEP: Duration = Duration::from_secs(24 * 3600);
 
 /// An object's wait object.
 pub struct Bell {
     kind: fi_wait_obj,
-    state: Mutex<Rings>,
-    rung: Condvar,
-}
-
-#[derive(Default)]
-struct Rings {
-    count: u64,
-    sleepers: usize,
+    /// How often it has rung. Sleepers wait on this word.
+    rings: AtomicU32,
+    sleepers: AtomicU32,
     /// Made when the application first asks for it.
-    descriptor: Option<OwnedFd>,
+    descriptor: Mutex<Option<OwnedFd>>,
 }
 
 impl Bell {
@@ -41,18 +41,18 @@ impl Bell {
         };
         Ok(Arc::new(Bell {
             kind,
-            state: Mutex::default(),
-            rung: Condvar::new(),
+            rings: AtomicU32::new(0),
+            sleepers: AtomicU32::new(0),
+            descriptor: Mutex::default(),
         }))
     }
 
     pub fn ring(&self) {
-        let mut state = locked(&self.state);
-        state.count += 1;
-        if state.sleepers > 0 {
-            self.rung.notify_all();
+        self.rings.fetch_add(1, SeqCst);
+        if self.sleepers.load(SeqCst) > 0 {
+            let _ = futex::wake(&self.rings, futex::Flags::PRIVATE, i32::MAX as u32);
         }
-        if let Some(descriptor) = &state.descriptor {
+        if let Some(descriptor) = &*locked(&self.descriptor) {
             // It fails only if the count is full, and then the descriptor is readable anyway.
             let _ = rustix::io::write(descriptor, &1u64.to_ne_bytes());
         }
@@ -74,7 +74,7 @@ impl Bell {
 
     fn descriptor(&self) -> Result<c_int> {
         Errno::NO_DATA.unless(self.kind == FI_WAIT_FD)?;
-        Ok(match &mut locked(&self.state).descriptor {
+        Ok(match &mut *locked(&self.descriptor) {
             Some(descriptor) => descriptor.as_raw_fd(),
             none => {
                 let made = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK);
@@ -91,7 +91,7 @@ impl Bell {
     ) -> Result {
         Errno::INVALID.unless(self.kind == FI_WAIT_FD)?;
         self.descriptor()?;
-        if let Some(descriptor) = &locked(&self.state).descriptor {
+        if let Some(descriptor) = &*locked(&self.descriptor) {
             let _ = rustix::io::read(descriptor, &mut [0; 8]);
         }
         members.each(|state| state.ring_on_news(self));
@@ -101,44 +101,44 @@ impl Bell {
     }
 
     /// Repeats `attempt` until it gives something, or for `timeout` ms if that is not negative.
+    /// A signal handler that runs while it sleeps ends it too.
     pub fn wait<T>(
         self: &Arc<Self>,
         members: &Members,
         timeout: c_int,
         mut attempt: impl FnMut() -> Option<T>,
-    ) -> Option<T> {
+    ) -> Result<T> {
         let limit = u64::try_from(timeout).map_or(Duration::MAX, Duration::from_millis);
         let first = attempt();
         if first.is_some() || limit.is_zero() {
-            return first;
+            return first.ok_or(Errno::TIMED_OUT);
         }
         let start = Instant::now();
         loop {
             let waited = start.elapsed();
             let sleeps = waited > SPIN && self.kind != FI_WAIT_YIELD;
             let rings = sleeps.then(|| {
-                let rings = locked(&self.state).count;
+                let rings = self.rings.load(SeqCst);
                 members.each(|state| state.ring_on_news(self));
                 rings
             });
             let outcome = attempt();
             if outcome.is_some() || waited >= limit {
-                return outcome;
+                return outcome.ok_or(Errno::TIMED_OUT);
             }
             if let Some(rings) = rings {
                 members.hand_over();
-                self.sleep(rings, limit - waited);
+                self.sleep(rings, limit - waited)?;
             }
         }
     }
 
     /// Sleeps unless the bell has rung since its count was `rings`.
-    fn sleep(&self, rings: u64, timeout: Duration) {
-        let mut state = locked(&self.state);
-        state.sleepers += 1;
-        let silent = |state: &mut Rings| state.count == rings;
-        if let Ok((mut state, _)) = self.rung.wait_timeout_while(state, timeout, silent) {
-            state.sleepers -= 1;
-        }
+    fn sleep(&self, rings: u32, timeout: Duration) -> Result {
+        let timeout = Timespec::try_from(timeout.min(LONGEST_SLEEP)).ok();
+        self.sleepers.fetch_add(1, SeqCst);
+        let woken = futex::wait(&self.rings, futex::Flags::PRIVATE, rings, timeout.as_ref());
+        self.sleepers.fetch_sub(1, SeqCst);
+        Errno::INTERRUPTED.unless(woken != Err(rustix::io::Errno::INTR))
     }
 }

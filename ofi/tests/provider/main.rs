@@ -130,6 +130,7 @@ cases! {
     private_a_socket_address_needs_the_same_key
     a_posted_receive_takes_a_restarted_servers_message
     a_region_may_be_the_whole_address_space
+    a_handled_signal_ends_every_blocking_call
     released_a_closed_region_is_never_written
 }
 

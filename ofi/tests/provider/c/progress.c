@@ -6,6 +6,7 @@
 #include <poll.h>
 #include <pthread.h>
 #include <sched.h>
+#include <signal.h>
 #include <sys/epoll.h>
 #include <sys/ptrace.h>
 #include <sys/resource.h>
@@ -325,4 +326,22 @@ CASE(progress_is_manual_unless_asked_for) {
         fi_freeinfo(info);
     }
     start_linked();
+}
+
+static void do_nothing(int signal) { (void)signal; }
+
+CASE(a_handled_signal_ends_every_blocking_call) {
+    start_linked();
+    struct fid_eq *events;
+    OK(fi_eq_open(fabric, &(struct fi_eq_attr){.wait_obj = FI_WAIT_UNSPEC}, &events, NULL));
+    OK(sigaction(SIGUSR1, &(struct sigaction){.sa_handler = do_nothing, .sa_flags = SA_RESTART}, NULL));
+    timer_t timer;
+    OK(timer_create(CLOCK_MONOTONIC, &(struct sigevent){.sigev_notify = SIGEV_SIGNAL, .sigev_signo = SIGUSR1}, &timer));
+    OK(timer_settime(timer, 0, &(struct itimerspec){{0, 20000000}, {0, 20000000}}, NULL));
+    struct fi_cq_tagged_entry entry;
+    EQUAL(fi_cq_sread(cq, &entry, 1, NULL, -1), -FI_EAGAIN);
+    EQUAL(fi_eq_sread(events, &(uint32_t){0}, &entry, sizeof entry, -1, 0), -FI_EAGAIN);
+    EQUAL(fi_cntr_wait(counter, 1, -1), -FI_EINTR);
+    OK(timer_delete(timer));
+    OK(fi_close(&events->fid));
 }
