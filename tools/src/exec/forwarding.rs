@@ -3,6 +3,7 @@
 //! MPICH's mpiexec forwards everything. Open MPI forwards only `OMPI_*` unless it is told more.
 
 mod parameters;
+mod slurm;
 
 use std::collections::BTreeMap;
 use std::env;
@@ -26,31 +27,18 @@ pub fn add(variables: &mut Variables, command: &[OsString]) {
     let mut wanted: BTreeMap<String, OsString> = inherited.chain(added).collect();
     wanted.retain(|name, _| PREFIXES.iter().any(|prefix| name.starts_with(prefix)));
 
-    slurm(variables, &wanted);
     open_mpi_4(variables, &wanted, command);
     open_mpi_5(variables);
-}
 
-/// srun forwards everything, unless `sbatch --export` has narrowed this list.
-fn slurm(variables: &mut Variables, wanted: &BTreeMap<String, OsString>) {
-    let Some(theirs) = users("SLURM_EXPORT_ENV") else {
-        return;
-    };
-    let mut list = Vec::new();
-    match theirs
-        .to_string_lossy()
-        .to_ascii_uppercase()
-        .split(',')
-        .next()
-    {
-        Some("ALL") => return,
-        Some("NONE" | "NIL") => {}
-        _ => list.push(theirs),
+    // A batch job needs the lists above too, for the launcher that it starts.
+    let mut names = Vec::new();
+    let set = super::selection::names().chain(variables.keys().copied());
+    for name in set.map(str::to_owned).chain(wanted.into_keys()) {
+        if !names.contains(&name) {
+            names.push(name);
+        }
     }
-    let selecting = super::selection::names().filter(|name| !wanted.contains_key(*name));
-    list.extend(selecting.map(OsString::from));
-    list.extend(wanted.keys().map(OsString::from));
-    variables.insert("SLURM_EXPORT_ENV", list.join(OsStr::new(",")));
+    slurm::add(variables, &names);
 }
 
 /// Open MPI 4 refuses `-x` together with `mca_base_env_list`. So unless the user has that list,

@@ -9,6 +9,7 @@ mod launch;
 mod ping;
 mod rdma;
 mod signals;
+mod slurm;
 
 use std::process::Command;
 
