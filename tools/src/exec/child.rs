@@ -10,13 +10,15 @@ use std::time::Duration;
 use std::{ptr, thread};
 
 use bystander::Bystander;
-use libc::{SIGALRM, SIGCHLD, SIGCONT, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, c_int};
+use libc::{
+    SIGALRM, SIGCHLD, SIGCONT, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGTSTP, SIGUSR1, SIGUSR2, c_int,
+};
 use rustix::process::{DumpableBehavior, Pid, Signal, getpgid};
 
 /// How long a sender may take to get round the processes of a job.
 const ROUND: Duration = Duration::from_millis(50);
 
-const PASSED_ON: [c_int; 9] = [
+const PASSED_ON: [c_int; 10] = [
     SIGHUP,
     SIGINT,
     SIGQUIT,
@@ -24,6 +26,7 @@ const PASSED_ON: [c_int; 9] = [
     SIGUSR1,
     SIGUSR2,
     SIGALRM,
+    SIGTSTP,
     SIGCONT,
     libc::SIGXCPU,
 ];
@@ -59,10 +62,14 @@ pub fn run(command: &mut Command) -> io::Result<ExitStatus> {
         let last = mem::replace(&mut bystander, Bystander::start()).filter(|_| beside);
         let reached = last.map_or_else(Vec::new, |last| last.finish(&signals));
         for &signal in &signals {
-            if !reached.contains(&signal) {
+            // Twice does no harm, and it must follow a stop that was passed on.
+            if signal == SIGCONT || !reached.contains(&signal) {
                 // SAFETY: no memory is involved, and the child's id is its own until it is reaped.
                 unsafe { libc::kill(child.id() as libc::pid_t, signal) };
             }
+        }
+        if signals.contains(&SIGTSTP) {
+            stop();
         }
     }
 }
@@ -74,7 +81,24 @@ fn with_pending(first: c_int) -> Vec<c_int> {
         .into_iter()
         .filter(|&signal| take(signal) && signal != first);
     signals.extend(others);
+    // Of a stop and a continue, the later one counts.
+    if signals.contains(&SIGTSTP)
+        && signals.contains(&SIGCONT)
+        && matches!(first, SIGTSTP | SIGCONT)
+    {
+        signals.remove(0);
+    }
     signals
+}
+
+/// Stops as SIGTSTP would have made this process, so that a shell sees the job suspended.
+fn stop() {
+    // A stop would discard a continue that has come meanwhile.
+    let signal = if take(SIGCONT) { SIGCONT } else { SIGTSTP };
+    // SAFETY: no memory is involved.
+    unsafe { libc::raise(signal) };
+    let blocked = mask(libc::SIG_UNBLOCK, &set_of([SIGTSTP]));
+    mask(libc::SIG_SETMASK, &blocked);
 }
 
 /// Takes a blocked signal if it is pending.

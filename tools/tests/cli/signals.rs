@@ -73,3 +73,15 @@ fn a_signal_to_every_process_is_not_doubled() {
         job.pass(signal, name);
     }
 }
+
+#[test]
+fn a_job_is_suspended_and_resumed() {
+    let mut job = Job::start();
+    job.pass(Signal::TSTP, "TSTP");
+    let status = format!("/proc/{}/status", job.spinwire.as_raw_pid());
+    while !fs::read_to_string(&status).unwrap().contains("T (stopped)") {
+        std::thread::yield_now();
+    }
+    job.pass(Signal::CONT, "CONT");
+    job.pass(Signal::USR1, "USR1");
+}
