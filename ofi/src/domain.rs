@@ -23,6 +23,15 @@ impl Class for Domain {
     type Handle = fid_domain;
     const CLASS: u32 = FI_CLASS_DOMAIN;
 
+    unsafe fn control(&self, command: u32, argument: *mut c_void) -> Result {
+        match command {
+            // SAFETY: the contract is the same.
+            FI_MAP_RAW_MR => unsafe { mr::map_raw(argument.cast()) },
+            FI_UNMAP_KEY => Ok(()),
+            _ => Err(Errno::NOT_IMPLEMENTED),
+        }
+    }
+
     /// An event queue may be bound, but registration is never asynchronous.
     unsafe fn bind(&self, other: *mut fid, flags: u64) -> Result {
         // SAFETY: the contract is the same.

@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex};
 
 use spinwire::{Memory, Region, Rights};
 
-use crate::boundary::{Class, Object, array, locked, required, status};
+use crate::boundary::{Class, Object, array, copy_out, locked, put, required, status};
 use crate::domain::Domain;
 use crate::error::{Errno, Result};
 use crate::sys::*;
@@ -13,6 +13,7 @@ use crate::sys::*;
 struct MemoryRegion {
     /// Local buffers need no registration, so a region that peers cannot reach has none.
     region: Mutex<Option<Region>>,
+    key: u64,
     domain: Arc<Object<Domain>>,
 }
 
@@ -37,8 +38,32 @@ impl Class for MemoryRegion {
         Errno::NOT_IMPLEMENTED.unless(unsafe { required(other) }?.fclass == FI_CLASS_EP as usize)
     }
 
-    unsafe fn control(&self, command: u32, _: *mut c_void) -> Result {
-        Errno::NOT_IMPLEMENTED.unless(matches!(command, FI_ENABLE | FI_REFRESH))
+    unsafe fn control(&self, command: u32, argument: *mut c_void) -> Result {
+        match command {
+            FI_ENABLE | FI_REFRESH => Ok(()),
+            // SAFETY: the contract is the same.
+            FI_GET_RAW_MR => unsafe {
+                let raw = required(argument.cast::<fi_mr_raw_attr>())?;
+                let key = self.key.to_le_bytes();
+                Errno::TOO_SMALL.unless(copy_out(&key, raw.raw_key.cast(), raw.key_size)?)?;
+                // Peers address a region by offset.
+                put(raw.base_addr, 0)
+            },
+            _ => Err(Errno::NOT_IMPLEMENTED),
+        }
+    }
+}
+
+/// `fi_mr_map_raw`. A raw key is the key's own bytes, so there is nothing to unmap.
+///
+/// # Safety
+/// `map` must be null or as the manual says.
+pub unsafe fn map_raw(map: *const fi_mr_map_raw) -> Result {
+    // SAFETY: the contract is the same.
+    unsafe {
+        let map = required(map)?;
+        let key = array(map.raw_key, map.key_size)?.try_into();
+        put(map.key, u64::from_le_bytes(key.or(Err(Errno::INVALID))?))
     }
 }
 
@@ -80,13 +105,20 @@ unsafe extern "C" fn reg(
         let region =
             rights(access).map(|rights| domain.engine.register_with_key(memory, rights, key));
         let region = Mutex::new(region.transpose()?);
-        Object::publish(MemoryRegion { region, domain }, context, out, |fid| {
-            fid_mr {
+        Object::publish(
+            MemoryRegion {
+                region,
+                key,
+                domain,
+            },
+            context,
+            out,
+            |fid| fid_mr {
                 fid,
                 mem_desc: std::ptr::null_mut(),
                 key,
-            }
-        })
+            },
+        )
     })
 }
 

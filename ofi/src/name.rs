@@ -23,7 +23,7 @@ impl Format {
     pub fn from_code(code: u32) -> Option<Format> {
         match code {
             sys::FI_FORMAT_UNSPEC => Some(Format::Native),
-            sys::FI_SOCKADDR | sys::FI_SOCKADDR_IN => Some(Format::Ipv4),
+            sys::FI_SOCKADDR | sys::SOCKADDR_IP | sys::FI_SOCKADDR_IN => Some(Format::Ipv4),
             sys::FI_SOCKADDR_IN6 => Some(Format::Ipv6),
             _ => None,
         }

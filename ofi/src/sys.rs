@@ -17,6 +17,9 @@ pub const FIREWALL_ADDR: u64 = 1 << 42;
 pub const OPT_FIREWALL_ADDR: u32 = 20;
 pub const EFIREWALLADDR: i32 = 271;
 
+// This came with libfabric 2.3.
+pub const SOCKADDR_IP: u32 = 17;
+
 // libfabric 2 deprecates these with a pragma, which hides them from bindgen.
 pub const MR_BASIC: c_int = 1;
 pub const MR_SCALABLE: c_int = 2;

@@ -128,7 +128,8 @@ impl Hints {
         )?;
         let longest = info.src_addrlen.max(info.dest_addrlen);
         let ipv6_node = node.is_some_and(|node| node.parse::<std::net::Ipv6Addr>().is_ok());
-        if info.addr_format == FI_SOCKADDR && (ipv6_node || longest == Format::Ipv6.len()) {
+        let takes_either = matches!(info.addr_format, FI_SOCKADDR | SOCKADDR_IP);
+        if takes_either && (ipv6_node || longest == Format::Ipv6.len()) {
             format = Format::Ipv6;
         }
         let named = node

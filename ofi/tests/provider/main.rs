@@ -131,6 +131,8 @@ cases! {
     a_posted_receive_takes_a_restarted_servers_message
     a_region_may_be_the_whole_address_space
     a_handled_signal_ends_every_blocking_call
+    either_ip_family_may_be_asked_for
+    a_raw_key_reaches_its_region
     released_a_closed_region_is_never_written
 }
 

@@ -15,6 +15,8 @@
 #define OPT_FIREWALL_ADDR 20
 #define EFIREWALLADDR 271
 #define NO_CONNECT (1ULL << 60)
+/* libfabric 2.3's. */
+#define SOCKADDR_IP 17
 
 enum { SMALL = 100, LARGE = 3 << 20, KEY = 0x1234 };
 

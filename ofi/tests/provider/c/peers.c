@@ -195,3 +195,12 @@ CASE(a_posted_receive_takes_a_restarted_servers_message) {
         meet();
     }
 }
+
+CASE(either_ip_family_may_be_asked_for) {
+    hints->addr_format = SOCKADDR_IP;
+    struct fi_info *info;
+    OK(fi_getinfo(FI_VERSION(1, 17), "::1", "7000", 0, hints, &info));
+    EQUAL(info->addr_format, FI_SOCKADDR_IN6);
+    fi_freeinfo(info);
+    start_linked();
+}

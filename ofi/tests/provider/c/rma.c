@@ -164,3 +164,24 @@ CASE(a_region_may_be_the_whole_address_space) {
     EQUAL(word, first ? 0 : 7);
     OK(fi_close(&region->fid));
 }
+
+CASE(a_raw_key_reaches_its_region) {
+    start_linked();
+    char byte = 0;
+    struct fid_mr *region = expose(&byte, 1, FI_REMOTE_WRITE);
+    uint8_t raw[16];
+    uint64_t base = 1, key;
+    size_t len = 0;
+    EQUAL(fi_mr_raw_attr(region, &base, NULL, &len, 0), -FI_ETOOSMALL);
+    CHECK(len <= sizeof raw);
+    OK(fi_mr_raw_attr(region, &base, raw, &len, 0));
+    EQUAL(fi_mr_map_raw(domain, base, raw, len - 1, &key, 0), -FI_EINVAL);
+    OK(fi_mr_map_raw(domain, base, raw, len, &key, 0));
+    meet();
+    OK(fi_write(ep, "a", 1, NULL, peer, base, key, CONTEXT(1)));
+    success(CONTEXT(1));
+    meet();
+    EQUAL(byte, 'a');
+    OK(fi_mr_unmap_key(domain, key));
+    OK(fi_close(&region->fid));
+}
