@@ -209,7 +209,6 @@ fn bad_atomics_are_refused(role: Role) {
     }
     let remote = me.hear_region(1);
     let cases = [
-        (AtomicOp::Sum, Element::U64, 8, 4, Err(Error::Misaligned)),
         (AtomicOp::Sum, Element::U32, 6, 0, Err(Error::BadOperands)),
         (AtomicOp::Xor, Element::F64, 8, 0, Err(Error::BadOperands)),
         (

@@ -46,7 +46,7 @@ coded! {
 }
 
 impl Element {
-    /// The size of one element in bytes, which is also the alignment its target needs.
+    /// The size of one element in bytes. A target that is aligned to it is faster.
     pub fn size(self) -> usize {
         match self {
             Element::I8 | Element::U8 => 1,

@@ -56,8 +56,8 @@ pub enum Error {
     /// The region has been deregistered.
     #[error("the region has been deregistered")]
     RegionClosed,
-    /// An atomic's target is not aligned to its element size.
-    #[error("an atomic's target must be aligned to its element size")]
+    /// The word for [`Region::with_atomic`](crate::Region::with_atomic) is not aligned.
+    #[error("the word must be aligned to its size")]
     Misaligned,
     /// The domain already has a region with this key.
     #[error("the domain already has a region with this key: choose another")]

@@ -1,9 +1,13 @@
-//! Applying an atomic to a region, with the processor's own atomic instructions.
+//! Applying an atomic to a region, with the processor's own atomic instructions if it is aligned.
 
+use std::sync::Mutex;
 use std::sync::atomic::{AtomicU8, AtomicU16, AtomicU32, AtomicU64, Ordering};
 
-use super::Memory;
+use super::{Memory, lock};
 use crate::{AtomicOp, Element, Error};
+
+/// Keeps atomics on unaligned elements apart. Only the region's own process applies them.
+static UNALIGNED: Mutex<()> = Mutex::new(());
 
 impl Memory {
     /// Combines `operands` with all of this memory, and leaves the old values in `old` if given.
@@ -15,9 +19,8 @@ impl Memory {
     ) -> Result<(), Error> {
         let target = self.contiguous().ok_or(Error::Misaligned)?;
         let size = element.size();
-        if !target.start.addr().is_multiple_of(size) {
-            return Err(Error::Misaligned);
-        }
+        let aligned = target.start.addr().is_multiple_of(size);
+        let _apart = (!aligned).then(|| lock(&UNALIGNED));
         if op.target_len(element, operands.len()) != Some(target.len) {
             return Err(Error::BadOperands);
         }
@@ -29,13 +32,33 @@ impl Memory {
                 widen(&expected[at..at + size]),
             );
             let change = |current| combine(op, element, current, operand, expected);
-            // SAFETY: the element is aligned and lies in this memory, which peers may write.
-            let before = unsafe { update(target.start.wrapping_add(at), size, change) };
+            let before = if aligned {
+                // SAFETY: the element is aligned and lies in this memory, which peers may write.
+                unsafe { update(target.start.wrapping_add(at), size, change) }
+            } else {
+                self.update_in_parts(at, size, change)
+            };
             if let Some(old) = &mut old {
                 old[at..at + size].copy_from_slice(&before.to_le_bytes()[..size]);
             }
         }
         Ok(())
+    }
+
+    #[cold]
+    fn update_in_parts(
+        &mut self,
+        at: usize,
+        size: usize,
+        change: impl Fn(u64) -> Option<u64>,
+    ) -> u64 {
+        let mut bytes = [0; 8];
+        self.read(at, &mut bytes[..size]);
+        let before = u64::from_le_bytes(bytes);
+        if let Some(after) = change(before) {
+            self.write(at, &after.to_le_bytes()[..size]);
+        }
+        before
     }
 }
 

@@ -98,3 +98,26 @@ proptest! {
         }
     }
 }
+
+#[test]
+fn unaligned_atomics_from_several_threads_lose_nothing() {
+    const EACH: u64 = if cfg!(miri) { 20 } else { 50_000 };
+    let (domain, mut words) = (crate::Domain::new(), [0u64; 2]);
+    // SAFETY: the words outlast the region.
+    let memory = unsafe { Memory::from_raw(words.as_mut_ptr().cast(), 16) };
+    let region = domain
+        .register_with_key(memory, crate::Rights::WRITE, 1)
+        .unwrap();
+    let add = || {
+        let mut target = domain.regions.enter(1, 7, 8, crate::Rights::WRITE).unwrap();
+        for _ in 0..EACH {
+            target
+                .apply((AtomicOp::Sum, Element::U64), &1u64.to_le_bytes(), None)
+                .unwrap();
+        }
+    };
+    std::thread::scope(|scope| drop([scope.spawn(add), scope.spawn(add)]));
+    let mut sum = [0; 8];
+    region.read(7, &mut sum).unwrap();
+    assert_eq!(u64::from_le_bytes(sum), 2 * EACH);
+}

@@ -189,10 +189,9 @@ impl World {
             target.refusal = Some(Error::AccessDenied);
         } else if random.percent(self.network.scenario.bad_access) {
             let past = (area.len - target.len + 1) as u64;
-            (at, target.refusal) = match (random.below(4), action) {
-                (0, _) => (RemoteRegion::from_key(u64::MAX).at(0), Some(Error::BadKey)),
-                (1, Action::Atomic) => (area.remote.at(1), Some(Error::Misaligned)),
-                (2, _) => (area.remote.at(u64::MAX), Some(Error::OutOfBounds)),
+            (at, target.refusal) = match random.below(4) {
+                0 => (RemoteRegion::from_key(u64::MAX).at(0), Some(Error::BadKey)),
+                2 => (area.remote.at(u64::MAX), Some(Error::OutOfBounds)),
                 _ => (area.remote.at(past), Some(Error::OutOfBounds)),
             };
         }

@@ -133,6 +133,7 @@ cases! {
     a_handled_signal_ends_every_blocking_call
     either_ip_family_may_be_asked_for
     a_raw_key_reaches_its_region
+    atomics_need_no_alignment
     released_a_closed_region_is_never_written
 }
 

@@ -185,3 +185,22 @@ CASE(a_raw_key_reaches_its_region) {
     OK(fi_mr_unmap_key(domain, key));
     OK(fi_close(&region->fid));
 }
+
+CASE(atomics_need_no_alignment) {
+    start_linked();
+    _Alignas(8) unsigned char bytes[24];
+    struct fid_mr *region = expose(bytes + 1, sizeof bytes - 2, FI_REMOTE_READ | FI_REMOTE_WRITE);
+    for (int offset = 0; offset < 15; offset++) {
+        uint32_t before[2] = {0xffffff, 5}, added[2] = {1, 0x1000000}, after[2] = {0x1000000, 0x1000005}, old[2];
+        unsigned char expected[sizeof bytes];
+        memcpy((char *)memset(bytes, 9, sizeof bytes) + 1 + offset, before, sizeof before);
+        memcpy((char *)memset(expected, 9, sizeof bytes) + 1 + offset, after, sizeof after);
+        meet();
+        OK(fi_fetch_atomic(ep, added, 2, NULL, old, NULL, peer, offset, KEY, FI_UINT32, FI_SUM, CONTEXT(1)));
+        success(CONTEXT(1));
+        meet();
+        OK(memcmp(old, before, sizeof old));
+        OK(memcmp(bytes, expected, sizeof bytes));
+    }
+    OK(fi_close(&region->fid));
+}
