@@ -1,15 +1,17 @@
-//! Gets the variables to ranks on other hosts, without touching the command line.
+//! Gets the variables to ranks on other hosts.
 //!
 //! MPICH's mpiexec forwards everything. Open MPI forwards only `OMPI_*` unless it is told more.
 
 mod parameters;
 mod slurm;
+mod slurm_options;
 
 use std::collections::BTreeMap;
 use std::env;
 use std::ffi::{OsStr, OsString};
 
 use parameters::Parameters;
+pub use slurm::only_queues;
 
 use super::{Variables, say, users};
 
@@ -17,8 +19,8 @@ use super::{Variables, say, users};
 const PREFIXES: [&str; 2] = ["FI_", "SPINWIRE_"];
 const ENV_LIST: &str = "OMPI_MCA_mca_base_env_list";
 
-/// Adds the variables that tell each launcher what to forward.
-pub fn add(variables: &mut Variables, command: &[OsString]) {
+/// Tells each launcher what to forward. Of the command, only Slurm's `--export` is changed.
+pub fn add(variables: &mut Variables, command: &mut [OsString]) {
     let inherited =
         env::vars_os().filter_map(|(name, value)| Some((name.into_string().ok()?, value)));
     let added = variables
@@ -38,7 +40,7 @@ pub fn add(variables: &mut Variables, command: &[OsString]) {
             names.push(name);
         }
     }
-    slurm::add(variables, &names);
+    slurm::add(variables, &names, command);
 }
 
 /// Open MPI 4 refuses `-x` together with `mca_base_env_list`. So unless the user has that list,

@@ -27,17 +27,17 @@ pub struct Args {
 type Variables = BTreeMap<&'static str, OsString>;
 
 /// Ends this process as the command ended, unless the command could not be prepared.
-pub fn run(args: Args) -> anyhow::Result<()> {
+pub fn run(mut args: Args) -> anyhow::Result<()> {
     let library = provider::find().map_err(|error| anyhow!("{error:#}: {}", provider::REMEDY))?;
     let mut variables = selection::variables(&library)?;
     let witness = Witness::new()?;
     variables.insert(witness::VARIABLE, witness.path().into());
-    forwarding::add(&mut variables, &args.command);
+    forwarding::add(&mut variables, &mut args.command);
 
     let program = &args.command[0];
     let mut command = Command::new(program);
     let ended = child::run(command.args(&args.command[1..]).envs(variables));
-    if ended.is_ok() {
+    if ended.is_ok() && !forwarding::only_queues(&args.command) {
         witness.report();
     }
     drop(witness);

@@ -1,5 +1,6 @@
 //! `spinwire exec` around a stand-in for Slurm's commands.
 
+use std::fs;
 use std::os::unix::fs::symlink;
 use std::process::Command;
 
@@ -36,4 +37,58 @@ fn whichever_variable_narrows_srun_is_extended() {
             assert_eq!(seen.lines().any(|line| line == "A=1"), list == "A=1");
         }
     }
+}
+
+#[test]
+fn an_export_option_is_extended() {
+    let prefix = Prefix::new();
+    for options in [
+        "--export=NONE",
+        "-l -n 2 --export NIL",
+        "-J test --label --export=A=1",
+    ] {
+        let mut srun = slurm(&prefix, "srun");
+        assert_selects_spinwire_alone(&output(srun.args(options.split(' ')).arg("env")));
+    }
+}
+
+#[test]
+fn the_programs_own_options_are_left_alone() {
+    let prefix = Prefix::new();
+    for option in ["-l", "--label", "-n2", "--mpi=pmix"] {
+        let words = [option, "echo", "--export=NONE"];
+        assert_eq!(
+            output(slurm(&prefix, "srun").args(words)),
+            "--export=NONE\n"
+        );
+    }
+}
+
+#[test]
+fn a_queued_job_gets_the_settings_and_no_verdict() {
+    let prefix = Prefix::new();
+    fs::write(prefix.at("plain"), "#!/bin/sh\n").unwrap();
+    fs::write(
+        prefix.at("narrow"),
+        "#!/bin/sh\n\n#SBATCH -n 2 --export=NONE\n",
+    )
+    .unwrap();
+    for (words, variable) in [
+        ("--export=NONE plain", ""),
+        ("plain", "NONE"),
+        ("-n 2 narrow --wait", ""),
+    ] {
+        let mut sbatch = slurm(&prefix, "sbatch");
+        sbatch.args(words.split(' ')).env("SBATCH_EXPORT", variable);
+        let result = sbatch.output().unwrap();
+        assert!(
+            result.status.success() && result.stderr.is_empty(),
+            "{result:?}"
+        );
+        assert_selects_spinwire_alone(&fs::read_to_string(prefix.at("queued")).unwrap());
+    }
+    let waited = slurm(&prefix, "sbatch")
+        .args(["--wait", "/bin/true"])
+        .output();
+    assert!(String::from_utf8_lossy(&waited.unwrap().stderr).contains("no rank"));
 }
