@@ -59,6 +59,18 @@ impl Endpoint {
         result
     }
 
+    /// As [`close`](Endpoint::close), but first waits for as long as a live peer has yet to take
+    /// sends that count as complete. Only then does the `patience` for goodbyes start.
+    #[doc(hidden)] // For the provider.
+    pub fn close_when_delivered(&mut self, patience: Duration) -> Result<(), Error> {
+        if self.closed.is_none() && self.process == std::process::id() {
+            self.core.begin_close(&mut self.wire);
+            let delivered = |it: &Endpoint| !it.core.owes_data() && !it.wire.is_delivering();
+            while !self.poll_until(Instant::now() + patience, delivered) {}
+        }
+        self.close(Instant::now() + patience)
+    }
+
     /// Whether sends that count as complete still have data here, which [`close`](Endpoint::close)
     /// can deliver only as fast as their peers take it.
     pub fn owes_data(&self) -> bool {

@@ -2,7 +2,7 @@
 
 use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use spinwire::{Attended, Claim, Embedder};
 
@@ -18,9 +18,6 @@ pub const TX: usize = 0;
 pub const RX: usize = 1;
 /// The kinds of operation that can each have a counter.
 pub const COUNTED: [u64; 4] = [FI_SEND, FI_RECV, FI_READ, FI_WRITE];
-
-/// How long closing waits for peers to take sends that the application was told are complete.
-const DELIVERY: Duration = Duration::from_secs(60);
 
 #[derive(Clone, Copy)]
 pub struct Options {
@@ -119,9 +116,10 @@ impl State {
     /// Delivers what was sent, and drops what is unfinished without an entry, as the manual says.
     pub(super) fn close(&mut self, goodbye: Duration) {
         let owes = self.engine.owes_data();
-        let deadline = Instant::now() + if owes { DELIVERY } else { goodbye };
-        match self.engine.as_mut().close(deadline) {
-            Err(error) if owes => tracing::warn!("closed before every send was taken: {error}"),
+        match self.engine.as_mut().close_when_delivered(goodbye) {
+            Err(error) if owes => {
+                tracing::warn!("a peer may have gone before it took every send: {error}")
+            }
             Err(error) => tracing::info!("closed without every peer's goodbye: {error}"),
             Ok(()) => {}
         }

@@ -17,7 +17,7 @@ fn project(path: &str) -> PathBuf {
 static CASES: LazyLock<PathBuf> = LazyLock::new(|| {
     let program = Path::new(env!("CARGO_TARGET_TMPDIR")).join("provider-cases");
     let sources = [
-        "harness", "messages", "peers", "progress", "promises", "rma",
+        "closing", "harness", "messages", "peers", "progress", "promises", "rma",
     ];
     let built = Command::new("cc")
         .args(["-O1", "-Wall", "-Wextra", "-Werror", "-pthread", "-o"])
@@ -134,6 +134,9 @@ cases! {
     either_ip_family_may_be_asked_for
     a_raw_key_reaches_its_region
     atomics_need_no_alignment
+    closing_waits_for_a_late_receiver
+    closing_waits_for_a_stopped_receiver
+    closing_does_not_wait_for_a_dead_receiver
     released_a_closed_region_is_never_written
 }
 

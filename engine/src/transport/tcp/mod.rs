@@ -95,11 +95,13 @@ struct Connection {
 }
 
 impl Connection {
-    /// Whether it is closed, with bytes that the peer's kernel has yet to acknowledge. Once the
+    /// Whether it has frames that the peer's kernel has yet to acknowledge. Once the
     /// socket is gone, any byte from the peer would reset it and lose them.
     fn is_delivering(&self, timeout: Duration) -> bool {
-        matches!(self.phase, Phase::Lingering(_))
-            && matches!(sockets::health(&self.socket, timeout), Health::Sending)
+        matches!(
+            self.phase,
+            Phase::Lingering(_) | Phase::Linked(Transport::Tcp)
+        ) && matches!(sockets::health(&self.socket, timeout), Health::Sending)
     }
 }
 

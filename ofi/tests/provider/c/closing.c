@@ -1,0 +1,64 @@
+/* Closing an endpoint that is not at rest. */
+#include "harness.h"
+
+#include <pthread.h>
+#include <signal.h>
+#include <stdatomic.h>
+#include <sys/syscall.h>
+#include <sys/wait.h>
+#include <time.h>
+
+enum { LEN = 8192 };
+
+static atomic_long hours_skipped;
+
+/* Replaces the C library's for the provider too, so that a peer can be hours late at no cost. */
+int clock_gettime(clockid_t clock, struct timespec *now) {
+    int result = syscall(SYS_clock_gettime, clock, now);
+    if (clock == CLOCK_MONOTONIC) now->tv_sec += 3600 * hours_skipped;
+    return result;
+}
+
+static void *let_an_hour_pass(void *unused) {
+    usleep(300000);
+    hours_skipped++;
+    usleep(500000);
+    signal_second(SIGCONT);
+    meet();
+    return unused;
+}
+
+static void close_long_before_the_receives(int count, bool stopped) {
+    start_linked();
+    char *bytes = pattern(LEN, first);
+    if (first) {
+        if (stopped) signal_second(SIGSTOP);
+        for (int tag = 0; tag < count; tag++) OK(fi_tinject(ep, bytes, LEN, peer, tag));
+        pthread_t clock;
+        OK(pthread_create(&clock, NULL, let_an_hour_pass, NULL));
+        close_endpoint();
+        OK(pthread_join(clock, NULL));
+        return;
+    }
+    meet();
+    for (int tag = 0; tag < count; tag++) {
+        OK(fi_trecv(ep, memset(bytes, 0, LEN), LEN, NULL, peer, 0, ~0ULL, CONTEXT(1)));
+        EQUAL(success(CONTEXT(1)).tag, tag);
+        CHECK(has_pattern(bytes, LEN, 1));
+    }
+}
+
+/* More bytes than a peer holds for messages that have no receive. */
+CASE(closing_waits_for_a_late_receiver) { close_long_before_the_receives(2000, false); }
+
+/* Few enough for the sender's kernel to take, and too many for the receiver's. */
+CASE(closing_waits_for_a_stopped_receiver) { close_long_before_the_receives(100, true); }
+
+CASE(closing_does_not_wait_for_a_dead_receiver) {
+    start_linked();
+    if (!first) pause();
+    char *bytes = pattern(LEN, 1);
+    for (int tag = 0; tag < 2000; tag++) OK(fi_tinject(ep, bytes, LEN, peer, tag));
+    signal_second(SIGKILL);
+    close_endpoint();
+}
