@@ -18,6 +18,10 @@ pub trait Class: Sized + Send + Sync + 'static {
     /// Its part of `fi_close`, once no other object depends on it.
     fn close(&self) {}
 
+    /// `fi_close` in a forked child. It must wait for no lock, since the fork may have caught a
+    /// thread inside one. The object is never used or dropped afterwards.
+    fn abandon(&self) {}
+
     /// `fi_control`.
     ///
     /// # Safety
@@ -40,6 +44,8 @@ pub trait Class: Sized + Send + Sync + 'static {
 pub struct Object<T: Class> {
     handle: UnsafeCell<T::Handle>,
     body: T,
+    /// The process that opened it.
+    process: u32,
 }
 
 // SAFETY: the handle is the application's to use, and points only at constant tables.
@@ -83,7 +89,12 @@ impl<T: Class> Object<T> {
             context,
             ops: table(Self::OPS),
         }));
-        let object = Arc::into_raw(Arc::new(Object { handle, body }));
+        let process = std::process::id();
+        let object = Arc::into_raw(Arc::new(Object {
+            handle,
+            body,
+            process,
+        }));
         // SAFETY: it is not null, so it is writable.
         unsafe { out.write(object.cast_mut().cast()) };
         Ok(())
@@ -116,6 +127,10 @@ impl<T: Class> Object<T> {
         status(|| {
             // SAFETY: the application gives up the count that `publish` gave it.
             let object = unsafe { Arc::from_raw(handle.cast::<Self>()) };
+            if object.process != std::process::id() {
+                std::mem::ManuallyDrop::new(object).body.abandon();
+                return Ok(());
+            }
             if Arc::strong_count(&object) > 1 {
                 std::mem::forget(object);
                 return Err(Errno::BUSY);

@@ -144,6 +144,16 @@ impl Class for Endpoint {
         }
     }
 
+    /// Closes the child's copies of the descriptors, unless the fork left the state half changed.
+    fn abandon(&self) {
+        if let Some(mut state) = self.enabled.get().and_then(|enabled| enabled.try_lock()) {
+            // SAFETY: the guard is never released and the endpoint never dropped, so nothing
+            // reaches the state again.
+            unsafe { std::ptr::drop_in_place(&raw mut *state) };
+            std::mem::forget(state);
+        }
+    }
+
     fn close(&self) {
         let Some(enabled) = self.enabled.get() else {
             return;

@@ -137,6 +137,7 @@ cases! {
     closing_waits_for_a_late_receiver
     closing_waits_for_a_stopped_receiver
     closing_does_not_wait_for_a_dead_receiver
+    a_forked_child_closes_what_it_inherited
     released_a_closed_region_is_never_written
 }
 

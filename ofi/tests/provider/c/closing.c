@@ -62,3 +62,38 @@ CASE(closing_does_not_wait_for_a_dead_receiver) {
     signal_second(SIGKILL);
     close_endpoint();
 }
+
+CASE(a_forked_child_closes_what_it_inherited) {
+    start_linked();
+    char *bytes = pattern(LARGE, first);
+    struct fid_mr *region = expose(bytes, LARGE, FI_REMOTE_WRITE);
+    meet();
+    if (first) {
+        for (int round = 0; round < 100; round++) {
+            /* Long enough for the helper thread to be at work. */
+            usleep(2000);
+            pid_t forked = fork();
+            if (!forked) {
+                alarm(10);
+                struct fid *all[] = {&region->fid, &ep->fid, &counter->fid, &cq->fid, &av->fid, &domain->fid, &fabric->fid};
+                for (size_t at = 0; at < sizeof all / sizeof *all; at++) OK(fi_close(all[at]));
+                _exit(0);
+            }
+            int status;
+            EQUAL(waitpid(forked, &status, 0), forked);
+            OK(status);
+        }
+        OK(fi_tinject(ep, NULL, 0, peer, 1));
+    } else {
+        OK(receive_with(0, NULL, 0, 1, CONTEXT(1)));
+        struct fi_cq_tagged_entry entry;
+        do {
+            OK(fi_write(ep, bytes, LARGE, NULL, peer, 0, KEY, CONTEXT(2)));
+            EQUAL(fi_cq_sread(cq, &entry, 1, NULL, -1), 1);
+        } while (entry.op_context == CONTEXT(2));
+        success(CONTEXT(2));
+    }
+    meet();
+    CHECK(has_pattern(bytes, LARGE, 0));
+    OK(fi_close(&region->fid));
+}
