@@ -1,5 +1,8 @@
 //! This machine, as peers should see it.
 
+mod reach;
+
+use std::collections::HashSet;
 use std::fs;
 use std::io;
 use std::net::{IpAddr, SocketAddr};
@@ -77,13 +80,23 @@ fn interface_addresses(with_ipv6: bool, names: &[String]) -> io::Result<Vec<IpAd
     } else if interfaces.iter().any(|interface| !interface.is_loopback()) {
         interfaces.retain(|interface| !interface.is_loopback());
     }
-    interfaces.sort_by_key(|interface| {
+    // An address has room for eight IPv4 addresses, or two IPv6 and one IPv4.
+    let mut with_one = HashSet::new();
+    interfaces.sort_by_cached_key(|interface| {
+        let is_ipv6 = interface.ip().is_ipv6();
+        let is_spare = is_ipv6 && !with_one.insert(interface.name.clone());
+        let reach = reach::of(interface);
         (
             names.iter().position(|name| *name == interface.name),
             !interface.is_oper_up(),
-            interface.ip().is_ipv6(),
+            is_spare,
+            reach == reach::Reach::Guests,
+            is_ipv6,
+            reach,
         )
     });
+    let mut listed = HashSet::new();
+    interfaces.retain(|interface| listed.insert(interface.ip()));
     match interfaces.is_empty() {
         true => Err(io::Error::other(
             "no interface is up; try `ip link set lo up`",

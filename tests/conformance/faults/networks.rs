@@ -15,6 +15,9 @@ pub fn scenarios() -> Vec<Scenario> {
             .roles(3)
             .namespaces()
             .only(each_path),
+        scenario!(container_bridges_come_first)
+            .namespaces()
+            .only(each_driver),
         scenario!(link_local_ipv6).namespaces().only(each_driver),
         scenario!(packet_loss).namespaces().only(Variant::is_tcp),
     ]
@@ -74,6 +77,31 @@ fn first_addresses_lead_astray(role: Role) {
     };
     use_every_operation(&mut me, peer);
     me.barrier();
+}
+
+/// Both hosts have the same ten bridges, ahead of the one network that joins them.
+fn container_bridges_come_first(role: Role) {
+    let id = role.id;
+    role.shell(&format!(
+        "for n in $(seq 17 26); do
+           ip link add docker$n type bridge
+           ip link add port$n type veth peer name container$n
+           ip link set port$n master docker$n up
+           ip link set container$n up
+           ip address add 172.$n.0.1/16 dev docker$n
+           ip link set docker$n up
+         done
+         ip address flush dev eth0
+         ip link add uplink type bridge
+         ip link set eth0 master uplink
+         ip address add 10.0.{id}.2/24 dev uplink
+         ip link set uplink up
+         ip route add default via 10.0.{id}.1
+         while ip -brief link show type bridge | grep -qv ' UP '; do sleep 0.05; done"
+    ));
+    let (mut me, peer) = role.linked_pair(role.config());
+    assert_eq!(me.address().sockets()[0].ip(), ipv4(id));
+    use_every_operation(&mut me, peer);
 }
 
 /// With a zone it works, by name or by number. A token cannot carry one, and fails promptly.
