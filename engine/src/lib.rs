@@ -31,6 +31,8 @@ mod transport;
 #[doc = include_str!("../../README.md")]
 struct Readme;
 
+use runtime::log;
+
 pub use api::*;
 pub use memory::{Buffer, Memory, Packer, Pool};
 pub use runtime::config::{Config, ConfigError, Driver, Idle, Poller, ZeroCopy};

@@ -42,7 +42,7 @@ impl Endpoint {
         self.closed = Some(result);
         let stats = self.stats();
         let traffic = stats.traffic;
-        tracing::info!(
+        crate::log::info!(
             "closed: sent {} messages ({} bytes, {} by rendezvous), received {} ({} bytes), \
              started {} RMA operations ({} bytes unmapped), {} links, {} credit stalls, longest turn {:?}",
             traffic.messages_sent,

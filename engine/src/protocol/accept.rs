@@ -67,7 +67,7 @@ impl Core {
         let count = self.connections.strangers;
         // The first few, then ever more rarely, so that a scan cannot fill the log.
         if count <= 8 || count.is_power_of_two() {
-            tracing::warn!("dropped a connection from {from} ({count} so far): {why}");
+            crate::log::warn!("dropped a connection from {from} ({count} so far): {why}");
         }
     }
 

@@ -251,7 +251,7 @@ impl Core {
                 });
             }
             let index = op.peer();
-            tracing::info!(
+            crate::log::info!(
                 "resetting the link to peer {index}, which holds a cancelled operation's memory"
             );
             self.end_link(wire, index, Parting::Reset, Error::LinkReset);

@@ -205,7 +205,7 @@ impl Core {
             let event = match (std::mem::replace(&mut state.standing, standing), standing) {
                 (Standing::Down(_), Standing::Down(_)) | (_, Standing::Good) => continue,
                 (_, Standing::Down(cause)) => {
-                    tracing::info!("{peer} is down: {cause}");
+                    crate::log::info!("{peer} is down: {cause}");
                     Event::PeerDown { peer, cause }
                 }
                 (_, Standing::Closed) => Event::PeerClosed { peer },

@@ -272,12 +272,12 @@ impl Core {
         if id != LinkId::LOCAL {
             peer.traffic.links += 1;
             match &peer.address {
-                Some(address) => tracing::info!(
+                Some(address) => crate::log::info!(
                     "{} at {address:?}: linked over {}",
                     peer.handle,
                     id.transport
                 ),
-                None => tracing::info!("{}: linked over {}", peer.handle, id.transport),
+                None => crate::log::info!("{}: linked over {}", peer.handle, id.transport),
             }
         }
         self.status_due(index);

@@ -29,7 +29,7 @@ impl Core {
 
     #[cold]
     fn violated(&mut self, link: LinkId, index: u32, Violation(what): Violation) {
-        tracing::warn!("closing the link to peer {index}: it sent {what}");
+        crate::log::warn!("closing the link to peer {index}: it sent {what}");
         self.owners[link.slot as usize] = Owner::Broken(index);
         self.lost(link, Cause::Malformed);
     }

@@ -1,47 +1,89 @@
-//! Prints the library's `tracing` events for programs that have no subscriber of their own.
+//! The library's log: to the program's `tracing` subscriber, or while it has none to standard error.
+//!
+//! A process has one global subscriber, and that place is the program's. So the library logs through
+//! the macros here, which print by themselves.
 
 use std::fmt;
+use std::io::Write;
+use std::sync::OnceLock;
 
 use tracing::level_filters::LevelFilter;
-use tracing::{Event, Subscriber};
+use tracing::subscriber::NoSubscriber;
+use tracing::{Event, Level, Subscriber};
 use tracing_subscriber::fmt::format::Writer;
 use tracing_subscriber::fmt::{FmtContext, FormatEvent, FormatFields};
 use tracing_subscriber::registry::LookupSpan;
 
-/// Prints log events on standard error, at the level that `SPINWIRE_LOG` names or else `warn`.
-///
-/// Does nothing if the program has already installed a `tracing` subscriber.
-pub fn init() {
-    init_if_asked();
-    install(LevelFilter::WARN);
+macro_rules! emit {
+    ($level:ident, $($text:tt)+) => {
+        if $crate::log::prints(tracing::Level::$level) {
+            $crate::log::print(tracing::Level::$level, format_args!($($text)+))
+        } else {
+            tracing::event!(tracing::Level::$level, $($text)+)
+        }
+    };
+}
+macro_rules! error {
+    ($($text:tt)+) => { $crate::log::emit!(ERROR, $($text)+) };
+}
+macro_rules! warning {
+    ($($text:tt)+) => { $crate::log::emit!(WARN, $($text)+) };
+}
+macro_rules! info {
+    ($($text:tt)+) => { $crate::log::emit!(INFO, $($text)+) };
+}
+pub(crate) use {emit, error, info, warning as warn};
+
+/// The level that `SPINWIRE_LOG` names, if it is set.
+fn asked() -> Option<LevelFilter> {
+    static ASKED: OnceLock<Option<LevelFilter>> = OnceLock::new();
+    *ASKED.get_or_init(|| {
+        let asked = std::env::var("SPINWIRE_LOG").ok();
+        let asked = asked.filter(|asked| !asked.trim().is_empty())?;
+        Some(asked.trim().parse().unwrap_or_else(|_| {
+            let levels = "off, error, warn, info, debug or trace";
+            print(
+                Level::WARN,
+                format_args!("SPINWIRE_LOG: {asked:?} is not a level; use {levels}"),
+            );
+            LevelFilter::WARN
+        }))
+    })
 }
 
-/// Like [`init`], but only when `SPINWIRE_LOG` is set: a library stays quiet unless asked.
+/// Reads `SPINWIRE_LOG` now, so that a mistake in it is told at the start.
 pub(crate) fn init_if_asked() {
-    let asked = std::env::var("SPINWIRE_LOG").unwrap_or_default();
-    if asked.trim().is_empty() {
-        return;
-    }
-    let level = asked.trim().parse();
-    if install(*level.as_ref().unwrap_or(&LevelFilter::WARN)) && level.is_err() {
-        tracing::warn!(
-            "SPINWIRE_LOG: {asked:?} is not a level; use off, error, warn, info, debug or trace"
-        );
-    }
+    asked();
 }
 
-/// Returns whether this call installed the subscriber.
-fn install(level: LevelFilter) -> bool {
-    if tracing::dispatcher::has_been_set() {
-        return false;
-    }
+/// Whether an event goes to standard error. A library stays quiet unless asked.
+pub(crate) fn prints(level: Level) -> bool {
+    level <= asked().unwrap_or(LevelFilter::OFF)
+        && tracing::dispatcher::get_default(|current| current.is::<NoSubscriber>())
+}
+
+/// In one write, so that the lines of several ranks do not mix.
+#[cold]
+pub(crate) fn print(level: Level, text: fmt::Arguments<'_>) {
+    let line = format!("{}{text}\n", heading(level));
+    let _ = std::io::stderr().write_all(line.as_bytes());
+}
+
+fn heading(level: Level) -> String {
+    let level = level.as_str().to_ascii_lowercase();
+    format!("spinwire[{}] {level}: ", std::process::id())
+}
+
+/// For spinwire's own programs and provider: prints every crate's events on standard error, at the
+/// level that `SPINWIRE_LOG` names or else `warn`. Does nothing if there is a subscriber already.
+pub fn init() {
     let subscriber = tracing_subscriber::fmt()
-        .with_max_level(level)
+        .with_max_level(asked().unwrap_or(LevelFilter::WARN))
         .with_writer(std::io::stderr)
         .log_internal_errors(false)
         .event_format(Line)
         .finish();
-    tracing::subscriber::set_global_default(subscriber).is_ok()
+    let _ = tracing::subscriber::set_global_default(subscriber);
 }
 
 /// One line for each event. It names the process, because the ranks of a job share a terminal.
@@ -58,8 +100,7 @@ where
         mut line: Writer<'_>,
         event: &Event<'_>,
     ) -> fmt::Result {
-        let level = event.metadata().level().as_str().to_ascii_lowercase();
-        write!(line, "spinwire[{}] {level}: ", std::process::id())?;
+        line.write_str(&heading(*event.metadata().level()))?;
         context.format_fields(line.by_ref(), event)?;
         writeln!(line)
     }

@@ -43,7 +43,7 @@ impl Allowed {
                     return Err(OpenError::Unavailable { transport, reason });
                 }
                 (Some(true) | None, None) => codes |= code,
-                (None, Some(reason)) => tracing::info!("not using {transport}: {reason}"),
+                (None, Some(reason)) => crate::log::info!("not using {transport}: {reason}"),
                 _ => {}
             }
         }

@@ -3,6 +3,7 @@
 mod engine;
 mod futures;
 mod guarded;
+mod logging;
 mod port;
 mod traits;
 

@@ -151,7 +151,7 @@ fn read_variables(
         } else if let Some(meant) = closest(&name, &Layer::names()) {
             // Programs built on spinwire may share the prefix, so only a near miss is reported.
             let meant = meant.to_ascii_uppercase();
-            tracing::warn!("{origin} is not a setting; did you mean SPINWIRE_{meant}?");
+            crate::log::warn!("{origin} is not a setting; did you mean SPINWIRE_{meant}?");
         }
     }
     Ok((layer, file))

@@ -159,7 +159,7 @@ impl<T> Guarded<T> {
         }
         self.signals.stop();
         if helper.is_some_and(|helper| helper.join().is_err()) {
-            tracing::error!("the helper thread panicked");
+            crate::log::error!("the helper thread panicked");
         }
     }
 }

@@ -53,7 +53,7 @@ pub(super) fn place(
     let distinct = BTreeSet::from_iter(placements.iter().map(|placement| placement.cpu)).len();
     if distinct < placements.len() {
         let (pollers, allowed) = (placements.len(), machine.allowed_list());
-        tracing::warn!("{pollers} pollers must share CPUs, as the allowed CPUs are {allowed}");
+        crate::log::warn!("{pollers} pollers must share CPUs, as the allowed CPUs are {allowed}");
     }
     Ok(placements)
 }
@@ -93,10 +93,12 @@ fn warn_if_compromised(request: &Request, chosen: &[Cpu], rank: Rank) {
     let same_for_all = local_rank.is_none() && !matches!(format, Format::Slurm | Format::Rankfile);
     match &request.want {
         Want::Near { cpus, .. } if chosen.iter().any(|cpu| !cpus.contains(&cpu.id)) => {
-            tracing::warn!("{origin}: no allowed core near {text} is free; using one further away");
+            crate::log::warn!(
+                "{origin}: no allowed core near {text} is free; using one further away"
+            );
         }
         // One rank for each host says it, not all of them.
-        Want::Exactly { .. } if same_for_all && rank.local == 1 => tracing::warn!(
+        Want::Exactly { .. } if same_for_all && rank.local == 1 => crate::log::warn!(
             "{origin}: every rank on this host pins to the same CPUs; add local_rank or count"
         ),
         _ => {}

@@ -30,7 +30,7 @@ fn to_words<const N: usize>(bytes: &[u8]) -> Option<[u64; N]> {
 impl Shm {
     pub fn offer(&mut self, slot: u32) -> Option<Vec<u8>> {
         let (segment, name, file) = Channel::create()
-            .inspect_err(|error| tracing::warn!("no shared memory for a link: {error}"))
+            .inspect_err(|error| crate::log::warn!("no shared memory for a link: {error}"))
             .ok()?;
         let [place, cookie] = name.to_words();
         let terms = to_bytes(&[place, cookie, segment.start().addr() as u64]);
@@ -42,7 +42,7 @@ impl Shm {
         let [place, cookie, their_mapping] = to_words(offer)?;
         let name = SegmentName::from_words([place, cookie]);
         let segment = Segment::open(name)
-            .inspect_err(|error| tracing::info!("cannot share memory with a peer: {error}"))
+            .inspect_err(|error| crate::log::info!("cannot share memory with a peer: {error}"))
             .ok()?;
         let terms = to_bytes(&[std::process::id().into(), segment.start().addr() as u64]);
         self.install(

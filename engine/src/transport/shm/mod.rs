@@ -446,6 +446,6 @@ fn ring(tcp: &mut Tcp, slot: u32) {
 }
 
 fn corrupt(link: LinkId, core: &mut Core) {
-    tracing::warn!("closing a shared-memory link: its ring holds a malformed record");
+    crate::log::warn!("closing a shared-memory link: its ring holds a malformed record");
     core.lost(link, Cause::Malformed);
 }

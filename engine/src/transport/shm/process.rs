@@ -66,7 +66,7 @@ impl Process {
             self.handle = handle.and_then(Result::ok).filter(|_| found.is_ok());
             if let Err(errno) = found {
                 let error = io::Error::from_raw_os_error(errno);
-                tracing::info!(
+                crate::log::info!(
                     "no single copy with process {} ({error}), so large transfers go through the ring",
                     self.pid
                 );

@@ -166,7 +166,7 @@ impl Driver {
                         "use io_uring, which the driver setting asks for",
                     )(error));
                 }
-                Err(error) => tracing::warn!("io_uring is refused ({error}), so TCP uses epoll"),
+                Err(error) => crate::log::warn!("io_uring is refused ({error}), so TCP uses epoll"),
             }
         }
         Epoll::new()

@@ -118,7 +118,7 @@ impl Listener {
         let since = *self.starved_since.get_or_insert_with(|| {
             self.shortages += 1;
             if self.shortages.is_power_of_two() {
-                tracing::warn!("callers must wait: {}", Cause::System(errno));
+                crate::log::warn!("callers must wait: {}", Cause::System(errno));
             }
             Instant::now()
         });

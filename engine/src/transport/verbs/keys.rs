@@ -89,7 +89,7 @@ impl Keys {
         if let Err(error) = &result
             && !std::mem::replace(&mut self.warned, true)
         {
-            tracing::warn!("copying large transfers that cannot use RDMA: {error}");
+            crate::log::warn!("copying large transfers that cannot use RDMA: {error}");
         }
         result.ok()
     }

@@ -81,7 +81,7 @@ impl Verbs {
         spare.collect::<Result<Vec<_>, _>>().map_err(lacking)?;
         let queues = Queues::open(&selector).map_err(|error| error.to_string())?;
         wake.add(queues.descriptors()).map_err(lacking)?;
-        tracing::info!(
+        crate::log::info!(
             "RDMA port {}, with {:?}",
             queues.device(),
             queues.device().gid()
@@ -130,7 +130,7 @@ impl Verbs {
                 .new_link(slot)
                 .map_err(|error| error.to_string())
         });
-        let link = link.inspect_err(|why| tracing::warn!("no RDMA for a link: {why}"));
+        let link = link.inspect_err(|why| crate::log::warn!("no RDMA for a link: {why}"));
         self.links.insert(link.ok()?);
         self.links.get(slot)
     }
@@ -178,7 +178,7 @@ impl Verbs {
         match connected {
             Ok(()) => link.phase = Phase::Open,
             Err(why) => {
-                tracing::warn!("no RDMA for a link: {why}");
+                crate::log::warn!("no RDMA for a link: {why}");
                 self.unreachable.extend(link.unproven);
                 self.reset(slot);
             }

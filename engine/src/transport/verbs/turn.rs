@@ -172,7 +172,7 @@ impl Verbs {
         let silent = error == WorkError::RETRIES_EXHAUSTED;
         let unproven = self.links.numbered(number).and_then(|link| link.unproven);
         if silent && unproven.is_some_and(|machine| self.unreachable.insert(machine)) {
-            tracing::warn!(
+            crate::log::warn!(
                 "RDMA port {} does not reach a host that TCP does: check rdma_device and rdma_gid",
                 self.queues.device()
             );
@@ -206,7 +206,7 @@ impl Verbs {
         };
         match link.phase {
             Phase::Open => {
-                tracing::info!("an RDMA link has failed: {why}");
+                crate::log::info!("an RDMA link has failed: {why}");
                 link.phase = Phase::Lost;
                 self.losses.push((slot, cause));
             }
@@ -220,7 +220,7 @@ impl Verbs {
     #[cold]
     fn break_down(&mut self, why: &dyn std::fmt::Display) {
         if !std::mem::replace(&mut self.stale, true) {
-            tracing::warn!("RDMA port {} has failed: {why}", self.queues.device());
+            crate::log::warn!("RDMA port {} has failed: {why}", self.queues.device());
         }
         for slot in self.links.slots() {
             self.lose(slot, Cause::PortDown, why);
