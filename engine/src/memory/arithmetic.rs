@@ -1,7 +1,6 @@
 //! Applying an atomic to a region, with the processor's own atomic instructions if it is aligned.
 
 use std::sync::Mutex;
-use std::sync::atomic::{AtomicU8, AtomicU16, AtomicU32, AtomicU64, Ordering};
 
 use super::{Memory, lock};
 use crate::{AtomicOp, Element, Error};
@@ -18,7 +17,7 @@ impl Memory {
         mut old: Option<&mut [u8]>,
     ) -> Result<(), Error> {
         let target = self.contiguous().ok_or(Error::Misaligned)?;
-        let size = element.size();
+        let (size, cells) = (element.size(), self.cells());
         let aligned = target.start.addr().is_multiple_of(size);
         let _apart = (!aligned).then(|| lock(&UNALIGNED));
         if op.target_len(element, operands.len()) != Some(target.len) {
@@ -34,7 +33,7 @@ impl Memory {
             let change = |current| combine(op, element, current, operand, expected);
             let before = if aligned {
                 // SAFETY: the element is aligned and lies in this memory, which peers may write.
-                unsafe { update(target.start.wrapping_add(at), size, change) }
+                unsafe { cells.update(target.start.wrapping_add(at), size, change) }
             } else {
                 self.update_in_parts(at, size, change)
             };
@@ -67,28 +66,6 @@ fn widen(bytes: &[u8]) -> u64 {
         .iter()
         .rev()
         .fold(0, |word, &byte| word << 8 | u64::from(byte))
-}
-
-/// Changes one element atomically, unless `change` says `None`, and returns its old bits.
-///
-/// # Safety
-/// `at` must be valid for `size` bytes, and aligned to `size`.
-unsafe fn update(at: *mut u8, size: usize, change: impl Fn(u64) -> Option<u64>) -> u64 {
-    macro_rules! through {
-        ($atomic:ty) => {{
-            // SAFETY: the caller vouches for an aligned element of this size.
-            let cell = unsafe { <$atomic>::from_ptr(at.cast()) };
-            let step = |bits| change(u64::from(bits)).map(|new| new as _);
-            let (Ok(old) | Err(old)) = cell.fetch_update(Ordering::SeqCst, Ordering::SeqCst, step);
-            u64::from(old)
-        }};
-    }
-    match size {
-        1 => through!(AtomicU8),
-        2 => through!(AtomicU16),
-        4 => through!(AtomicU32),
-        _ => through!(AtomicU64),
-    }
 }
 
 /// The new bits of one element, or `None` to leave it alone.

@@ -3,6 +3,7 @@
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
 
+use super::racy::Cells;
 use super::{Buffer, Memory, SegmentName, SharedPages, lock};
 use crate::{Error, Rights};
 
@@ -116,6 +117,11 @@ impl RegionState {
 }
 
 impl Access {
+    #[inline]
+    pub fn cells(&self) -> Cells {
+        Cells(self.0.view.piece(0))
+    }
+
     #[cfg(feature = "verbs")]
     pub fn home(&self) -> Option<super::pins::Home<'_>> {
         use spinwire_rdma::Access;

@@ -5,8 +5,9 @@ use std::{fmt, mem, ptr};
 
 use super::copy::copy;
 use super::pool::Lease;
+use super::racy::Cells;
 use super::region::Access;
-use super::{Buffer, Packer, Stores, racy, uncached};
+use super::{Buffer, Packer, Stores, uncached};
 
 /// The bytes that an operation reads or writes: a [`Buffer`], or the caller's raw memory.
 pub struct Memory {
@@ -287,7 +288,9 @@ impl Memory {
             Owner::Scattered(pieces) => gather(pieces, offset, into),
             Owner::Packed(packer) => pack(&**packer, offset, into),
             // SAFETY: the range was checked.
-            Owner::Region(_) => unsafe { read_region(self.start.wrapping_add(offset), into) },
+            Owner::Region(access) => unsafe {
+                read_region(access, self.start.wrapping_add(offset), into)
+            },
             // SAFETY: the range was checked, and `into` is borrowed apart from it.
             _ => unsafe {
                 copy(
@@ -320,7 +323,9 @@ impl Memory {
             Owner::Scattered(pieces) => scatter(pieces, offset, bytes),
             Owner::Packed(packer) => unpack(&**packer, offset, bytes),
             // SAFETY: the range was checked.
-            Owner::Region(_) => unsafe { write_region(self.start.wrapping_add(offset), bytes) },
+            Owner::Region(access) => unsafe {
+                write_region(access, self.start.wrapping_add(offset), bytes)
+            },
             // SAFETY: the range was checked, and only memory given to be filled is written.
             _ => unsafe { copy(bytes.as_ptr(), self.start.wrapping_add(offset), bytes.len()) },
         }
@@ -339,6 +344,14 @@ impl Memory {
                 });
             }
             _ => visit(0, Piece { start, len }),
+        }
+    }
+
+    /// The cells of its region, or else its own.
+    pub(super) fn cells(&self) -> Cells {
+        match &self.owner {
+            Owner::Region(access) => access.cells(),
+            _ => Cells(self.piece(0)),
         }
     }
 
@@ -377,17 +390,17 @@ fn runs(pieces: &[Piece], mut offset: usize, mut len: usize) -> impl Iterator<It
 /// # Safety
 /// `from` must be valid to read for as many bytes.
 #[cold]
-unsafe fn read_region(from: *mut u8, into: &mut [u8]) {
+unsafe fn read_region(access: &Access, from: *mut u8, into: &mut [u8]) {
     // SAFETY: the contract is the same.
-    unsafe { racy::load(from, into.as_mut_ptr(), into.len()) }
+    unsafe { access.cells().load(from, into.as_mut_ptr(), into.len()) }
 }
 
 /// # Safety
 /// `to` must be valid to write for as many bytes.
 #[cold]
-unsafe fn write_region(to: *mut u8, bytes: &[u8]) {
+unsafe fn write_region(access: &Access, to: *mut u8, bytes: &[u8]) {
     // SAFETY: the contract is the same.
-    unsafe { racy::store(bytes.as_ptr(), to, bytes.len()) }
+    unsafe { access.cells().store(bytes.as_ptr(), to, bytes.len()) }
 }
 
 #[cold]

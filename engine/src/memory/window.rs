@@ -8,7 +8,8 @@ use std::sync::atomic::{Ordering, fence};
 
 use rustix::fs::{FallocateFlags, fallocate};
 
-use super::{Memory, Segment, SegmentName, racy};
+use super::racy::Cells;
+use super::{Memory, Piece, Segment, SegmentName};
 use crate::api::errno;
 use crate::{Error, Rights};
 
@@ -96,6 +97,12 @@ impl Window {
         self.segment.word(STATE).load(Ordering::Acquire) == OPEN
     }
 
+    #[inline(always)]
+    fn cells(&self) -> Cells {
+        let (start, len) = (self.segment.start(), self.segment.len());
+        Cells(Piece { start, len }.skip(HEADER))
+    }
+
     /// The range, if this access is allowed. Otherwise the owner is asked, and gives the reason.
     #[inline(always)]
     fn range(&self, offset: u64, len: usize, wanted: Rights) -> Option<*mut u8> {
@@ -111,7 +118,9 @@ impl Window {
             return false;
         };
         // SAFETY: the piece is the operation's, and its place lies in the mapped range.
-        from.for_each_piece(|at, run| unsafe { racy::store(run.start, start.add(at), run.len) });
+        from.for_each_piece(|at, run| unsafe {
+            self.cells().store(run.start, start.add(at), run.len)
+        });
         fence(Ordering::Release);
         true
     }
@@ -129,7 +138,9 @@ impl Window {
             return false;
         };
         // SAFETY: the piece is the operation's to fill, and its place lies in the mapped range.
-        into.for_each_piece(|at, run| unsafe { racy::load(start.add(at), run.start, run.len) });
+        into.for_each_piece(|at, run| unsafe {
+            self.cells().load(start.add(at), run.start, run.len)
+        });
         // Closing zeroes the pages, so the copy counts only if the region outlasted it.
         fence(Ordering::Acquire);
         self.is_open()
