@@ -104,7 +104,7 @@ unsafe extern "C" fn reg(
         let memory = Memory::from_raw(start.cast_mut().cast(), len);
         let region =
             rights(access).map(|rights| domain.engine.register_with_key(memory, rights, key));
-        let region = Mutex::new(region.transpose()?);
+        let region = Mutex::new(region.transpose().map_err(|refused| refused.error)?);
         Object::publish(
             MemoryRegion {
                 region,

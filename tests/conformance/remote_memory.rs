@@ -447,10 +447,16 @@ fn one_region_through_two_endpoints(role: Role) {
         return role.tell(1, ());
     }
     let domain = Domain::new();
-    let register =
-        || domain.register_with_key(domain.pool().take(MIB).unwrap(), Rights::READ_WRITE, KEY);
-    let _region = register().unwrap();
-    assert_eq!(register().unwrap_err(), Error::KeyInUse);
+    let buffer = domain.pool().take(MIB).unwrap();
+    let _region = domain
+        .register_with_key(buffer, Rights::READ_WRITE, KEY)
+        .unwrap();
+    let precious = domain.pool().copy_of(b"precious").unwrap();
+    let refused = domain
+        .register_with_key(precious, Rights::READ, KEY)
+        .unwrap_err();
+    assert_eq!(refused.error, Error::KeyInUse);
+    assert_eq!(&refused.into_buffer().unwrap()[..], b"precious");
     let [mut first, mut second] =
         [(); 2].map(|()| Node::new(role, Endpoint::open_in(&domain, role.config()).unwrap()));
     role.tell_address(0, first.address());

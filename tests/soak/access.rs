@@ -32,7 +32,10 @@ impl Regions {
         let buffer = domain.pool().take(SLICES * SLICE).unwrap();
         let allocated = domain.allocate(SLICES * SLICE, Rights::READ_WRITE);
         Regions {
-            lasting: [allocated, domain.register(buffer, Rights::READ_WRITE)].map(Result::unwrap),
+            lasting: [
+                allocated.unwrap(),
+                domain.register(buffer, Rights::READ_WRITE).unwrap(),
+            ],
             fleeting: None,
         }
     }

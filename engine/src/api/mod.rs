@@ -28,7 +28,9 @@ pub use handles::{Claim, MessageId, OpId, Peer, Tag};
 pub use immediate::{Filter, Probed};
 pub(crate) use operation::flag;
 pub use operation::{Kind, Level, Operation};
-pub use region::{Deregistration, Domain, Region, RemoteAddress, RemoteRegion, Rights};
+pub use region::{
+    Deregistration, Domain, Region, RemoteAddress, RemoteRegion, Rights, Unregistered,
+};
 pub use stats::{InUse, PeerStats, Stats, Traffic, VerbsStats};
 pub use transport::{Transport, UnknownTransport};
 pub use waiting::Waker;

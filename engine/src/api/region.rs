@@ -50,13 +50,21 @@ impl Domain {
     /// puts and gets need no polling here. It takes one descriptor.
     pub fn allocate(&self, len: usize, rights: Rights) -> Result<Region, Error> {
         let pages = SharedPages::create(len, rights)?;
-        self.insert(Backing::Shared(pages), rights, None)
+        Ok(self.insert(Backing::Shared(pages), rights, random_key()?)?)
     }
 
     /// Opens existing memory to peers, under a random key. The memory must be one range.
-    /// On failure it is dropped.
-    pub fn register(&self, memory: impl Into<Memory>, rights: Rights) -> Result<Region, Error> {
-        self.insert(Backing::Given(memory.into()), rights, None)
+    /// On failure it is handed back.
+    pub fn register(
+        &self,
+        memory: impl Into<Memory>,
+        rights: Rights,
+    ) -> Result<Region, Unregistered> {
+        let memory = memory.into();
+        match random_key() {
+            Ok(key) => self.register_with_key(memory, rights, key),
+            Err(error) => Err(Unregistered { error, memory }),
+        }
     }
 
     /// [Registers](Domain::register) under a key of the caller's choice.
@@ -65,19 +73,49 @@ impl Domain {
         memory: impl Into<Memory>,
         rights: Rights,
         key: u64,
-    ) -> Result<Region, Error> {
-        self.insert(Backing::Given(memory.into()), rights, Some(key))
+    ) -> Result<Region, Unregistered> {
+        self.insert(Backing::Given(memory.into()), rights, key)
     }
 
-    fn insert(&self, backing: Backing, rights: Rights, key: Option<u64>) -> Result<Region, Error> {
-        let key = key.map_or_else(getrandom::u64, Ok);
-        let key = key.map_err(|error| Error::System(error.raw_os_error().unwrap_or(libc::EIO)))?;
+    fn insert(&self, backing: Backing, rights: Rights, key: u64) -> Result<Region, Unregistered> {
         let state = Arc::new(RegionState::new(key, rights, backing));
-        self.regions.insert(state.clone())?;
+        if let Err(error) = self.regions.insert(state.clone()) {
+            state.close();
+            let memory = state.take_memory().unwrap_or_else(Memory::empty);
+            return Err(Unregistered { error, memory });
+        }
         Ok(Region {
             state,
             table: self.regions.clone(),
         })
+    }
+}
+
+fn random_key() -> Result<u64, Error> {
+    getrandom::u64().map_err(|error| Error::System(error.raw_os_error().unwrap_or(libc::EIO)))
+}
+
+/// Memory that could not be registered, handed back untouched.
+#[derive(Debug, thiserror::Error)]
+#[error("{error}")]
+#[non_exhaustive]
+pub struct Unregistered {
+    /// Why it was not registered.
+    pub error: Error,
+    /// The memory, ready to be registered again.
+    pub memory: Memory,
+}
+
+impl Unregistered {
+    /// The buffer, if the memory was one.
+    pub fn into_buffer(self) -> Option<Buffer> {
+        self.memory.into_buffer()
+    }
+}
+
+impl From<Unregistered> for Error {
+    fn from(unregistered: Unregistered) -> Error {
+        unregistered.error
     }
 }
 
@@ -164,7 +202,7 @@ impl Deregistration {
     /// Once [done](Deregistration::is_done), gives back the buffer that was registered, if any.
     pub fn finish(self) -> Result<Option<Buffer>, Deregistration> {
         if self.is_done() {
-            Ok(self.0.take_buffer())
+            Ok(self.0.take_memory().and_then(Memory::into_buffer))
         } else {
             Err(self)
         }

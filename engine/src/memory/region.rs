@@ -4,7 +4,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
 
 use super::racy::Cells;
-use super::{Buffer, Memory, SegmentName, SharedPages, lock};
+use super::{Memory, SegmentName, SharedPages, lock};
 use crate::{Error, Rights};
 
 /// Set in `RegionState::accesses` once the region is closed.
@@ -108,9 +108,9 @@ impl RegionState {
         self.accesses.load(Ordering::Acquire) == CLOSED
     }
 
-    pub fn take_buffer(&self) -> Option<Buffer> {
+    pub fn take_memory(&self) -> Option<Memory> {
         match lock(&self.backing).take_if(|_| self.is_idle())? {
-            Backing::Given(memory) => memory.into_buffer(),
+            Backing::Given(memory) => Some(memory),
             Backing::Shared(_) => None,
         }
     }

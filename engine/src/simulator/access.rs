@@ -75,9 +75,9 @@ impl World {
             .percent(85)
             .then(|| Watched::new(&self.pool, &vec![0; len]));
         let region = match &memory {
-            Some(memory) => {
-                domain.register_with_key(memory.raw(0), rights, self.areas.len() as u64)
-            }
+            Some(memory) => domain
+                .register_with_key(memory.raw(0), rights, self.areas.len() as u64)
+                .map_err(Error::from),
             None => domain.allocate(len, rights),
         };
         let region = region.expect("a region");
