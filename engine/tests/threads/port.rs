@@ -279,3 +279,34 @@ fn events_that_nobody_takes_hold_nothing_back() {
         }
     });
 }
+
+#[test]
+fn an_event_that_is_left_does_not_end_every_wait() {
+    on_each_transport(|transport| {
+        let mut server = Engine::start(config(transport, Idle::Sleep, 1))
+            .map(|it| (it.port(0), it))
+            .unwrap();
+        let port = &mut server.0;
+        let address = port.address().clone();
+        let visit = || {
+            let client = Engine::start(config(transport, Idle::Sleep, 1)).unwrap();
+            let mut port = client.port(0);
+            let peer = port.peer(&address).unwrap();
+            send(&mut port, peer, 1, b"hello");
+            success(&mut port);
+            client.close(Instant::now() + PATIENCE).unwrap();
+        };
+        for _ in 0..2 {
+            visit();
+            assert!(port.wait(PATIENCE), "a new event is news");
+            assert!(!port.wait(Duration::from_millis(20)));
+        }
+        assert!(port.next_event().is_some());
+        assert!(
+            port.wait(Duration::ZERO),
+            "one that takes events hears of the rest"
+        );
+        assert!(port.next_event().is_some());
+        assert!(!port.wait(Duration::ZERO));
+    });
+}

@@ -4,6 +4,7 @@
 //! poller's `service` submits them, and `routes` each completion to the port's own ring or to a
 //! `future`. What the endpoint has no room for is `parked`, in order.
 
+mod events;
 mod future;
 mod gate;
 mod parked;
@@ -21,6 +22,7 @@ use atomic_waker::AtomicWaker;
 use crossbeam_utils::sync::{Parker, Unparker};
 use spinwire_rings::{Consumer, spsc};
 
+use events::Events;
 pub use future::Pending;
 use future::Replies;
 pub(super) use gate::Gate;
@@ -63,7 +65,7 @@ pub struct Port {
     sender: Sender,
     shared: Arc<Shared>,
     completions: Consumer<Completion>,
-    events: Consumer<Event>,
+    events: Events,
     next_number: AtomicU64,
     /// Operations submitted, less those reaped and those known to have ended silently.
     outstanding: usize,
@@ -100,7 +102,7 @@ impl Port {
             sender,
             shared,
             completions,
-            events,
+            events: Events::new(events),
             next_number: AtomicU64::new(0),
             outstanding: 0,
             unparker: Arc::new(Unpark(parker.unparker().clone())).into(),
@@ -168,17 +170,20 @@ impl Port {
     #[inline]
     pub fn next_completion(&mut self) -> Option<Completion> {
         let done = self.completions.pop()?;
+        self.events.remind();
         self.outstanding -= usize::from(!matches!(done.kind, Kind::Piece | Kind::RemotePut));
         Some(done)
     }
 
     /// The oldest event, if there is one.
     pub fn next_event(&mut self) -> Option<Event> {
-        self.events.pop()
+        self.events.take()
     }
 
     /// Waits for a completion or an event: it spins briefly, then sleeps. Returns false if there
     /// is none by the timeout, or none can come because the engine has closed.
+    ///
+    /// Events need not be taken: after a wait from which the port took nothing, only news ends the next.
     pub fn wait(&mut self, timeout: Duration) -> bool {
         let (mut idler, mut start) = (Idler::new(Idle::Sleep), None);
         while !self.has_news() {
@@ -188,7 +193,10 @@ impl Port {
             }
             let left = timeout.saturating_sub(start.get_or_insert_with(Instant::now).elapsed());
             self.shared.waker.register(&self.unparker);
-            if left.is_zero() || self.has_news() || self.is_over() {
+            if self.has_news() {
+                return true;
+            }
+            if left.is_zero() || self.is_over() {
                 return self.has_news();
             }
             self.parker
@@ -203,7 +211,9 @@ impl Port {
     pub async fn ready(&mut self) -> bool {
         poll_fn(|context| {
             self.shared.waker.register(context.waker());
-            if self.has_news() || self.is_over() {
+            if self.has_news() {
+                Poll::Ready(true)
+            } else if self.is_over() {
                 Poll::Ready(self.has_news())
             } else {
                 Poll::Pending
@@ -213,14 +223,14 @@ impl Port {
     }
 
     #[inline]
-    fn has_news(&self) -> bool {
-        self.completions.is_ready() || self.events.is_ready()
+    fn has_news(&mut self) -> bool {
+        self.completions.is_ready() || self.events.tell()
     }
 
     /// Whether nothing more can come: the poller lets go of the event ring when it has closed.
     fn is_over(&mut self) -> bool {
         self.outstanding -= self.shared.ended_silently.swap(0, Ordering::Relaxed) as usize;
-        self.completions.is_finished() || (self.events.is_finished() && self.outstanding == 0)
+        self.completions.is_finished() || (self.events.have_ended() && self.outstanding == 0)
     }
 
     /// The address of the poller's endpoint.

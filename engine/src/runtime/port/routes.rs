@@ -16,7 +16,7 @@ use crate::api::flag;
 use crate::{Completion, Error, Event, Kind, OpId, Operation, Peer, Tag};
 
 /// A port need not take its events, so they hold nothing back, and past this the oldest go.
-const MOST_EVENTS: usize = 1 << 16;
+pub(super) const MOST_EVENTS: usize = 1 << 16;
 
 /// A ring to a port, and what has not fitted in it yet.
 pub(super) struct Outbox<T> {
