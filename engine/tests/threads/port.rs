@@ -310,3 +310,21 @@ fn an_event_that_is_left_does_not_end_every_wait() {
         assert!(!port.wait(Duration::ZERO));
     });
 }
+
+#[test]
+fn a_large_inject_completes_with_no_receive() {
+    const LEN: usize = 1 << 20;
+    on_each_transport(|transport| {
+        let [mut a, mut b] = pair(config(transport, Idle::Sleep, 1));
+        let mut bytes = vec![7; LEN];
+        // SAFETY: an inject reads its memory only until its submission returns.
+        let memory = unsafe { Memory::from_raw(bytes.as_mut_ptr(), LEN) };
+        a.port
+            .submit(Operation::send(a.peer, Tag(1), memory).inject())
+            .unwrap();
+        bytes.fill(0);
+        assert!(success(&mut a.port).buffer.is_none());
+        receive(&mut b.port, b.peer, 1, LEN);
+        assert!(success(&mut b.port).bytes() == vec![7; LEN]);
+    });
+}

@@ -92,6 +92,7 @@ impl Gate {
             let mut copy = copy.unwrap_or_else(|_| handle_alloc_error(Layout::new::<u8>()));
             operation.memory.read(0, &mut copy);
             operation.memory = copy.into();
+            operation.flags |= flag::COPIED;
         }
     }
 

@@ -8,7 +8,8 @@ use spinwire_rings::{Bell, Consumer, mpsc};
 use super::gate::{Gate, Request, Ticket};
 use super::parked::Parked;
 use super::routes::{Routes, Stage};
-use crate::{Endpoint, Error, Fate, Idle, Idler, OpenError, Operation, Placement, Rejected};
+use crate::api::flag;
+use crate::{Endpoint, Error, Fate, Idle, Idler, OpId, OpenError, Operation, Placement, Rejected};
 
 const REQUEST_SLOTS: usize = 1024;
 /// The requests taken in one turn, so that the links are served in between.
@@ -242,7 +243,11 @@ fn attempt(
     routes: &mut Routes,
 ) -> Option<Operation> {
     let context = operation.context;
-    match endpoint.submit(operation) {
+    let submitted = match operation.has(flag::COPIED) {
+        true => inject(operation, endpoint),
+        false => endpoint.submit(operation),
+    };
+    match submitted {
         Ok(op) => *routes.stage(context) = Stage::Submitted(op),
         Err(Rejected {
             error: Error::QueueFull,
@@ -251,4 +256,16 @@ fn attempt(
         Err(Rejected { error, operation }) => routes.fail(operation, error),
     }
     None
+}
+
+/// Submits the port's copy of an inject as raw memory. A buffer would be kept until its match.
+fn inject(mut operation: Operation, endpoint: &mut Endpoint) -> Result<OpId, Rejected> {
+    let copy = operation.memory.take();
+    operation.memory = copy.part(0, copy.len());
+    operation.flags &= !flag::COPIED;
+    endpoint.submit(operation).map_err(|mut rejected| {
+        rejected.operation.memory = copy;
+        rejected.operation.flags |= flag::COPIED;
+        rejected
+    })
 }
