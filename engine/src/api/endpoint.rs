@@ -48,7 +48,7 @@ pub struct Endpoint {
     domain: Domain,
     pub(super) sleeper: Option<Sleeper>,
     pub(super) cancel_grace: Duration,
-    pub(super) closed: Option<Result<(), Error>>,
+    pub(crate) closed: Option<Result<(), Error>>,
     /// A forked child has a copy of the endpoint, and must not speak on its parent's links.
     pub(super) process: u32,
 }

@@ -205,6 +205,18 @@ pub enum OpenError {
         /// Why not, and the remedy.
         reason: String,
     },
+    /// [`Engine::run`](crate::Engine::run) closed an endpoint whose data may not all have arrived.
+    #[error(
+        "poller {poller} closed before all that it sent was known to have arrived ({error}): \
+         wait for its operations, or close its endpoint in the closure with a longer deadline"
+    )]
+    #[non_exhaustive]
+    Undelivered {
+        /// The poller's index.
+        poller: usize,
+        /// How closing, or the first such operation, ended.
+        error: Error,
+    },
     /// A system call failed.
     #[error("cannot {action}: {error}{}", remedy(errno(error)))]
     #[non_exhaustive]

@@ -7,7 +7,7 @@ use std::{fmt, thread};
 
 use super::port::{Gate, Port, Service};
 use crate::{
-    Address, Completion, Config, Domain, Endpoint, Error, Idler, OpenError, Placement, Pool,
+    Address, Completion, Config, Domain, Endpoint, Error, Idler, Kind, OpenError, Placement, Pool,
 };
 
 /// How long an endpoint may take to close when the application has named no deadline.
@@ -64,6 +64,9 @@ impl Engine {
     /// Runs `logic` on every poller's thread, once all endpoints are open, and returns the results
     /// by index. Each endpoint is closed when its closure returns; a panic is passed on.
     ///
+    /// If that closing drops a send or a write, or cannot confirm their delivery, the run fails with
+    /// [`OpenError::Undelivered`]. A closure that closes its endpoint itself has the outcome instead.
+    ///
     /// ```
     /// use spinwire::{Config, Engine, Operation, Poller, Tag};
     ///
@@ -111,9 +114,15 @@ impl Engine {
                         idler,
                     };
                     let result = logic(&mut worker);
-                    // A closure that needs the outcome closes the endpoint itself.
-                    let _ = worker.endpoint.close(Instant::now() + CLOSING);
-                    Some(result)
+                    let closed = close_after_run(&mut worker.endpoint);
+                    Some(
+                        closed
+                            .map(|()| result)
+                            .map_err(|error| OpenError::Undelivered {
+                                poller: index,
+                                error,
+                            }),
+                    )
                 };
                 started.push((
                     go,
@@ -130,9 +139,10 @@ impl Engine {
             }));
             let join = |thread: thread::ScopedJoinHandle<'_, _>| thread.join();
             let results = threads.into_iter().map(join);
-            Ok(results
-                .filter_map(|result| result.unwrap_or_else(|panic| resume_unwind(panic)))
-                .collect())
+            // All are joined first, so that a panic is passed on ahead of the losses that it caused.
+            let results =
+                results.filter_map(|result| result.unwrap_or_else(|panic| resume_unwind(panic)));
+            Vec::from_iter(results).into_iter().collect()
         })
     }
 
@@ -219,6 +229,29 @@ impl Drop for Engine {
     /// Closes with a deadline of two seconds.
     fn drop(&mut self) {
         let _ = self.close_pollers(Instant::now() + CLOSING);
+    }
+}
+
+/// Fails if outgoing data may have been lost, and the closure has not been told.
+fn close_after_run(endpoint: &mut Endpoint) -> Result<(), Error> {
+    if endpoint.closed.is_some() {
+        return Ok(());
+    }
+    let closed = endpoint.close(Instant::now() + CLOSING);
+    while let Some(done) = endpoint.next_completion() {
+        let is_outgoing = matches!(done.kind, Kind::Send | Kind::Put | Kind::Atomic);
+        match done.result {
+            Ok(()) | Err(Error::Cancelled(_)) => {}
+            Err(error) if is_outgoing => return closed.and(Err(error)),
+            Err(_) => {}
+        }
+    }
+    // One that only received loses nothing by a missing goodbye.
+    let traffic = endpoint.stats().traffic;
+    if traffic.messages_sent + traffic.rma_started == 0 {
+        Ok(())
+    } else {
+        closed
     }
 }
 

@@ -3,7 +3,7 @@
 use std::net::TcpListener;
 
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
-use spinwire::{Engine, Idle, Operation, Tag, Transport, Worker};
+use spinwire::{Endpoint, Engine, Idle, Operation, Tag, Transport, Worker};
 
 use crate::{POLICIES, config, on_each_transport};
 
@@ -96,4 +96,23 @@ fn a_panic_in_the_closure_reaches_the_caller() {
     drop(Engine::run(config, |worker| {
         assert!(worker.index == 0, "from the closure")
     }));
+}
+
+#[test]
+fn a_send_that_closing_drops_fails_the_run() {
+    on_each_transport(|transport| {
+        let config = config(transport, Idle::Sleep, 1);
+        // One never answers, and the other says goodbye with no receive for a large message.
+        let deaf = Endpoint::open(config.clone()).unwrap();
+        let idle = Engine::start(config.clone()).unwrap();
+        for (address, len) in [(deaf.address(), 8), (idle.port(0).address(), 4 << 20)] {
+            let ran = Engine::run(config.clone(), |worker| {
+                let peer = worker.endpoint.peer(address).unwrap();
+                let buffer = worker.pool.copy_of(&vec![1; len]).unwrap();
+                worker.endpoint.send(peer, Tag(1), buffer).unwrap();
+            });
+            let message = ran.unwrap_err().to_string();
+            assert!(message.contains("poller 0 closed"), "{message}");
+        }
+    });
 }
