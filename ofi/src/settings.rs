@@ -15,7 +15,7 @@ const UNLIMITED: u32 = 1 << 30;
 /// addresses, which hold no token.
 pub fn config(source: Option<SocketAddr>, by_name: bool) -> Result<Config, OpenError> {
     let mut defaults = Config::default()
-        // io_uring would interrupt the program's own blocking calls, which it does not expect.
+        // io_uring would take locked memory, and a ring for each thread of the program.
         .driver(Driver::Epoll)
         .queue_depth(UNLIMITED as usize)
         .unexpected_headers(UNLIMITED);

@@ -5,6 +5,7 @@ mod cancelling;
 mod claims;
 mod faults;
 mod firewalls;
+mod interruptions;
 mod lifetime;
 mod links;
 mod long_messages;
@@ -28,6 +29,7 @@ fn main() -> ExitCode {
         claims::scenarios(),
         faults::scenarios(),
         firewalls::scenarios(),
+        interruptions::scenarios(),
         lifetime::scenarios(),
         links::scenarios(),
         long_messages::scenarios(),

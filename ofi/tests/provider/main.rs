@@ -108,6 +108,7 @@ cases! {
     more_messages_than_any_default_cap_are_taken
     an_idle_process_sleeps
     the_wait_descriptor_wakes_a_sleeper
+    no_call_of_the_program_is_interrupted
     a_signal_ends_a_blocking_read
     a_sleeper_hears_of_an_endpoint_enabled_later
     a_flood_of_injects_does_not_hide_news_from_a_sleeper
@@ -139,12 +140,6 @@ cases! {
     closing_does_not_wait_for_a_dead_receiver
     a_forked_child_closes_what_it_inherited
     released_a_closed_region_is_never_written
-}
-
-/// It holds on the provider's own driver, and not on io_uring.
-#[test]
-fn no_call_of_the_program_is_interrupted() {
-    passes_on_each_transport("exec \"$CASES\" no_call_of_the_program_is_interrupted");
 }
 
 #[test]

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::{fs, io};
 
-use io_uring::{IoUring, Probe, opcode};
+use io_uring::IoUring;
 use rustix::process::{Resource, getrlimit};
 use spinwire::Config;
 use spinwire::internal::{Cpu, Machine};
@@ -39,35 +39,22 @@ pub(super) fn topology() -> Finding {
 }
 
 pub(super) fn io_uring() -> Finding {
-    let ring = match IoUring::new(2) {
-        Ok(ring) => ring,
+    let mut builder = IoUring::builder();
+    let ring: std::io::Result<IoUring> =
+        builder.setup_single_issuer().setup_defer_taskrun().build(2);
+    match ring {
+        Ok(_) => Finding::good("allowed".to_owned()),
         Err(error) => {
             let remedy = match (error.raw_os_error(), sysctl("kernel/io_uring_disabled")) {
                 (_, Some(1..)) => "sysctl kernel.io_uring_disabled=0",
                 (Some(libc::ENOMEM), _) => "raise the memlock limit",
-                (Some(libc::ENOSYS), None) => "use Linux 6.1 or later, built with io_uring",
+                (Some(libc::ENOSYS | libc::EINVAL), None) => {
+                    "use Linux 6.1 or later, built with io_uring"
+                }
                 _ => "allow the io_uring calls in the seccomp profile or SELinux policy",
             };
-            return Finding::lacking(format!("{error}; TCP uses epoll"), remedy);
+            Finding::lacking(format!("{error}; TCP uses epoll"), remedy)
         }
-    };
-    let mut probe = Probe::new();
-    let probed = ring.submitter().register_probe(&mut probe).is_ok();
-    let features = [
-        ("cancel", opcode::AsyncCancel::CODE),
-        ("zero-copy send", opcode::SendZc::CODE),
-    ]
-    .map(|(name, code)| (name, probed && probe.is_supported(code)));
-    let names = |wanted| {
-        let names = features
-            .iter()
-            .filter(|(_, has)| *has == wanted)
-            .map(|(name, _)| *name);
-        Vec::from_iter(names).join(", ")
-    };
-    match names(false).as_str() {
-        "" => Finding::good(names(true)),
-        missing => Finding::lacking(format!("without {missing}"), "use Linux 6.1 or later"),
     }
 }
 

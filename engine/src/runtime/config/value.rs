@@ -37,9 +37,8 @@ macro_rules! choice {
 choice! {
     /// How TCP sockets are driven.
     ///
-    /// io_uring interrupts a thread that has polled the endpoint when traffic arrives, much as a
-    /// signal would. If that thread is in `epoll_wait`, or in a call on a socket with a timeout,
-    /// the call fails with `EINTR`. Repeat it, or choose epoll, which has no zero-copy sends.
+    /// With io_uring, each thread that opens or polls an endpoint keeps one ring until it exits.
+    /// With epoll there are no zero-copy sends.
     Driver {
         /// io_uring where the kernel allows it, else epoll. The default.
         #[default]

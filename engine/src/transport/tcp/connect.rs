@@ -50,7 +50,6 @@ impl Tcp {
             answered: None,
         }));
         self.start_timer();
-        self.submit_watches();
         Ok(link)
     }
 

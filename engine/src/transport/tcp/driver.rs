@@ -2,8 +2,8 @@
 //!
 //! Transfers never wait in the kernel: each one ends, perhaps short, before `exchange` returns. So
 //! between turns the kernel holds no memory of ours, a cancel needs no help from it, and an endpoint
-//! can move between threads. Waiting is done by one-shot watches. Zero-copy sends are the exception,
-//! and say when they let go.
+//! can move between threads. Waiting is done by one-shot watches in an epoll set. Zero-copy sends
+//! are the exception, and say when they let go.
 
 use std::io;
 use std::os::fd::{BorrowedFd, RawFd};
@@ -31,13 +31,9 @@ pub(super) enum Interest {
     Write,
 }
 
+/// A watch has ended. The socket is probably ready.
 #[derive(Clone, Copy, Debug)]
-pub(super) enum Notice {
-    /// A watch has ended. The socket is probably ready.
-    Ready(Token, Interest),
-    /// The kernel has let go of a zero-copy send, and says whether it copied after all.
-    Released { serial: u32, copied: bool },
-}
+pub(super) struct Notice(pub Token, pub Interest);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Action {
@@ -46,9 +42,7 @@ pub(super) enum Action {
     Send {
         more: bool,
     },
-    SendZeroCopy {
-        serial: u32,
-    },
+    SendZeroCopy,
 }
 
 #[derive(Debug)]
@@ -60,8 +54,6 @@ pub(super) struct Transfer {
     count: usize,
     /// The bytes moved, or an error number.
     pub result: Result<usize, i32>,
-    /// Whether a [`Notice::Released`] will follow.
-    pub held: bool,
 }
 
 // SAFETY: the addresses are followed only inside `exchange`, whose caller vouches for them.
@@ -94,7 +86,6 @@ impl Transfer {
             parts,
             count,
             result: Err(libc::EAGAIN),
-            held: false,
         }
     }
 
@@ -111,7 +102,8 @@ impl Transfer {
             | match self.action {
                 Action::Receive => 0,
                 Action::Send { more: true } => libc::MSG_NOSIGNAL | libc::MSG_MORE,
-                Action::Send { more: false } | Action::SendZeroCopy { .. } => libc::MSG_NOSIGNAL,
+                Action::Send { more: false } => libc::MSG_NOSIGNAL,
+                Action::SendZeroCopy => libc::MSG_NOSIGNAL | libc::MSG_ZEROCOPY,
             }
     }
 
@@ -142,95 +134,84 @@ impl Transfer {
     }
 }
 
-pub(super) enum Driver {
-    Uring(Box<Uring>),
-    Epoll(Epoll),
-}
-
-macro_rules! either {
-    ($self:ident, $driver:ident => $call:expr) => {
-        match $self {
-            Driver::Uring($driver) => $call,
-            Driver::Epoll($driver) => $call,
-        }
-    };
+pub(super) struct Driver {
+    epoll: Epoll,
+    uring: Option<Uring>,
 }
 
 impl Driver {
     pub fn open(choice: Choice) -> Result<Driver, OpenError> {
-        if choice != Choice::Epoll {
-            match Uring::new() {
-                Ok(uring) => return Ok(Driver::Uring(Box::new(uring))),
-                Err(error) if choice == Choice::IoUring => {
-                    return Err(OpenError::system(
-                        "use io_uring, which the driver setting asks for",
-                    )(error));
-                }
-                Err(error) => crate::log::warn!("io_uring is refused ({error}), so TCP uses epoll"),
+        let uring = match (choice != Choice::Epoll).then(Uring::new).transpose() {
+            Ok(uring) => uring,
+            Err(error) if choice == Choice::IoUring => {
+                return Err(OpenError::system(
+                    "use io_uring, which the driver setting asks for",
+                )(error));
             }
-        }
-        Epoll::new()
-            .map(Driver::Epoll)
-            .map_err(OpenError::system("make an epoll set"))
+            Err(error) => {
+                crate::log::warn!("io_uring is refused ({error}), so TCP uses epoll");
+                None
+            }
+        };
+        let epoll = Epoll::new().map_err(OpenError::system("make an epoll set"))?;
+        Ok(Driver { epoll, uring })
     }
 
+    #[inline(always)]
     pub fn chosen(&self) -> Choice {
-        match self {
-            Driver::Uring(_) => Choice::IoUring,
-            Driver::Epoll(_) => Choice::Epoll,
+        match self.uring {
+            Some(_) => Choice::IoUring,
+            None => Choice::Epoll,
         }
-    }
-
-    pub fn has_zero_copy(&self) -> bool {
-        matches!(self, Driver::Uring(uring) if uring.has_zero_copy())
     }
 
     /// Readable when there are notices.
     pub fn descriptor(&self) -> BorrowedFd<'_> {
-        either!(self, driver => driver.descriptor())
+        self.epoll.descriptor()
     }
 
-    /// Whether to collect notices this turn. It makes no system call. Since epoll needs one to
-    /// know, it says yes as often as the `load` allows.
+    /// Whether to collect notices this turn. It makes no system call. Since epoll alone needs one
+    /// to know, it says yes as often as the `load` allows.
     #[inline(always)]
     pub fn may_have_notices(&mut self, load: Load) -> bool {
-        match self {
-            Driver::Uring(uring) => uring.has_notices(),
-            Driver::Epoll(epoll) => epoll.is_due(load),
+        if let Some(uring) = &mut self.uring
+            && let Some(rung) = uring.may_have_rung()
+        {
+            return rung | self.epoll.has_failed_watches();
         }
+        self.epoll.is_due(load)
     }
 
     pub fn collect(&mut self, notices: &mut Vec<Notice>) {
-        either!(self, driver => driver.collect(notices))
+        if let Some(uring) = &mut self.uring {
+            uring.reset(self.epoll.descriptor());
+        }
+        self.epoll.collect(notices)
     }
 
-    /// Asks for one notice. It takes effect by the next `exchange`.
+    /// Asks for one notice.
     pub fn watch(&mut self, token: Token, fd: BorrowedFd<'_>, interest: Interest) {
-        either!(self, driver => driver.watch(token, fd, interest))
+        self.epoll.watch(token, fd, interest)
     }
 
     /// Ends a socket's watches before it is closed.
     pub fn forget(&mut self, token: Token, fd: BorrowedFd<'_>) {
-        either!(self, driver => driver.forget(token, fd))
+        self.epoll.forget(token, fd)
     }
 
     /// Does up to [`BATCH`] transfers, and fills in their results.
     ///
     /// # Safety
     /// Each transfer's descriptor must be open and its parts valid: to write for a receive, and for
-    /// a zero-copy send that is `held`, to read until its release is noticed.
+    /// a zero-copy send that moves any bytes, to read until the kernel lets go.
     #[inline]
     pub unsafe fn exchange(&mut self, transfers: &mut [Transfer]) {
+        // Spinning on one socket through the ring would add a tenth to the latency.
+        let uring = self.uring.as_mut().filter(|_| transfers.len() > 1);
         // SAFETY: the contract is the same.
         unsafe {
-            match (self, transfers) {
-                // Spinning on one socket through the ring would add a tenth to the latency.
-                (Driver::Uring(uring), [only]) if only.action == Action::Receive => {
-                    uring.exchange(&mut []);
-                    only.perform();
-                }
-                (Driver::Uring(uring), transfers) => uring.exchange(transfers),
-                (Driver::Epoll(_), transfers) => transfers.iter_mut().for_each(|it| it.perform()),
+            if !uring.is_some_and(|uring| uring.exchange(transfers)) {
+                transfers.iter_mut().for_each(|it| it.perform());
             }
         }
     }

@@ -1,4 +1,4 @@
-//! The epoll driver, for where io_uring is refused.
+//! The watches on sockets, and how often to ask about them when no ring says.
 
 use std::io;
 use std::mem::MaybeUninit;
@@ -63,6 +63,11 @@ impl Epoll {
         self.turns >= period || waited >= LONG_WAIT
     }
 
+    #[inline(always)]
+    pub fn has_failed_watches(&self) -> bool {
+        !self.failed.is_empty()
+    }
+
     pub fn collect(&mut self, notices: &mut Vec<Notice>) {
         (self.turns, self.waited) = (0, 0);
         notices.append(&mut self.failed);
@@ -89,11 +94,7 @@ impl Epoll {
                 (EventFlags::IN, Interest::Read),
                 (EventFlags::OUT, Interest::Write),
             ] {
-                notices.extend(
-                    watched
-                        .contains(flag)
-                        .then_some(Notice::Ready(token, interest)),
-                );
+                notices.extend(watched.contains(flag).then_some(Notice(token, interest)));
             }
         }
         events.len()
@@ -119,7 +120,7 @@ impl Epoll {
             .or_else(|_| epoll::add(&self.set, fd, data, flags))
         {
             Ok(()) => *watched = wanted,
-            Err(_) => self.failed.push(Notice::Ready(token, interest)),
+            Err(_) => self.failed.push(Notice(token, interest)),
         }
     }
 

@@ -7,12 +7,10 @@ use std::time::{Duration, Instant};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use socket2::Socket;
 
-use super::driver::Driver;
 use super::sockets::{self, Options};
 use crate::api::errno;
 use crate::protocol::turned_away;
 use crate::runtime::config::Settings;
-use crate::transport::wake::AnyOf;
 use crate::{Cause, OpenError};
 
 pub(super) enum Call {
@@ -27,9 +25,6 @@ pub(super) enum Call {
 pub(super) struct Listener {
     socket: Socket,
     pub address: SocketAddr,
-    /// An epoll set that a ring watches in the socket's place. A ring outlives its killed process
-    /// by some milliseconds, and would keep the port from a successor; a set holds on to nothing.
-    proxy: Option<AnyOf>,
     /// Given up for a moment to tell a caller that there is no room.
     reserve: Option<Socket>,
     /// Since when callers have been waiting for a descriptor, and how long they are left to.
@@ -41,16 +36,10 @@ pub(super) struct Listener {
 }
 
 impl Listener {
-    pub fn open(
-        settings: &Settings,
-        options: &Options,
-        driver: &Driver,
-    ) -> Result<Listener, OpenError> {
+    pub fn open(settings: &Settings, options: &Options) -> Result<Listener, OpenError> {
         let (socket, address) = sockets::listen(settings, options)?;
-        let proxy = matches!(driver, Driver::Uring(_)).then(|| AnyOf::new([socket.as_fd()]));
         const ACTION: &str = "set up the listener";
         Ok(Listener {
-            proxy: proxy.transpose().map_err(OpenError::system(ACTION))?,
             reserve: Some(socket.try_clone().map_err(OpenError::system(ACTION))?),
             socket,
             address,
@@ -63,7 +52,7 @@ impl Listener {
 
     /// Readable when somebody calls.
     pub fn descriptor(&self) -> BorrowedFd<'_> {
-        (self.proxy.as_ref()).map_or(self.socket.as_fd(), AsFd::as_fd)
+        self.socket.as_fd()
     }
 
     /// Whether it has answered [`Call::Starved`] since this was last asked.

@@ -10,9 +10,11 @@ mod listener;
 mod outbox;
 #[cfg(test)]
 mod outbox_tests;
+mod ring;
 mod sockets;
 mod turn;
 mod uring;
+mod zero_copy;
 
 use std::collections::VecDeque;
 use std::net::{Shutdown, SocketAddr};
@@ -26,11 +28,12 @@ use memmap2::MmapMut;
 use outbox::Outbox;
 use socket2::Socket;
 use sockets::{Health, Options};
+use zero_copy::Pinned;
 
 use crate::protocol::wire::{Limits, LinkId, Parting};
 use crate::protocol::{Core, MAX_LONG, MAX_PAYLOAD};
 use crate::runtime::config::Settings;
-use crate::{Cause, OpId, OpenError, Transport, ZeroCopy};
+use crate::{Cause, OpenError, Transport, ZeroCopy};
 
 pub(super) const LIMITS: Limits = Limits {
     frame: MAX_PAYLOAD,
@@ -90,6 +93,8 @@ struct Connection {
     /// Whether anything has ever arrived.
     heard: bool,
     zero_copy: bool,
+    /// The number that the kernel will give its next zero-copy send.
+    next_serial: u32,
     /// Whether it has sent anything since it was last seen to be fully acknowledged.
     unchecked: bool,
 }
@@ -103,14 +108,6 @@ impl Connection {
             Phase::Lingering(_) | Phase::Linked(Transport::Tcp)
         ) && matches!(sockets::health(&self.socket, timeout), Health::Sending)
     }
-}
-
-/// A zero-copy send that the kernel still holds.
-#[derive(Debug)]
-struct Pinned {
-    serial: u32,
-    token: Token,
-    op: OpId,
 }
 
 pub(super) struct Tcp {
@@ -137,6 +134,8 @@ pub(super) struct Tcp {
     scratch: MmapMut,
     spare_stages: Vec<Vec<u8>>,
     pinned: Vec<Pinned>,
+    /// The sockets of removed connections whose sends the kernel still holds.
+    retired: Vec<(Token, Socket)>,
     zero_copy_sends: u64,
     losses: Vec<(LinkId, Cause)>,
     due: Option<Instant>,
@@ -149,10 +148,10 @@ impl Tcp {
             congestion: settings.congestion.clone(),
         };
         let mut driver = Driver::open(settings.driver)?;
-        let listener = Listener::open(settings, &options, &driver)?;
+        let listener = Listener::open(settings, &options)?;
         driver.watch(LISTENER, listener.descriptor(), Interest::Read);
-        let mut tcp = Tcp {
-            zero_copy: if driver.has_zero_copy() {
+        Ok(Tcp {
+            zero_copy: if driver.chosen() == crate::Driver::IoUring {
                 settings.zero_copy
             } else {
                 ZeroCopy::Never
@@ -174,12 +173,11 @@ impl Tcp {
             scratch: MmapMut::map_anon(turn::SCRATCH).map_err(OpenError::system("map memory"))?,
             spare_stages: Vec::new(),
             pinned: Vec::new(),
+            retired: Vec::new(),
             zero_copy_sends: 0,
             losses: Vec::new(),
             due: None,
-        };
-        tcp.flush();
-        Ok(tcp)
+        })
     }
 
     pub fn local_address(&self) -> SocketAddr {
@@ -246,6 +244,7 @@ impl Tcp {
             idle: 0,
             heard: false,
             zero_copy,
+            next_serial: 0,
             unchecked: false,
         });
         LinkId {
@@ -277,6 +276,7 @@ impl Tcp {
             .filter(|connection| connection.phase == Phase::Handshake)
         {
             connection.phase = Phase::Linked(transport);
+            connection.zero_copy = connection.zero_copy && zero_copy::enable(&connection.socket);
             self.has_carried_link |= transport == Transport::Tcp;
         }
         LinkId { slot, transport }
@@ -327,6 +327,7 @@ impl Tcp {
     }
 
     fn remove(&mut self, slot: u32, how: Parting) {
+        self.unpin(slot);
         let Some(Connection {
             socket,
             token,
@@ -338,11 +339,16 @@ impl Tcp {
         };
         self.senders -= usize::from(sending);
         self.driver.forget(token, socket.as_fd());
-        if how == Parting::Reset || self.pinned.iter().any(|pinned| pinned.token == token) {
+        let is_pinned = self.pinned.iter().any(|pinned| pinned.token == token);
+        if how == Parting::Reset || is_pinned {
             sockets::reset(&socket);
         } else {
             // A forked child's copy of the descriptor must not keep the connection open.
             let _ = socket.shutdown(Shutdown::Write);
+        }
+        if is_pinned {
+            self.retired.push((token, socket));
+            self.start_timer();
         }
         self.reading.retain(|&other| other != slot);
         self.sending.retain(|&other| other != slot);
@@ -368,7 +374,7 @@ impl Tcp {
     }
 
     pub fn fire_timers(&mut self, now: Instant) {
-        let mut again = self.redial(now);
+        let mut again = self.redial(now) | self.unpin_retired();
         for slot in 0..self.connections.len() as u32 {
             let Some(connection) = &mut self.connections[slot as usize] else {
                 continue;
@@ -393,7 +399,7 @@ impl Tcp {
             }
         }
         if self.listener.take_pause() {
-            self.notices.push(Notice::Ready(LISTENER, Interest::Read));
+            self.notices.push(Notice(LISTENER, Interest::Read));
         }
         self.due = again.then(|| next_tick(now));
     }

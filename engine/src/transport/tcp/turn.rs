@@ -6,14 +6,14 @@
 use std::net::Shutdown;
 use std::os::fd::{AsFd, AsRawFd};
 
-use super::driver::{Action, BATCH, Driver, Interest, Notice, Transfer};
+use super::driver::{Action, BATCH, Interest, Notice, Transfer};
 use super::epoll::Load;
 use super::sockets::cause_of;
 use super::{Connection, LISTENER, Phase, Pinned, Tcp};
 use crate::memory::Piece;
 use crate::protocol::Core;
 use crate::protocol::wire::{Hold, Intake, LinkId, Parting, Role};
-use crate::{Cause, OpId, Transport, ZeroCopy};
+use crate::{Cause, Driver, OpId, Transport};
 
 const READS_PER_TURN: usize = 8;
 const READ_SIZE: usize = 128 << 10;
@@ -48,7 +48,7 @@ impl Tcp {
 
     #[inline(always)]
     pub fn skimps(&self) -> bool {
-        matches!(self.driver, Driver::Epoll(_))
+        self.driver.chosen() == Driver::Epoll
     }
 
     #[inline]
@@ -110,6 +110,7 @@ impl Tcp {
                 return Hold::Device;
             }
         }
+        self.unpin_retired();
         let Some(pinned) = self.pinned.iter().find(|pinned| pinned.op == op) else {
             return Hold::Nobody;
         };
@@ -143,10 +144,11 @@ impl Tcp {
             moved |= if at < sends {
                 self.sent(at)
             } else {
-                self.read(at, at - sends, core)
+                // A report of a zero-copy send ends a watch as input does.
+                let unpinned = !self.pinned.is_empty() && self.unpin(self.transfers[at].slot);
+                self.read(at, at - sends, core) | unpinned
             };
         }
-        self.submit_watches();
         moved
     }
 
@@ -162,7 +164,6 @@ impl Tcp {
                 self.sent(at);
             }
         }
-        self.submit_watches();
     }
 
     /// Gives every connection a watch. False if there is something to do already.
@@ -170,14 +171,8 @@ impl Tcp {
         while let Some(slot) = self.reading.pop_front() {
             self.watch(slot, Interest::Read);
         }
-        self.submit_watches();
         self.driver.collect(&mut self.notices);
         self.notices.is_empty() && self.sending.is_empty() && self.losses.is_empty()
-    }
-
-    pub(super) fn submit_watches(&mut self) {
-        self.transfers.clear();
-        self.exchange();
     }
 
     fn exchange(&mut self) {
@@ -193,39 +188,21 @@ impl Tcp {
         }
     }
 
-    fn heed(&mut self, notice: Notice, core: &mut Core) {
-        match notice {
-            Notice::Ready(LISTENER, _) => self.accept(core),
-            Notice::Ready(token, interest) => {
-                let Some(connection) = self.connections[token.slot as usize]
-                    .as_mut()
-                    .filter(|found| found.token == token)
-                else {
-                    return;
-                };
-                match (connection.phase, interest) {
-                    (Phase::Lost, _) => {}
-                    (Phase::Connecting, _) => self.finish_connecting(token.slot, core),
-                    (_, Interest::Write) => self.sending.push_back(token.slot),
-                    (_, Interest::Read) => self.reading.push_back(token.slot),
-                }
-            }
-            Notice::Released { serial, copied } => {
-                let Some(at) = self
-                    .pinned
-                    .iter()
-                    .position(|pinned| pinned.serial == serial)
-                else {
-                    return;
-                };
-                let token = self.pinned.swap_remove(at).token;
-                if let Some(connection) = self.connections[token.slot as usize]
-                    .as_mut()
-                    .filter(|found| found.token == token)
-                {
-                    connection.zero_copy &= !copied || self.zero_copy == ZeroCopy::Always;
-                }
-            }
+    fn heed(&mut self, Notice(token, interest): Notice, core: &mut Core) {
+        if token == LISTENER {
+            return self.accept(core);
+        }
+        let Some(connection) = self.connections[token.slot as usize]
+            .as_mut()
+            .filter(|found| found.token == token)
+        else {
+            return;
+        };
+        match (connection.phase, interest) {
+            (Phase::Lost, _) => {}
+            (Phase::Connecting, _) => self.finish_connecting(token.slot, core),
+            (_, Interest::Write) => self.sending.push_back(token.slot),
+            (_, Interest::Read) => self.reading.push_back(token.slot),
         }
     }
 
@@ -243,8 +220,7 @@ impl Tcp {
                 Transfer::new(slot, fd, Action::Send { more: true }, [header])
             } else {
                 self.zero_copy_sends += 1;
-                let serial = self.zero_copy_sends as u32;
-                Transfer::new(slot, fd, Action::SendZeroCopy { serial }, parts.next())
+                Transfer::new(slot, fd, Action::SendZeroCopy, parts.next())
             });
         }
     }
@@ -256,10 +232,13 @@ impl Tcp {
         let Some(connection) = &mut self.connections[slot as usize] else {
             return false;
         };
-        let zero_copy = matches!(transfer.action, Action::SendZeroCopy { .. });
-        if let (Action::SendZeroCopy { serial }, true) = (transfer.action, transfer.held)
+        let zero_copy = transfer.action == Action::SendZeroCopy;
+        if zero_copy
+            && matches!(transfer.result, Ok(1..))
             && let Some(op) = connection.outbox.attached().next()
         {
+            let serial = connection.next_serial;
+            connection.next_serial = serial.wrapping_add(1);
             self.pinned.push(Pinned {
                 serial,
                 token: connection.token,
@@ -268,8 +247,8 @@ impl Tcp {
         }
         let (len, kernel_has_room) = match transfer.result {
             Ok(len) => (len, len == transfer.len()),
-            // The locked-memory limit, or a kernel that cannot report whether it copied.
-            Err(libc::ENOMEM | libc::ENOBUFS | libc::EINVAL | libc::EOPNOTSUPP) if zero_copy => {
+            // The locked-memory limit, or memory that cannot be pinned.
+            Err(libc::ENOMEM | libc::ENOBUFS | libc::EFAULT) if zero_copy => {
                 connection.zero_copy = false;
                 (0, true)
             }

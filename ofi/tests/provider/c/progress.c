@@ -254,8 +254,6 @@ static pid_t stop_helper(void) {
 
 /* A flood keeps the helper away only until its first hiccup, so here the helper is stopped. */
 CASE(a_flood_of_injects_does_not_hide_news_from_a_sleeper) {
-    /* What the helper had asked of io_uring could not complete without it. */
-    OK(setenv("SPINWIRE_DRIVER", "epoll", true));
     start_linked();
     if (first) {
         pid_t helper = stop_helper();
