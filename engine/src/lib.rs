@@ -40,12 +40,13 @@ pub use runtime::engine::{Engine, Worker};
 pub use runtime::guarded::{Attended, Embedder, Guard, Guarded};
 pub use runtime::idle::Idler;
 pub use runtime::job::{Job, JobError};
+pub use runtime::log::init as log_to_stderr;
 pub use runtime::placement::Placement;
 pub use runtime::port::{Pending, Port};
+pub use runtime::witness::bear_witness;
 
 /// For spinwire's own command, provider and tests. Any release may change it.
 #[doc(hidden)]
 pub mod internal {
-    pub use crate::runtime::log::init as log_to_stderr;
     pub use crate::runtime::placement::{Cpu, Machine, Rank};
 }

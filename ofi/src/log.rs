@@ -1,7 +1,6 @@
 //! What a return code cannot tell the user.
 
 use std::ffi::CString;
-use std::io::Write;
 
 use crate::sys;
 
@@ -21,18 +20,5 @@ pub fn refusal(reason: &str) {
             let (place, format) = (c"getinfo".as_ptr(), c"%s\n".as_ptr());
             sys::fi_log(provider, level, part, place, 0, format, text.as_ptr());
         }
-    }
-}
-
-/// Tells `spinwire exec` that a process of its job has used the provider.
-pub fn bear_witness() {
-    if let Some(path) = std::env::var_os("SPINWIRE_EXEC_WITNESS") {
-        let file = std::fs::File::options()
-            .append(true)
-            .create(true)
-            .open(path);
-        let line = format!("{}\n", std::process::id());
-        // The file may be on another host, and the job must run all the same.
-        let _ = file.and_then(|mut file| file.write_all(line.as_bytes()));
     }
 }

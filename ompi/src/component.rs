@@ -132,7 +132,7 @@ fn explain(reason: &str) {
             "this job runs on Open MPI alone, without spinwire: {reason}"
         ));
     }
-    crate::exports::bear_witness("explained");
+    spinwire::bear_witness("explained");
 }
 
 fn load() -> Result<&'static Build, String> {

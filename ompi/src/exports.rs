@@ -1,7 +1,6 @@
 //! The functions of `c/spinwire.h`, which says what each does and what its caller promises.
 
 use std::ffi::{c_char, c_int};
-use std::io::Write;
 use std::mem::MaybeUninit;
 use std::{ptr, slice};
 
@@ -42,27 +41,16 @@ extern "C" fn spinwire_may_share_memory() -> bool {
 
 #[unsafe(no_mangle)]
 extern "C" fn spinwire_open(host: &Host, card: &mut MaybeUninit<Card>) -> Option<Box<Engine>> {
+    spinwire::log_to_stderr();
     let mut open = || -> Result<Engine, OpenError> {
         let endpoint = Endpoint::open(config())?;
         card.write(Card::own(endpoint.address()));
         Guarded::new(endpoint, |engine| Rank::new(engine, *host))
     };
     let engine = open().inspect_err(|error| crate::say(&error.to_string()));
-    bear_witness(&std::process::id().to_string());
+    spinwire::bear_witness(&std::process::id().to_string());
     tracing::info!("Open MPI runs on the spinwire pml");
     engine.ok().map(Box::new)
-}
-
-/// Tells `spinwire exec` what became of a rank.
-pub fn bear_witness(line: &str) {
-    if let Some(path) = std::env::var_os("SPINWIRE_EXEC_WITNESS") {
-        let file = std::fs::File::options()
-            .append(true)
-            .create(true)
-            .open(path);
-        // The file may be on another host, and the job must run all the same.
-        let _ = file.and_then(|mut file| file.write_all(format!("{line}\n").as_bytes()));
-    }
 }
 
 #[unsafe(no_mangle)]

@@ -74,6 +74,8 @@ impl Rank {
                 dialled.push(peer);
             }
         }
+        let crowded = Card::own(self.engine.address()).is_crowded_by(&self.neighbours);
+        self.engine.set_crowded(crowded);
         while let Some(&peer) = dialled.last() {
             let linked = (self.engine.peer_stats(peer)).is_ok_and(|it| it.transport.is_some());
             // It is refused once the dial has failed.
@@ -83,7 +85,7 @@ impl Rank {
                 self.engine.as_mut().sleep(None);
             }
         }
-        Card::own(self.engine.address()).is_crowded_by(&self.neighbours)
+        crowded
     }
 
     pub fn add_communicator(

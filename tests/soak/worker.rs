@@ -64,7 +64,7 @@ fn cpu_time() -> Duration {
 pub fn run(card: Card) {
     set_parent_process_death_signal(Some(Signal::KILL)).unwrap();
     rustix::io::ioctl_fionbio(io::stdin(), true).unwrap();
-    spinwire::internal::log_to_stderr();
+    spinwire::log_to_stderr();
     let mut random = fastrand::Rng::with_seed(card.seed);
     let config = card.config(&mut random);
     let mut endpoint = Endpoint::open(config.clone()).unwrap();

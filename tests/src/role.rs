@@ -97,7 +97,7 @@ fn call(request: &Request) {
 /// The whole life of a role's process.
 pub(crate) fn play(scenario: &Scenario, variant: Variant, id: usize, life: usize) {
     LazyLock::force(&SOCKET);
-    spinwire::internal::log_to_stderr();
+    spinwire::log_to_stderr();
     variant.enter();
     let (count, namespaces) = (scenario.roles, scenario.namespaces);
     let script = || {

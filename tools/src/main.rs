@@ -68,7 +68,7 @@ fn parse() -> Cli {
 
 fn main() -> ExitCode {
     let cli = parse();
-    spinwire::internal::log_to_stderr();
+    spinwire::log_to_stderr();
     let outcome = match cli.command {
         Command::Bench(options) => spinwire_bench::run(options),
         Command::Check(args) => check::run(args),

@@ -24,7 +24,7 @@ impl Default for Spare {
 
 impl Spare {
     /// Running out of memory here ends the process, as it does for any allocation.
-    #[inline]
+    #[inline(always)]
     pub fn take(&mut self, len: usize) -> Buffer {
         self.in_use += 1;
         match self.shelves.get_mut(class_of(len)).and_then(Vec::pop) {
@@ -39,14 +39,14 @@ impl Spare {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn copy_of(&mut self, bytes: &[u8]) -> Buffer {
         let mut buffer = self.take(bytes.len());
         buffer.copy_from_slice(bytes);
         buffer
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn give(&mut self, buffer: Buffer) {
         self.in_use -= 1;
         if let Some(shelf) = self.shelves.get_mut(class_of(buffer.capacity())) {

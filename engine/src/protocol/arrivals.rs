@@ -43,6 +43,7 @@ pub(super) struct Arrivals {
 }
 
 impl Arrivals {
+    #[inline(always)]
     fn insert(&mut self, arrival: Arrival) -> u32 {
         let slot = self.free.pop().unwrap_or_else(|| {
             self.slots.push((0, None));
@@ -50,10 +51,12 @@ impl Arrivals {
         });
         let envelope = arrival.envelope;
         self.queues[usize::from(envelope.untagged)].push(slot, arrival.source, envelope.tag);
-        self.slots[slot as usize].1 = Some(arrival);
+        // The slot is empty, and forgetting that saves a look at it.
+        std::mem::forget(self.slots[slot as usize].1.replace(arrival));
         slot
     }
 
+    #[inline(always)]
     fn remove(&mut self, slot: u32) -> Arrival {
         self.claim(slot);
         self.free.push(slot);
@@ -63,6 +66,7 @@ impl Arrivals {
     }
 
     /// Hides a message from matching, and returns its token.
+    #[inline(always)]
     pub fn claim(&mut self, slot: u32) -> u64 {
         if !std::mem::replace(&mut self[slot].claimed, true) {
             self.queues[usize::from(self[slot].envelope.untagged)].remove(slot);
@@ -90,6 +94,7 @@ impl Arrivals {
 impl Index<u32> for Arrivals {
     type Output = Arrival;
 
+    #[inline(always)]
     fn index(&self, slot: u32) -> &Arrival {
         self.slots[slot as usize]
             .1
@@ -99,6 +104,7 @@ impl Index<u32> for Arrivals {
 }
 
 impl IndexMut<u32> for Arrivals {
+    #[inline(always)]
     fn index_mut(&mut self, slot: u32) -> &mut Arrival {
         self.slots[slot as usize]
             .1
@@ -109,6 +115,7 @@ impl IndexMut<u32> for Arrivals {
 
 impl Core {
     /// Takes room for one header and `bytes` from a peer.
+    #[inline(always)]
     pub(super) fn hold_credit(&mut self, index: u32, bytes: usize) -> Result<(), Violation> {
         let room = &mut self.peers[index].room;
         if room.headers == 0 || room.bytes < bytes as u64 {
@@ -122,6 +129,7 @@ impl Core {
         Ok(())
     }
 
+    #[inline(always)]
     pub(super) fn free_credit(&mut self, index: u32, bytes: usize) {
         self.peers[index].note_message_taken();
         let room = &mut self.peers[index].room;
@@ -151,6 +159,7 @@ impl Core {
     }
 
     /// Keeps a message that no receive waits for. An offer comes with an empty payload.
+    #[inline(always)]
     pub(super) fn keep(&mut self, arrival: Arrival) -> Result<(), Violation> {
         let (source, id) = (arrival.source, arrival.id);
         let bytes = if let Body::Eager(_) = arrival.body {
@@ -163,14 +172,15 @@ impl Core {
             return Err(violation);
         }
         let slot = self.arrivals.insert(arrival);
-        self.peers[source]
-            .link
-            .inbound
-            .extend(id.map(|id| (id, Inbound::Arrival(slot))));
+        if let Some(id) = id {
+            let inbound = &mut self.peers[source].link.inbound;
+            inbound.insert(id, Inbound::Arrival(slot));
+        }
         Ok(())
     }
 
     /// Takes a message out of the queue, and frees its credit.
+    #[inline(always)]
     pub(super) fn take_arrival(&mut self, slot: u32) -> Arrival {
         let arrival = self.arrivals.remove(slot);
         self.free_credit(
@@ -188,6 +198,7 @@ impl Core {
         arrival
     }
 
+    #[inline(always)]
     pub(super) fn drop_body(&mut self, body: Body) {
         if let Body::Eager(buffer) = body {
             self.spare.give(buffer);

@@ -88,6 +88,9 @@ impl Core {
             Parsing::Boundary => {
                 if let Some((envelope, payload, rest)) = frame::plain_message(bytes) {
                     self.peers[index].link.expects_data = false;
+                    if !self.ops.has_fresh() && self.posted[0].is_empty() {
+                        return self.keep_at_once(index, bytes);
+                    }
                     return self
                         .on_message(index, envelope, None, payload)
                         .map(|()| rest);

@@ -227,6 +227,11 @@ impl Ops {
         }
     }
 
+    #[inline(always)]
+    pub fn has_fresh(&self) -> bool {
+        self.fresh.first != NONE
+    }
+
     /// Takes the oldest fresh receive off its chain.
     #[inline]
     pub fn pop_fresh(&mut self) -> Option<u32> {

@@ -65,14 +65,6 @@ impl Core {
     /// Takes the message that a receive would, if all of it is here and fits.
     #[inline(always)]
     pub fn try_receive(&mut self, filter: Filter, into: &mut Memory) -> Option<Probed> {
-        if self.arrivals.queues[0].is_empty() {
-            return None;
-        }
-        self.take_whole(filter, into)
-    }
-
-    #[inline(never)]
-    fn take_whole(&mut self, filter: Filter, into: &mut Memory) -> Option<Probed> {
         let slot = self.find_arrival(filter).ok()??;
         let probed = self.probed(slot);
         match &self.arrivals[slot] {

@@ -352,7 +352,7 @@ impl Core {
         Ok(())
     }
 
-    #[inline(never)]
+    #[inline(always)]
     pub(super) fn keep_message(
         &mut self,
         source: u32,

@@ -1,6 +1,6 @@
 //! The short paths: a small send or put, a mapped get, a plain receive, messages that come in the
-//! order of their receives, and puts into one region. Each does nothing unless it can do everything,
-//! and the general path follows.
+//! order of their receives or before any, and puts into one region. Each does nothing unless it can
+//! do everything, and the general path follows.
 //!
 //! They are inlined, so that a caller who builds an operation in place pays for one kind only and
 //! never stores it. Taking its address for any call would undo that, and so would a drop on
@@ -10,7 +10,7 @@ use std::mem::ManuallyDrop;
 
 use super::Core;
 use super::finish::UNUSUAL;
-use super::frame::{self, Frame, Place};
+use super::frame::{self, Frame, Place, Violation};
 use super::link::{Credit, Parsing};
 use super::ops::State;
 use super::transmit::emit_with;
@@ -205,6 +205,23 @@ impl Core {
             }
         }
         bytes
+    }
+
+    /// Keeps the whole messages at the start of `bytes`, while no receive is posted. Returns what
+    /// follows them.
+    #[inline(never)]
+    pub(super) fn keep_at_once<'a>(
+        &mut self,
+        index: u32,
+        mut bytes: &'a [u8],
+    ) -> Result<&'a [u8], Violation> {
+        while let Some((envelope, payload, rest)) = frame::plain_message(bytes) {
+            self.peers[index].count_arrivals(Credit::one(payload.len()));
+            let copy = self.spare.copy_of(payload);
+            self.keep_message(index, envelope, None, copy)?;
+            bytes = rest;
+        }
+        Ok(bytes)
     }
 
     /// Applies the whole puts at the start of `bytes` that one region allows, entering it only

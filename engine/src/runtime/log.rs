@@ -74,8 +74,8 @@ fn heading(level: Level) -> String {
     format!("spinwire[{}] {level}: ", std::process::id())
 }
 
-/// For spinwire's own programs and provider: prints every crate's events on standard error, at the
-/// level that `SPINWIRE_LOG` names or else `warn`. Does nothing if there is a subscriber already.
+/// Installs a global `tracing` subscriber that prints every crate's events on standard error, at the
+/// level that `SPINWIRE_LOG` names or else `warn`. It does nothing if there is a subscriber already.
 pub fn init() {
     let subscriber = tracing_subscriber::fmt()
         .with_max_level(asked().unwrap_or(LevelFilter::WARN))

@@ -8,3 +8,4 @@ pub(crate) mod job;
 pub(crate) mod log;
 pub(crate) mod placement;
 pub(crate) mod port;
+pub(crate) mod witness;

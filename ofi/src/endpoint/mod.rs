@@ -32,7 +32,7 @@ use crate::error::{Errno, Result};
 use crate::info::FREE_ORDERS;
 use crate::name::{Format, bare_socket};
 use crate::sys::*;
-use crate::{log, settings};
+use crate::settings;
 
 /// How long closing waits for peers to say goodbye.
 const GOODBYE: Duration = Duration::from_secs(2);
@@ -40,8 +40,8 @@ const GOODBYE: Duration = Duration::from_secs(2);
 /// An enabled endpoint: the engine's, and all that goes with it under one guard.
 pub type Enabled = Guarded<State>;
 
-/// Every endpoint that has been enabled, with the process that did it.
-static ENABLED: Mutex<Vec<(Weak<Enabled>, u32)>> = Mutex::new(Vec::new());
+/// Every endpoint that has been enabled.
+static ENABLED: Mutex<Vec<Weak<Enabled>>> = Mutex::new(Vec::new());
 
 pub struct Endpoint {
     enabled: OnceLock<Arc<Enabled>>,
@@ -172,7 +172,7 @@ impl Class for Endpoint {
         enabled.dismiss_helper();
         enabled.lock().close(GOODBYE);
         self.domain.endpoints.remove(enabled);
-        locked(&ENABLED).retain(|(other, _)| other.as_ptr() != Arc::as_ptr(enabled));
+        locked(&ENABLED).retain(|other| other.as_ptr() != Arc::as_ptr(enabled));
     }
 }
 
@@ -217,8 +217,8 @@ impl Endpoint {
             counter.bell.ring();
         }
         self.domain.endpoints.add(enabled, 0);
-        locked(&ENABLED).push((Arc::downgrade(enabled), std::process::id()));
-        log::bear_witness();
+        locked(&ENABLED).push(Arc::downgrade(enabled));
+        spinwire::bear_witness(&std::process::id().to_string());
         Ok(())
     }
 
@@ -293,19 +293,10 @@ pub unsafe extern "C" fn open(
 }
 
 /// Runs as the process exits, and sends what endpoints that were never closed have staged.
-///
-/// It says no goodbye: to its peers a process that did not close has died. Nor does it wait for a
-/// guard, which the exiting thread itself may hold.
 pub extern "C" fn send_last_words() {
     status(|| {
-        let ours = |(enabled, process): &(Weak<Enabled>, u32)| {
-            enabled.upgrade().filter(|_| *process == std::process::id())
-        };
-        for enabled in locked(&ENABLED).iter().filter_map(ours) {
-            enabled.dismiss_helper();
-            if let Some(mut state) = enabled.try_lock() {
-                state.engine.as_mut().push();
-            }
+        for enabled in locked(&ENABLED).iter().filter_map(Weak::upgrade) {
+            enabled.push_at_exit();
         }
         Ok(())
     });

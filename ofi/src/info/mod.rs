@@ -79,7 +79,7 @@ pub unsafe extern "C" fn getinfo(
     // SAFETY: the caller's promise.
     status(|| unsafe {
         Errno::NO_DATA.unless(flags & FROM_UTILITY_PROVIDER == 0)?;
-        spinwire::internal::log_to_stderr();
+        spinwire::log_to_stderr();
         let hints = Hints::read(hints);
         let (node, service) = (text(node), text(service));
         let places = hints

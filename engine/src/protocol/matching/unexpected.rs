@@ -24,7 +24,7 @@ pub struct Unexpected {
 }
 
 impl Unexpected {
-    #[inline]
+    #[inline(always)]
     pub fn push(&mut self, slot: u32, source: u32, tag: u64) {
         self.queue.push(slot, (source, tag));
     }
@@ -35,7 +35,16 @@ impl Unexpected {
     }
 
     /// The oldest message that `pattern` accepts.
+    #[inline(always)]
     pub fn find(&mut self, pattern: Pattern) -> Option<u32> {
+        match self.queue.first()? {
+            (slot, &(source, tag)) if pattern.accepts(source, tag) => Some(slot),
+            _ => self.search(pattern),
+        }
+    }
+
+    #[inline(never)]
+    fn search(&mut self, pattern: Pattern) -> Option<u32> {
         let mut front = self.queue.iter();
         for _ in 0..FRONT {
             let (slot, (source, tag)) = front.next()?;
@@ -55,9 +64,17 @@ impl Unexpected {
         index.buckets.first(&pattern)
     }
 
+    #[inline(always)]
     pub fn remove(&mut self, slot: u32) {
-        let (source, tag) = self.queue.value(slot);
         let sequence = self.queue.remove(slot);
+        if !self.indexes.is_empty() {
+            self.remove_from_indexes(slot, sequence);
+        }
+    }
+
+    #[inline(never)]
+    fn remove_from_indexes(&mut self, slot: u32, sequence: u64) {
+        let (source, tag) = self.queue.value(slot);
         for index in self
             .indexes
             .iter_mut()

@@ -64,6 +64,12 @@ impl Attended {
         self.endpoint.core.setup.redials = false;
     }
 
+    /// Says whether the host has more busy threads than CPUs. The helper then waits sixteen times as
+    /// long before it takes over, since it would take a CPU from one of them.
+    pub fn set_crowded(&mut self, crowded: bool) {
+        self.signals.crowded.store(crowded, Relaxed);
+    }
+
     /// As [`Endpoint::submit`].
     #[inline(always)]
     pub fn submit(&mut self, operation: Operation) -> Result<OpId, Rejected> {

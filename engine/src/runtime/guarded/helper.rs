@@ -32,6 +32,10 @@ const GRACE: Duration = Duration::from_micros(200);
 /// The time slice that the helper asks for. A short one lets it preempt a computing thread.
 const SLICE: Duration = Duration::from_micros(100);
 
+/// Where threads wait their turn for a CPU, all those times are so much longer. A caller that has
+/// not polled is then more likely to be waiting than to be away.
+const CROWDED: u32 = 16;
+
 /// Staging sets [`Signals::pace`] to this. It falls by one with each tick.
 const NEEDED: u8 = 9;
 const DOZING: u8 = 0;
@@ -45,6 +49,7 @@ pub(super) struct Signals {
     pub staged: AtomicBool,
     /// Whether a caller sleeps until the helper has news.
     pub awaited: AtomicBool,
+    pub crowded: AtomicBool,
     pace: AtomicU8,
     driving: AtomicBool,
     summoned: AtomicBool,
@@ -60,6 +65,7 @@ impl Signals {
             polls: AtomicU32::new(0),
             staged: AtomicBool::new(false),
             awaited: AtomicBool::new(false),
+            crowded: AtomicBool::new(false),
             pace: AtomicU8::new(DOZING),
             driving: AtomicBool::new(false),
             summoned: AtomicBool::new(false),
@@ -91,13 +97,20 @@ impl Signals {
         slower(self.pace.update(AcqRel, Acquire, slower)) == DOZING
     }
 
+    fn stretch(&self, time: Duration) -> Duration {
+        match self.crowded.load(Relaxed) && !self.awaited.load(Relaxed) {
+            true => time * CROWDED,
+            false => time,
+        }
+    }
+
     fn is_dozing(&self) -> bool {
         self.pace.load(Acquire) == DOZING
     }
 
     /// Whether the alarm is set, and will do in place of a nap.
     fn alarm_suffices(&self) -> bool {
-        let longest = if self.is_dozing() { LATE_ALARM } else { TICK };
+        let longest = self.stretch(if self.is_dozing() { LATE_ALARM } else { TICK });
         let left = timerfd_gettime(&self.alarm).map(|set| Duration::try_from(set.it_value));
         !self.awaited.load(Relaxed)
             && matches!(left, Ok(Ok(left)) if !left.is_zero() && left <= longest)
@@ -156,7 +169,7 @@ impl Snooze {
             return;
         }
         self.late = signals.slow_down();
-        let wait = if self.late { LATE_ALARM } else { TICK };
+        let wait = signals.stretch(if self.late { LATE_ALARM } else { TICK });
         self.again_at = now + wait * 2 / 3;
         let setting = Itimerspec {
             it_interval: Timespec::default(),
@@ -179,7 +192,7 @@ pub(super) fn run<T: Embedder>(lock: &Lock<T>, signals: &Signals, descriptor: &O
         let snoozed = signals.alarm_suffices();
         let rang = match snoozed {
             true => signals.sleep(Some(&signals.alarm), None),
-            false => signals.sleep(None, Some(nap)),
+            false => signals.sleep(None, Some(signals.stretch(nap))),
         };
         let deserted = !snoozed && !rang && signals.polls.load(Relaxed) == polls;
         let wanted = signals.summoned.swap(false, AcqRel) || deserted;

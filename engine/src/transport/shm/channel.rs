@@ -100,6 +100,8 @@ pub(super) struct Channel {
     pub spoke_last: bool,
     /// How much bulk there has been since a wide ring was last considered.
     pub bulk: usize,
+    /// Whether its last bulk followed that of many other links.
+    pub spread: bool,
     pub writes_wide: bool,
     reads_wide: bool,
     /// How many turns in a row have found nothing.
@@ -151,6 +153,7 @@ impl Channel {
             unsignalled: false,
             spoke_last: false,
             bulk: 0,
+            spread: false,
             writes_wide: false,
             reads_wide: false,
             idle: 0,

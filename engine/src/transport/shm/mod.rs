@@ -10,6 +10,7 @@ mod handshake;
 mod loans;
 mod outbound;
 mod process;
+mod recent;
 mod trial;
 
 use std::fs::File;
@@ -19,6 +20,7 @@ use burst::Burst;
 use channel::Channel;
 use foldhash::HashMap;
 pub(super) use handshake::check;
+use recent::{FEW, Recent};
 
 use super::tcp::Tcp;
 use crate::memory::{Piece, Segment, SegmentName, Stores};
@@ -51,9 +53,7 @@ const BULK_TO_WIDEN: usize = 1 << 20;
 /// The most links on which an endpoint writes a wide ring. Many links recycle each other's lines.
 const MOST_WIDE: usize = 4;
 
-/// With no more links than this, all are read every turn.
-const FEW: usize = 4;
-/// For how many turns a link is read every turn after its last traffic.
+/// For how many turns a link is read every turn after its last traffic. Of a few links, all are.
 const HOT_TURNS: u32 = 1 << 14;
 
 #[derive(Default)]
@@ -68,6 +68,7 @@ pub(super) struct Shm {
     /// The slots whose peer may have to be woken.
     unsignalled: Vec<u32>,
     burst: Burst,
+    recent: Recent,
     /// Whether the peers have been told that this side sleeps.
     asleep: bool,
     /// Segments that a handshake has offered, each with the file that keeps it open to the peer.
@@ -193,6 +194,9 @@ impl Shm {
     /// moves faster by loans, with both sides copying.
     pub fn takes_whole(&mut self, slot: u32, len: usize) -> bool {
         let longest_pipelined = self.longest_pipelined;
+        if len > FRAME && self.is_spread(slot) {
+            return false;
+        }
         let Some(channel) = self.channel(slot) else {
             return true;
         };
@@ -210,9 +214,24 @@ impl Shm {
         false
     }
 
+    /// Notes bulk on a link. Returns whether it is one of many that take turns, with a narrow ring.
+    fn is_spread(&mut self, slot: u32) -> bool {
+        let spread = self.hot.len() + self.cold.len() > FEW && !self.recent.note(slot);
+        self.channel(slot).is_some_and(|channel| {
+            channel.spread = spread && !channel.writes_wide;
+            if spread {
+                channel.bulk = 0;
+            }
+            channel.spread
+        })
+    }
+
     /// Gives a link a wide ring once it has earned one, if one is to be had.
     #[inline(never)]
     fn count_bulk(&mut self, slot: u32, len: usize) {
+        if self.is_spread(slot) {
+            return;
+        }
         let Some(channel) = self.channel(slot).filter(|channel| !channel.writes_wide) else {
             return;
         };
@@ -389,7 +408,7 @@ impl Shm {
         direction: Direction,
     ) -> Option<Loan> {
         let worthwhile = memory.len > self.longest_pipelined;
-        let channel = self.channel(slot).filter(|_| worthwhile)?;
+        let channel = (self.channel(slot)).filter(|channel| worthwhile || channel.spread)?;
         let loan = channel
             .loans
             .lend(&channel.segment, op, memory, direction)?;

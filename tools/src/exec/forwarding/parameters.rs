@@ -2,6 +2,7 @@
 //!
 //! They may come from the user's files or the site's, and only Open MPI knows where those are.
 
+use std::env;
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
@@ -9,15 +10,23 @@ use std::process::Command;
 
 use crate::exec::users;
 
-/// What `ompi_info` printed. It is empty where there is no Open MPI.
+const INFO: &str = "ompi_info";
+
+/// What `ompi_info` printed. It is empty where there is no Open MPI 4.
 pub struct Parameters(Vec<u8>);
 
 impl Parameters {
     /// Asks the installation that `launcher` belongs to, or else the one on `PATH`.
     pub fn of(launcher: &OsStr) -> Parameters {
-        let beside = Path::new(launcher).with_file_name("ompi_info");
-        let is_there = launcher.as_bytes().contains(&b'/') && beside.exists();
-        let output = Command::new(if is_there { beside } else { "ompi_info".into() })
+        let beside = Path::new(launcher).parent().filter(|it| *it != Path::new(""));
+        let path = env::var_os("PATH").unwrap_or_default();
+        let folders = beside.map(Into::into).into_iter();
+        let folder = (folders.chain(env::split_paths(&path))).find(|it| it.join(INFO).exists());
+        // Only Open MPI 4 has this daemon. Open MPI 5 may take half a second to answer.
+        let Some(folder) = folder.filter(|it| it.join("orted").exists()) else {
+            return Parameters(Vec::new());
+        };
+        let output = Command::new(folder.join(INFO))
             .args([
                 "--param",
                 "mca",

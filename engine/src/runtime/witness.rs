@@ -1,0 +1,15 @@
+//! How a front end tells `spinwire exec` that a job has used it.
+
+use std::fs::File;
+use std::io::Write;
+
+/// Appends `line` to the file that `SPINWIRE_EXEC_WITNESS` names, if it is set.
+///
+/// `spinwire exec` warns about a job that leaves the file as it was. A rank that uses spinwire
+/// writes its process id. A failure is ignored, since the file may be on another host.
+pub fn bear_witness(line: &str) {
+    if let Some(path) = std::env::var_os("SPINWIRE_EXEC_WITNESS") {
+        let file = File::options().append(true).create(true).open(path);
+        let _ = file.and_then(|mut file| file.write_all(format!("{line}\n").as_bytes()));
+    }
+}
