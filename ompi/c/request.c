@@ -5,6 +5,11 @@
 
 #include "ompi/mca/pml/base/pml_base_bsend.h"
 
+/* Among a transfer's flags, it says that its bytes are a copy in the attached buffer. */
+enum { COPIED = SPINWIRE_FIRST_FREE_FLAG };
+/* The longest message that any btl sends eagerly. */
+enum { LONGEST_UNBUFFERED = 64 << 10 };
+
 bool any_request_failed;
 
 static request_t *free_requests, *made_requests;
@@ -134,7 +139,7 @@ static inline void count_end(request_t *request) {
 }
 
 static inline void end_transfer(request_t *request) {
-    if (OPAL_LIKELY(request->mode != MCA_PML_BASE_SEND_BUFFERED)) count_end(request);
+    if (OPAL_LIKELY(!(request->transfer.flags & COPIED))) count_end(request);
     else if (request->transfer.len) mca_pml_base_bsend_request_free(request->transfer.start);
     release(request);
 }
@@ -155,6 +160,8 @@ HOT void report(const uint64_t *ended, int count) {
 
 static inline void activate(request_t *request, int awaited) {
     request->super.req_state = OMPI_REQUEST_ACTIVE;
+    /* After a failed wait, Open MPI frees every request that shows an error, even a pending one. */
+    request->super.req_status.MPI_ERROR = MPI_SUCCESS;
     request->super.req_complete = awaited ? REQUEST_PENDING : REQUEST_COMPLETED;
     request->awaited = awaited;
     request->cancelling = false;
@@ -168,18 +175,39 @@ void start_sent(request_t *request, uint64_t message) {
     set_status(request);
 }
 
+static inline int start_transfer(request_t *request) {
+    activate(request, 1);
+    add(&request->holders, 1);
+    spinwire_transfer_t *transfer = &request->transfer;
+    if ((request->mode == RECEIVE ? spinwire_receive(engine, transfer) : spinwire_send(engine, transfer)) == SPINWIRE_ENDED)
+        end_transfer(request);
+    return OMPI_SUCCESS;
+}
+
+/* Under ob1 a short buffered send takes no room in the attached buffer, and programs attach too little
+ * for it. With no room, such a message goes as a standard send, which then waits for no match either. */
+RARE static int start_unbuffered(request_t *request) {
+    spinwire_transfer_t *send = &request->transfer;
+    if (send->len > LONGEST_UNBUFFERED) return OMPI_ERR_BUFFER;
+    send->start = request->start;
+    send->cursor = request->cursor;
+    send->flags &= ~COPIED;
+    return start_transfer(request);
+}
+
 RARE static int start_buffered(request_t *request) {
     spinwire_transfer_t *send = &request->transfer;
     if (send->len) {
         /* Sends that have ended keep their room until a poll reports them. Each failure polls. */
         for (int tries = 0; !(send->start = mca_pml_base_bsend_request_alloc_buf(send->len)); tries++) {
-            if (tries == 2) return OMPI_ERR_BUFFER;
+            if (tries == 2) return start_unbuffered(request);
             while (progress() > SPINWIRE_BATCH) continue;
         }
         if (request->cursor) pack(request->cursor, 0, send->start, send->len);
         else memcpy(send->start, request->start, send->len);
     }
     send->cursor = NULL;
+    send->flags |= COPIED;
     activate(request, 1);
     add(&request->holders, 1);
     if (spinwire_send(engine, send) == SPINWIRE_ENDED) {
@@ -195,13 +223,7 @@ RARE static int start_buffered(request_t *request) {
 }
 
 int start_request(request_t *request) {
-    if (OPAL_UNLIKELY(request->mode == MCA_PML_BASE_SEND_BUFFERED)) return start_buffered(request);
-    activate(request, 1);
-    add(&request->holders, 1);
-    spinwire_transfer_t *transfer = &request->transfer;
-    if ((request->mode == RECEIVE ? spinwire_receive(engine, transfer) : spinwire_send(engine, transfer)) == SPINWIRE_ENDED)
-        end_transfer(request);
-    return OMPI_SUCCESS;
+    return OPAL_UNLIKELY(request->mode == MCA_PML_BASE_SEND_BUFFERED) ? start_buffered(request) : start_transfer(request);
 }
 
 /* A persistent buffered send may be started while its last message is still on its way. As under ob1,

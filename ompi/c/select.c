@@ -94,7 +94,9 @@ bool select_components(void) {
     if (btl.excludes) {
         allow(&btl, "ofi", false);
         const char *shared_memory[] = {"sm", "vader", "smcuda"};
-        for (int i = 0; i < 3 && !spinwire_may_share_memory(); i++) allow(&btl, shared_memory[i], false);
+        /* Without them 4.1 makes windows with osc/pt2pt, which refuses threads. */
+        bool kept = spinwire_may_share_memory() || (OMPI_SERIES == 401 && threaded());
+        for (int i = 0; i < 3 && !kept; i++) allow(&btl, shared_memory[i], false);
     }
     write_choice(&btl);
     /* Through the btls' own atomics, 4.1 fetches zeros for 32-bit integers, and 5.0 skips the logical

@@ -42,6 +42,8 @@ typedef struct {
 
 /* No poll reports a transfer that is watched: it has ended when its stage is zero. */
 enum { SPINWIRE_SYNCHRONOUS = 1, SPINWIRE_BLOCKING = 2, SPINWIRE_CLAIMED = 4, SPINWIRE_WATCHED = 8 };
+/* The engine ignores the flags from here on. */
+enum { SPINWIRE_FIRST_FREE_FLAG = 16 };
 
 /* A send, a receive or a probe. While it is pending, it and its memory belong to the engine. */
 typedef struct {

@@ -26,6 +26,7 @@ pub struct Routes {
     ids: HashSet<u64>,
     peers: HashMap<Name, Peer>,
     losses: Vec<(Peer, Cause)>,
+    has_had_sessions: bool,
 }
 
 /// What a rank is, whose launcher has no card of it.
@@ -39,6 +40,7 @@ impl Routes {
             ids: HashSet::new(),
             peers: HashMap::new(),
             losses: Vec::new(),
+            has_had_sessions: false,
         }
     }
 
@@ -46,11 +48,16 @@ impl Routes {
         &self.host
     }
 
+    pub fn has_had_sessions(&self) -> bool {
+        self.has_had_sessions
+    }
+
     /// False if its messages could not be told from another's.
     pub fn add(&mut self, comm: u16, context: Context, which: Communicator, size: i32) -> bool {
         if !self.ids.insert(context.id()) {
             return false;
         }
+        self.has_had_sessions |= context.is_of_a_session();
         let index = usize::from(comm);
         (self.tables).resize_with(self.tables.len().max(index + 1), || None);
         self.tables[index] = Some(Table {

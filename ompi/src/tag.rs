@@ -48,6 +48,10 @@ impl Context {
         }
     }
 
+    pub fn is_of_a_session(&self) -> bool {
+        self.rank_bits == 0
+    }
+
     /// The same on all its ranks.
     pub fn id(&self) -> u64 {
         self.stem & !self.rank_bits

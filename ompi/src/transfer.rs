@@ -71,7 +71,7 @@ pub enum Stage {
     Over = 0,
     Submitted(OpId),
     Claimed(Claim),
-    /// A receive whose source has said goodbye. MPI lets it stay until it is cancelled.
+    /// Its peer has finalized. A receive stays until it is cancelled. A send has failed, unless it is.
     Orphaned,
 }
 

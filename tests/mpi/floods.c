@@ -95,3 +95,37 @@ void flood_mutual(void) {
     pour(1 - rank, SMALL);
     drain(1 - rank, SMALL);
 }
+
+/* Within a host, longer messages wait at their sender even when the receiver needs a later one. */
+void flood_offered(void) {
+    enum { MESSAGES = 20000, BYTES = 16000 };
+    static MPI_Request requests[MESSAGES];
+    unsigned char *data = pattern(BYTES, 0);
+    long before = peak_kib();
+    if (rank == 0) {
+        for (int i = 0; i < MESSAGES; i++) MPI_Isend(data, BYTES, MPI_BYTE, 1, 0, WORLD, &requests[i]);
+        tell(1);
+        MPI_Waitall(MESSAGES, requests, MPI_STATUSES_IGNORE);
+    } else if (rank == 1) {
+        hear(0);
+        for (int i = 0; i < MESSAGES; i++) expect_pattern(0, 0, BYTES, 0);
+    }
+    CHECK((peak_kib() - before) * KIB <= 64000000);
+    free(data);
+}
+
+/* Each rank sends much to every other. It must be a job's first case. */
+void spread(void) {
+    enum { BYTES = 64 << 10 };
+    unsigned char *out = pattern((size_t)BYTES * ranks, 0), *in = pattern((size_t)BYTES * ranks, 0);
+    long before = peak_kib();
+    for (int round = 0; round < 40; round++) {
+        for (int to = 0; to < ranks; to++) fill(out + to * BYTES, BYTES, round + rank + 3 * to);
+        MPI_Alltoall(out, BYTES, MPI_BYTE, in, BYTES, MPI_BYTE, WORLD);
+        for (int from = 0; from < ranks; from++) CHECK(holds(in + from * BYTES, BYTES, round + from + 3 * rank));
+    }
+    /* One wide ring takes 2 MiB. */
+    CHECK(peak_kib() - before < 2000);
+    free(out);
+    free(in);
+}

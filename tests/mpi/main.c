@@ -26,6 +26,7 @@ static const struct test {
     CASE(send_modes), CASE(replace), CASE(buffer_detach), CASE(buffer_overflow), CASE(buffer_reuse),
     CASE(persistent), CASE(persistent_buffered), CASE(start_all), CASE(inactive),
     CASE(null_peer), CASE(error_in_status), CASE(mixed_requests), CASE(get_status), CASE(freed_requests),
+    CASE(buffer_short), CASE(failure_forgotten),
     CASE(claimed_gaps), CASE(claimed_synchronous),
     CASE(layouts), CASE(mixed_elements), CASE(short_messages), CASE(truncated_layouts), CASE(empty_types),
     CASE(freed_types),
@@ -38,12 +39,14 @@ static const struct test {
     CASE(spawn), CASE(connect_accept),
     CASE_OF(LAST, freed_at_exit), CASE_OF(LAST, buffered_at_exit), CASE_OF(LAST, pending_at_exit),
     CASE(unsend_first), CASE(unsend), CASE(unsend_away), CASE(unsend_matched), CASE(unsend_race),
-    CASE_OF(THREADED, unsend_threads),
+    CASE_OF(THREADED, unsend_threads), CASE(unsend_freed),
     CASE(flood), CASE(flood_memory), CASE(flood_late_tag), CASE(flood_third_rank), CASE(flood_mutual),
+    CASE(flood_offered), CASE(spread),
     CASE(computing), CASE(computing_burst), CASE(computing_large), CASE(crowded),
     CASE(killed), CASE(dead_peer), CASE(dead_stranger),
 #ifdef HAS_MPI_4
     CASE(partitioned), CASE_OF(ALONE, sessions), CASE_OF(ALONE, sessions_twice),
+    CASE_OF(ALONE, sessions_left),
 #endif
 };
 

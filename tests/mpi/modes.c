@@ -119,3 +119,22 @@ void buffer_reuse(void) {
         free(data);
     }
 }
+
+/* Plain Open MPI needs no attached room for a short message, so programs attach too little. */
+void buffer_short(void) {
+    enum { MESSAGES = 300, BYTES = 3000 };
+    if (rank == 0) {
+        unsigned char data[BYTES];
+        attach(10, BYTES);
+        for (int i = 0; i < MESSAGES; i++) {
+            fill(data, BYTES, i);
+            MPI_Bsend(data, BYTES, MPI_BYTE, 1, 0, WORLD);
+        }
+        raise_flag("sent");
+        detach();
+    } else if (rank == 1) {
+        usleep(200000);
+        for (int i = 0; i < MESSAGES; i++) expect_pattern(0, 0, BYTES, i);
+        await_flag("sent");
+    }
+}

@@ -168,3 +168,20 @@ void freed_requests(void) {
         free(in);
     }
 }
+
+/* A request that once failed must not look failed when it is used again. */
+void failure_forgotten(void) {
+    int data[4] = {1, 2, 3, 4}, into[4] = {0}, index;
+    MPI_Request requests[2];
+    MPI_Comm_set_errhandler(WORLD, MPI_ERRORS_RETURN);
+    for (int i = 0; i < 2; i++) MPI_Send(data, 4, MPI_INT, next, 0, WORLD);
+    MPI_Irecv(into, 1, MPI_INT, previous, 0, WORLD, &requests[0]);
+    CHECK(class_of(MPI_Wait(&requests[0], MPI_STATUS_IGNORE)) == MPI_ERR_TRUNCATE);
+    MPI_Irecv(into, 4, MPI_INT, rank, 1, WORLD, &requests[0]);
+    MPI_Irecv(&index, 1, MPI_INT, previous, 0, WORLD, &requests[1]);
+    CHECK(class_of(MPI_Waitany(2, requests, &index, MPI_STATUS_IGNORE)) == MPI_ERR_TRUNCATE);
+    CHECK(requests[0] != MPI_REQUEST_NULL);
+    MPI_Send(data, 4, MPI_INT, rank, 1, WORLD);
+    CHECK(MPI_Wait(&requests[0], MPI_STATUS_IGNORE) == MPI_SUCCESS && into[3] == 4);
+    MPI_Comm_set_errhandler(WORLD, MPI_ERRORS_ARE_FATAL);
+}

@@ -80,4 +80,27 @@ void sessions_twice(void) {
         MPI_Session_finalize(&session);
     }
 }
+
+/* Sessions end with no barrier. A rank that has finalized is not dead, and matches nothing more. */
+void sessions_left(void) {
+    MPI_Group world;
+    MPI_Session session = open_session(&world);
+    MPI_Comm comm = join(world, "left");
+    if (rank == 0) {
+        int value = 1, found;
+        MPI_Request request;
+        await_flag("finalized");
+        for (double end = MPI_Wtime() + 0.2; MPI_Wtime() < end; CHECK(!found))
+            MPI_Iprobe(1, 0, comm, &found, MPI_STATUS_IGNORE);
+        CHECK(nothing_waits(comm));
+        MPI_Irecv(&value, 1, MPI_INT, 1, 0, comm, &request);
+        CHECK(cancels(&request));
+        MPI_Isend(&value, 1, MPI_INT, 1, 0, comm, &request);
+        CHECK(cancels(&request));
+    }
+    MPI_Comm_free(&comm);
+    MPI_Group_free(&world);
+    MPI_Session_finalize(&session);
+    if (rank == 1) raise_flag("finalized");
+}
 #endif

@@ -169,3 +169,22 @@ void unsend_race(void) { race(0, 2000); }
 
 static void race_briefly(int thread) { race(thread, 50); }
 void unsend_threads(void) { in_threads(race_briefly); }
+
+/* The receiver has freed the communicator, and so never matches the message. */
+void unsend_freed(void) {
+    unsigned char *data = pattern(LARGEST, 0);
+    for (int i = 0; i < COUNT(sizes); i++) {
+        MPI_Comm comm;
+        MPI_Comm_dup(WORLD, &comm);
+        if (rank == 0) {
+            MPI_Request request;
+            MPI_Isend(data, sizes[i], MPI_BYTE, 1, 0, comm, &request);
+            hear(1);
+            CHECK(cancels(&request));
+        }
+        if (rank == 1) MPI_Probe(0, 0, comm, MPI_STATUS_IGNORE);
+        MPI_Comm_free(&comm);
+        if (rank == 1) tell(0);
+    }
+    free(data);
+}

@@ -72,6 +72,12 @@ impl Endpoint {
         self.core.probe(&mut self.wire, filter)
     }
 
+    /// Drops every message that has arrived and that `filter` accepts, with no match. A send that
+    /// waits for one ends as cancelled, and a [recall](crate::Operation::recall) of one succeeds.
+    pub fn drop_unmatched(&mut self, filter: Filter) {
+        self.core.drop_unmatched(filter);
+    }
+
     /// A [probe](Endpoint::probe) that also hides the message, for
     /// [`Operation::receive_claimed`](crate::Operation::receive_claimed) or
     /// [`Operation::discard`](crate::Operation::discard).

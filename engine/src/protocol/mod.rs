@@ -118,6 +118,8 @@ pub(crate) struct Core {
     starving: Vec<u32>,
     /// The source that the last probe to miss asked for.
     last_miss: Option<Option<Peer>>,
+    /// The numbers of messages that were dropped unmatched, which a recall may yet ask for.
+    dropped: std::collections::BTreeSet<u64>,
     /// How many links there have been.
     links: u64,
     events: VecDeque<Event>,
@@ -152,6 +154,7 @@ impl Core {
             parting: Vec::new(),
             starving: Vec::new(),
             last_miss: None,
+            dropped: Default::default(),
             links: 0,
             events: VecDeque::new(),
             parked: false,

@@ -12,14 +12,23 @@ use super::frame::Frame;
 use super::link::Credit;
 use super::ops::State;
 use super::peers::PeerState;
+use crate::Transport;
 
 /// How long a receiver polls in vain before it lends, if what it waits for could come from that peer.
 const SHORT_PATIENCE: Duration = Duration::from_millis(1);
 /// Otherwise. It may wait for a third peer that waits for the starved one, which it cannot know.
 const LONG_PATIENCE: Duration = Duration::from_millis(100);
 /// Up to this length a message waits for credit rather than for its match, since programs count on
-/// such sends to end before a receive is posted.
-pub(super) const LONGEST_UNMATCHED: usize = 64 << 10;
+/// such sends to end before a receive is posted. Other MPIs promise less within a host.
+const LONGEST_UNMATCHED: usize = 64 << 10;
+const LONGEST_UNMATCHED_IN_A_HOST: usize = 8 << 10;
+
+pub(super) fn longest_unmatched(transport: Transport) -> usize {
+    match transport {
+        Transport::Shm => LONGEST_UNMATCHED_IN_A_HOST,
+        _ => LONGEST_UNMATCHED,
+    }
+}
 
 /// A peer has said that it is starved.
 #[derive(Clone, Copy, Debug, Default)]
@@ -31,7 +40,12 @@ pub(super) struct Starvation {
 impl PeerState {
     /// The credit that the next `Status` grants.
     pub(super) fn credit_to_grant(&self) -> Credit {
-        self.link.owed - self.link.owed.min(self.debt) + self.link.overdraft
+        self.link.owed - self.repayable() + self.link.overdraft
+    }
+
+    /// A peer that has sent past its credit may have taken the room that would repay its debt.
+    fn repayable(&self) -> Credit {
+        self.link.owed.min(self.debt).min(self.room)
     }
 
     /// That `Status` has left.
@@ -39,7 +53,8 @@ impl PeerState {
         if self.credit_to_grant() != Credit::default() {
             self.link.starvation = None;
         }
-        let repaid = std::mem::take(&mut self.link.owed).min(self.debt);
+        let repaid = self.repayable();
+        self.link.owed = Credit::default();
         let lent = std::mem::take(&mut self.link.overdraft);
         self.debt = self.debt - repaid + lent;
         self.room = self.room - repaid + lent;

@@ -10,7 +10,7 @@ use crate::{Claim, Error, Filter, Memory, Probed, Tag};
 impl Core {
     /// The slot of the message that a receive would take.
     #[inline(always)]
-    fn find_arrival(&mut self, filter: Filter) -> Result<Option<u32>, Error> {
+    pub(super) fn find_arrival(&mut self, filter: Filter) -> Result<Option<u32>, Error> {
         let source = filter.from.map(|peer| self.peers.resolve(peer));
         let pattern = Pattern::new(source.transpose()?, filter.tag.0, filter.ignore);
         Ok(self.arrivals.queues[0].find(pattern))

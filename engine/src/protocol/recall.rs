@@ -10,7 +10,10 @@ use super::frame::{Envelope, Frame, Outcome};
 use super::matching::Pattern;
 use super::ops::State;
 use super::wire::Wire;
-use crate::{Error, Fate, Kind, MessageId, OpId, Operation};
+use crate::{Error, Fate, Filter, Kind, MessageId, OpId, Operation};
+
+/// How many dropped messages an endpoint remembers. A recall of another fails, as if it had matched.
+const MOST_DROPPED: usize = 1 << 16;
 
 /// Numbers the messages of one direction of a link.
 #[derive(Clone, Copy, Debug, Default)]
@@ -101,18 +104,33 @@ impl Core {
         let number = self.peers[index].link.arrived.number_at(place);
         let outcome = match self.find_unmatched(index, envelope, number) {
             Some(slot) => {
-                let arrival = self.take_arrival(slot);
-                if let Some(send) = arrival.id {
-                    self.answer(index, send, Outcome::Unmatched);
-                }
-                self.drop_body(arrival.body);
+                self.drop_as_unmatched(slot);
                 Outcome::Done
             }
+            None if self.dropped.remove(&number) => Outcome::Done,
             // Closing drops messages, so one that is gone need not have matched.
             None if self.closing => Outcome::Closed,
             None => Outcome::Matched,
         };
         self.answer(index, id, outcome);
+    }
+
+    fn drop_as_unmatched(&mut self, slot: u32) {
+        let arrival = self.take_arrival(slot);
+        if let Some(send) = arrival.id {
+            self.answer(arrival.source, send, Outcome::Unmatched);
+        }
+        self.drop_body(arrival.body);
+    }
+
+    pub fn drop_unmatched(&mut self, filter: Filter) {
+        while let Ok(Some(slot)) = self.find_arrival(filter) {
+            if self.dropped.len() == MOST_DROPPED {
+                self.dropped.pop_first();
+            }
+            self.dropped.insert(self.arrivals[slot].number);
+            self.drop_as_unmatched(slot);
+        }
     }
 
     /// It looks at the oldest message with that tag, and then back from the newest. So recalling

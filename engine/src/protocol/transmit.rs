@@ -4,7 +4,7 @@ use super::Core;
 use super::frame::{Frame, MAX_HEADER};
 use super::link::{Credit, Link};
 use super::ops::{State, mark};
-use super::overdraft::LONGEST_UNMATCHED;
+use super::overdraft::longest_unmatched;
 use super::wire::{Direction, Limits, LinkId, Wire};
 use crate::api::flag;
 use crate::{Kind, Level, Memory, OpId, Operation};
@@ -192,7 +192,7 @@ impl Core {
         // Twice the length, since that is what a long message needs.
         if !(long || eager)
             && state.elastic
-            && len <= LONGEST_UNMATCHED
+            && len <= longest_unmatched(link.transport)
             && 2 * len as u64 > state.credit.bytes
         {
             self.starve(index);

@@ -31,8 +31,8 @@ use crate::eq::EventQueue;
 use crate::error::{Errno, Result};
 use crate::info::FREE_ORDERS;
 use crate::name::{Format, bare_socket};
-use crate::sys::*;
 use crate::settings;
+use crate::sys::*;
 
 /// How long closing waits for peers to say goodbye.
 const GOODBYE: Duration = Duration::from_secs(2);

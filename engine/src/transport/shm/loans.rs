@@ -34,8 +34,8 @@ const BORROWER_BUSY: u64 = 1 << 29;
 const REVOKED: u64 = 1 << 30;
 const FAILED: u64 = 1 << 31;
 
-/// Below this, a second copier's system call costs more than it saves.
-const SPLIT_FROM: usize = 32 << 10;
+/// Up to this length, a second system call costs more than it saves.
+const LONGEST_UNSPLIT: usize = 64 << 10;
 const LARGEST_CHUNK: usize = 512 << 10;
 
 /// One use of one line.
@@ -92,8 +92,8 @@ impl Ticket {
 }
 
 fn chunk_size(len: usize) -> usize {
-    if len < SPLIT_FROM {
-        SPLIT_FROM
+    if len <= LONGEST_UNSPLIT {
+        LONGEST_UNSPLIT
     } else {
         len.div_ceil(2).next_multiple_of(4096).min(LARGEST_CHUNK)
     }
@@ -224,8 +224,8 @@ impl Loans {
             number: number as u32,
         };
         // If the line has been lent again, its new loan may be open already and must be left alone.
-        if self.split_copy && memory.len >= SPLIT_FROM && ticket.update(segment, |_| None).is_some()
-        {
+        let splits = self.split_copy && memory.len > LONGEST_UNSPLIT;
+        if splits && ticket.update(segment, |_| None).is_some() {
             let terms = [
                 (ADDRESS, memory.start as usize),
                 (LENGTH, memory.len),

@@ -18,7 +18,9 @@ pub struct Parameters(Vec<u8>);
 impl Parameters {
     /// Asks the installation that `launcher` belongs to, or else the one on `PATH`.
     pub fn of(launcher: &OsStr) -> Parameters {
-        let beside = Path::new(launcher).parent().filter(|it| *it != Path::new(""));
+        let beside = Path::new(launcher)
+            .parent()
+            .filter(|it| *it != Path::new(""));
         let path = env::var_os("PATH").unwrap_or_default();
         let folders = beside.map(Into::into).into_iter();
         let folder = (folders.chain(env::split_paths(&path))).find(|it| it.join(INFO).exists());

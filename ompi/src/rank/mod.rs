@@ -1,15 +1,18 @@
 //! One rank's endpoint, and MPI's calls in the engine's terms.
 
-use std::ffi::c_int;
+mod cancel;
+mod failures;
+mod meeting;
+
 use std::mem::MaybeUninit;
 use std::time::{Duration, Instant};
 
 use spinwire::{
-    Attended, Completion, Embedder, Error, Event, Fate, Filter, Kind, Level, Memory, MessageId,
-    Operation,
+    Attended, Completion, Embedder, Error, Fate, Filter, Kind, Level, Memory, MessageId, Operation,
+    Peer,
 };
 
-use crate::host::{Communicator, Host, Name};
+use crate::host::{Communicator, Host};
 use crate::neighbours::Card;
 use crate::routes::Routes;
 use crate::tag::{self, ANY, Context};
@@ -17,8 +20,6 @@ use crate::transfer::{
     BLOCKING, CANCELLED, CLAIMED, SYNCHRONOUS, Stage, Status, TRUNCATED, Token, Transfer, WATCHED,
 };
 
-/// Up to this many ranks of a host are linked from the start. Each takes a descriptor.
-const MOST_LINKED_AHEAD: usize = 256;
 /// Closing waits for every peer that lives.
 const FOREVER: Duration = Duration::from_secs(1 << 30);
 
@@ -33,7 +34,7 @@ pub enum Outcome {
 pub struct Rank {
     pub engine: Attended,
     routes: Routes,
-    neighbours: Vec<Card>,
+    neighbours: Vec<(Peer, Card)>,
     /// The text of each failure. Its number is its place, from 1.
     failures: Vec<String>,
 }
@@ -56,38 +57,6 @@ impl Rank {
         }
     }
 
-    /// Links to the other ranks of this host, so that no message waits for that. Of each pair only one
-    /// dials. Returns whether the ranks are more than their CPUs.
-    pub fn meet_neighbours(&mut self, own: Name, names: &[Name]) -> bool {
-        let mut dialled = Vec::new();
-        for &name in names.iter().filter(|&&name| name != own) {
-            let Some(card) = self.routes.host().card(name) else {
-                continue;
-            };
-            self.neighbours.push(card);
-            if let Ok(peer) = self.routes.meet(&mut self.engine, name, &card)
-                && name.job == own.job
-                && own < name
-                && names.len() <= MOST_LINKED_AHEAD
-                && self.engine.as_mut().connect(peer).is_ok()
-            {
-                dialled.push(peer);
-            }
-        }
-        let crowded = Card::own(self.engine.address()).is_crowded_by(&self.neighbours);
-        self.engine.set_crowded(crowded);
-        while let Some(&peer) = dialled.last() {
-            let linked = (self.engine.peer_stats(peer)).is_ok_and(|it| it.transport.is_some());
-            // It is refused once the dial has failed.
-            if linked || self.engine.as_mut().connect(peer).is_err() {
-                dialled.pop();
-            } else if !self.engine.poll() {
-                self.engine.as_mut().sleep(None);
-            }
-        }
-        crowded
-    }
-
     pub fn add_communicator(
         &mut self,
         comm: u16,
@@ -100,11 +69,8 @@ impl Rank {
 
     /// Drops the messages that nobody received, which the next to get its index must not see.
     pub fn remove_communicator(&mut self, comm: u16) {
-        let Some(context) = self.routes.remove(comm) else {
-            return;
-        };
-        while let Ok((_, claim)) = self.engine.claim(context.everything()) {
-            let _ = self.engine.submit(Operation::discard(claim).silent());
+        if let Some(context) = self.routes.remove(comm) {
+            self.engine.as_mut().drop_unmatched(context.everything());
         }
     }
 
@@ -121,7 +87,7 @@ impl Rank {
         (send.message, send.status.failure) = (None, 0);
         let (peer, context) = match self.routes.to(&mut self.engine, send.comm, send.rank) {
             Ok(route) => route,
-            Err(error) => return self.fail(send, send.rank, error),
+            Err(error) => return self.fail_send(send, error),
         };
         // SAFETY: the caller's promise.
         let memory = unsafe { Memory::from_raw(send.start, send.len) };
@@ -235,7 +201,7 @@ impl Rank {
                 Outcome::Pending
             }
             Err(rejected) if receives => self.miss(transfer, rejected.error),
-            Err(rejected) => self.fail(transfer, transfer.rank, rejected.error),
+            Err(rejected) => self.fail_send(transfer, rejected.error),
         }
     }
 
@@ -261,96 +227,6 @@ impl Rank {
             Err(Error::NoMessage) if self.fails_for_any_source(probe) => Outcome::Ended,
             Err(Error::NoMessage) => Outcome::Pending,
             Err(error) => self.miss(probe, error),
-        }
-    }
-
-    /// No message will come for a receive or a probe.
-    #[cold]
-    fn miss(&mut self, receive: &mut Transfer, error: Error) -> Outcome {
-        if error == Error::PeerClosed && receive.flags & BLOCKING == 0 {
-            receive.stage = Stage::Orphaned;
-            return Outcome::Pending;
-        }
-        self.fail(receive, receive.rank, error)
-    }
-
-    /// What a receive from any source waits for may have been lost with a rank, so it fails.
-    #[inline(always)]
-    fn fails_for_any_source(&mut self, receive: &mut Transfer) -> bool {
-        let lost = (self.routes.has_losses() && receive.rank == ANY)
-            .then(|| self.routes.lost_in(&mut self.engine, receive.comm));
-        (lost.flatten())
-            .map(|(rank, cause)| self.fail(receive, rank, Error::PeerDown(cause)))
-            .is_some()
-    }
-
-    #[cold]
-    fn fail(&mut self, transfer: &mut Transfer, rank: i32, error: Error) -> Outcome {
-        let who = match self.routes.name_of(transfer.comm, rank) {
-            Some(name) if name.rank != rank as u32 => {
-                format!("rank {rank} (rank {} of its job)", name.rank)
-            }
-            _ => format!("rank {rank}"),
-        };
-        let text = match error {
-            Error::PeerDown(cause) => format!("{who} is down: {cause}"),
-            Error::PeerClosed => format!("{who} has finalized MPI"),
-            error => format!("a message to or from {who} failed: {error}"),
-        };
-        let place = self.failures.iter().position(|known| *known == text);
-        let place = place.unwrap_or_else(|| {
-            self.failures.push(text);
-            self.failures.len() - 1
-        });
-        transfer.stage = Stage::Over;
-        transfer.status = Status {
-            len: 0,
-            source: rank,
-            tag: transfer.tag,
-            failure: place as c_int + 1,
-        };
-        Outcome::Ended
-    }
-
-    pub fn failure(&self, number: c_int) -> &str {
-        let place = usize::try_from(number - 1).ok();
-        place
-            .and_then(|it| self.failures.get(it))
-            .map_or("", |it| it)
-    }
-
-    /// Cancels a receive that has not matched. It is pending unless only this call can end it.
-    pub fn cancel_receive(&mut self, receive: &mut Transfer) -> Outcome {
-        match receive.stage {
-            Stage::Submitted(id) => _ = self.engine.as_mut().cancel_unstarted(id),
-            Stage::Orphaned => {
-                (receive.stage, receive.status.failure) = (Stage::Over, CANCELLED);
-                return Outcome::Ended;
-            }
-            Stage::Over | Stage::Claimed(_) => {}
-        }
-        Outcome::Pending
-    }
-
-    /// Cancels a send that has not matched. It is pending if that takes a recall.
-    pub fn cancel_send(&mut self, send: &mut Transfer) -> Outcome {
-        if let Stage::Submitted(id) = send.stage {
-            if self.engine.as_mut().cancel_unstarted(id) {
-                send.status.failure = CANCELLED;
-                return Outcome::Ended;
-            }
-            send.message = self.engine.message_id(id);
-        }
-        let Some(((peer, context), message)) =
-            self.routes.known(send.comm, send.rank).zip(send.message)
-        else {
-            return Outcome::Ended;
-        };
-        let recall = Operation::recall(peer, context.envelope(send.tag).0, message);
-        // With its link gone, nobody can say that the message was not received.
-        match (self.engine).submit(recall.context(Token::of(send).for_recall().0)) {
-            Ok(_) => Outcome::Pending,
-            Err(_) => Outcome::Ended,
         }
     }
 
@@ -422,28 +298,9 @@ impl Rank {
             Err(error) if kind == Kind::Receive => {
                 return self.fail(transfer, source.unwrap_or(ANY), error);
             }
-            Err(error) => return self.fail(transfer, transfer.rank, error),
+            Err(error) => return self.fail_send(transfer, error),
         }
         Outcome::Ended
-    }
-
-    #[cold]
-    fn heed(&mut self, event: Event) {
-        let Event::PeerDown { peer, cause, .. } = event else {
-            return;
-        };
-        self.routes.note_loss(peer, cause);
-        for (id, context) in Vec::from_iter(self.engine.posted_receives()) {
-            // SAFETY: a posted receive has a transfer's token.
-            let receive = unsafe { Token(context).transfer() };
-            if self.fails_for_any_source(receive) {
-                receive.stage = Stage::Submitted(id);
-                self.engine.as_mut().cancel_unstarted(id);
-            }
-        }
-        let who = self.routes.name_of_peer(peer);
-        let who = who.map_or("a rank".into(), |name| format!("rank {}", name.rank));
-        crate::say(&format!("{who} is down: {cause}"));
     }
 
     pub fn close(&mut self) {

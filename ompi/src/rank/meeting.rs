@@ -1,0 +1,52 @@
+//! Meeting the other ranks of this host as the job starts.
+
+use spinwire::Attended;
+
+use super::Rank;
+use crate::host::Name;
+use crate::neighbours::Card;
+
+/// Up to this many ranks of a host are linked from the start. Each takes a descriptor.
+const MOST_LINKED_AHEAD: usize = 256;
+
+impl Rank {
+    /// Links to the other ranks of this host, so that no message waits for that. Of each pair only one
+    /// dials. Returns whether the ranks are more than their CPUs.
+    pub fn meet_neighbours(&mut self, own: Name, names: &[Name]) -> bool {
+        let linked = |engine: &Attended, peer| {
+            (engine.peer_stats(peer)).is_ok_and(|it| it.transport.is_some())
+        };
+        // Jobs that were spawned may have ended.
+        (self.neighbours).retain(|&(peer, _)| linked(&self.engine, peer));
+        let mut dialled = Vec::new();
+        for &name in names.iter().filter(|&&name| name != own) {
+            let Some(card) = self.routes.host().card(name) else {
+                continue;
+            };
+            let Ok(peer) = self.routes.meet(&mut self.engine, name, &card) else {
+                continue;
+            };
+            self.neighbours.retain(|known| known.0 != peer);
+            self.neighbours.push((peer, card));
+            if name.job == own.job
+                && own < name
+                && names.len() <= MOST_LINKED_AHEAD
+                && self.engine.as_mut().connect(peer).is_ok()
+            {
+                dialled.push(peer);
+            }
+        }
+        let cards = Vec::from_iter(self.neighbours.iter().map(|known| known.1));
+        let crowded = Card::own(self.engine.address()).is_crowded_by(&cards);
+        self.engine.set_crowded(crowded);
+        while let Some(&peer) = dialled.last() {
+            // It is refused once the dial has failed.
+            if linked(&self.engine, peer) || self.engine.as_mut().connect(peer).is_err() {
+                dialled.pop();
+            } else if !self.engine.poll() {
+                self.engine.as_mut().sleep(None);
+            }
+        }
+        crowded
+    }
+}
