@@ -102,7 +102,7 @@ static inline int look(spinwire_transfer_t *probe, int *found, ompi_status_publi
     if (probe->flags & SPINWIRE_BLOCKING) {
         for (unsigned idle = 0; !*found; *found = spinwire_probe(engine, probe) == SPINWIRE_ENDED) take_turn(&idle);
     } else if (!*found) {
-        opal_progress();
+        take_glance();
         *found = spinwire_probe(engine, probe) == SPINWIRE_ENDED;
     }
     if (!*found) return OMPI_SUCCESS;

@@ -39,7 +39,7 @@ void report(const uint64_t *ended, int count);
 void delete_requests(void);
 
 /* wait.c */
-void take_turn(unsigned *idle_turns);
+void take_turn(unsigned *idle_turns), take_glance(void);
 int wait_and_free(request_t *request, ompi_status_public_t *status);
 
 /* MPI_ERROR is left alone, as the standard says for every call that returns one status. */

@@ -94,6 +94,8 @@ spinwire_outcome_t spinwire_cancel_receive(spinwire_t *engine, spinwire_transfer
 
 /* Sends what has been held back for a burst. */
 void spinwire_push(spinwire_t *engine);
+/* Whether a poll may be left out this time. It costs much less than one. */
+bool spinwire_is_quiet(spinwire_t *engine);
 /* Lists the addresses of transfers that have ended, with SPINWIRE_CANCEL added if it is the cancel of a
  * send that has. Returns how many, or -1 if nothing at all has moved, even after `looks` more. */
 enum { SPINWIRE_BATCH = 64, SPINWIRE_CANCEL = 1 };

@@ -1,4 +1,4 @@
-/* Waiting for requests. A lone thread polls the engine itself, which costs less than opal_progress. */
+/* Waiting for requests, and testing them. A lone thread polls the engine itself, which costs less than opal_progress. */
 #include "request.h"
 
 #include <sched.h>
@@ -8,6 +8,8 @@
 /* Windows and non-blocking collectives need opal_progress too: always after this many turns, and more
  * often once a wait has outlasted a round trip over shared memory. */
 enum { MOST_TURNS = 256, SHORT_WAIT = 16, TURNS_IN_A_LONG_WAIT = 2, LOOKS_IN_A_TURN = 16 };
+/* A test or a probe gives them one turn in this many. */
+enum { GLANCES_PER_TURN = 8 };
 
 bool crowded;
 static ompi_request_fns_t open_mpis;
@@ -19,7 +21,7 @@ static inline int poll_engine(uint32_t looks) {
     return count + 1;
 }
 
-int progress(void) { return poll_engine(0); }
+int progress(void) { return !threaded() && spinwire_is_quiet(engine) ? 0 : poll_engine(0); }
 
 int progress_for_open_mpi(void) {
     /* It goes on calling for a while after finalize. */
@@ -35,6 +37,13 @@ void take_turn(unsigned *turns_waited) {
                   (++*turns_waited > SHORT_WAIT && turns % TURNS_IN_A_LONG_WAIT == 0);
     if (OPAL_UNLIKELY(shares)) opal_progress();
     else poll_engine(LOOKS_IN_A_TURN);
+}
+
+void take_glance(void) {
+    static unsigned glances;
+    if (OPAL_UNLIKELY(crowded || opal_progress_yield_when_idle || threaded() || ++glances % GLANCES_PER_TURN == 0))
+        opal_progress();
+    else progress();
 }
 
 static inline bool is_ours(const ompi_request_t *request) { return request->req_free == free_request; }
@@ -79,10 +88,57 @@ static int wait_all(size_t count, ompi_request_t **handles, ompi_status_public_t
     return OMPI_SUCCESS;
 }
 
+/* Whether some are pending, all of those ours, and none has completed. Open MPI's own tests would
+ * begin with a fence, which waits for all the program's stores. */
+static inline bool all_pending(size_t count, ompi_request_t **handles) {
+    bool any = false;
+    for (size_t i = 0; i < count; i++) {
+        if (handles[i]->req_state == OMPI_REQUEST_INACTIVE) continue;
+        if (REQUEST_COMPLETE(handles[i]) || !is_ours(handles[i])) return false;
+        any = true;
+    }
+    return any;
+}
+
+static inline bool stay_pending(size_t count, ompi_request_t **handles) {
+    if (threaded() || !all_pending(count, handles)) return false;
+    take_glance();
+    return all_pending(count, handles);
+}
+
+static int test_one(ompi_request_t **handle, int *done, ompi_status_public_t *status) {
+    if (!stay_pending(1, handle)) return open_mpis.req_test(handle, done, status);
+    *done = false;
+    return OMPI_SUCCESS;
+}
+
+static int test_any(size_t count, ompi_request_t **handles, int *index, int *done, ompi_status_public_t *status) {
+    if (!stay_pending(count, handles)) return open_mpis.req_test_any(count, handles, index, done, status);
+    *index = MPI_UNDEFINED;
+    *done = false;
+    return OMPI_SUCCESS;
+}
+
+static int test_all(size_t count, ompi_request_t **handles, int *done, ompi_status_public_t *statuses) {
+    if (!stay_pending(count, handles)) return open_mpis.req_test_all(count, handles, done, statuses);
+    *done = false;
+    return OMPI_SUCCESS;
+}
+
+static int test_some(size_t count, ompi_request_t **handles, int *done, int *indexes, ompi_status_public_t *statuses) {
+    if (!stay_pending(count, handles)) return open_mpis.req_test_some(count, handles, done, indexes, statuses);
+    *done = 0;
+    return OMPI_SUCCESS;
+}
+
 void replace_waits(void) {
     open_mpis = ompi_request_functions;
     ompi_request_functions.req_wait = wait_one;
     ompi_request_functions.req_wait_all = wait_all;
+    ompi_request_functions.req_test = test_one;
+    ompi_request_functions.req_test_any = test_any;
+    ompi_request_functions.req_test_all = test_all;
+    ompi_request_functions.req_test_some = test_some;
 }
 
 void restore_waits(void) { ompi_request_functions = open_mpis; }

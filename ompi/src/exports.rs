@@ -160,6 +160,14 @@ extern "C" fn spinwire_push(engine: &Engine) {
 }
 
 #[unsafe(no_mangle)]
+extern "C" fn spinwire_is_quiet(engine: &Engine) -> bool {
+    engine.with(
+        #[inline(always)]
+        |it| it.engine.is_quiet(),
+    )
+}
+
+#[unsafe(no_mangle)]
 extern "C" fn spinwire_poll(
     engine: &Engine,
     looks: u32,

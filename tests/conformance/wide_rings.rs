@@ -48,9 +48,12 @@ fn wide_segments() -> usize {
     segments.iter().filter(|&&len| len > 256 * KIB).count()
 }
 
+/// How many messages of 32 KiB earn a wide ring: sixteen for each step.
+const TO_WIDEN: usize = 65 * 16;
+
 /// Role 0 sends just enough to earn a wide ring, and hears an answer to each message.
 fn widen(me: &mut Node, peer: Peer) {
-    for _ in 0..MIB / (32 * KIB) {
+    for _ in 0..=TO_WIDEN {
         if me.role.id == 0 {
             me.send_pattern(peer, Tag(1), 32 * KIB);
             me.receive_pattern(peer, Tag(1), 0);
@@ -221,7 +224,7 @@ fn a_wide_ring_is_read_to_its_end_after_a_death(role: Role) {
     const MESSAGES: u64 = 1500;
     let (mut me, peer) = role.linked_pair(role.config());
     if role.id == 1 {
-        (0..31).for_each(|_| me.send_pattern(peer, Tag(1), 32 * KIB));
+        (1..TO_WIDEN).for_each(|_| me.send_pattern(peer, Tag(1), 32 * KIB));
         me.barrier();
         role.barrier();
         me.send_pattern(peer, Tag(1), 32 * KIB);
@@ -230,7 +233,7 @@ fn a_wide_ring_is_read_to_its_end_after_a_death(role: Role) {
         role.tell(0, ());
         return role.barrier();
     }
-    (0..31).for_each(|_| me.receive_pattern(peer, Tag(1), 32 * KIB));
+    (1..TO_WIDEN).for_each(|_| me.receive_pattern(peer, Tag(1), 32 * KIB));
     me.barrier();
     role.barrier();
     role.hear::<()>(1);

@@ -51,6 +51,12 @@ impl Endpoint {
         self.core.try_receive(filter, into)
     }
 
+    /// Whether any tagged message has arrived and waits for a receive. It does not poll.
+    #[inline(always)]
+    pub fn has_unexpected(&self) -> bool {
+        self.core.has_unexpected()
+    }
+
     /// Posts a receive with this `context`, if its source is linked and no message that has arrived
     /// fits it. Otherwise it gives the memory back. It is the cheapest way to post one.
     #[inline(always)]

@@ -17,6 +17,11 @@ impl Core {
     }
 
     #[inline(always)]
+    pub fn has_unexpected(&self) -> bool {
+        !self.arrivals.queues[0].is_empty()
+    }
+
+    #[inline(always)]
     fn probed(&self, slot: u32) -> Probed {
         let arrival = &self.arrivals[slot];
         Probed {
@@ -47,7 +52,7 @@ impl Core {
     }
 
     /// Says why nothing was found. Only a link can tell that a peer is dead, so it plans a dial.
-    #[inline]
+    #[inline(never)]
     fn missed(&mut self, wire: &mut impl Wire, filter: Filter) -> Error {
         self.last_miss = Some(filter.from);
         let Some((given, Ok(index))) = filter.from.map(|peer| (peer, self.peers.resolve(peer)))

@@ -99,6 +99,16 @@ impl Transports {
         moved
     }
 
+    /// Whether all links are in shared memory, and none has anything for a turn to do.
+    #[inline(always)]
+    pub fn is_quiet(&mut self) -> bool {
+        self.shm.has_links()
+            && self.tcp.is_quiet()
+            && !self.local.has_bytes()
+            && !self.verbs.as_ref().is_some_and(Verbs::has_links)
+            && self.shm.is_quiet()
+    }
+
     #[inline(never)]
     fn system_turn(&mut self, core: &mut Core) -> bool {
         let moved = self.tcp.turn(core) | self.local.turn(core);

@@ -4,7 +4,7 @@ mod cancel;
 mod failures;
 mod meeting;
 
-use std::mem::MaybeUninit;
+use std::mem::{ManuallyDrop, MaybeUninit};
 use std::time::{Duration, Instant};
 
 use spinwire::{
@@ -107,36 +107,48 @@ impl Rank {
     /// As for [`Rank::send`].
     #[inline(always)]
     pub unsafe fn receive(&mut self, receive: &mut Transfer) -> Outcome {
-        let plain = receive.cursor.is_none() && receive.flags & CLAIMED == 0;
-        let Some(filter) = self.known_filter(receive).filter(|_| plain) else {
-            // SAFETY: the caller's promise.
-            return unsafe { self.receive_unusual(receive) };
-        };
         // SAFETY: the caller's promise.
-        let memory = unsafe { Memory::from_raw(receive.start, receive.len) };
-        match (self.engine).try_post(filter, memory, Token::of(receive).0) {
-            Ok(id) => {
-                receive.stage = Stage::Submitted(id);
-                Outcome::Pending
+        unsafe {
+            match self.engine.has_unexpected() {
+                true => self.take_or_post(receive),
+                false => self.post(receive),
             }
-            // SAFETY: the caller's promise.
-            Err(_) => unsafe { self.receive_arrived(receive, filter) },
         }
     }
 
     #[inline(never)]
-    unsafe fn receive_arrived(&mut self, receive: &mut Transfer, filter: Filter) -> Outcome {
-        // SAFETY: the caller's promise.
-        let mut memory = unsafe { Memory::from_raw(receive.start, receive.len) };
-        let Some(message) = self.engine.try_receive(filter, &mut memory) else {
+    unsafe fn post(&mut self, receive: &mut Transfer) -> Outcome {
+        if let Some(filter) = self.plain_filter(receive) {
             // SAFETY: the caller's promise.
-            return unsafe { self.receive_unusual(receive) };
-        };
-        (receive.status, receive.stage) = (message.into(), Stage::Over);
-        if receive.flags & BLOCKING != 0 {
-            self.engine.push();
+            let memory = unsafe { Memory::from_raw(receive.start, receive.len) };
+            match (self.engine).try_post(filter, memory, Token::of(receive).0) {
+                Ok(id) => {
+                    receive.stage = Stage::Submitted(id);
+                    return Outcome::Pending;
+                }
+                // Raw memory has nothing to drop.
+                Err(memory) => std::mem::forget(memory),
+            }
         }
-        Outcome::Ended
+        // SAFETY: the caller's promise.
+        unsafe { self.receive_unusual(receive) }
+    }
+
+    #[inline(never)]
+    unsafe fn take_or_post(&mut self, receive: &mut Transfer) -> Outcome {
+        if let Some(filter) = self.plain_filter(receive) {
+            // SAFETY: the caller's promise.
+            let mut raw = ManuallyDrop::new(unsafe { Memory::from_raw(receive.start, receive.len) });
+            if let Some(message) = self.engine.try_receive(filter, &mut raw) {
+                (receive.status, receive.stage) = (message.into(), Stage::Over);
+                if receive.flags & BLOCKING != 0 {
+                    self.engine.push();
+                }
+                return Outcome::Ended;
+            }
+        }
+        // SAFETY: the caller's promise.
+        unsafe { self.post(receive) }
     }
 
     #[inline(never)]
@@ -163,9 +175,12 @@ impl Rank {
         unsafe { self.submit(receive, operation) }
     }
 
-    /// The filter, if it needs no lookup and no rank is down.
+    /// The filter, if it needs no lookup, no rank is down, and there is no cursor or claim.
     #[inline(always)]
-    fn known_filter(&self, receive: &Transfer) -> Option<Filter> {
+    fn plain_filter(&self, receive: &Transfer) -> Option<Filter> {
+        if receive.cursor.is_some() | (receive.flags & CLAIMED != 0) {
+            return None;
+        }
         if receive.rank == ANY {
             let context = self.routes.context(receive.comm).ok();
             return Some(
@@ -209,6 +224,19 @@ impl Rank {
     /// none, though nothing is posted.
     #[inline(always)]
     pub fn probe(&mut self, probe: &mut Transfer) -> Outcome {
+        if let Some(filter) = self.plain_filter(probe)
+            && self.engine.has_unexpected()
+            && let Ok(message) = self.engine.probe(filter)
+        {
+            probe.status = message.into();
+            self.engine.push();
+            return Outcome::Ended;
+        }
+        self.probe_in_full(probe)
+    }
+
+    #[inline(never)]
+    fn probe_in_full(&mut self, probe: &mut Transfer) -> Outcome {
         let found = self
             .filter(probe)
             .and_then(|filter| match probe.flags & CLAIMED {

@@ -16,6 +16,7 @@ use crate::{
 const LARGE: usize = 16 << 10;
 /// While nothing is staged, one poll in this many reads the clock to see if the helper will wake.
 const POLLS_PER_SNOOZE: u32 = 256;
+const GLANCES_PER_POLL: u32 = 16;
 
 /// The endpoint inside a [`Guarded`](crate::Guarded). It tells the helper what its callers leave
 /// undone.
@@ -33,6 +34,7 @@ pub struct Attended {
     holding: bool,
     /// Whether the last run was ended by reaping alone.
     skipped: bool,
+    glances: u32,
 }
 
 impl Attended {
@@ -44,6 +46,7 @@ impl Attended {
             pacer: Pacer::new(),
             holding: false,
             skipped: false,
+            glances: 0,
         }
     }
 
@@ -227,6 +230,19 @@ impl Attended {
             self.snooze.press(signals);
         }
         moved
+    }
+
+    /// Whether a poll may be left out, because it would find nothing in shared memory and there is
+    /// nothing to reap. It costs a fraction of one, for callers that test between small pieces of work.
+    /// It says no now and then, so that timers fire and callers are answered.
+    #[inline(always)]
+    pub fn is_quiet(&mut self) -> bool {
+        let Endpoint { core, wire, .. } = &mut self.endpoint;
+        self.glances = self.glances.wrapping_add(1);
+        let busy = core.has_work() | core.has_completion() | core.has_starving();
+        !(busy | self.pacer.has_run() | self.glances.is_multiple_of(GLANCES_PER_POLL))
+            && core.due().is_none()
+            && wire.is_quiet()
     }
 
     #[cold]

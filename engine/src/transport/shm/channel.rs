@@ -40,6 +40,8 @@ const WIDE: Rings = Rings {
     start: NARROW.of(2).next_multiple_of(64 << 10),
     capacity: 2 << 20,
 };
+/// How much of a wide ring gets its pages at a time.
+const WIDE_STEP: usize = 32 << 10;
 const LEN: usize = WIDE.of(2);
 const _: () = assert!(WIDE.start <= 256 << 10);
 const _: () = assert!(super::FRAME + MAX_HEADER <= record::max_len(NARROW.capacity));
@@ -98,11 +100,13 @@ pub(super) struct Channel {
     pub unsignalled: bool,
     /// Whether this side has written a long message since it last read anything.
     pub spoke_last: bool,
-    /// How much bulk there has been since a wide ring was last considered.
+    /// How much bulk there has been since the last step toward a wide ring.
     pub bulk: usize,
     /// Whether its last bulk followed that of many other links.
     pub spread: bool,
     pub writes_wide: bool,
+    /// How many bytes of its wide ring have pages.
+    populated: usize,
     reads_wide: bool,
     /// How many turns in a row have found nothing.
     pub idle: u32,
@@ -155,6 +159,7 @@ impl Channel {
             bulk: 0,
             spread: false,
             writes_wide: false,
+            populated: 0,
             reads_wide: false,
             idle: 0,
             streaming: false,
@@ -185,13 +190,19 @@ impl Channel {
         }
     }
 
-    /// Moves to the wide ring, if there is memory for it and the narrow one has room to say so.
+    pub fn has_wide_pages(&self) -> bool {
+        self.populated > 0
+    }
+
+    /// Makes the next pages of the wide ring, if there is memory. Once it has them all it moves to
+    /// that ring, if the narrow one has room to say so.
     pub fn widen(&mut self) {
-        let pages = WIDE.of(self.side)..WIDE.of(self.side + 1);
-        if !self.writes_wide
-            && self.outbound.ring.has_room(0)
-            && self.segment.populate(pages)
-            && self.outbound.ring.write(0, |_| {})
+        let (start, end) = (WIDE.of(self.side), WIDE.of(self.side + 1));
+        let step = start + self.populated..end.min(start + self.populated + WIDE_STEP);
+        if !step.is_empty() && self.segment.populate(step.clone()) {
+            self.populated += step.len();
+        }
+        if !self.writes_wide && start + self.populated == end && self.outbound.ring.write(0, |_| {})
         {
             self.outbound.caching.restart_trials();
             self.writes_wide = true;

@@ -48,8 +48,9 @@ pub(super) const LIMITS: Limits = Limits {
     attaches: false,
 };
 
-/// How much bulk earns a link a wide ring. Making its pages stops the writer once, for about 2 ms.
-const BULK_TO_WIDEN: usize = 1 << 20;
+/// How much bulk earns a link the next few pages of a wide ring. Making them all at once would stop
+/// the writer for as long as 10 MB take to send, which a short exchange never wins back.
+const BULK_PER_STEP: usize = 512 << 10;
 /// The most links on which an endpoint writes a wide ring. Many links recycle each other's lines.
 const MOST_WIDE: usize = 4;
 
@@ -226,7 +227,7 @@ impl Shm {
         })
     }
 
-    /// Gives a link a wide ring once it has earned one, if one is to be had.
+    /// Works toward a wide ring for a link as it earns one, if one is to be had.
     #[inline(never)]
     fn count_bulk(&mut self, slot: u32, len: usize) {
         if self.is_spread(slot) {
@@ -236,12 +237,13 @@ impl Shm {
             return;
         };
         channel.bulk += len;
-        if channel.bulk < BULK_TO_WIDEN {
+        if channel.bulk < BULK_PER_STEP {
             return;
         }
         channel.bulk = 0;
+        let begun = channel.has_wide_pages();
         let channels = self.channels.iter().flatten();
-        if channels.filter(|channel| channel.writes_wide).count() < MOST_WIDE {
+        if begun || channels.filter(|it| it.has_wide_pages()).count() < MOST_WIDE {
             self.end_burst();
             self.channel(slot).into_iter().for_each(Channel::widen);
         }
@@ -319,6 +321,20 @@ impl Shm {
             self.cool();
         }
         moved
+    }
+
+    /// Whether a turn would do nothing.
+    #[inline(always)]
+    pub fn is_quiet(&mut self) -> bool {
+        for &slot in &self.hot {
+            if let Some(Some(channel)) = self.channels.get_mut(slot as usize) {
+                if channel.reader.is_ready() | channel.loans.is_lending() {
+                    return false;
+                }
+                channel.idle |= u32::from(channel.idle == 0);
+            }
+        }
+        !self.asleep & self.unsignalled.is_empty() & self.cold.is_empty()
     }
 
     /// Looks at one cold link, or at all, and makes those with traffic hot.

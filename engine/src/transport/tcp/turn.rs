@@ -46,6 +46,12 @@ impl Tcp {
         self.collect | (self.reading.len() + self.sending.len() > 0)
     }
 
+    /// Whether only a caller or a peer's death could give it anything to do.
+    #[inline(always)]
+    pub fn is_quiet(&self) -> bool {
+        !self.has_carried_link && self.reading.is_empty() && self.sending.is_empty()
+    }
+
     #[inline(always)]
     pub fn skimps(&self) -> bool {
         self.driver.chosen() == Driver::Epoll
