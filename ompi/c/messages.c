@@ -78,9 +78,12 @@ static int pml_recv(void *buffer, size_t count, ompi_datatype_t *type, int from,
                     ompi_status_public_t *status) {
     if (threaded() || OPAL_UNLIKELY(!is_contiguous(type, count)))
         return perform(new_request(RECEIVE, from, tag, comm), buffer, count, type, status);
+    char *start = (char *)buffer + type->super.true_lb;
+    spinwire_status_t seen = {.len = count * type->super.size};
+    if (spinwire_try_receive(engine, index_of(comm), from, tag, start, &seen)) return give_status(&seen, status);
     /* Nobody else can see it, so it needs no request. */
-    spinwire_transfer_t receive = {(char *)buffer + type->super.true_lb, count * type->super.size, .rank = from, .tag = tag,
-                                   .comm = index_of(comm), .flags = SPINWIRE_BLOCKING | SPINWIRE_WATCHED};
+    spinwire_transfer_t receive = {start, seen.len, .rank = from, .tag = tag, .comm = index_of(comm),
+                                   .flags = SPINWIRE_BLOCKING | SPINWIRE_WATCHED};
     spinwire_receive(engine, &receive);
     for (unsigned turns = 0; receive.stage[0];) take_turn(&turns);
     return give_status(&receive.status, status);
@@ -111,10 +114,15 @@ static inline int look(spinwire_transfer_t *probe, int *found, ompi_status_publi
 }
 
 static int pml_iprobe(int from, int tag, ompi_communicator_t *comm, int *found, ompi_status_public_t *status) {
+    spinwire_status_t seen;
+    if (!threaded() && (*found = spinwire_try_probe(engine, index_of(comm), from, tag, false, &seen)))
+        return give_status(&seen, status);
     return look(&(spinwire_transfer_t){.rank = from, .tag = tag, .comm = index_of(comm)}, found, status);
 }
 
 static int pml_probe(int from, int tag, ompi_communicator_t *comm, ompi_status_public_t *status) {
+    spinwire_status_t seen;
+    if (!threaded() && spinwire_try_probe(engine, index_of(comm), from, tag, true, &seen)) return give_status(&seen, status);
     spinwire_transfer_t probe = {.rank = from, .tag = tag, .comm = index_of(comm), .flags = SPINWIRE_BLOCKING};
     return look(&probe, &(int){0}, status);
 }

@@ -92,6 +92,11 @@ spinwire_outcome_t spinwire_cancel_send(spinwire_t *engine, spinwire_transfer_t 
 /* If it has ended, so has the receive, which no poll will report. */
 spinwire_outcome_t spinwire_cancel_receive(spinwire_t *engine, spinwire_transfer_t *receive);
 
+/* The short ways for a lone thread. They fill in the status, or do nothing and return false.
+ * A receive reads from the status how many bytes there is room for. */
+bool spinwire_try_receive(spinwire_t *engine, uint16_t comm, int rank, int tag, void *start, spinwire_status_t *status);
+bool spinwire_try_probe(spinwire_t *engine, uint16_t comm, int rank, int tag, bool blocks, spinwire_status_t *status);
+
 /* Sends what has been held back for a burst. */
 void spinwire_push(spinwire_t *engine);
 /* Whether a poll may be left out this time. It costs much less than one. */

@@ -1,16 +1,16 @@
 //! The functions of `c/spinwire.h`, which says what each does and what its caller promises.
 
 use std::ffi::{c_char, c_int};
-use std::mem::MaybeUninit;
+use std::mem::{ManuallyDrop, MaybeUninit};
 use std::{ptr, slice};
 
-use spinwire::{Config, Driver, Endpoint, Guarded, MessageId, OpenError, Transport};
+use spinwire::{Config, Driver, Endpoint, Guarded, Memory, MessageId, OpenError, Transport};
 
 use crate::host::{Communicator, Host, Name};
 use crate::neighbours::Card;
 use crate::rank::{Outcome, Rank};
 use crate::tag::Context;
-use crate::transfer::{Token, Transfer};
+use crate::transfer::{Envelope, Status, Token, Transfer};
 
 /// `spinwire_t`.
 type Engine = Guarded<Rank>;
@@ -127,6 +127,44 @@ unsafe extern "C" fn spinwire_receive(engine: &Engine, receive: *mut Transfer) -
     engine.with(
         #[inline(always)]
         move |it| unsafe { it.receive(&mut *receive) },
+    )
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn spinwire_try_receive(
+    engine: &Engine,
+    comm: u16,
+    rank: c_int,
+    tag: c_int,
+    start: *mut u8,
+    status: &mut Status,
+) -> bool {
+    // SAFETY: the caller's promise. Raw memory has nothing to drop.
+    let mut raw = ManuallyDrop::new(unsafe { Memory::from_raw(start, status.len) });
+    engine.with(
+        #[inline(always)]
+        move |it| {
+            let found = it.try_directly(Envelope { comm, rank, tag }, Some(&mut raw), true);
+            found.map(|found| *status = found).is_some()
+        },
+    )
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn spinwire_try_probe(
+    engine: &Engine,
+    comm: u16,
+    rank: c_int,
+    tag: c_int,
+    blocks: bool,
+    status: &mut MaybeUninit<Status>,
+) -> bool {
+    engine.with(
+        #[inline(always)]
+        move |it| {
+            let found = it.try_directly(Envelope { comm, rank, tag }, None, blocks);
+            found.map(|found| status.write(found)).is_some()
+        },
     )
 }
 

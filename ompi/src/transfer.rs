@@ -62,6 +62,24 @@ pub struct Transfer {
     pub stage: Stage,
 }
 
+/// Which messages a receive or a probe is for, in MPI's terms.
+#[derive(Clone, Copy, Debug)]
+pub struct Envelope {
+    pub comm: u16,
+    pub rank: c_int,
+    pub tag: c_int,
+}
+
+impl Transfer {
+    #[inline(always)]
+    pub fn envelope(&self) -> Envelope {
+        let Transfer {
+            comm, rank, tag, ..
+        } = *self;
+        Envelope { comm, rank, tag }
+    }
+}
+
 const _: () = assert!(size_of::<Transfer>() == 88 && size_of::<Option<MessageId>>() == 8);
 
 /// The C part knows only its size, and that it starts with a zero word when it is over.

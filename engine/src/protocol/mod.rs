@@ -17,6 +17,7 @@ mod arrivals;
 mod cancel;
 mod closing;
 mod dial;
+mod direct;
 mod finish;
 mod followers;
 mod frame;

@@ -54,6 +54,11 @@ pub(crate) struct Transports {
     chunk: Option<usize>,
 }
 
+#[inline(always)]
+fn are_unused(tcp: &Tcp, local: &Local, verbs: &Option<Verbs>) -> bool {
+    tcp.is_quiet() && !local.has_bytes() && !verbs.as_ref().is_some_and(Verbs::has_links)
+}
+
 impl Transports {
     pub fn open(settings: &Settings) -> Result<Transports, OpenError> {
         let (allowed, verbs) = Allowed::new(settings)?;
@@ -82,6 +87,9 @@ impl Transports {
         if self.shm.has_links() {
             moved |= self.shm.turn(core, thorough);
             self.shm.flush(&mut self.tcp);
+            if thorough {
+                self.shm.settle(&mut self.tcp);
+            }
         }
         let mut linked = self.shm.has_links();
         if let Some(verbs) = self
@@ -103,10 +111,39 @@ impl Transports {
     #[inline(always)]
     pub fn is_quiet(&mut self) -> bool {
         self.shm.has_links()
-            && self.tcp.is_quiet()
-            && !self.local.has_bytes()
-            && !self.verbs.as_ref().is_some_and(Verbs::has_links)
+            && are_unused(&self.tcp, &self.local, &self.verbs)
             && self.shm.is_quiet()
+    }
+
+    /// Passes the next bytes of a link in shared memory to `visit`, which says how many it has used
+    /// if it `takes` any. Where there are no other links, it looks `looks` times for some.
+    #[inline(always)]
+    pub fn read_next<R>(
+        &mut self,
+        takes: bool,
+        looks: u32,
+        visit: impl FnOnce(LinkId, &[u8]) -> Option<(R, usize)>,
+    ) -> Option<R> {
+        let (tcp, local, verbs) = (&self.tcp, &self.local, &self.verbs);
+        let looks = || {
+            if are_unused(tcp, local, verbs) {
+                looks
+            } else {
+                1
+            }
+        };
+        self.shm.read_next(takes, looks, visit)
+    }
+
+    /// See [`Shm::defer_fences`].
+    pub fn defer_fences(&mut self) {
+        self.shm.defer_fences();
+    }
+
+    /// Whether a peer in shared memory has been given something that it may have to be woken for.
+    #[inline(always)]
+    pub fn has_unsignalled(&self) -> bool {
+        self.shm.has_unsignalled()
     }
 
     #[inline(never)]
@@ -188,6 +225,8 @@ impl Transports {
 
     /// Has all later traffic wake `sleeper`. False if there is traffic already.
     pub fn arm(&mut self) -> bool {
+        self.shm.flush(&mut self.tcp);
+        self.shm.settle(&mut self.tcp);
         self.flush();
         self.tcp.arm() & self.shm.arm() & self.verbs.as_mut().is_none_or(|verbs| verbs.arm())
             && !self.local.has_bytes()

@@ -37,8 +37,8 @@ impl Rank {
             }
         }
         let cards = Vec::from_iter(self.neighbours.iter().map(|known| known.1));
-        let crowded = Card::own(self.engine.address()).is_crowded_by(&cards);
-        self.engine.set_crowded(crowded);
+        self.crowded = Card::own(self.engine.address()).is_crowded_by(&cards);
+        self.engine.set_crowded(self.crowded);
         while let Some(&peer) = dialled.last() {
             // It is refused once the dial has failed.
             if linked(&self.engine, peer) || self.engine.as_mut().connect(peer).is_err() {
@@ -47,6 +47,6 @@ impl Rank {
                 self.engine.as_mut().sleep(None);
             }
         }
-        crowded
+        self.crowded
     }
 }

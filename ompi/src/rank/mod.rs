@@ -17,7 +17,8 @@ use crate::neighbours::Card;
 use crate::routes::Routes;
 use crate::tag::{self, ANY, Context};
 use crate::transfer::{
-    BLOCKING, CANCELLED, CLAIMED, SYNCHRONOUS, Stage, Status, TRUNCATED, Token, Transfer, WATCHED,
+    BLOCKING, CANCELLED, CLAIMED, Envelope, SYNCHRONOUS, Stage, Status, TRUNCATED, Token, Transfer,
+    WATCHED,
 };
 
 /// Closing waits for every peer that lives.
@@ -35,6 +36,7 @@ pub struct Rank {
     pub engine: Attended,
     routes: Routes,
     neighbours: Vec<(Peer, Card)>,
+    crowded: bool,
     /// The text of each failure. Its number is its place, from 1.
     failures: Vec<String>,
 }
@@ -53,6 +55,7 @@ impl Rank {
             engine,
             routes: Routes::new(host),
             neighbours: Vec::new(),
+            crowded: false,
             failures: Vec::new(),
         }
     }
@@ -116,6 +119,19 @@ impl Rank {
         }
     }
 
+    /// Probes, or with memory receives, straight from shared memory if it can.
+    #[inline(always)]
+    pub fn try_directly(
+        &mut self,
+        envelope: Envelope,
+        into: Option<&mut Memory>,
+        blocks: bool,
+    ) -> Option<Status> {
+        let filter = self.known_filter(envelope)?;
+        let message = (self.engine).try_directly(filter, into, blocks && !self.crowded)?;
+        Some(message.into())
+    }
+
     #[inline(never)]
     unsafe fn post(&mut self, receive: &mut Transfer) -> Outcome {
         if let Some(filter) = self.plain_filter(receive) {
@@ -138,7 +154,8 @@ impl Rank {
     unsafe fn take_or_post(&mut self, receive: &mut Transfer) -> Outcome {
         if let Some(filter) = self.plain_filter(receive) {
             // SAFETY: the caller's promise.
-            let mut raw = ManuallyDrop::new(unsafe { Memory::from_raw(receive.start, receive.len) });
+            let mut raw =
+                ManuallyDrop::new(unsafe { Memory::from_raw(receive.start, receive.len) });
             if let Some(message) = self.engine.try_receive(filter, &mut raw) {
                 (receive.status, receive.stage) = (message.into(), Stage::Over);
                 if receive.flags & BLOCKING != 0 {
@@ -175,22 +192,30 @@ impl Rank {
         unsafe { self.submit(receive, operation) }
     }
 
-    /// The filter, if it needs no lookup, no rank is down, and there is no cursor or claim.
+    /// The filter, if it is known and there is no cursor or claim.
     #[inline(always)]
     fn plain_filter(&self, receive: &Transfer) -> Option<Filter> {
-        if receive.cursor.is_some() | (receive.flags & CLAIMED != 0) {
-            return None;
+        let plain = receive.cursor.is_none() & (receive.flags & CLAIMED == 0);
+        if plain {
+            self.known_filter(receive.envelope())
+        } else {
+            None
         }
-        if receive.rank == ANY {
-            let context = self.routes.context(receive.comm).ok();
+    }
+
+    /// The filter, if it needs no lookup and no rank is down.
+    #[inline(always)]
+    fn known_filter(&self, Envelope { comm, rank, tag }: Envelope) -> Option<Filter> {
+        if rank == ANY {
+            let context = self.routes.context(comm).ok();
             return Some(
                 context
                     .filter(|_| !self.routes.has_losses())?
-                    .filter(None, receive.tag),
+                    .filter(None, tag),
             );
         }
-        let (peer, context) = self.routes.known(receive.comm, receive.rank)?;
-        Some(context.filter(Some(peer), receive.tag))
+        let (peer, context) = self.routes.known(comm, rank)?;
+        Some(context.filter(Some(peer), tag))
     }
 
     #[inline(always)]

@@ -9,6 +9,8 @@ pub struct Reader {
     mapping: Mapping,
     shape: Shape,
     next: Stamp,
+    /// How much of the oldest record has been used.
+    used: usize,
     quarter: u32,
     published: bool,
 }
@@ -30,6 +32,7 @@ impl Reader {
             // SAFETY: the caller's promise.
             mapping: unsafe { Mapping::new(memory) },
             next: Stamp::FIRST,
+            used: 0,
             quarter: (capacity / 4) as u32,
             published: false,
         }
@@ -44,6 +47,19 @@ impl Reader {
     /// Passes the oldest record to `visit` and consumes it. Payloads are aligned to 8 bytes.
     #[inline(always)]
     pub fn read<R>(&mut self, visit: impl FnOnce(&[u8]) -> R) -> Result<Option<R>, Corrupt> {
+        self.read_some(
+            #[inline(always)]
+            |bytes| (visit(bytes), usize::MAX),
+        )
+    }
+
+    /// As `read`, but `visit` also says how many bytes it has used. The next read of either kind
+    /// gets the rest. An empty record stays unless it says more than none.
+    #[inline(always)]
+    pub fn read_some<R>(
+        &mut self,
+        visit: impl FnOnce(&[u8]) -> (R, usize),
+    ) -> Result<Option<R>, Corrupt> {
         let previous = self.next;
         let Some(len) = self.len_at(previous) else {
             return Ok(None);
@@ -54,12 +70,19 @@ impl Reader {
             self.follow_skip(len)?
         };
         let payload = self.shape.offset(start) + HEADER_BYTES;
-        if len > LINE {
+        if len > LINE && self.used == 0 {
             self.prefetch(payload, len);
         }
+        // The writer may have changed the length since some was used.
+        let (from, left) = (payload + self.used.min(len), len.saturating_sub(self.used));
         // SAFETY: the length was checked against the ring's end, and the header hands the bytes
         // over until a position past them is published.
-        let result = unsafe { self.mapping.read(payload, len, visit) };
+        let (result, used) = unsafe { self.mapping.read(from, left, visit) };
+        if used != usize::MAX && (used < left || used == 0) {
+            self.used += used;
+            return Ok(Some(result));
+        }
+        self.used = 0;
         self.next = start.after(footprint(len));
         if self.next.0 ^ previous.0 >= self.quarter {
             self.publish();

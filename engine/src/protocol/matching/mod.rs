@@ -19,7 +19,7 @@ const ANY_SOURCE: u32 = u32::MAX;
 
 /// What a receive accepts.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub(super) struct Pattern {
+pub struct Pattern {
     /// With the ignored bits clear.
     tag: u64,
     ignore: u64,

@@ -17,6 +17,9 @@ const LARGE: usize = 16 << 10;
 /// While nothing is staged, one poll in this many reads the clock to see if the helper will wake.
 const POLLS_PER_SNOOZE: u32 = 256;
 const GLANCES_PER_POLL: u32 = 16;
+/// That poll queues what it finds, which is then slower to receive.
+const DIRECT_PER_POLL: u32 = 2048;
+const DIRECT_LOOKS: u32 = 1024;
 
 /// The endpoint inside a [`Guarded`](crate::Guarded). It tells the helper what its callers leave
 /// undone.
@@ -35,10 +38,13 @@ pub struct Attended {
     /// Whether the last run was ended by reaping alone.
     skipped: bool,
     glances: u32,
+    direct: u32,
 }
 
 impl Attended {
-    pub(super) fn new(endpoint: Endpoint, signals: Arc<Signals>) -> Attended {
+    pub(super) fn new(mut endpoint: Endpoint, signals: Arc<Signals>) -> Attended {
+        // If no caller polls, the helper does.
+        endpoint.wire.defer_fences();
         Attended {
             endpoint,
             signals,
@@ -47,6 +53,7 @@ impl Attended {
             holding: false,
             skipped: false,
             glances: 0,
+            direct: 0,
         }
     }
 
@@ -112,6 +119,49 @@ impl Attended {
         let message = self.endpoint.try_receive(filter, into)?;
         self.received();
         Some(message)
+    }
+
+    /// For a caller that is about to wait for a message: describes it while it is still in shared
+    /// memory, and receives it if there is memory to do so `into`. That is the cheapest way to do either.
+    ///
+    /// It sends what is held back, and if `patient` waits about a microsecond. It finds nothing while
+    /// any operation is under way or any message is queued, nor now and then for the sake of other
+    /// work. The caller then goes the usual way, and polls.
+    #[inline(always)]
+    pub fn try_directly(
+        &mut self,
+        filter: Filter,
+        into: Option<&mut Memory>,
+        patient: bool,
+    ) -> Option<Probed> {
+        let pattern = self.endpoint.core.direct_pattern(filter)?;
+        if self.pacer.has_run() {
+            self.push();
+            self.end_run();
+        }
+        self.direct = self.direct.wrapping_add(1);
+        if self.direct.is_multiple_of(DIRECT_PER_POLL) {
+            return self.poll_instead();
+        }
+        let Endpoint { core, wire, .. } = &mut self.endpoint;
+        let takes = into.is_some();
+        let message = wire.read_next(
+            takes,
+            if patient { DIRECT_LOOKS } else { 1 },
+            #[inline(always)]
+            |link, bytes| core.receive_directly(link, bytes, pattern, into),
+        )?;
+        if takes && core.has_new_replies() | wire.has_unsignalled() {
+            self.answer();
+        }
+        Some(message)
+    }
+
+    #[cold]
+    fn poll_instead(&mut self) -> Option<Probed> {
+        self.poll();
+        self.snooze.press(&self.signals);
+        None
     }
 
     /// As [`Endpoint::try_post`].

@@ -98,6 +98,7 @@ pub(super) struct Channel {
     pub outbound: Outbound,
     pub reader: Reader,
     pub unsignalled: bool,
+    pub unfenced: bool,
     /// Whether this side has written a long message since it last read anything.
     pub spoke_last: bool,
     /// How much bulk there has been since the last step toward a wide ring.
@@ -155,6 +156,7 @@ impl Channel {
             // SAFETY: likewise, and only this side reads that one.
             reader: unsafe { NARROW.reader(&segment, theirs) },
             unsignalled: false,
+            unfenced: false,
             spoke_last: false,
             bulk: 0,
             spread: false,

@@ -68,6 +68,9 @@ pub(super) struct Shm {
     next_cold: usize,
     /// The slots whose peer may have to be woken.
     unsignalled: Vec<u32>,
+    /// Those that were last written to with no fence.
+    unfenced: Vec<u32>,
+    defers_fences: bool,
     burst: Burst,
     recent: Recent,
     /// Whether the peers have been told that this side sleeps.
@@ -124,7 +127,7 @@ impl Shm {
 
     #[inline(always)]
     pub fn skimps(&self) -> bool {
-        !self.cold.is_empty()
+        self.defers_fences | !self.cold.is_empty()
     }
 
     #[inline(always)]
@@ -266,8 +269,28 @@ impl Shm {
         }
     }
 
+    /// Has a flush leave its fence to [`Shm::settle`]. It then misses a peer that falls asleep at that
+    /// very moment, so only an endpoint that is sure to be polled again may ask for this.
+    pub fn defer_fences(&mut self) {
+        self.defers_fences = true;
+    }
+
+    /// Wakes the peers that a flush with no fence may have missed.
+    #[inline(never)]
+    pub fn settle(&mut self, tcp: &mut Tcp) {
+        fence(Ordering::SeqCst);
+        while let Some(slot) = self.unfenced.pop() {
+            if let Some(channel) = self.channel(slot)
+                && std::mem::take(&mut channel.unfenced)
+                && channel.take_peer_asleep()
+            {
+                ring(tcp, slot);
+            }
+        }
+    }
+
     /// Ends a burst, and wakes the sleeping peers that have been written to. The fence is paid once
-    /// a turn.
+    /// a turn, unless it is deferred.
     #[inline(always)]
     pub fn flush(&mut self, tcp: &mut Tcp) {
         if self.unsignalled.is_empty() {
@@ -277,12 +300,17 @@ impl Shm {
             self.end_burst();
         }
         // Pairs with the fence in `arm`: either the peer sees the record, or this sees its flag.
-        fence(Ordering::SeqCst);
+        if !self.defers_fences {
+            fence(Ordering::SeqCst);
+        }
         while let Some(slot) = self.unsignalled.pop() {
-            let Some(channel) = self.channel(slot) else {
+            let Some(Some(channel)) = self.channels.get_mut(slot as usize) else {
                 continue;
             };
             channel.unsignalled = false;
+            if self.defers_fences && !std::mem::replace(&mut channel.unfenced, true) {
+                self.unfenced.push(slot);
+            }
             let next = channel.outbound.caching.flush();
             if channel.take_peer_asleep() {
                 ring(tcp, slot);
@@ -321,6 +349,57 @@ impl Shm {
             self.cool();
         }
         moved
+    }
+
+    /// Passes what is next on a link to `visit`, which says how much it has used. It looks `looks` times
+    /// for a link that has something, unless some are cold.
+    #[inline(always)]
+    pub fn read_next<R>(
+        &mut self,
+        takes: bool,
+        looks: impl FnOnce() -> u32,
+        visit: impl FnOnce(LinkId, &[u8]) -> Option<(R, usize)>,
+    ) -> Option<R> {
+        if self.asleep {
+            return None;
+        }
+        if !self.channel(*self.hot.first()?)?.reader.is_ready() {
+            self.bring_ready_forward(looks())?;
+        }
+        let slot = self.hot[0];
+        let channel = self.channels[slot as usize].as_mut()?;
+        let link = LinkId {
+            slot,
+            transport: Transport::Shm,
+        };
+        let read = channel.reader.read_some(
+            #[inline(always)]
+            |bytes| visit(link, bytes).map_or((None, 0), |(it, used)| (Some(it), used)),
+        );
+        (channel.idle, channel.spoke_last) = (0, false);
+        if takes && channel.reader.take_published() {
+            channel.note_unsignalled(slot, &mut self.unsignalled);
+        }
+        read.ok()??
+    }
+
+    /// The link stays first, so that whatever reads next finds what a probe has seen there.
+    #[inline(never)]
+    fn bring_ready_forward(&mut self, looks: u32) -> Option<()> {
+        for _ in 0..if self.cold.is_empty() { looks } else { 1 } {
+            for at in 0..self.hot.len() {
+                let channel = self.channel(self.hot[at])?;
+                if channel.reader.is_ready() {
+                    // A reply is likely, and its line can be on the way while this record is handled.
+                    channel.outbound.ring.prefetch_next();
+                    if at > 0 {
+                        self.hot.rotate_left(at);
+                    }
+                    return Some(());
+                }
+            }
+        }
+        None
     }
 
     /// Whether a turn would do nothing.
