@@ -11,6 +11,7 @@ mod links;
 mod long_messages;
 mod messages;
 mod mid_copy;
+mod misuse;
 mod names;
 mod one_host;
 mod promises;
@@ -34,6 +35,7 @@ fn main() -> ExitCode {
         links::scenarios(),
         long_messages::scenarios(),
         messages::scenarios(),
+        misuse::scenarios(),
         names::scenarios(),
         one_host::scenarios(),
         promises::scenarios(),

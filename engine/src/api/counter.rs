@@ -42,4 +42,31 @@ impl Counter {
 
 /// A [`Counter`] that has been attached to an endpoint, as that endpoint's operations name it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct CounterId(pub(crate) NonZeroU32);
+pub struct CounterId(NonZeroU32);
+
+/// The counters that are attached to one endpoint.
+pub(crate) struct Counters {
+    /// The id of the first. It is at most 2^31, which leaves room for the others.
+    first: NonZeroU32,
+    attached: Vec<Counter>,
+}
+
+impl Counters {
+    pub fn new(brand: u32) -> Counters {
+        Counters {
+            first: NonZeroU32::MIN.saturating_add(brand >> 1),
+            attached: Vec::new(),
+        }
+    }
+
+    pub fn attach(&mut self, counter: &Counter) -> CounterId {
+        self.attached.push(counter.clone());
+        CounterId(self.first.saturating_add(self.attached.len() as u32 - 1))
+    }
+
+    #[inline]
+    pub fn get(&self, id: CounterId) -> Option<&Counter> {
+        let index = id.0.get().wrapping_sub(self.first.get());
+        self.attached.get(index as usize)
+    }
+}

@@ -170,7 +170,7 @@ impl Endpoint {
     }
 
     /// Makes `counter` available to this endpoint's [operations](Operation::counter), for as long as
-    /// the endpoint lives. The id means nothing to another endpoint.
+    /// the endpoint lives. Another endpoint refuses the id.
     pub fn attach_counter(&mut self, counter: &Counter) -> CounterId {
         self.core.attach_counter(counter)
     }

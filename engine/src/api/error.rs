@@ -62,8 +62,11 @@ pub enum Error {
     /// The domain already has a region with this key.
     #[error("the domain already has a region with this key: choose another")]
     KeyInUse,
-    /// The peer was forgotten, or the claim was already used.
-    #[error("the handle is stale: the peer was forgotten, or the claim already used")]
+    /// The handle is another endpoint's, its peer was forgotten, or the claim was already used.
+    #[error(
+        "the handle names nothing here: use it on the endpoint that made it, \
+         before its peer is forgotten or its claim used"
+    )]
     StaleHandle,
     /// The operands do not suit the atomic operation.
     #[error("an atomic takes whole elements, 8 KiB at most, and bitwise operations take integers")]

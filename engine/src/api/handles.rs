@@ -1,4 +1,7 @@
 //! The small values that name things. Each carries a generation, so a stale one names nothing.
+//!
+//! Every endpoint and port starts its generations at a random value, its brand. The check that
+//! refuses a stale handle thus refuses another's too, but for one chance in about four billion.
 
 use std::fmt;
 use std::num::{NonZeroU32, NonZeroU64};
@@ -7,7 +10,8 @@ use std::num::{NonZeroU32, NonZeroU64};
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct Tag(pub u64);
 
-/// Another endpoint, as one [`Endpoint`](crate::Endpoint) knows it.
+/// Another endpoint, as one [`Endpoint`](crate::Endpoint) knows it. Any other refuses the handle
+/// with [`Error::StaleHandle`](crate::Error::StaleHandle).
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 #[repr(align(8))]
 pub struct Peer {
@@ -29,7 +33,7 @@ impl fmt::Display for Peer {
     }
 }
 
-/// An accepted operation, until its completion is reaped.
+/// An accepted operation, until its completion is reaped. It names nothing on another endpoint or port.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct OpId(pub(crate) u64);
 

@@ -20,6 +20,7 @@ pub(crate) use address::Token;
 pub use address::{Address, AddressError};
 pub use atomic::{AtomicOp, Element, MAX_ATOMIC_BYTES};
 pub use completion::{Completion, Event};
+pub(crate) use counter::Counters;
 pub use counter::{Counter, CounterId};
 pub use endpoint::Endpoint;
 pub(crate) use error::errno;

@@ -40,13 +40,22 @@ pub(super) struct Arrivals {
     free: Vec<u32>,
     /// The ones not claimed: tagged, then untagged.
     pub queues: [Unexpected; 2],
+    /// The generation of a new slot.
+    brand: u32,
 }
 
 impl Arrivals {
+    pub fn new(brand: u32) -> Arrivals {
+        Arrivals {
+            brand,
+            ..Arrivals::default()
+        }
+    }
+
     #[inline(always)]
     fn insert(&mut self, arrival: Arrival) -> u32 {
         let slot = self.free.pop().unwrap_or_else(|| {
-            self.slots.push((0, None));
+            self.slots.push((self.brand, None));
             self.slots.len() as u32 - 1
         });
         let envelope = arrival.envelope;

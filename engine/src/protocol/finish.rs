@@ -34,9 +34,7 @@ impl Core {
                 .into_iter()
                 .for_each(|copy| self.spare.give(copy));
         }
-        let counter = request
-            .counter
-            .and_then(|id| self.counters.get(id.0.get() as usize - 1));
+        let counter = request.counter.and_then(|id| self.counters.get(id));
         if let Some(counter) = counter {
             counter.bump(succeeded);
         }

@@ -265,7 +265,8 @@ impl Core {
         self.regroup(index);
         self.set_standing(index, Standing::Good);
         self.links += 1;
-        let (peer, numbering) = (&mut self.peers[index], Numbering::for_link(self.links));
+        let numbering = Numbering::for_link(self.instance.wrapping_add(self.links));
+        let peer = &mut self.peers[index];
         (peer.link.sent, peer.link.arrived) = (numbering, numbering);
         (peer.link.id, peer.link.limits) = (Some(id), wire.limits(id));
         peer.link.owed = peer.room;

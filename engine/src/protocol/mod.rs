@@ -60,7 +60,7 @@ use ops::Ops;
 use peers::Peers;
 use wire::{LinkId, Wire};
 
-use crate::api::Token;
+use crate::api::{Counters, Token};
 use crate::memory::{RegionTable, Spare};
 use crate::{Completion, Counter, CounterId, Error, Event, Kind, OpId, Peer};
 
@@ -107,7 +107,7 @@ pub(crate) struct Core {
     arrivals: Arrivals,
     regions: Arc<RegionTable>,
     spare: Spare,
-    counters: Vec<Counter>,
+    counters: Counters,
     timers: Timers,
     /// Operations whose memory the wire still holds.
     releasing: Vec<OpId>,
@@ -138,17 +138,19 @@ pub(crate) struct Core {
 
 impl Core {
     pub fn new(setup: Setup, regions: Arc<RegionTable>, wire: &mut impl Wire) -> Core {
+        let instance = hello::instance_of(&setup.token);
+        let brand = instance as u32;
         let mut core = Core {
-            instance: hello::instance_of(&setup.token),
-            ops: Ops::new(setup.queue_depth),
-            peers: Peers::new(setup.unexpected),
+            instance,
+            ops: Ops::new(setup.queue_depth, brand),
+            peers: Peers::new(setup.unexpected, brand),
             owners: Vec::new(),
             connections: Connections::default(),
             posted: Default::default(),
-            arrivals: Arrivals::default(),
+            arrivals: Arrivals::new(brand),
             regions,
             spare: Spare::default(),
-            counters: Vec::new(),
+            counters: Counters::new(brand),
             timers: Timers::default(),
             releasing: Vec::new(),
             in_regions: Vec::new(),
@@ -243,7 +245,6 @@ impl Core {
     }
 
     pub fn attach_counter(&mut self, counter: &Counter) -> CounterId {
-        self.counters.push(counter.clone());
-        CounterId(std::num::NonZeroU32::MIN.saturating_add(self.counters.len() as u32 - 1))
+        self.counters.attach(counter)
     }
 }

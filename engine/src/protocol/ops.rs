@@ -150,10 +150,12 @@ pub(super) struct Ops {
     fresh: Chain,
     live: usize,
     depth: usize,
+    /// The generation of a new slot.
+    brand: u32,
 }
 
 impl Ops {
-    pub fn new(depth: usize) -> Ops {
+    pub fn new(depth: usize, brand: u32) -> Ops {
         Ops {
             slots: Vec::new(),
             free: NONE,
@@ -161,6 +163,7 @@ impl Ops {
             fresh: Chain::EMPTY,
             live: 0,
             depth,
+            brand,
         }
     }
 
@@ -255,7 +258,7 @@ impl Ops {
             request: Operation::new(Kind::Send, None, 0, Memory::empty()),
             state: State::Free,
             marks: 0,
-            generation: 0,
+            generation: self.brand,
             next: NONE,
             error: None,
             len: 0,

@@ -119,10 +119,12 @@ pub(super) struct Peers {
     pub cap: Credit,
     /// The traffic of forgotten peers.
     forgotten: Traffic,
+    /// The generation of a new handle.
+    brand: NonZeroU32,
 }
 
 impl Peers {
-    pub fn new(cap: Credit) -> Peers {
+    pub fn new(cap: Credit, brand: u32) -> Peers {
         let (by_instance, by_name) = Default::default();
         Peers {
             states: Vec::new(),
@@ -133,6 +135,7 @@ impl Peers {
             dirty: Vec::new(),
             cap,
             forgotten: Traffic::default(),
+            brand: NonZeroU32::new(brand).unwrap_or(NonZeroU32::MIN),
         }
     }
 
@@ -141,7 +144,7 @@ impl Peers {
             Some(index) => self[index].handle,
             None => Peer {
                 index: self.states.len() as u32,
-                generation: NonZeroU32::MIN,
+                generation: self.brand,
             },
         };
         let state = PeerState {

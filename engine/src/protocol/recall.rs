@@ -24,7 +24,7 @@ pub(super) struct Numbering {
 }
 
 impl Numbering {
-    /// For the `serial`th link of an endpoint. The factor spreads the links evenly over 63 bits.
+    /// Each endpoint counts its links from a random `serial`. The factor spreads them evenly over 63 bits.
     pub fn for_link(serial: u64) -> Numbering {
         let base = serial.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 1;
         Numbering { base, last: base }
@@ -80,6 +80,8 @@ impl Core {
         match peer.link.sent.place_of(recall.mask) {
             Some(_) if peer.link.goodbye_heard => Err(Error::PeerClosed),
             Some(_) => Ok(()),
+            // With no earlier link to have left on, it is a message of another peer or endpoint.
+            None if peer.traffic.links <= 1 && peer.link.id.is_some() => Err(Error::StaleHandle),
             None => Err(peer.standing.error().unwrap_or(Error::LinkReset)),
         }
     }

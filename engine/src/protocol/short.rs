@@ -24,7 +24,7 @@ impl Core {
     #[inline(always)]
     pub fn submit(&mut self, wire: &mut impl Wire, operation: Operation) -> Result<OpId, Rejected> {
         let mut operation = ManuallyDrop::new(operation);
-        if self.ops.has_room() {
+        if self.ops.has_room() && self.check_options(&operation).is_ok() {
             let ended = match operation.kind {
                 Kind::Send => self.send_at_once(wire, &mut operation),
                 Kind::Put | Kind::Get => self.access_at_once(wire, &mut operation),

@@ -57,6 +57,15 @@ impl Core {
         Ok(id)
     }
 
+    /// It costs nothing where the caller's options are known when it is compiled.
+    #[inline(always)]
+    pub(super) fn check_options(&self, operation: &Operation) -> Result<(), Error> {
+        match operation.counter {
+            Some(id) if self.counters.get(id).is_none() => Err(Error::StaleHandle),
+            _ => Ok(()),
+        }
+    }
+
     /// Makes every check that can reject an operation, and dials if it needs a link.
     fn admit(
         &mut self,
@@ -67,6 +76,7 @@ impl Core {
         if self.closing {
             return Err(Error::Closed);
         }
+        self.check_options(operation)?;
         if !self.ops.has_room() {
             return Err(Error::QueueFull);
         }

@@ -328,3 +328,20 @@ fn a_large_inject_completes_with_no_receive() {
         assert!(success(&mut b.port).bytes() == vec![7; LEN]);
     });
 }
+
+#[test]
+fn handles_of_another_port_name_nothing() {
+    on_each_transport(|transport| {
+        let engine = Engine::start(config(transport, Idle::Sleep, 2)).unwrap();
+        let [mut first, mut second] = [0, 1].map(|poller| engine.port(poller));
+        let to_second = first.peer(second.address()).unwrap();
+        let to_first = second.peer(first.address()).unwrap();
+        let foreign = receive(&mut first, to_second, 1, 8);
+        receive(&mut second, to_first, 1, 8);
+        second.cancel(foreign);
+        send(&mut second, to_second, 1, b"astray");
+        assert_eq!(next(&mut second).result, Err(Error::StaleHandle));
+        send(&mut first, to_second, 1, b"right");
+        assert_eq!(success(&mut second).bytes(), b"right");
+    });
+}

@@ -13,6 +13,7 @@ mod service;
 
 use std::fmt;
 use std::future::poll_fn;
+use std::hash::{BuildHasher, RandomState};
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::task::{Poll, Wake, Waker};
@@ -103,7 +104,8 @@ impl Port {
             shared,
             completions,
             events: Events::new(events),
-            next_number: AtomicU64::new(0),
+            // Its brand, with room to count up from.
+            next_number: AtomicU64::new(RandomState::new().hash_one(id) >> 1),
             outstanding: 0,
             unparker: Arc::new(Unpark(parker.unparker().clone())).into(),
             parker: Mutex::new(parker),
