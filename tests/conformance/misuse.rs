@@ -1,10 +1,13 @@
 //! Mistakes that the types allow. Each is refused, and has no effect.
 
-use spinwire::{Counter, Error, Filter, Operation, Tag};
-use spinwire_tests::{Role, Scenario, scenario};
+use spinwire::{AtomicOp, Counter, Element, Error, Filter, Level, Operation, Tag};
+use spinwire_tests::{Role, Scenario, pattern, scenario};
 
 pub fn scenarios() -> Vec<Scenario> {
-    vec![scenario!(handles_of_another_endpoint_are_refused)]
+    vec![
+        scenario!(handles_of_another_endpoint_are_refused),
+        scenario!(options_of_another_kind_are_refused),
+    ]
 }
 
 /// Each role has two endpoints with the same history, so that their tables look alike.
@@ -57,4 +60,45 @@ fn handles_of_another_endpoint_are_refused(role: Role) {
         me.wait_pattern(claimed, 3, 8);
         assert_eq!(counter.succeeded() + counter.failed(), 0);
     }
+}
+
+fn options_of_another_kind_are_refused(role: Role) {
+    let (mut me, peer) = role.linked_pair(role.config());
+    let region = me.expose(me.poisoned(8));
+    let at = me.hear_region(role.other()).at(0);
+    me.send_pattern(peer, Tag(1), 8);
+    me.send_pattern(peer, Tag(2), 8);
+    me.until(|it| it.stats().in_use.unexpected_messages == 2);
+    let claim = me.run(Operation::claim(peer, Tag(2))).claim.unwrap();
+    let bytes = || me.patterned(9, 8);
+    let receive = || Operation::receive(peer, Tag(1), bytes());
+    let fetch = || Operation::fetch_atomic(peer, AtomicOp::Sum, Element::U64, bytes(), at);
+    let operations = [
+        Operation::send(peer, Tag(3), bytes()).ignore(1),
+        Operation::put(peer, bytes(), at).ignore(0),
+        Operation::put(peer, bytes(), at).untagged(),
+        Operation::put(peer, bytes(), at).linger(),
+        Operation::get(peer, bytes(), at).level(Level::Reusable),
+        Operation::atomic(peer, AtomicOp::Sum, Element::U64, bytes(), at).data(1),
+        Operation::receive_claimed(claim, bytes()).ignore(1),
+        Operation::discard(claim).untagged(),
+        Operation::claim(peer, Tag(1)).silent(),
+        Operation::flush(peer).level(Level::Received),
+        receive().data(1),
+        receive().level(Level::Applied),
+        receive().inject(),
+        receive().linger(),
+        fetch().inject(),
+        fetch().level(Level::Reusable),
+    ];
+    for operation in operations {
+        let refusal = Err(Error::BadOption(operation.kind()));
+        assert_eq!(me.outcome(operation), refusal);
+    }
+    me.receive_pattern(peer, Tag(1), 8);
+    let claimed = me.start(Operation::receive_claimed(claim, me.poisoned(8)));
+    me.wait_pattern(claimed, 2, 8);
+    me.run(Operation::flush(peer));
+    me.barrier();
+    pattern::check_poison(&me.deregister(region));
 }

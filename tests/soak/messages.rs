@@ -6,7 +6,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::hash::{DefaultHasher, Hash, Hasher};
 
-use spinwire::{Completion, Error, Fate, Level, Operation, Peer, Tag};
+use spinwire::{Completion, Error, Fate, Kind, Level, Operation, Peer, Tag};
 use spinwire_tests::pattern;
 
 use crate::ledger::Purpose;
@@ -61,10 +61,13 @@ impl Lane {
     }
 
     fn fit(self, operation: Operation) -> Operation {
+        let operation = match self == Lane::Exact || operation.kind() == Kind::Send {
+            true => operation,
+            false => operation.ignore(!0 << LANE_BITS),
+        };
         match self {
-            Lane::Exact => operation,
-            Lane::Untagged => operation.ignore(!0 << LANE_BITS).untagged(),
-            _ => operation.ignore(!0 << LANE_BITS),
+            Lane::Untagged => operation.untagged(),
+            _ => operation,
         }
     }
 

@@ -2,7 +2,7 @@
 
 use std::{fmt, io};
 
-use crate::{Buffer, ConfigError, Operation, Transport};
+use crate::{Buffer, ConfigError, Kind, Operation, Transport};
 
 /// Why an operation was refused or did not succeed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
@@ -71,6 +71,11 @@ pub enum Error {
     /// The operands do not suit the atomic operation.
     #[error("an atomic takes whole elements, 8 KiB at most, and bitwise operations take integers")]
     BadOperands,
+    /// The operation was given an option that does not apply to its kind.
+    #[error(
+        "an option does not apply to this {0:?}: remove it; each option's documentation names its kinds"
+    )]
+    BadOption(Kind),
     /// The system refused memory or a descriptor.
     #[error("{}", Cause::System(*.0))]
     System(i32),

@@ -73,11 +73,16 @@ pub(crate) mod flag {
     /// The memory is part of a region, or of another operation's buffer.
     pub const BORROWED: u16 = 1 << 11;
     pub const LINGER: u16 = 1 << 12;
+    /// It was given an option that does not apply to it, and will be refused.
+    pub const BAD_OPTION: u16 = 1 << 15;
 }
 
 /// Something to do, with its options. Pass it to [`Endpoint::submit`](crate::Endpoint::submit).
 ///
 /// The operation owns its memory until it completes, and the completion hands it back.
+///
+/// An option that names the kinds of operation it is for has any other refused, with
+/// [`Error::BadOption`](crate::Error::BadOption).
 #[derive(Debug)]
 #[must_use = "an operation does nothing until it is submitted"]
 pub struct Operation {
@@ -129,6 +134,21 @@ impl Operation {
     pub(crate) fn flagged(mut self, flags: u16) -> Operation {
         self.flags |= flags;
         self
+    }
+
+    /// Sets an option's `flags` if it `applies`, and otherwise marks the operation for refusal.
+    #[inline(always)]
+    fn option(self, applies: bool, flags: u16) -> Operation {
+        self.flagged(if applies { flags } else { flag::BAD_OPTION })
+    }
+
+    /// Whether it looks for a message by its tag. One that names a claim does not.
+    #[inline(always)]
+    fn searches(&self) -> bool {
+        match self.kind {
+            Kind::Receive => !self.has(flag::CLAIM),
+            kind => matches!(kind, Kind::ReceiveMany | Kind::Peek),
+        }
     }
 
     #[inline(always)]
@@ -260,16 +280,12 @@ impl Operation {
     }
 
     /// Has a send or receive of `len` bytes use `packer` in place of its memory.
-    ///
-    /// # Panics
-    /// If it is any other kind of operation.
     pub fn packed(mut self, len: usize, packer: impl Packer + 'static) -> Operation {
-        assert!(
-            matches!(self.kind, Kind::Send | Kind::Receive),
-            "only a send or a receive can be packed"
-        );
-        self.memory = Memory::packed(len, Box::new(packer));
-        self
+        let applies = matches!(self.kind, Kind::Send | Kind::Receive);
+        if applies {
+            self.memory = Memory::packed(len, Box::new(packer));
+        }
+        self.option(applies, 0)
     }
 
     /// Has [`close`](crate::Endpoint::close) wait for a send to be received, as it does for an
@@ -277,7 +293,7 @@ impl Operation {
     #[inline(always)]
     pub fn linger(self) -> Operation {
         let sends = self.kind == Kind::Send;
-        self.flagged(if sends { flag::LINGER } else { 0 })
+        self.option(sends, flag::LINGER)
     }
 
     /// What kind of operation it is.
@@ -293,37 +309,40 @@ impl Operation {
         self
     }
 
-    /// Makes a receive or peek disregard the tag bits that are set in `mask`.
+    /// Makes a receive or peek disregard the tag bits that are set in `mask`. The receive of a
+    /// claimed message has no tag.
     #[inline(always)]
     pub fn ignore(mut self, mask: u64) -> Operation {
-        if matches!(self.kind, Kind::Receive | Kind::ReceiveMany | Kind::Peek) {
-            self.mask = mask;
-        }
-        self
+        self.mask = mask;
+        let searches = self.searches();
+        self.option(searches, 0)
     }
 
     /// Moves a send, receive, peek or recall to the second matching space, which never meets the first.
     #[inline(always)]
     pub fn untagged(self) -> Operation {
-        self.flagged(flag::UNTAGGED)
+        let has_tag = self.searches() || matches!(self.kind, Kind::Send | Kind::Recall);
+        self.option(has_tag, flag::UNTAGGED)
     }
 
     /// Adds side data to a send or put. A put that has it gives the target a
     /// [`Kind::RemotePut`] completion.
     #[inline(always)]
     pub fn data(mut self, data: u64) -> Operation {
-        if matches!(self.kind, Kind::Send | Kind::Put) {
-            self.data = data;
-            self.flags |= flag::DATA;
-        }
-        self
+        self.data = data;
+        let applies = matches!(self.kind, Kind::Send | Kind::Put);
+        self.option(applies, flag::DATA)
     }
 
-    /// Sets when a send, put or atomic completes.
+    /// Sets when a send, put, [fence](Operation::fence) or atomic that fetches nothing completes.
     #[inline(always)]
     pub fn level(mut self, level: Level) -> Operation {
         self.level = level;
-        self
+        let applies = matches!(
+            self.kind,
+            Kind::Send | Kind::Put | Kind::Atomic | Kind::Fence
+        );
+        self.option(applies, 0)
     }
 
     /// Cancels the operation at `deadline`, with [`Error::TimedOut`](crate::Error::TimedOut).
@@ -341,10 +360,12 @@ impl Operation {
     }
 
     /// Leaves out the completion on success, and drops the buffer then. Failure is still reported.
-    /// Those that end as they are submitted may share one id.
+    /// Those that end as they are submitted may share one id. It is for any operation but a claiming
+    /// peek, whose message could never be received.
     #[inline(always)]
     pub fn silent(self) -> Operation {
-        self.flagged(flag::SILENT)
+        let claims = self.kind == Kind::Peek && self.has(flag::CLAIM);
+        self.option(!claims, flag::SILENT)
     }
 
     /// Fails at once with [`Error::NotConnected`](crate::Error::NotConnected) instead of dialling.
@@ -359,6 +380,6 @@ impl Operation {
     #[inline(always)]
     pub fn inject(self) -> Operation {
         let reads_only = matches!(self.kind, Kind::Send | Kind::Put | Kind::Atomic);
-        self.flagged(if reads_only { flag::INJECT } else { 0 })
+        self.option(reads_only, flag::INJECT)
     }
 }

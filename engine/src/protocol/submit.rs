@@ -61,6 +61,7 @@ impl Core {
     #[inline(always)]
     pub(super) fn check_options(&self, operation: &Operation) -> Result<(), Error> {
         match operation.counter {
+            _ if operation.has(flag::BAD_OPTION) => Err(Error::BadOption(operation.kind)),
             Some(id) if self.counters.get(id).is_none() => Err(Error::StaleHandle),
             _ => Ok(()),
         }

@@ -220,10 +220,10 @@ impl World {
             ];
             operation = operation.level(random.pick(&levels));
         }
-        if random.percent(25) {
+        if random.percent(25) && matches!(operation.kind, Kind::Send | Kind::Put) {
             operation = operation.data(self.records.len() as u64);
         }
-        if operation.memory.is_raw() && random.percent(25) {
+        if operation.memory.is_raw() && random.percent(25) && writes {
             operation = operation.inject();
         }
         if random.percent(scenario.deadlines) {

@@ -200,8 +200,12 @@ impl State {
             self.make_room();
         }
         // No call may come between here and the submission, or the operation is built in memory.
-        let mut operation = operation(peer).level(level(kind, flags));
-        if let Some(data) = call.data {
+        let mut operation = operation(peer);
+        // One set of flags serves all calls, so those that mean nothing to this one are no error.
+        if kind & FI_READ == 0 {
+            operation = operation.level(level(kind, flags));
+        }
+        if let Some(data) = call.data.filter(|_| kind & (FI_READ | FI_ATOMIC) == 0) {
             operation = operation.data(data);
         }
         if injects {

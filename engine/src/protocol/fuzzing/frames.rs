@@ -156,8 +156,11 @@ impl Victim {
             _ => Operation::claim(peer, tag),
         };
         let level = [Level::Reusable, Level::Received, Level::Applied][usize::from(options % 3)];
-        let mut operation = operation.level(level);
-        if options & 128 != 0 {
+        let (kind, mut operation) = (operation.kind, operation);
+        if matches!(kind, Kind::Send | Kind::Put | Kind::Atomic | Kind::Fence) {
+            operation = operation.level(level);
+        }
+        if options & 128 != 0 && matches!(kind, Kind::Send | Kind::Put) {
             operation = operation.data(1);
         }
         if let Ok(op) = self.core.submit(&mut self.wire, operation) {
