@@ -21,7 +21,6 @@ async fn serve(port: Port) -> Result<(), Error> {
         if let (Some(client), Some(tag), Some(mut buffer)) =
             (request.peer, request.data, request.buffer)
         {
-            buffer.set_len(request.len);
             buffer.reverse();
             port.start(Operation::send(client, Tag(tag), buffer))
                 .await

@@ -1,6 +1,7 @@
 //! The conformance suite: each scenario is written once, and runs on every variant.
 
 mod atomics;
+mod buffers;
 mod cancelling;
 mod claims;
 mod faults;
@@ -26,6 +27,7 @@ use std::process::ExitCode;
 fn main() -> ExitCode {
     let groups = [
         atomics::scenarios(),
+        buffers::scenarios(),
         cancelling::scenarios(),
         claims::scenarios(),
         faults::scenarios(),

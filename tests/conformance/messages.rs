@@ -304,7 +304,7 @@ fn zero_length(role: Role) {
     me.inject(peer, Tag(2), &[]).unwrap();
     let done = me.run(Operation::receive(peer, Tag(2), me.poisoned(8)));
     assert_eq!(done.len, 0);
-    pattern::check_poison(&done.buffer.unwrap());
+    pattern::check_poison(pattern::past_the_end(&done.buffer.unwrap(), 8));
     me.run(Operation::flush(peer));
     me.barrier();
     pattern::check_poison(&me.deregister(region));

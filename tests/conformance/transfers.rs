@@ -63,9 +63,12 @@ pub fn every_way(me: &mut Node, peer: Peer, lengths: &[usize]) {
     }
     me.wait_all(writes);
     for (op, seed, len) in reads {
-        let mut buffer = me.wait_pattern(op, seed, len).buffer.unwrap();
-        buffer.set_len(len + 1);
-        assert_eq!(buffer[len], POISON, "a transfer of {len} bytes overran");
+        let buffer = me.wait_pattern(op, seed, len).buffer.unwrap();
+        assert_eq!(
+            pattern::past_the_end(&buffer, 1),
+            [POISON],
+            "a transfer of {len} bytes overran"
+        );
     }
     me.barrier();
     let written = me.deregister(region);

@@ -381,7 +381,7 @@ impl Worker {
     }
 
     fn check_bytes(&mut self, seed: u64, done: &Completion) {
-        let room = done.buffer.as_ref().unwrap().len();
+        let room = done.buffer.as_ref().unwrap().room();
         assert_eq!(done.len, done.message_len.min(room));
         assert_eq!(done.result.is_ok(), done.message_len <= room);
         pattern::check(seed, done.bytes());

@@ -59,3 +59,10 @@ pub fn check_poison(bytes: &[u8]) {
         panic!("page {page} of {} poisoned bytes was written", bytes.len());
     }
 }
+
+/// The `len` bytes that follow a buffer's own, where an overrun would show.
+pub fn past_the_end(buffer: &spinwire::Buffer, len: usize) -> &[u8] {
+    assert!(buffer.len() + len <= buffer.capacity());
+    // SAFETY: a buffer's whole capacity is mapped and its own, and the borrow keeps writers out.
+    unsafe { std::slice::from_raw_parts(buffer.as_ptr().add(buffer.len()), len) }
+}

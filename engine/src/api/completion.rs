@@ -14,7 +14,8 @@ pub struct Completion {
     pub context: u64,
     /// How it ended.
     pub result: Result<(), Error>,
-    /// The buffer that was moved into the operation, with success and failure alike.
+    /// The buffer that was moved into the operation, with success and failure alike. A receive
+    /// that took a message has cut it to `len`, and left its [room](Buffer::room).
     pub buffer: Option<Buffer>,
     /// The destination, or the source; `None` if a receive from any peer matched nothing.
     pub peer: Option<Peer>,

@@ -45,7 +45,8 @@ impl Endpoint {
 
     /// Receives the message that a receive would take, if it has arrived whole, fits, and its sender
     /// waits for no answer. Otherwise it does nothing, and the caller submits an
-    /// [`Operation::receive`](crate::Operation::receive). It does not poll.
+    /// [`Operation::receive`](crate::Operation::receive). It does not poll. Memory that was made from
+    /// a [`Buffer`](crate::Buffer) is cut to the message, and keeps its room.
     #[inline(always)]
     pub fn try_receive(&mut self, filter: Filter, into: &mut Memory) -> Option<Probed> {
         self.core.try_receive(filter, into)

@@ -174,7 +174,7 @@ impl Operation {
         tag: Tag,
         memory: impl Into<Memory>,
     ) -> Operation {
-        Operation::new(Kind::Receive, from.into(), tag.0, memory.into())
+        Operation::new(Kind::Receive, from.into(), tag.0, memory.into().into_sink())
     }
 
     /// Receives message after message into one buffer, each at a multiple of 8 bytes and each with
@@ -186,7 +186,8 @@ impl Operation {
         memory: impl Into<Memory>,
         least_room: usize,
     ) -> Operation {
-        let mut operation = Operation::new(Kind::ReceiveMany, from.into(), tag.0, memory.into());
+        let memory = memory.into().into_sink();
+        let mut operation = Operation::new(Kind::ReceiveMany, from.into(), tag.0, memory);
         operation.data = least_room as u64;
         operation
     }
@@ -205,7 +206,7 @@ impl Operation {
 
     /// Receives a claimed message.
     pub fn receive_claimed(claim: Claim, memory: impl Into<Memory>) -> Operation {
-        Operation::new(Kind::Receive, None, claim.0, memory.into()).flagged(flag::CLAIM)
+        Operation::new(Kind::Receive, None, claim.0, memory.into().into_sink()).flagged(flag::CLAIM)
     }
 
     /// Drops a claimed message. Its sender completes with success.

@@ -8,12 +8,16 @@ use super::pool::Lease;
 /// Bytes from a [`Pool`](crate::Pool), used as a slice.
 ///
 /// An operation takes the buffer and its completion gives it back, so safe code can neither free
-/// nor touch memory in flight. A send sends `len()` bytes, and a receive takes up to `len()`.
+/// nor touch memory in flight. It never shows what an earlier owner left in its memory.
+///
+/// A send sends `len()` bytes. A receive takes up to [`room()`](Buffer::room), and hands the buffer
+/// back cut to the message. So it can be sent on as it is, or posted again with the same room.
 pub struct Buffer {
-    /// `start..start + capacity` lies in the lease's slot, and no other buffer overlaps it.
+    /// The start of the lease's slot, which no other buffer overlaps.
     pub(super) start: *mut u8,
     pub(super) len: usize,
-    pub(super) capacity: usize,
+    /// At least `len`, and at most the slot's length.
+    pub(super) room: usize,
     pub(super) lease: Lease,
 }
 
@@ -28,7 +32,7 @@ impl Buffer {
         Buffer {
             start: lease.start(),
             len,
-            capacity: lease.len(),
+            room: len,
             lease,
         }
     }
@@ -36,20 +40,28 @@ impl Buffer {
     /// The most that [`Buffer::set_len`] accepts.
     #[inline]
     pub fn capacity(&self) -> usize {
-        self.capacity
+        self.lease.len()
     }
 
-    /// Shortens or lengthens the buffer, leaving its bytes as they are.
+    /// The most that a receive takes: the length that the buffer was made with, or last set to.
+    #[inline]
+    pub fn room(&self) -> usize {
+        self.room
+    }
+
+    /// Shortens the buffer, or lengthens it with zeros. Its room becomes the same.
     ///
     /// # Panics
     /// If `len` is above the capacity.
     #[inline]
     pub fn set_len(&mut self, len: usize) {
         assert!(
-            len <= self.capacity,
+            len <= self.capacity(),
             "a length of {len} is above the buffer's capacity"
         );
-        self.len = len;
+        let kept = self.len.min(len);
+        (self.len, self.room) = (len, len);
+        self[kept..].fill(0);
     }
 
     /// Keeps the first `at` bytes, and returns the rest as a buffer of its own, with no copy.
@@ -61,10 +73,10 @@ impl Buffer {
         let tail = Buffer {
             start: self.start.wrapping_add(at),
             len: self.len - at,
-            capacity: self.capacity - at,
-            lease: self.lease.share(),
+            room: self.room - at,
+            lease: self.lease.piece(at..self.capacity()),
         };
-        (self.len, self.capacity) = (at, at);
+        (self.len, self.room, self.lease) = (at, at, self.lease.piece(0..at));
         tail
     }
 }

@@ -1,6 +1,7 @@
 //! Where buffers come from, and go back to.
 
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::ops::Range;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, Weak};
 
 use memmap2::{Advice, MmapMut, MmapRaw};
@@ -53,6 +54,10 @@ struct Slot {
     len: usize,
     /// How many buffers are pieces of it.
     pieces: AtomicUsize,
+    /// Whether a buffer has had it. Until then it holds zeros, and its pages lie on no node.
+    used: AtomicBool,
+    /// The pool's own slot, if this is a piece that was split from one.
+    whole: Option<Arc<Slot>>,
 }
 
 /// One buffer's share in a slot. The last one to go returns the slot to its pool.
@@ -64,6 +69,7 @@ impl Lease {
         self.0.chunk.map.as_mut_ptr().wrapping_add(self.0.offset)
     }
 
+    #[inline]
     pub(super) fn len(&self) -> usize {
         self.0.len
     }
@@ -83,18 +89,28 @@ impl Lease {
         }
     }
 
-    pub(super) fn share(&self) -> Lease {
-        self.0.pieces.fetch_add(1, Ordering::Relaxed);
-        Lease(self.0.clone())
+    fn whole(&self) -> &Arc<Slot> {
+        self.0.whole.as_ref().unwrap_or(&self.0)
+    }
+
+    /// A further share, of a range of this one.
+    pub(super) fn piece(&self, range: Range<usize>) -> Lease {
+        self.whole().pieces.fetch_add(1, Ordering::Relaxed);
+        Lease(Arc::new(Slot {
+            whole: Some(self.whole().clone()),
+            ..Slot::new(&self.0.chunk, self.0.offset + range.start, range.len())
+        }))
     }
 }
 
 impl Drop for Lease {
     fn drop(&mut self) {
-        if self.0.pieces.fetch_sub(1, Ordering::AcqRel) == 1
-            && let Some(home) = self.0.chunk.home.upgrade()
+        let slot = self.whole();
+        if slot.pieces.fetch_sub(1, Ordering::AcqRel) == 1
+            && let Some(home) = slot.chunk.home.upgrade()
         {
-            lock(&home.classes[class_of(self.0.len)]).push(self.0.clone());
+            slot.used.store(true, Ordering::Relaxed);
+            lock(&home.classes[class_of(slot.len)]).push(slot.clone());
         }
     }
 }
@@ -122,10 +138,24 @@ impl Pool {
         }))
     }
 
-    /// A buffer of `len` bytes, aligned to 64. It holds zeros, or what its last user left.
+    /// A buffer of `len` zeros, aligned to 64. Clearing takes time, which a loop saves by reusing
+    /// the buffers that completions return.
     pub fn take(&self, len: usize) -> Result<Buffer, Error> {
+        let mut buffer = self.take_uncleared(len)?;
+        if buffer.lease.0.used.load(Ordering::Relaxed) {
+            buffer.fill(0);
+        }
+        Ok(buffer)
+    }
+
+    /// For a caller that overwrites every byte before anyone sees it.
+    pub(crate) fn take_uncleared(&self, len: usize) -> Result<Buffer, Error> {
         let slot = if len > LARGEST {
-            Slot::new(&Chunk::map(len, self.0.node, Weak::new())?, 0, len)
+            Arc::new(Slot::new(
+                &Chunk::map(len, self.0.node, Weak::new())?,
+                0,
+                len,
+            ))
         } else {
             self.take_slot(class_of(len))?
         };
@@ -135,7 +165,7 @@ impl Pool {
 
     /// A buffer that holds a copy of `bytes`.
     pub fn copy_of(&self, bytes: &[u8]) -> Result<Buffer, Error> {
-        let mut buffer = self.take(bytes.len())?;
+        let mut buffer = self.take_uncleared(bytes.len())?;
         buffer.copy_from_slice(bytes);
         Ok(buffer)
     }
@@ -152,9 +182,9 @@ impl Pool {
         shelf.extend(
             (1..len / size)
                 .rev()
-                .map(|index| Slot::new(&chunk, index * size, size)),
+                .map(|index| Arc::new(Slot::new(&chunk, index * size, size))),
         );
-        Ok(Slot::new(&chunk, 0, size))
+        Ok(Arc::new(Slot::new(&chunk, 0, size)))
     }
 }
 
@@ -179,13 +209,15 @@ impl Chunk {
 }
 
 impl Slot {
-    fn new(chunk: &Arc<Chunk>, offset: usize, len: usize) -> Arc<Slot> {
-        Arc::new(Slot {
+    fn new(chunk: &Arc<Chunk>, offset: usize, len: usize) -> Slot {
+        Slot {
             chunk: chunk.clone(),
             offset,
             len,
             pieces: AtomicUsize::new(0),
-        })
+            used: AtomicBool::new(false),
+            whole: None,
+        }
     }
 }
 
@@ -205,6 +237,19 @@ mod tests {
         assert_ne!(other.as_ptr(), start);
         drop(tail);
         assert_eq!(pool.take(100).unwrap().as_ptr(), start);
+    }
+
+    #[test]
+    fn a_buffer_shows_nothing_of_an_earlier_owner() {
+        let pool = Pool::new();
+        for size in [SMALLEST, 4096, LARGEST] {
+            let start = pool.copy_of(&vec![7; size]).unwrap().as_ptr();
+            let mut head = pool.take(size / 2 + 1).unwrap();
+            assert_eq!(head.as_ptr(), start);
+            let mut tail = head.split_off(3);
+            tail.set_len(tail.capacity());
+            assert_eq!([&head[..], &tail[..]].concat(), vec![0; size]);
+        }
     }
 
     #[test]

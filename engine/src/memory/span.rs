@@ -21,7 +21,12 @@ enum Owner {
     Caller,
     Buffer {
         lease: Lease,
-        capacity: usize,
+        room: usize,
+    },
+    /// A buffer that offers all its room to a receive, and is `len` long if no message comes.
+    Sink {
+        lease: Lease,
+        len: usize,
     },
     Region(Access),
     Scattered(Box<[Piece]>),
@@ -169,13 +174,77 @@ impl Memory {
         mem::replace(self, Memory::empty())
     }
 
+    /// The memory as a receive sees it: a buffer offers all its room.
+    #[inline(always)]
+    pub(crate) fn into_sink(self) -> Memory {
+        let (len, owner) = match self.owner {
+            Owner::Buffer { lease, room } => (
+                room,
+                Owner::Sink {
+                    lease,
+                    len: self.len,
+                },
+            ),
+            other => (self.len, other),
+        };
+        Memory {
+            start: self.start,
+            len,
+            owner,
+        }
+    }
+
+    /// Undoes [`Memory::into_sink`].
+    #[inline(always)]
+    pub(crate) fn out_of_sink(self) -> Memory {
+        let (len, owner) = match self.owner {
+            Owner::Sink { lease, len } => (
+                len,
+                Owner::Buffer {
+                    lease,
+                    room: self.len,
+                },
+            ),
+            other => (self.len, other),
+        };
+        Memory {
+            start: self.start,
+            len,
+            owner,
+        }
+    }
+
+    /// Does what a receive of `message` would, if it fits. Returns whether it does.
+    #[inline(always)]
+    pub(crate) fn receive(&mut self, message: &[u8]) -> bool {
+        match self.owner {
+            Owner::Buffer { room, .. } if message.len() <= room => self.len = message.len(),
+            _ if message.len() > self.len => return false,
+            _ => {}
+        }
+        self.write(0, message);
+        true
+    }
+
     #[inline(always)]
     pub(crate) fn into_buffer(self) -> Option<Buffer> {
+        self.into_filled_buffer(None)
+    }
+
+    #[inline(always)]
+    fn into_filled_buffer(self, received: Option<usize>) -> Option<Buffer> {
         match self.owner {
-            Owner::Buffer { lease, capacity } => Some(Buffer {
+            Owner::Buffer { lease, room } => Some(Buffer {
                 start: self.start,
                 len: self.len,
-                capacity,
+                room,
+                lease,
+            }),
+            Owner::Sink { lease, len } => Some(Buffer {
+                start: self.start,
+                // The caller is safe code, so its length is not trusted.
+                len: received.unwrap_or(len).min(self.len),
+                room: self.len,
                 lease,
             }),
             Owner::Caller => None,
@@ -186,12 +255,13 @@ impl Memory {
     }
 
     /// As [`Memory::take`], for a slot that is about to be overwritten: only the owner is reset.
+    /// The buffer of a receive is cut to what it has `received`, if anything.
     #[inline(always)]
-    pub(crate) fn take_buffer(&mut self) -> Option<Buffer> {
+    pub(crate) fn take_buffer(&mut self, received: Option<usize>) -> Option<Buffer> {
         let (start, len) = (self.start, mem::take(&mut self.len));
-        if let Owner::Buffer { .. } = self.owner {
+        if let Owner::Buffer { .. } | Owner::Sink { .. } = self.owner {
             let owner = mem::replace(&mut self.owner, Owner::Caller);
-            return Memory { start, len, owner }.into_buffer();
+            return Memory { start, len, owner }.into_filled_buffer(received);
         }
         if !matches!(self.owner, Owner::Caller) {
             self.disown();
@@ -214,7 +284,7 @@ impl Memory {
     #[cfg(feature = "verbs")]
     pub(crate) fn home(&self) -> Option<super::pins::Home<'_>> {
         match &self.owner {
-            Owner::Buffer { lease, .. } => Some(lease.home()),
+            Owner::Buffer { lease, .. } | Owner::Sink { lease, .. } => Some(lease.home()),
             Owner::Region(access) => access.home(),
             Owner::Caller | Owner::Scattered(_) | Owner::Packed(_) => None,
         }
@@ -439,14 +509,14 @@ impl From<Buffer> for Memory {
         Buffer {
             start,
             len,
-            capacity,
+            room,
             lease,
         }: Buffer,
     ) -> Memory {
         Memory {
             start,
             len,
-            owner: Owner::Buffer { lease, capacity },
+            owner: Owner::Buffer { lease, room },
         }
     }
 }

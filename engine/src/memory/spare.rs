@@ -29,12 +29,14 @@ impl Spare {
         self.in_use += 1;
         match self.shelves.get_mut(class_of(len)).and_then(Vec::pop) {
             Some(mut buffer) => {
-                buffer.set_len(len);
+                // It was never split, so it holds any length of its class.
+                debug_assert!(len <= buffer.capacity());
+                (buffer.len, buffer.room) = (len, len);
                 buffer
             }
             None => self
                 .pool
-                .take(len)
+                .take_uncleared(len)
                 .unwrap_or_else(|_| handle_alloc_error(Layout::new::<u8>())),
         }
     }
@@ -49,7 +51,7 @@ impl Spare {
     #[inline(always)]
     pub fn give(&mut self, buffer: Buffer) {
         self.in_use -= 1;
-        if let Some(shelf) = self.shelves.get_mut(class_of(buffer.capacity())) {
+        if let Some(shelf) = self.shelves.get_mut(class_of(buffer.room)) {
             shelf.push(buffer);
         }
     }

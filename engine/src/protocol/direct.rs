@@ -51,10 +51,9 @@ impl Core {
         let Some(into) = into else {
             return Some((message, 0));
         };
-        if payload.len() > into.len() {
+        if !into.receive(payload) {
             return None;
         }
-        into.write(0, payload);
         peer.count_arrivals(Credit::one(payload.len()));
         if peer.owe_credit(Credit::one(payload.len())) {
             self.status_due(index);

@@ -342,6 +342,10 @@ impl Ops {
         let request = &op.request;
         let placed = matches!(request.kind, Kind::Piece | Kind::RemotePut);
         let claimed = request.kind == Kind::Peek && request.has(flag::CLAIM) && op.error.is_none();
+        // A buffer for many messages keeps its pieces, however it ends.
+        let filled =
+            matches!(op.error, None | Some(Error::Truncated)) || request.kind == Kind::ReceiveMany;
+        let received = filled.then_some(op.len);
         Some(Completion {
             op: OpId::new(slot, op.generation),
             kind: request.kind,
@@ -355,7 +359,7 @@ impl Ops {
             offset: if placed { request.mask as usize } else { 0 },
             claim: claimed.then_some(Claim(request.mask)),
             message: request.message_id(),
-            buffer: self.free(slot).take_buffer(),
+            buffer: self.free(slot).take_buffer(received),
         })
     }
 

@@ -77,7 +77,7 @@ impl Core {
                 body: Body::Eager(payload),
                 id: None,
                 ..
-            } if payload.len() <= into.len() => into.write(0, payload),
+            } if into.receive(payload) => {}
             _ => return None,
         }
         let arrival = self.take_arrival(slot);

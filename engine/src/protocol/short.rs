@@ -72,7 +72,7 @@ impl Core {
         let posts = self.ops.has_room() && self.can_post_at_once(&receive);
         match (posts, ManuallyDrop::into_inner(receive)) {
             (true, receive) => Ok(self.ops.insert_fresh(receive)),
-            (false, receive) => Err(receive.memory),
+            (false, receive) => Err(receive.memory.out_of_sink()),
         }
     }
 

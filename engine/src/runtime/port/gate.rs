@@ -87,7 +87,7 @@ impl Gate {
     #[inline]
     pub(super) fn copy_if_injected(&self, operation: &mut Operation) {
         if operation.has(flag::INJECT) && operation.memory.is_raw() {
-            let copy = self.pool.take(operation.memory.len());
+            let copy = self.pool.take_uncleared(operation.memory.len());
             // As for the endpoint's own copies, running out of memory ends the process.
             let mut copy = copy.unwrap_or_else(|_| handle_alloc_error(Layout::new::<u8>()));
             operation.memory.read(0, &mut copy);
