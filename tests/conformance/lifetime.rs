@@ -21,6 +21,7 @@ pub fn scenarios() -> Vec<Scenario> {
             .only(|variant| matches!(variant, Variant::Uring | Variant::Epoll)),
         scenario!(close_gives_up_on_a_stopped_peer),
         scenario!(drop_says_goodbye),
+        scenario!(drop_delivers_to_a_late_receiver),
     ]
 }
 
@@ -309,4 +310,44 @@ fn drop_says_goodbye(role: Role) {
     }
     assert_eq!(me.wait_goodbye(), peer);
     me.receive_pattern(peer, Tag(1), 100);
+}
+
+/// The sender is a child of role 0, since a role cannot exit early. The receiver starts only after the
+/// drop has returned, and the child has begun to exit.
+fn drop_delivers_to_a_late_receiver(role: Role) {
+    let messages = (0..).zip([vec![MIB], vec![4 * KIB; 900], vec![3 * MIB]].concat());
+    if role.id == 1 {
+        let mut me = role.open(role.config());
+        role.tell_address(0, me.address());
+        me.receive_pattern(None, Tag(u64::MAX), 8);
+        me.hear::<()>(0);
+        role.tell(0, ());
+        role.hear::<()>(0);
+        thread::sleep(Duration::from_millis(300));
+        messages.for_each(|(tag, len)| me.receive_pattern(None, Tag(tag), len));
+        me.wait_goodbye();
+        return;
+    }
+    // SAFETY: this process has one thread.
+    let child = unsafe { libc::fork() };
+    if child == 0 {
+        let mut me = role.open(role.config());
+        let peer = me.peer(&role.hear_address(1)).unwrap();
+        me.send_pattern(peer, Tag(u64::MAX), 8);
+        let mut endpoint = me.into_endpoint();
+        role.tell(1, ());
+        role.hear::<()>(1);
+        for (tag, len) in messages {
+            endpoint
+                .inject(peer, Tag(tag), &pattern::bytes(tag, len))
+                .unwrap();
+        }
+        drop(endpoint);
+        role.tell(1, ());
+        std::process::exit(0);
+    }
+    let mut status = -1;
+    // SAFETY: the status is valid to write.
+    unsafe { libc::waitpid(child, &raw mut status, 0) };
+    assert_eq!(status, 0);
 }

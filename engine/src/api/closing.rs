@@ -1,11 +1,8 @@
-//! Closing an endpoint, on request or on drop.
+//! Closing an endpoint.
 
 use std::time::{Duration, Instant};
 
 use crate::{Endpoint, Error, Fate};
-
-/// How long dropping an endpoint waits for goodbyes.
-const DROP_PATIENCE: Duration = Duration::from_millis(100);
 
 impl Endpoint {
     /// Delivers the sends that have completed, exchanges goodbyes while still reading, and then
@@ -24,11 +21,11 @@ impl Endpoint {
         if self.process != std::process::id() {
             return Ok(());
         }
-        self.core.begin_close(&mut self.wire);
+        self.core.begin_close(&mut *self.wire);
         let delivered = self.poll_until(deadline, |endpoint| {
             endpoint.core.has_parted() && !endpoint.wire.is_delivering()
         });
-        let mut result = self.core.finish_close(&mut self.wire);
+        let mut result = self.core.finish_close(&mut *self.wire);
         if !delivered {
             result = result.and(Err(Error::TimedOut(Fate::MayHaveTakenEffect)));
         }
@@ -63,12 +60,20 @@ impl Endpoint {
     /// sends that count as complete. Only then does the `patience` for goodbyes start.
     #[doc(hidden)] // For the provider.
     pub fn close_when_delivered(&mut self, patience: Duration) -> Result<(), Error> {
-        if self.closed.is_none() && self.process == std::process::id() {
-            self.core.begin_close(&mut self.wire);
-            let delivered = |it: &Endpoint| !it.core.owes_data() && !it.wire.is_delivering();
-            while !self.poll_until(Instant::now() + patience, delivered) {}
-        }
+        while !self.deliver_until(Instant::now() + patience) {}
         self.close(Instant::now() + patience)
+    }
+
+    /// Starts closing. Returns whether, by `deadline`, no live peer has yet to take a send that
+    /// counts as complete.
+    pub(crate) fn deliver_until(&mut self, deadline: Instant) -> bool {
+        if self.closed.is_some() || self.process != std::process::id() {
+            return true;
+        }
+        self.core.begin_close(&mut *self.wire);
+        self.poll_until(deadline, |it| {
+            !it.core.owes_data() && !it.wire.is_delivering()
+        })
     }
 
     /// Whether sends that count as complete still have data here, which [`close`](Endpoint::close)
@@ -92,12 +97,5 @@ impl Endpoint {
                     .for_each(|sleeper| sleeper.wait(Some(left)));
             }
         }
-    }
-}
-
-/// Closes with a deadline of a tenth of a second.
-impl Drop for Endpoint {
-    fn drop(&mut self) {
-        let _ = self.close(Instant::now() + DROP_PATIENCE);
     }
 }

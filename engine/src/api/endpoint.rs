@@ -1,5 +1,6 @@
 //! The endpoint: peers, operations, and the turn that moves them.
 
+use std::mem::ManuallyDrop;
 use std::time::{Duration, Instant};
 use std::{fmt, process};
 
@@ -37,8 +38,9 @@ const TIMED_TURNS: u32 = 1 << 12;
 /// # Ok::<(), Box<dyn std::error::Error>>(())
 /// ```
 pub struct Endpoint {
-    pub(crate) core: Core,
-    pub(crate) wire: Transports,
+    /// Dropping the endpoint takes these two out, since they may have to outlive it.
+    pub(crate) core: ManuallyDrop<Core>,
+    pub(crate) wire: ManuallyDrop<Transports>,
     clock: Clock,
     turns: u32,
     /// Whether the next turn makes every check, as after a sleep.
@@ -99,8 +101,8 @@ impl Endpoint {
             redials: true,
         };
         Ok(Endpoint {
-            core: Core::new(setup, domain.regions.clone(), &mut wire),
-            wire,
+            core: ManuallyDrop::new(Core::new(setup, domain.regions.clone(), &mut wire)),
+            wire: ManuallyDrop::new(wire),
             clock: Clock::new(),
             turns: 0,
             thorough: false,
@@ -112,6 +114,19 @@ impl Endpoint {
             closed: None,
             process: process::id(),
         })
+    }
+
+    /// The same endpoint, around the protocol and the transports that were taken out of this one.
+    pub(super) fn successor(&mut self, core: Core, wire: Transports) -> Endpoint {
+        Endpoint {
+            core: ManuallyDrop::new(core),
+            wire: ManuallyDrop::new(wire),
+            clock: Clock::new(),
+            address: self.address.clone(),
+            domain: self.domain.clone(),
+            sleeper: self.sleeper.take(),
+            ..*self
+        }
     }
 
     /// What a peer needs in order to reach this endpoint. Whoever holds it is admitted.
@@ -142,7 +157,7 @@ impl Endpoint {
     /// [`peer_stats`](Endpoint::peer_stats) shows a transport once it is made, and a failure is an
     /// [`Event::PeerDown`].
     pub fn connect(&mut self, peer: Peer) -> Result<(), Error> {
-        self.core.connect(&mut self.wire, peer)
+        self.core.connect(&mut *self.wire, peer)
     }
 
     /// The handle that completions use for `peer`. It differs only while a `HOST:PORT` peer is
@@ -154,13 +169,13 @@ impl Endpoint {
     /// Forbids or allows dialling `peer`. A link that it makes itself carries everything.
     /// Sends that wait for a dial then fail. So do receives, if two handles were sharing that dial.
     pub fn set_no_connect(&mut self, peer: Peer, no_connect: bool) -> Result<(), Error> {
-        self.core.set_no_connect(&mut self.wire, peer, no_connect)
+        self.core.set_no_connect(&mut *self.wire, peer, no_connect)
     }
 
     /// Frees all that is kept for `peer`: its link, its unexpected messages and its handle. Its
     /// operations end with [`Error::StaleHandle`]. A server does this when a client has gone.
     pub fn forget(&mut self, peer: Peer) -> Result<(), Error> {
-        self.core.forget(&mut self.wire, peer)
+        self.core.forget(&mut *self.wire, peer)
     }
 
     /// Keeps receives from a `HOST:PORT` peer posted when it closes, for whoever listens there next.
@@ -182,7 +197,7 @@ impl Endpoint {
             // So that a loop of peeks alone makes progress.
             self.poll();
         }
-        self.core.submit(&mut self.wire, operation)
+        self.core.submit(&mut *self.wire, operation)
     }
 
     /// Submits a plain [`Operation::send`].
@@ -237,14 +252,14 @@ impl Endpoint {
     /// Asks an operation to stop. While the endpoint is polled it ends within the cancel grace,
     /// with no help from the peer. Returns false if it had already ended.
     pub fn cancel(&mut self, op: OpId) -> bool {
-        self.core.cancel(&mut self.wire, op)
+        self.core.cancel(&mut *self.wire, op)
     }
 
     /// Cancels a receive that has not matched, or an operation of which nothing has left, and leaves
     /// any other alone. Returns whether it did. The operation then ends with
     /// [`Fate::NeverStarted`](crate::Fate::NeverStarted).
     pub fn cancel_unstarted(&mut self, op: OpId) -> bool {
-        self.core.cancel_unstarted(&mut self.wire, op)
+        self.core.cancel_unstarted(&mut *self.wire, op)
     }
 
     /// What [`Operation::recall`] names a send's message by, from when anything of it has left until
@@ -257,7 +272,7 @@ impl Endpoint {
     /// stopping it loses the message. It is stopped only if its peer sends no data for most of the
     /// cancel grace.
     pub fn cancel_unless_arriving(&mut self, op: OpId) -> bool {
-        self.core.cancel_unless_arriving(&mut self.wire, op)
+        self.core.cancel_unless_arriving(&mut *self.wire, op)
     }
 
     /// Runs one bounded turn: sends what is staged, reads and matches what has arrived, retries
@@ -314,7 +329,7 @@ impl Endpoint {
     /// Replies leave in the turn that prompted them.
     #[inline(never)]
     pub(crate) fn advance(&mut self) -> bool {
-        self.core.advance(&mut self.wire) | self.send_staged()
+        self.core.advance(&mut *self.wire) | self.send_staged()
     }
 
     /// A send that leaves whole ends here, before another turn can read its reply. Its caller then
@@ -322,7 +337,7 @@ impl Endpoint {
     #[inline(always)]
     fn send_staged(&mut self) -> bool {
         self.wire.flush();
-        self.core.flushed(&mut self.wire)
+        self.core.flushed(&mut *self.wire)
     }
 
     pub(super) fn due(&self) -> Option<Instant> {

@@ -40,7 +40,7 @@ impl Endpoint {
     ) -> Option<MessageId> {
         // SAFETY: the memory is only read, and only during the call.
         let memory = unsafe { Memory::from_raw(bytes.as_ptr().cast_mut(), bytes.len()) };
-        self.core.try_send(&mut self.wire, peer, tag, data, memory)
+        self.core.try_send(&mut *self.wire, peer, tag, data, memory)
     }
 
     /// Receives the message that a receive would take, if it has arrived whole, fits, and its sender
@@ -76,7 +76,7 @@ impl Endpoint {
     /// [`Error::PeerClosed`] if the filter names a peer that has gone.
     #[inline(always)]
     pub fn probe(&mut self, filter: Filter) -> Result<Probed, Error> {
-        self.core.probe(&mut self.wire, filter)
+        self.core.probe(&mut *self.wire, filter)
     }
 
     /// Drops every message that has arrived and that `filter` accepts, with no match. A send that
@@ -89,6 +89,6 @@ impl Endpoint {
     /// [`Operation::receive_claimed`](crate::Operation::receive_claimed) or
     /// [`Operation::discard`](crate::Operation::discard).
     pub fn claim(&mut self, filter: Filter) -> Result<(Probed, Claim), Error> {
-        self.core.claim(&mut self.wire, filter)
+        self.core.claim(&mut *self.wire, filter)
     }
 }

@@ -6,6 +6,7 @@ mod clock;
 mod closing;
 mod completion;
 mod counter;
+mod dropping;
 mod endpoint;
 mod error;
 mod handles;

@@ -51,7 +51,7 @@ impl Endpoint {
     pub(crate) fn arm(&mut self) -> bool {
         self.thorough = true;
         // Parked work is retried after arming, or room that appeared just before would wake nobody.
-        if !self.wire.arm() || self.core.has_work() && self.core.advance(&mut self.wire) {
+        if !self.wire.arm() || self.core.has_work() && self.core.advance(&mut *self.wire) {
             return false;
         }
         let timer = self

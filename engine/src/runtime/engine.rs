@@ -198,14 +198,18 @@ impl Engine {
     /// finish. Ports can still reap afterwards: every accepted operation has its completion. One
     /// whose buffer the endpoint had to leak ends with [`Error::Closed`] and no buffer.
     pub fn close(mut self, deadline: Instant) -> Result<(), Error> {
-        self.close_pollers(deadline)
+        self.close_pollers(deadline, false)
     }
 
-    fn close_pollers(&mut self, deadline: Instant) -> Result<(), Error> {
+    fn close_pollers(&mut self, deadline: Instant, dropped: bool) -> Result<(), Error> {
         if self.process != std::process::id() {
             std::mem::forget(std::mem::take(&mut self.pollers));
         }
-        let closing = Vec::from_iter(self.pollers.iter().map(|(gate, _)| gate.close(deadline)));
+        let closing = Vec::from_iter(
+            self.pollers
+                .iter()
+                .map(|(gate, _)| gate.close(deadline, dropped)),
+        );
         let mut outcome = Ok(());
         for ((gate, thread), closed) in self.pollers.drain(..).zip(closing) {
             outcome = outcome.and(closed.recv().unwrap_or(Err(Error::Closed)));
@@ -226,9 +230,10 @@ impl fmt::Debug for Engine {
 }
 
 impl Drop for Engine {
-    /// Closes with a deadline of two seconds.
+    /// Closes with a deadline of two seconds. Sends that have completed are still delivered after
+    /// that, as when an [`Endpoint`] is dropped.
     fn drop(&mut self) {
-        let _ = self.close_pollers(Instant::now() + CLOSING);
+        let _ = self.close_pollers(Instant::now() + CLOSING, true);
     }
 }
 

@@ -345,3 +345,20 @@ fn handles_of_another_port_name_nothing() {
         assert_eq!(success(&mut second).bytes(), b"right");
     });
 }
+
+#[test]
+fn a_dropped_engine_delivers_an_inject_that_has_completed() {
+    on_each_transport(|transport| {
+        let [mut a, mut b] = pair(config(transport, Idle::Sleep, 1));
+        let mut bytes = Vec::from_iter((0..1 << 20).map(|at| (at % 251) as u8));
+        // SAFETY: an inject reads it only during the submission.
+        let memory = unsafe { Memory::from_raw(bytes.as_mut_ptr(), bytes.len()) };
+        a.port
+            .submit(Operation::send(a.peer, Tag(1), memory).inject())
+            .unwrap();
+        success(&mut a.port);
+        drop(a);
+        receive(&mut b.port, b.peer, 1, bytes.len());
+        assert!(success(&mut b.port).bytes() == bytes);
+    });
+}

@@ -32,10 +32,14 @@ pub(super) enum Request {
     Attach(Box<Mailbox>),
     Detach(u64),
     Call(Box<dyn FnOnce(&mut Endpoint) + Send>),
-    Close {
-        deadline: Instant,
-        closed: mpsc::Sender<Result<(), Error>>,
-    },
+    Close(Closing),
+}
+
+pub(super) struct Closing {
+    pub deadline: Instant,
+    /// Whether nobody would hear of a send that is lost at the deadline.
+    pub dropped: bool,
+    pub closed: mpsc::Sender<Result<(), Error>>,
 }
 
 /// What other threads know of a poller.
@@ -97,10 +101,18 @@ impl Gate {
     }
 
     /// Starts the close. The channel gives its outcome.
-    pub(crate) fn close(self: &Arc<Self>, deadline: Instant) -> mpsc::Receiver<Result<(), Error>> {
+    pub(crate) fn close(
+        self: &Arc<Self>,
+        deadline: Instant,
+        dropped: bool,
+    ) -> mpsc::Receiver<Result<(), Error>> {
         let (closed, receiver) = mpsc::channel();
         self.closed.store(true, Ordering::Relaxed);
-        Sender::new(self.clone()).send(Request::Close { deadline, closed });
+        Sender::new(self.clone()).send(Request::Close(Closing {
+            deadline,
+            dropped,
+            closed,
+        }));
         receiver
     }
 }

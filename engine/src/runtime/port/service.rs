@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use spinwire_rings::{Bell, Consumer, mpsc};
 
-use super::gate::{Gate, Request, Ticket};
+use super::gate::{Closing, Gate, Request, Ticket};
 use super::parked::Parked;
 use super::routes::{Routes, Stage};
 use crate::api::flag;
@@ -38,7 +38,7 @@ struct Work {
     parked: Parked,
     /// When the parked operations must next be sifted, for a deadline or a cancel.
     sift_at: Option<Instant>,
-    closing: Option<(Instant, std::sync::mpsc::Sender<Result<(), Error>>)>,
+    closing: Option<Closing>,
 }
 
 impl Service {
@@ -64,21 +64,21 @@ impl Service {
     }
 
     pub fn run(mut self, mut endpoint: Endpoint) {
-        let (deadline, closed) = loop {
+        let closing = loop {
             self.turn(&mut endpoint, None);
             if let Some(closing) = self.work.closing.take() {
                 break closing;
             }
         };
         let now = Instant::now();
-        let halfway = now + deadline.saturating_duration_since(now) / 2;
+        let halfway = now + closing.deadline.saturating_duration_since(now) / 2;
         // Pollers that share a CPU need each other's answers to finish, so none spins now.
         self.idler = Idler::new(Idle::Sleep);
         while self.work.routes.has_outgoing() && Instant::now() < halfway {
             self.turn(&mut endpoint, Some(RECHECK));
         }
         // The engine is gone only if its thread has panicked.
-        let _ = closed.send(self.work.close(endpoint, deadline));
+        let _ = closing.closed.send(self.work.close(endpoint, &closing));
         self.linger();
     }
 
@@ -147,7 +147,7 @@ impl Work {
                 }
             }
             (Request::Call(call), Some(endpoint)) => call(endpoint),
-            (Request::Close { deadline, closed }, _) => self.closing = Some((deadline, closed)),
+            (Request::Close(closing), _) => self.closing = Some(closing),
             (Request::Cancel(_) | Request::Call(_), None) => {}
         }
     }
@@ -222,13 +222,19 @@ impl Work {
         any
     }
 
-    fn close(&mut self, mut endpoint: Endpoint, deadline: Instant) -> Result<(), Error> {
+    fn close(&mut self, mut endpoint: Endpoint, closing: &Closing) -> Result<(), Error> {
         self.parked.sift(|operation| {
             self.routes.fail(operation, Error::Closed);
             None
         });
-        let outcome = endpoint.close(deadline);
+        let outcome = if closing.dropped && !endpoint.deliver_until(closing.deadline) {
+            Ok(())
+        } else {
+            endpoint.close(closing.deadline)
+        };
         self.reap(&mut endpoint);
+        // If it is still open, this delivers the rest.
+        drop(endpoint);
         self.routes.close();
         self.routes.flush();
         outcome
