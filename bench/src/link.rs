@@ -104,7 +104,6 @@ impl Link {
         let buffer = self.end.pool.copy_of(&serde_json::to_vec(&message)?)?;
         self.end.post(Operation::send(self.peer, CONTROL, buffer))?;
         self.end.next_success()?;
-        self.end.endpoint.push();
         Ok(())
     }
 

@@ -260,10 +260,7 @@ impl<const VERIFY: bool> Round<'_, VERIFY> {
     }
 
     fn reply(&mut self) -> Result<()> {
-        self.pass_reply(|peer, buffer| Operation::send(peer, REPLY, buffer))?;
-        // A staged reply should not wait until the next window is posted.
-        self.link.end.endpoint.push();
-        Ok(())
+        self.pass_reply(|peer, buffer| Operation::send(peer, REPLY, buffer))
     }
 
     fn await_reply(&mut self) -> Result<()> {

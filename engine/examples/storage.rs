@@ -130,7 +130,6 @@ fn write(server: &Address, object: &[u8], meanwhile: impl FnOnce()) -> Result<bo
     let request = Operation::send(server, WRITE, pool.copy_of(&region.remote().to_bytes())?);
     endpoint.submit(request.data(object.len() as u64))?;
     wait(&mut endpoint)?;
-    endpoint.push();
     meanwhile();
 
     endpoint.receive(server, REPLY, pool.take(blake3::OUT_LEN)?)?;

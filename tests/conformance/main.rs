@@ -18,6 +18,7 @@ mod one_host;
 mod promises;
 mod rdma;
 mod remote_memory;
+mod staging;
 mod store_buffer;
 mod transfers;
 mod wide_rings;
@@ -43,6 +44,7 @@ fn main() -> ExitCode {
         promises::scenarios(),
         rdma::scenarios(),
         remote_memory::scenarios(),
+        staging::scenarios(),
         transfers::scenarios(),
         wide_rings::scenarios(),
     ];

@@ -94,7 +94,6 @@ impl Node {
     pub fn send_pattern(&mut self, peer: Peer, tag: Tag, len: usize) {
         let op = self.start_send(peer, tag, len);
         self.wait_ok(op);
-        self.push();
     }
 
     /// Receives and checks what [`Node::send_pattern`] sent.

@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 use std::{fmt, process};
 
 use super::clock::Clock;
+use super::flag;
 use crate::protocol::{Core, Credit, Setup};
 use crate::transport::{Sleeper, Transports, loopback_id};
 use crate::{
@@ -18,7 +19,9 @@ const TIMED_TURNS: u32 = 1 << 12;
 /// One end of any number of links, driven by whoever calls [`poll`](Endpoint::poll).
 ///
 /// It belongs to one thread at a time, and may move between threads. Nothing happens between
-/// calls: small sends are staged until the next poll, so that a burst leaves together.
+/// calls. Small sends are staged, so that a burst leaves together: at the next poll, or when the
+/// first of their completions is reaped. So a send that is known to have completed has left, unless
+/// its link was full.
 ///
 /// ```
 /// use spinwire::{Config, Endpoint, Kind, Tag};
@@ -193,6 +196,19 @@ impl Endpoint {
     /// Starts an operation. Once accepted it ends exactly once, in a [`Completion`].
     #[inline(always)]
     pub fn submit(&mut self, operation: Operation) -> Result<OpId, Rejected> {
+        // These are taken to be complete with no reaping. A silent write still has its flush to come.
+        let is_awaited = operation.kind == Kind::Send || operation.has(flag::DATA);
+        let ends_unseen = operation.has(flag::COUNTED) || operation.has(flag::SILENT) && is_awaited;
+        let id = self.stage(operation)?;
+        if ends_unseen {
+            self.send_completed();
+        }
+        Ok(id)
+    }
+
+    /// As `submit`, for a caller that sees to it that what is staged leaves.
+    #[inline(always)]
+    pub(crate) fn stage(&mut self, operation: Operation) -> Result<OpId, Rejected> {
         if operation.kind == Kind::Peek {
             // So that a loop of peeks alone makes progress.
             self.poll();
@@ -207,6 +223,9 @@ impl Endpoint {
     }
 
     /// Sends a copy of `bytes`. It never waits for a match, and has a completion only if it fails.
+    ///
+    /// A small one leaves before this returns, which over TCP takes a system call. The messages of a
+    /// burst share one if they are [sent](Endpoint::send), and then reaped.
     #[inline(always)]
     pub fn inject(&mut self, peer: Peer, tag: Tag, bytes: &[u8]) -> Result<(), Error> {
         // SAFETY: an injected send only reads its memory, and only until `submit` returns.
@@ -340,11 +359,22 @@ impl Endpoint {
         self.core.flushed(&mut *self.wire)
     }
 
+    /// Sends the frames of the operations that have ended, and the answers that their peers wait for.
+    #[cold]
+    #[inline(never)]
+    pub(super) fn send_completed(&mut self) {
+        if self.core.has_new_replies() {
+            self.advance();
+        } else {
+            self.send_staged();
+        }
+    }
+
     pub(super) fn due(&self) -> Option<Instant> {
         self.core.due().into_iter().chain(self.wire.due()).min()
     }
 
-    /// Sends what is staged, and reads nothing. For a caller that will not poll soon.
+    /// Sends what is staged, and reads nothing. For a caller that will neither poll nor reap soon.
     pub fn push(&mut self) {
         self.send_staged();
     }
@@ -355,9 +385,13 @@ impl Endpoint {
         self.core.has_work() || self.core.due().is_some() || self.wire.has_staged()
     }
 
-    /// The oldest completion not yet reaped. It does not poll.
+    /// The oldest completion not yet reaped. It does not poll, but first sends what is staged if
+    /// that operation's own frames may be.
     #[inline(always)]
     pub fn next_completion(&mut self) -> Option<Completion> {
+        if self.core.is_next_unflushed() {
+            self.send_completed();
+        }
         self.core.next_completion()
     }
 

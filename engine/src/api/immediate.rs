@@ -38,6 +38,20 @@ impl Endpoint {
         data: Option<u64>,
         bytes: &[u8],
     ) -> Option<MessageId> {
+        let message = self.try_stage(peer, tag, data, bytes)?;
+        self.send_completed();
+        Some(message)
+    }
+
+    /// As `try_send`, for a caller that sees to it that what is staged leaves.
+    #[inline(always)]
+    pub(crate) fn try_stage(
+        &mut self,
+        peer: Peer,
+        tag: Tag,
+        data: Option<u64>,
+        bytes: &[u8],
+    ) -> Option<MessageId> {
         // SAFETY: the memory is only read, and only during the call.
         let memory = unsafe { Memory::from_raw(bytes.as_ptr().cast_mut(), bytes.len()) };
         self.core.try_send(&mut *self.wire, peer, tag, data, memory)

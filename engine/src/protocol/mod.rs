@@ -222,7 +222,14 @@ impl Core {
         if !self.releasing.is_empty() {
             self.release_memory(wire);
         }
+        self.ops.note_flushed();
         self.steps != steps
+    }
+
+    /// Whether the wire may still hold back a frame of the operation that is reaped next.
+    #[inline(always)]
+    pub fn is_next_unflushed(&self) -> bool {
+        self.ops.is_next_unflushed()
     }
 
     #[inline(always)]

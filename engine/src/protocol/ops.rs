@@ -10,6 +10,8 @@ use crate::api::flag;
 use crate::{Claim, Completion, Error, Kind, Memory, OpId, Operation, Tag};
 
 const NONE: u32 = u32::MAX;
+/// No slot, and not the start of an empty chain either.
+const ALL_FLUSHED: u32 = NONE - 1;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum State {
@@ -145,6 +147,8 @@ pub(super) struct Ops {
     slots: Vec<Op>,
     free: u32,
     done: Chain,
+    /// The first to end since the wire was last flushed. Its frames, and later ones', may be staged.
+    unflushed: u32,
     /// Plain receives, newer than any in the matching queues. Messages that come in the order of
     /// their receives take them from here, and they never enter those queues.
     fresh: Chain,
@@ -160,6 +164,7 @@ impl Ops {
             slots: Vec::new(),
             free: NONE,
             done: Chain::EMPTY,
+            unflushed: ALL_FLUSHED,
             fresh: Chain::EMPTY,
             live: 0,
             depth,
@@ -322,6 +327,24 @@ impl Ops {
     pub fn push_done(&mut self, slot: u32) {
         self.slots[slot as usize].state = State::Done;
         self.done.append(&mut self.slots, slot, slot);
+        self.note_unflushed(slot);
+    }
+
+    #[inline(always)]
+    pub fn note_unflushed(&mut self, slot: u32) {
+        if self.unflushed == ALL_FLUSHED {
+            self.unflushed = slot;
+        }
+    }
+
+    #[inline(always)]
+    pub fn is_next_unflushed(&self) -> bool {
+        self.done.first == self.unflushed
+    }
+
+    #[inline(always)]
+    pub fn note_flushed(&mut self) {
+        self.unflushed = ALL_FLUSHED;
     }
 
     #[inline(always)]

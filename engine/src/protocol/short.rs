@@ -20,21 +20,32 @@ use crate::{
     Filter, Kind, Level, Memory, MessageId, OpId, Operation, Peer, Rejected, Rights, Tag, Transport,
 };
 
+/// How an operation ended at once.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Ended {
+    /// As a frame, which the wire may be holding back.
+    Emitted,
+    /// In a region that is mapped here.
+    InPlace,
+}
+
 impl Core {
     #[inline(always)]
     pub fn submit(&mut self, wire: &mut impl Wire, operation: Operation) -> Result<OpId, Rejected> {
         let mut operation = ManuallyDrop::new(operation);
         if self.ops.has_room() && self.check_options(&operation).is_ok() {
             let ended = match operation.kind {
-                Kind::Send => self.send_at_once(wire, &mut operation),
+                Kind::Send => self
+                    .send_at_once(wire, &mut operation)
+                    .then_some(Ended::Emitted),
                 Kind::Put | Kind::Get => self.access_at_once(wire, &mut operation),
                 Kind::Receive if self.can_post_at_once(&operation) => {
                     return Ok(self.ops.insert_fresh(ManuallyDrop::into_inner(operation)));
                 }
-                _ => false,
+                _ => None,
             };
-            if ended {
-                return Ok(self.ended_at_once(ManuallyDrop::into_inner(operation)));
+            if let Some(how) = ended {
+                return Ok(self.ended_at_once(ManuallyDrop::into_inner(operation), how));
             }
         }
         std::hint::cold_path();
@@ -105,14 +116,12 @@ impl Core {
     }
 
     #[inline(always)]
-    fn access_at_once(&mut self, wire: &mut impl Wire, operation: &mut Operation) -> bool {
-        let Some(peer) = operation.peer.and_then(|peer| self.peers.get_mut(peer)) else {
-            return false;
-        };
+    fn access_at_once(&mut self, wire: &mut impl Wire, operation: &mut Operation) -> Option<Ended> {
+        let peer = self.peers.get_mut(operation.peer?)?;
         let (link, len) = (&mut peer.link, operation.memory.len());
-        let Some(id) = link.express else { return false };
+        let id = link.express?;
         if operation.has(flag::MAPPABLE) && id.transport == Transport::Shm {
-            return peer.access_mapped(operation);
+            return peer.access_mapped(operation).then_some(Ended::InPlace);
         }
         let frame = Frame::Put {
             place: Place {
@@ -129,23 +138,27 @@ impl Core {
             && link.control.is_empty()
             && emit_with(wire, id, frame, &operation.memory, 0, len))
         {
-            return false;
+            return None;
         }
         link.ledger.sent += 1;
         link.ledger.last_write = link.ledger.sent;
         peer.traffic.rma_started += 1;
         peer.traffic.rma_bytes += len as u64;
-        true
+        Some(Ended::Emitted)
     }
 
     #[inline(always)]
-    fn ended_at_once(&mut self, operation: Operation) -> OpId {
+    fn ended_at_once(&mut self, operation: Operation, how: Ended) -> OpId {
         if operation.flags & (flag::SILENT | flag::COUNTED) == flag::SILENT {
             drop(operation.memory.into_buffer());
             return OpId::OVER;
         }
         if !operation.has(UNUSUAL) {
-            return self.ops.insert_done(operation);
+            let id = self.ops.insert_done(operation);
+            if how == Ended::Emitted {
+                self.ops.note_unflushed(id.slot());
+            }
+            return id;
         }
         let id = self.ops.insert(operation, State::Queued);
         self.complete(id.slot());

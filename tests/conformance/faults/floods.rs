@@ -5,7 +5,7 @@
 use std::thread;
 use std::time::Duration;
 
-use spinwire::{Endpoint, Error, Kind, Operation, Peer, Tag};
+use spinwire::{Endpoint, Error, Kind, Memory, Operation, Peer, Tag};
 use spinwire_tests::{KIB, MIB, Role, Scenario, Variant, pattern, scale, scenario};
 
 use super::{each_path, peak_memory};
@@ -36,12 +36,21 @@ fn poll_or_sleep(endpoint: &mut Endpoint) {
 /// Injects the pattern of `number`. False if the peer holds all that it will take.
 fn offer(endpoint: &mut Endpoint, peer: Peer, number: usize, bytes: &mut [u8]) -> bool {
     pattern::fill(number as u64, bytes);
-    let result = endpoint.inject(peer, FLOOD, bytes);
+    // SAFETY: an inject reads it only during the submission.
+    let raw = unsafe { Memory::from_raw(bytes.as_mut_ptr(), bytes.len()) };
+    let inject = Operation::send(peer, FLOOD, raw).inject();
+    let result = endpoint.submit(inject).map(drop).map_err(Error::from);
     assert!(
         matches!(result, Ok(()) | Err(Error::QueueFull)),
         "{result:?}"
     );
     result.is_ok()
+}
+
+/// Returns how many operations have ended.
+fn reap(endpoint: &mut Endpoint) -> usize {
+    let ended = std::iter::from_fn(|| endpoint.next_completion());
+    ended.map(|done| done.result.unwrap()).count()
 }
 
 fn bounded_under_two_million_unreceived_messages(role: Role) {
@@ -58,13 +67,22 @@ fn flood(role: Role, messages: usize, len_of: fn(usize) -> usize) {
     let (mut me, peer) = role.linked_pair(role.config().unexpected_headers(headers as u32));
     if role.id == 0 {
         let (mut bytes, mut refused) = ([0; KIB], false);
+        let mut ended = 0;
         for number in 0..messages {
+            // Seldom, so that many messages share a system call.
+            if number % 1024 == 0 {
+                ended += reap(&mut me);
+            }
             while !offer(&mut me, peer, number, &mut bytes[..len_of(number)]) {
                 if !std::mem::replace(&mut refused, true) {
                     role.tell(1, number);
                 }
                 poll_or_sleep(&mut me);
             }
+        }
+        while ended < messages {
+            poll_or_sleep(&mut me);
+            ended += reap(&mut me);
         }
         return assert!(me.traffic().credit_stalls > 0);
     }

@@ -88,7 +88,7 @@ impl Attended {
             Kind::Receive | Kind::ReceiveMany | Kind::Peek | Kind::Discard
         );
         let len = operation.memory.len();
-        let id = self.endpoint.submit(operation)?;
+        let id = self.endpoint.stage(operation)?;
         match inbound {
             true => self.received(),
             false => self.sent(len),
@@ -108,7 +108,7 @@ impl Attended {
         data: Option<u64>,
         bytes: &[u8],
     ) -> Option<MessageId> {
-        let message = self.endpoint.try_send(peer, tag, data, bytes)?;
+        let message = self.endpoint.try_stage(peer, tag, data, bytes)?;
         self.sent(bytes.len());
         Some(message)
     }
@@ -313,10 +313,10 @@ impl Attended {
         skips
     }
 
-    /// As [`Endpoint::next_completion`].
+    /// As [`Endpoint::next_completion`], but it sends nothing: the helper stands behind what is held.
     #[inline(always)]
     pub fn next_completion(&mut self) -> Option<Completion> {
-        self.endpoint.next_completion()
+        self.endpoint.core.next_completion()
     }
 
     /// As [`Endpoint::next_event`].

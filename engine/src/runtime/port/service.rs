@@ -251,7 +251,7 @@ fn attempt(
     let context = operation.context;
     let submitted = match operation.has(flag::COPIED) {
         true => inject(operation, endpoint),
-        false => endpoint.submit(operation),
+        false => endpoint.stage(operation),
     };
     match submitted {
         Ok(op) => *routes.stage(context) = Stage::Submitted(op),
@@ -269,7 +269,7 @@ fn inject(mut operation: Operation, endpoint: &mut Endpoint) -> Result<OpId, Rej
     let copy = operation.memory.take();
     operation.memory = copy.part(0, copy.len());
     operation.flags &= !flag::COPIED;
-    endpoint.submit(operation).map_err(|mut rejected| {
+    endpoint.stage(operation).map_err(|mut rejected| {
         rejected.operation.memory = copy;
         rejected.operation.flags |= flag::COPIED;
         rejected
