@@ -6,6 +6,7 @@ mod cancelling;
 mod claims;
 mod faults;
 mod firewalls;
+mod immediate;
 mod interruptions;
 mod lifetime;
 mod links;
@@ -15,8 +16,10 @@ mod mid_copy;
 mod misuse;
 mod names;
 mod one_host;
+mod packing;
 mod promises;
 mod rdma;
+mod recalls;
 mod remote_memory;
 mod staging;
 mod store_buffer;
@@ -33,6 +36,7 @@ fn main() -> ExitCode {
         claims::scenarios(),
         faults::scenarios(),
         firewalls::scenarios(),
+        immediate::scenarios(),
         interruptions::scenarios(),
         lifetime::scenarios(),
         links::scenarios(),
@@ -41,8 +45,10 @@ fn main() -> ExitCode {
         misuse::scenarios(),
         names::scenarios(),
         one_host::scenarios(),
+        packing::scenarios(),
         promises::scenarios(),
         rdma::scenarios(),
+        recalls::scenarios(),
         remote_memory::scenarios(),
         staging::scenarios(),
         transfers::scenarios(),
