@@ -118,6 +118,23 @@ impl State {
         true
     }
 
+    /// Has the next read give the entry of the receive that has `context`, if it took a message.
+    pub(super) fn bring_forward(&mut self, context: usize) {
+        let Some(lane) = self.lanes[RX] else { return };
+        let held = &mut self.held[lane];
+        let took_one = |it: &Held| {
+            it.entry.flags & (FI_RECV | FI_MULTI_RECV) == FI_RECV
+                && it.failure.is_none_or(|it| it.error == Error::Truncated)
+        };
+        let newest = held.iter().rposition(|it| it.entry.context == context);
+        if let Some(entry) = newest
+            .filter(|&at| took_one(&held[at]))
+            .and_then(|at| held.remove(at))
+        {
+            held.push_front(entry);
+        }
+    }
+
     pub fn has_entries(&self, lane: usize) -> bool {
         !self.held[lane].is_empty()
     }

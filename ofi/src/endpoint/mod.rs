@@ -1,6 +1,7 @@
 //! The endpoint: binding, enabling and closing. Its submodules are the data path.
 
 mod atomic;
+mod cancel;
 mod completions;
 mod members;
 mod messages;

@@ -305,7 +305,7 @@ impl State {
     }
 
     /// Reports the failure of an operation that the engine does not have.
-    fn fail(&mut self, context: usize, kind: u64, error: Error) {
+    pub(super) fn fail(&mut self, context: usize, kind: u64, error: Error) {
         let entry = Entry {
             context,
             flags: kind & (ENTRY_FLAGS | FI_MULTI_RECV),
@@ -314,38 +314,6 @@ impl State {
         self.count(kind, false);
         self.hold(entry, None, Some(Failure { error, dropped: 0 }));
         self.announce();
-    }
-
-    /// Cancels one operation that has `context`. If all have ended, their entries say how.
-    /// MPI requires that a receive either takes its message or leaves it for the next.
-    pub(super) fn cancel(&mut self, context: usize) {
-        let mut passed = 0;
-        loop {
-            let Some(slot) = self.requests.with_context(context).nth(passed) else {
-                return;
-            };
-            let Some(request) = self.requests.get(slot) else {
-                return;
-            };
-            let (kind, op) = (request.flags, request.op);
-            match op {
-                Some(op) if self.engine.as_mut().cancel_unless_arriving(op) => {}
-                Some(_) => {
-                    // It may have ended with its source's goodbye, which only reaping shows.
-                    passed = if self.reap() { 0 } else { passed + 1 };
-                    continue;
-                }
-                None => {
-                    self.requests.remove(slot);
-                    self.fail(
-                        context,
-                        kind,
-                        Error::Cancelled(spinwire::Fate::NeverStarted),
-                    );
-                }
-            }
-            return self.requests.search_from(slot);
-        }
     }
 }
 

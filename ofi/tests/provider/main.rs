@@ -96,6 +96,7 @@ cases! {
     a_match_needs_a_receive_and_a_fence_waits_for_it
     cancel_needs_no_help_from_the_peer
     cancelling_a_matched_receive_loses_no_message
+    a_receive_that_outruns_its_cancel_is_the_next_entry
     a_dead_peer_is_an_error_entry
     a_goodbye_leaves_receives_pending
     the_no_connect_flag_never_dials

@@ -150,6 +150,32 @@ CASE(cancelling_a_matched_receive_loses_no_message) {
     signal_second(SIGCONT);
 }
 
+/* MPICH reads the queue once after cancelling a receive from any source, and then frees the request. */
+CASE(a_receive_that_outruns_its_cancel_is_the_next_entry) {
+    enum { EARLIER = 20 };
+    setenv("SPINWIRE_SINGLE_COPY", "false", 1);
+    start_linked();
+    if (!first) {
+        OK(send_with(0, pattern(LARGE, 1), LARGE, 1, CONTEXT(1)));
+        OK(send_with(0, pattern(SMALL, 2), SMALL, 2, CONTEXT(1)));
+        for (int i = 0; i <= 2 * EARLIER; i++) OK(fi_tinject(ep, NULL, 0, peer, i < 2 * EARLIER ? 3 : 4));
+        return;
+    }
+    OK(receive_with(0, NULL, 0, 4, CONTEXT(1)));
+    success(CONTEXT(1));
+    /* The large one is still arriving when it is cancelled, and the small one has ended. */
+    for (int tag = 1; tag <= 2; tag++) {
+        char *bytes = pattern(LARGE, 0);
+        size_t len = tag == 1 ? LARGE : SMALL;
+        struct fi_cq_tagged_entry entry;
+        for (int i = 0; i < EARLIER; i++) OK(receive_with(0, NULL, 0, 3, CONTEXT(3)));
+        cancel_once_matched(bytes, tag, 0);
+        EQUAL(fi_cq_read(cq, &entry, 1), 1);
+        CHECK(entry.op_context == CONTEXT(2) && entry.len == len && has_pattern(bytes, len, tag));
+        for (int i = 0; i < EARLIER; i++) success(CONTEXT(3));
+    }
+}
+
 /* Closes the endpoint, and opens another at the same socket address. */
 static void restart(void) {
     size_t len = FI_NAME_MAX;
