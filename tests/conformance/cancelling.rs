@@ -18,6 +18,7 @@ pub fn scenarios() -> Vec<Scenario> {
         scenario!(deadline_midway),
         scenario!(cancel_withdraws_an_unmatched_send),
         scenario!(cancelled_sends_race_their_completion),
+        scenario!(a_stopped_receive_leaves_its_message_in_its_place),
         scenario!(cancelled_receives_race_their_completion),
     ]
 }
@@ -279,6 +280,10 @@ fn midway(role: Role, means: Means) {
         role.tell(1, ());
         let ended = doomed.end(&mut me);
         eprintln!("{kind:?}: {:?}", ended[0].result);
+        if kind == Kind::Receive && ended[0].result.is_err() {
+            role.resume(1);
+            me.receive_pattern(peer, Tag(REGION), len);
+        }
         resume(&mut me, peer, &ended);
     }
 }
@@ -313,7 +318,7 @@ fn be_stopped_midway(me: &mut Node, peer: Peer, kind: Kind, len: usize) {
     me.role.hear::<()>(0);
     let unstarted = be_resumed(me);
     if let Some(op) = counterpart {
-        if !unstarted.is_empty() {
+        if !unstarted.is_empty() && kind == Kind::Send {
             me.cancel(op);
         }
         let done = me.wait(op);
@@ -349,6 +354,50 @@ fn cancel_withdraws_an_unmatched_send(role: Role) {
             me.barrier();
             me.receive_pattern(peer, Tag(1), len);
             assert_eq!(me.traffic().links, 1);
+        }
+        me.barrier();
+    }
+}
+
+/// Three receives in a row are stopped on each message, while its sender is.
+fn a_stopped_receive_leaves_its_message_in_its_place(role: Role) {
+    let (mut me, peer) = role.linked_pair(config(role));
+    let lengths = [100, 4 * MIB, 600 * KIB, 0];
+    let any = |me: &Node| Operation::receive(None, Tag(0), me.poisoned(4 * MIB)).ignore(!0);
+    for means in [Means::Cancel, Means::Deadline] {
+        if role.id == 1 {
+            let sends = (0..)
+                .zip(lengths)
+                .map(|(tag, len)| me.start_send(peer, Tag(tag), len));
+            let sends = Vec::from_iter(sends);
+            me.wait_all(sends);
+            me.barrier();
+            continue;
+        }
+        me.until(|me| me.stats().in_use.unexpected_messages == lengths.len());
+        role.stop(1);
+        let mut left = Vec::from_iter(0..lengths.len() as u64);
+        for tag in [2, 1, 2, 1, 1, 2] {
+            let receive = Operation::receive(peer, Tag(tag), me.poisoned(4 * MIB));
+            let op = match means {
+                Means::Cancel => me.start(receive),
+                Means::Deadline => me.start(receive.deadline(Instant::now())),
+            };
+            me.turn();
+            if let Means::Cancel = means {
+                me.cancel(op);
+            }
+            let done = me.wait(op);
+            if !never_started(&done) {
+                assert_eq!((done.result, done.len), (Ok(()), lengths[tag as usize]));
+                pattern::check(tag, done.bytes());
+                left.retain(|&other| other != tag);
+            }
+        }
+        role.resume(1);
+        for tag in left {
+            let receive = me.start(any(&me));
+            me.wait_pattern(receive, tag, lengths[tag as usize]);
         }
         me.barrier();
     }
@@ -426,17 +475,7 @@ fn cancelled_receives_race_their_completion(role: Role) {
     let (mut me, peer) = role.linked_pair(role.config().cancel_grace(scale::seconds(30)));
     let count = scale::count(500) as u64;
     if role.id == 0 {
-        for tag in (0..count).map(Tag) {
-            let outcome = me.outcome(Operation::send(
-                peer,
-                tag,
-                me.patterned(tag.0, race_len(tag)),
-            ));
-            assert!(
-                matches!(outcome, Ok(()) | Err(Error::Withdrawn)),
-                "{outcome:?}"
-            );
-        }
+        (0..count).for_each(|tag| me.send_pattern(peer, Tag(tag), race_len(Tag(tag))));
         return;
     }
     let (mut random, mut next) = (fastrand::Rng::with_seed(6), 0);
@@ -446,16 +485,11 @@ fn cancelled_receives_race_their_completion(role: Role) {
         let done = race(&mut me, &mut random, op);
         // A receive that never started takes no message. Any other takes exactly the next.
         if !never_started(&done) {
-            assert!(
-                matches!(done.result, Ok(()) | Err(Error::Cancelled(_))),
-                "{done:?}"
-            );
-            assert_eq!(done.tag, Tag(next));
-            whole_or_nothing(&done);
+            assert_eq!(whole_or_nothing(&done), Some(Tag(next)), "{done:?}");
             next += 1;
-            pattern::check_poison(&resting);
-            resting = done.buffer.unwrap();
-            resting.fill(POISON);
         }
+        pattern::check_poison(&resting);
+        resting = done.buffer.unwrap();
+        resting.fill(POISON);
     }
 }

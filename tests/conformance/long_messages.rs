@@ -20,7 +20,7 @@ pub fn scenarios() -> Vec<Scenario> {
     ];
     let on_sockets = [
         scenario!(a_receive_posted_midway_takes_a_long_message),
-        scenario!(a_receive_cancelled_midway_skips_the_rest),
+        scenario!(a_receive_cancelled_midway_leaves_its_message),
         scenario!(long_messages_do_not_starve_a_large_one),
         scenario!(a_long_send_that_never_left_fails),
         scenario!(a_cancel_midway_keeps_the_count_of_acknowledgements),
@@ -206,7 +206,7 @@ fn a_receive_posted_midway_takes_a_long_message(role: Role) {
     me.receive_pattern(peer, Tag(2), 100);
 }
 
-fn a_receive_cancelled_midway_skips_the_rest(role: Role) {
+fn a_receive_cancelled_midway_leaves_its_message(role: Role) {
     if role.id == 0 {
         return send_slowly(role);
     }
@@ -215,12 +215,13 @@ fn a_receive_cancelled_midway_skips_the_rest(role: Role) {
     take_the_start(&mut me);
     assert!(me.cancel(receive));
     let done = me.wait(receive);
-    assert_eq!(done.result, Err(Error::Cancelled(Fate::MayHaveTakenEffect)));
+    assert_eq!(done.result, Err(Error::Cancelled(Fate::NeverStarted)));
     let mut buffer = done.buffer.unwrap();
     pattern::check(1, &buffer[..KIB]);
     buffer.fill(POISON);
     role.barrier();
     me.receive_pattern(peer, Tag(2), 100);
+    me.receive_pattern(peer, Tag(1), SLOW_LEN);
     pattern::check_poison(&buffer);
     assert_eq!(me.traffic().links, 1);
 }

@@ -117,6 +117,8 @@ impl Mail {
 pub struct Correspondence {
     sent: [u64; LANES.len()],
     matched: [BTreeMap<Turn, u64>; LANES.len()],
+    /// The messages that a stopped receive has left for the next, which may be a later one's.
+    left: BTreeSet<u64>,
     steady_received: u64,
     /// Tags of sends that "never started", to be told to the peer in steady messages' side data.
     retractions: Vec<u64>,
@@ -136,6 +138,9 @@ impl Correspondence {
 
     /// Later receives take later messages, and none takes one twice.
     fn check_order(&mut self, lane: Lane, turn: Turn, number: u64) {
+        if self.left.remove(&name_of(lane, number)) {
+            return;
+        }
         let matched = &mut self.matched[lane as usize];
         let (before, after) = (matched.range(..turn).last(), matched.range(turn..).next());
         assert!(
@@ -302,6 +307,9 @@ impl Worker {
 
     pub fn mail_ended(&mut self, source: Option<u64>, mail: Mail, done: &Completion) {
         let arrived = matches!(done.result, Ok(()) | Err(Error::Truncated));
+        if let Mail::Receive(lane, _) | Mail::Claimed(lane, _) = mail {
+            self.note_if_left(source, lane, done);
+        }
         if let Mail::Send(Lane::Steady, _) | Mail::Receive(Lane::Steady, _) = mail {
             assert_ne!(done.result, Err(Error::Withdrawn), "nobody cancelled it");
         }
@@ -340,7 +348,15 @@ impl Worker {
         }
     }
 
+    fn note_if_left(&mut self, source: Option<u64>, lane: Lane, done: &Completion) {
+        let stopped = matches!(done.result, Err(Error::Cancelled(_) | Error::TimedOut(_)));
+        if let Some(source) = source.filter(|_| stopped && done.message_len > 0) {
+            (self.other(source).mail.left).insert(name_of(lane, lane.number(done)));
+        }
+    }
+
     pub fn piece_arrived(&mut self, source: u64, done: &Completion) {
+        self.note_if_left(Some(source), Lane::Packed, done);
         if done.result.is_ok() {
             let seed = self.check_match(source, Lane::Packed, done);
             let pieces = self.receives.pieces.entry(done.context).or_default();
@@ -381,9 +397,9 @@ impl Worker {
     }
 
     fn check_bytes(&mut self, seed: u64, done: &Completion) {
-        let room = done.buffer.as_ref().unwrap().room();
-        assert_eq!(done.len, done.message_len.min(room));
-        assert_eq!(done.result.is_ok(), done.message_len <= room);
+        // A message that was left by a short receive stays short.
+        assert!(done.len <= done.buffer.as_ref().unwrap().room());
+        assert_eq!(done.result.is_ok(), done.len == done.message_len);
         pattern::check(seed, done.bytes());
         self.count("bytes checked", done.len);
     }

@@ -33,6 +33,9 @@ pub struct Completion {
     pub claim: Option<Claim>,
     /// For a send of which anything has left, what a recall names it by.
     pub message: Option<MessageId>,
+    /// Where a received message goes if it is given back.
+    pub(crate) place: u64,
+    pub(crate) untagged: bool,
 }
 
 impl Completion {

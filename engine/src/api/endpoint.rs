@@ -270,6 +270,8 @@ impl Endpoint {
 
     /// Asks an operation to stop. While the endpoint is polled it ends within the cancel grace,
     /// with no help from the peer. Returns false if it had already ended.
+    ///
+    /// A receive either delivers its message, or leaves it in its place for the next receive.
     pub fn cancel(&mut self, op: OpId) -> bool {
         self.core.cancel(&mut *self.wire, op)
     }
@@ -287,9 +289,9 @@ impl Endpoint {
         self.core.message_id(send)
     }
 
-    /// As [`cancel`](Endpoint::cancel), but a receive that has matched is left to finish, because
-    /// stopping it loses the message. It is stopped only if its peer sends no data for most of the
-    /// cancel grace.
+    /// As [`cancel`](Endpoint::cancel), but a receive that has matched is left to finish, so that
+    /// no later receive overtakes it, as MPI requires. It is stopped only if its peer sends no data
+    /// for most of the cancel grace.
     pub fn cancel_unless_arriving(&mut self, op: OpId) -> bool {
         self.core.cancel_unless_arriving(&mut *self.wire, op)
     }

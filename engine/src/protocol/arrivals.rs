@@ -7,7 +7,7 @@ use super::frame::{Envelope, Frame, Outcome, Transfer, Violation};
 use super::link::{Credit, Inbound};
 use super::matching::Unexpected;
 use super::wire::Loan;
-use crate::{Buffer, Error, Peer};
+use crate::{Buffer, Error, OpId, Peer};
 
 #[derive(Debug)]
 pub(super) enum Body {
@@ -16,6 +16,13 @@ pub(super) enum Body {
         loan: Option<Loan>,
         confirm: bool,
     },
+    /// A keeper is taking `len` of its bytes.
+    Arriving {
+        keeper: OpId,
+        len: usize,
+    },
+    /// What a keeper or a receive took, which is less than all if the receive was too small.
+    Kept(Buffer),
     /// It was claimed, and its data will never come.
     Lost(Error),
 }
@@ -31,6 +38,20 @@ pub(super) struct Arrival {
     pub claimed: bool,
     /// What a recall names it by.
     pub number: u64,
+    /// How many messages had come from its source, with it.
+    pub place: u64,
+}
+
+impl Arrival {
+    /// The room that it takes.
+    #[inline(always)]
+    pub fn credit(&self) -> Credit {
+        Credit::one(match &self.body {
+            Body::Eager(copy) | Body::Kept(copy) => copy.len(),
+            Body::Arriving { len, .. } => *len,
+            Body::Offer { .. } | Body::Lost(_) => 0,
+        })
+    }
 }
 
 #[derive(Debug, Default)]
@@ -63,6 +84,22 @@ impl Arrivals {
         // The slot is empty, and forgetting that saves a look at it.
         std::mem::forget(self.slots[slot as usize].1.replace(arrival));
         slot
+    }
+
+    pub fn insert_claimed(&mut self, arrival: Arrival) -> u32 {
+        let slot = self.insert(arrival);
+        self.claim(slot);
+        slot
+    }
+
+    /// Shows a claimed message to matching, right after the earlier ones from its source.
+    pub fn reveal(&mut self, slot: u32) {
+        self[slot].claimed = false;
+        let (source, place, envelope) = (self[slot].source, self[slot].place, self[slot].envelope);
+        let space = usize::from(envelope.untagged);
+        let theirs = (self.queues[space].slots()).filter(|&other| self[other].source == source);
+        let previous = theirs.take_while(|&other| self[other].place < place).last();
+        self.queues[space].insert_after(previous, slot, source, envelope.tag);
     }
 
     #[inline(always)]
@@ -171,11 +208,7 @@ impl Core {
     #[inline(always)]
     pub(super) fn keep(&mut self, arrival: Arrival) -> Result<(), Violation> {
         let (source, id) = (arrival.source, arrival.id);
-        let bytes = if let Body::Eager(_) = arrival.body {
-            arrival.len
-        } else {
-            0
-        };
+        let bytes = arrival.credit().bytes as usize;
         if let Err(violation) = self.hold_credit(source, bytes) {
             self.drop_body(arrival.body);
             return Err(violation);
@@ -192,14 +225,7 @@ impl Core {
     #[inline(always)]
     pub(super) fn take_arrival(&mut self, slot: u32) -> Arrival {
         let arrival = self.arrivals.remove(slot);
-        self.free_credit(
-            arrival.source,
-            if let Body::Eager(_) = arrival.body {
-                arrival.len
-            } else {
-                0
-            },
-        );
+        self.free_credit(arrival.source, arrival.credit().bytes as usize);
         if let Some(id) = arrival.id {
             self.peers[arrival.source].link.inbound.remove(&id);
         }
@@ -209,8 +235,10 @@ impl Core {
 
     #[inline(always)]
     pub(super) fn drop_body(&mut self, body: Body) {
-        if let Body::Eager(buffer) = body {
-            self.spare.give(buffer);
+        match body {
+            Body::Eager(copy) | Body::Kept(copy) => self.spare.give(copy),
+            Body::Arriving { keeper, .. } => _ = self.heirs.remove(&keeper),
+            Body::Offer { .. } | Body::Lost(_) => {}
         }
     }
 
@@ -227,7 +255,7 @@ impl Core {
             .for_each(|slot| self.drop_arrival(slot, lost));
     }
 
-    fn drop_arrival(&mut self, slot: u32, lost: Option<Error>) {
+    pub(super) fn drop_arrival(&mut self, slot: u32, lost: Option<Error>) {
         match lost.filter(|_| self.arrivals[slot].claimed) {
             Some(error) => self.disown(slot, error),
             None => {
@@ -243,8 +271,17 @@ impl Core {
         if let Some(id) = arrival.id.take() {
             self.peers[arrival.source].link.inbound.remove(&id);
         }
-        if let Body::Offer { .. } = arrival.body {
+        if let Body::Offer { .. } | Body::Arriving { .. } = arrival.body {
+            let freed = Credit {
+                headers: 0,
+                ..arrival.credit()
+            };
             arrival.body = Body::Lost(error);
+            let (index, peer) = (arrival.source, &mut self.peers[arrival.source]);
+            peer.room = peer.room + freed;
+            if peer.owe_credit(freed) {
+                self.status_due(index);
+            }
         }
     }
 

@@ -6,9 +6,10 @@ use std::time::Instant;
 
 use super::Core;
 use super::frame::Outcome;
+use super::inspect::note;
 use super::ops::{State, mark};
 use super::wire::{Hold, Parting, Wire};
-use crate::{Error, Fate, Kind, OpId};
+use crate::{Error, Fate, Kind, OpId, Transport};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 enum Alarm {
@@ -19,6 +20,10 @@ enum Alarm {
     },
     /// A matched receive is cancelled if its link's `data_heard` still has this value.
     Stall(u64),
+    /// A receive was pulling its bytes when it was stopped, and was left to finish.
+    Pulling {
+        timed_out: bool,
+    },
 }
 
 #[derive(Debug, Default)]
@@ -29,9 +34,23 @@ pub(super) struct Timers {
     pub due: Option<Instant>,
 }
 
+fn stopped(timed_out: bool) -> Error {
+    match timed_out {
+        true => Error::TimedOut(Fate::MayHaveTakenEffect),
+        false => Error::Cancelled(Fate::MayHaveTakenEffect),
+    }
+}
+
 impl Core {
     /// Returns whether the operation had yet to end.
     pub fn cancel(&mut self, wire: &mut impl Wire, id: OpId) -> bool {
+        let pending = self.cancel_one_of_many(wire, id);
+        self.rematch();
+        pending
+    }
+
+    /// As [`Core::cancel`], but [`Core::rematch`] must follow.
+    pub fn cancel_one_of_many(&mut self, wire: &mut impl Wire, id: OpId) -> bool {
         let hidden = |op: &super::ops::Op| {
             op.request
                 .has(crate::api::flag::HIDDEN | crate::api::flag::BORROWED)
@@ -46,7 +65,7 @@ impl Core {
     /// As [`Core::cancel`], but a message that has matched goes on for as long as data comes.
     pub fn cancel_unless_arriving(&mut self, wire: &mut impl Wire, id: OpId) -> bool {
         match self.ops.pending(id).map(|op| (op.request.kind, op.state)) {
-            Some((Kind::Receive, State::Receiving | State::Transferring)) => {
+            Some((Kind::Receive, State::Receiving | State::Transferring | State::Collecting)) => {
                 self.watch_for_stall(wire, id)
             }
             Some((Kind::ReceiveMany, state)) if self.ops[id.slot()].progress.family > 0 => {
@@ -128,15 +147,19 @@ impl Core {
                 Alarm::Deadline => self.stop(wire, id, Error::TimedOut(Fate::MayHaveTakenEffect)),
                 Alarm::Grace { timed_out } => self.force(wire, id, timed_out),
                 Alarm::Stall(heard) => self.stop_if_stalled(wire, id, heard),
+                Alarm::Pulling { timed_out } => self.stop_pulling(wire, id, timed_out),
             }
+            self.rematch();
         }
     }
 
     /// Stops an operation in any state. It ends with `error`, unless it succeeds first.
     pub(super) fn stop(&mut self, wire: &mut impl Wire, id: OpId, error: Error) {
-        let Some(op) = self.ops.pending(id).filter(|op| !op.marked(mark::STOPPING)) else {
+        let stoppable = |op: &&super::ops::Op| !op.marked(mark::STOPPING | mark::KEEPER);
+        let Some(op) = self.ops.pending(id).filter(stoppable) else {
             return;
         };
+        let timed_out = matches!(error, Error::TimedOut(_));
         let (slot, index, kind, untouched) = (
             id.slot(),
             op.peer(),
@@ -146,6 +169,15 @@ impl Core {
         let never_started = error.with_fate(Fate::NeverStarted);
         let tell = Some(Outcome::of(error));
         match op.state {
+            _ if op.is_matched() && op.is_pulling() => {
+                let at = wire.now() + self.setup.cancel_grace * 3 / 4;
+                return self.set_alarm(id, at, Alarm::Pulling { timed_out });
+            }
+            _ if op.is_matched() => {
+                self.put_back(id);
+                self.ops[slot].len = 0;
+                self.finish(slot, Err(never_started), None)
+            }
             State::Queued => self.unqueue(slot, never_started),
             State::Posted if kind == Kind::ReceiveMany => {
                 self.stop_pieces(wire, slot, if untouched { never_started } else { error })
@@ -173,7 +205,8 @@ impl Core {
             State::Waiting | State::Sending | State::Receiving | State::Transferring => {
                 self.finish(slot, Err(error), tell)
             }
-            State::Releasing | State::Withdrawing | State::Done | State::Free => {}
+            State::Releasing | State::Withdrawing | State::Collecting => {}
+            State::Done | State::Free => {}
         }
         if self.ops.pending(id).is_none() {
             return;
@@ -183,11 +216,24 @@ impl Core {
             self.set_alarm(
                 id,
                 wire.now() + self.setup.cancel_grace * 3 / 4,
-                Alarm::Grace {
-                    timed_out: matches!(error, Error::TimedOut(_)),
-                },
+                Alarm::Grace { timed_out },
             );
         }
+    }
+
+    /// The grace is nearly over. A copy between processes is sure to end, but a NIC's read is not.
+    fn stop_pulling(&mut self, wire: &mut impl Wire, id: OpId, timed_out: bool) {
+        let Some(op) = self.ops.pending(id) else {
+            return;
+        };
+        let error = stopped(timed_out);
+        if op.is_matched() && op.is_pulling() && op.progress.link.transport != Transport::Shm {
+            self.finish(id.slot(), Err(error), Some(Outcome::Withdrawn));
+            self.ops[id.slot()].marks |= mark::STOPPING;
+        } else {
+            self.stop(wire, id, error);
+        }
+        self.force(wire, id, timed_out);
     }
 
     /// Ends an operation that is still in its peer's backlog.
@@ -207,6 +253,7 @@ impl Core {
     /// Ends a receive that is still posted. A buffer for many messages first waits for its pieces.
     pub(super) fn unpost(&mut self, slot: u32, error: Error) {
         self.queue_fresh();
+        note!(self, Unposted(self.ops[slot].request.context));
         let op = &mut self.ops[slot];
         if op.request.kind == Kind::ReceiveMany {
             op.error = Some(error);
@@ -245,10 +292,7 @@ impl Core {
         let op = &mut self.ops[id.slot()];
         if op.marked(mark::ON_LINK) {
             if op.marked(mark::UNSENT) {
-                op.error.get_or_insert(match timed_out {
-                    true => Error::TimedOut(Fate::MayHaveTakenEffect),
-                    false => Error::Cancelled(Fate::MayHaveTakenEffect),
-                });
+                op.error.get_or_insert(stopped(timed_out));
             }
             let index = op.peer();
             crate::log::info!(

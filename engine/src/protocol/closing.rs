@@ -281,7 +281,8 @@ impl Core {
             // A goodbye comes after the data that the peer asked for, though the kernel may not know.
             State::Releasing if error == Error::PeerClosed && !op.is_leaving_unasked() => {}
             State::Releasing if op.marked(mark::UNSENT) => op.error = op.error.or(Some(error)),
-            State::Releasing | State::Exhausted => {}
+            // The last two end with their pieces and their keeper.
+            State::Releasing | State::Exhausted | State::Collecting => {}
             State::Withdrawing => self.finish(id.slot(), Ok(()), None),
             _ => self.finish(id.slot(), Err(error), None),
         }

@@ -23,6 +23,9 @@ impl Core {
     }
 
     fn complete_unusual(&mut self, slot: u32) {
+        if self.ops[slot].marked(mark::KEEPER) {
+            self.keeper_ended(slot);
+        }
         let op = &mut self.ops[slot];
         let (request, succeeded) = (&mut op.request, op.error.is_none());
         if request.has(flag::COPIED | flag::BORROWED) {

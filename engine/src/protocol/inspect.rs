@@ -1,9 +1,29 @@
 //! The little of the protocol's insides that the simulator and the fuzz targets need.
 
-use std::time::Duration;
+#[cfg(any(test, fuzzing))]
+use {super::Credit, super::Setup, std::time::Duration};
 
-use super::{Credit, Setup};
+/// Tells the model of matching of a step that no frame or completion shows in time.
+macro_rules! note {
+    ($core:expr, $($note:tt)+) => {
+        #[cfg(test)]
+        $core.notes.push($crate::protocol::inspect::Note::$($note)+);
+    };
+}
+pub(super) use note;
 
+/// Receives are named by their contexts, and messages by their tags.
+#[cfg(test)]
+#[derive(Clone, Copy, Debug)]
+pub enum Note {
+    Unposted(u64),
+    /// A receive has been parted from a message.
+    PutBack(u64, u64),
+    /// The rest of an unexpected message will never come.
+    Failed(u64),
+}
+
+#[cfg(any(test, fuzzing))]
 impl Setup {
     /// The default limits, for an endpoint that `number` tells from others.
     pub fn example(number: u8) -> Setup {

@@ -81,6 +81,7 @@ impl Core {
             self.describe(slot, source, envelope, len);
             let op = &mut self.ops[slot];
             (op.state, op.progress.cursor) = (State::Receiving, 0);
+            op.place += 1;
             self.peers[source].count_arrivals(Credit::one(len));
             self.owe_credit(source, len);
             self.advance_payload(source, self.ops.id(slot), len, 0);

@@ -26,7 +26,6 @@ pub(crate) mod fuzzing;
 mod handshake;
 mod hello;
 mod inbound;
-#[cfg(any(test, fuzzing))]
 pub(crate) mod inspect;
 mod link;
 mod long;
@@ -35,6 +34,7 @@ mod ops;
 mod overdraft;
 mod peers;
 mod probe;
+mod put_back;
 mod recall;
 mod receive;
 mod report;
@@ -49,6 +49,8 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use foldhash::HashMap;
+
 use arrivals::Arrivals;
 use cancel::Timers;
 pub(crate) use frame::{MAX_HEADER, MAX_LONG, MAX_PAYLOAD};
@@ -58,6 +60,7 @@ pub(crate) use link::Credit;
 use matching::Posted;
 use ops::Ops;
 use peers::Peers;
+use put_back::Heir;
 use wire::{LinkId, Wire};
 
 use crate::api::{Counters, Token};
@@ -105,6 +108,12 @@ pub(crate) struct Core {
     /// Tagged, then untagged.
     posted: [Posted; 2],
     arrivals: Arrivals,
+    /// What each keeper's bytes are for, unless nothing wants them any more.
+    heirs: HashMap<OpId, Heir>,
+    /// The messages that have been put back, and that no posted receive has been offered yet.
+    put_back: Vec<u32>,
+    #[cfg(test)]
+    pub notes: Vec<inspect::Note>,
     regions: Arc<RegionTable>,
     spare: Spare,
     counters: Counters,
@@ -148,6 +157,10 @@ impl Core {
             connections: Connections::default(),
             posted: Default::default(),
             arrivals: Arrivals::new(brand),
+            heirs: HashMap::default(),
+            put_back: Vec::new(),
+            #[cfg(test)]
+            notes: Vec::new(),
             regions,
             spare: Spare::default(),
             counters: Counters::new(brand),

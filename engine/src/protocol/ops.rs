@@ -34,6 +34,8 @@ pub(super) enum State {
     Receiving,
     /// The borrower of a loan.
     Transferring,
+    /// A receive that waits for the keeper of its message.
+    Collecting,
     /// Decided, and waiting for the wire to let go of its memory.
     Releasing,
     /// Its completion waits to be reaped.
@@ -59,6 +61,8 @@ pub(super) mod mark {
     pub const REQUEST: u16 = 1 << 8;
     /// It succeeds only if what the wire still holds gets sent.
     pub const UNSENT: u16 = 1 << 9;
+    /// It takes the bytes of a message that has no receive (`put_back.rs`).
+    pub const KEEPER: u16 = 1 << 10;
 }
 
 #[derive(Debug)]
@@ -74,6 +78,8 @@ pub(super) struct Op {
     pub len: usize,
     /// A message's whole length.
     pub message_len: usize,
+    /// For a receive that has matched, its message's place among those of its source.
+    pub place: u64,
     /// The rest is set only by the states that use it.
     pub progress: Progress,
 }
@@ -82,7 +88,7 @@ pub(super) struct Op {
 pub(super) struct Progress {
     /// How many bytes have been streamed, or given to pieces.
     pub cursor: usize,
-    /// The id of the transfer it takes part in.
+    /// The id of the transfer it takes part in, or of the keeper that it waits for.
     pub transfer: u64,
     /// The link that holds its memory.
     pub link: LinkId,
@@ -268,6 +274,7 @@ impl Ops {
             error: None,
             len: 0,
             message_len: 0,
+            place: 0,
             progress: Progress {
                 cursor: 0,
                 transfer: 0,
@@ -292,6 +299,11 @@ impl Ops {
         op.next = mem::replace(&mut self.free, slot);
         self.live -= 1;
         &mut op.request.memory
+    }
+
+    pub fn both(&mut self, one: u32, other: u32) -> [&mut Op; 2] {
+        let slots = [one as usize, other as usize];
+        self.slots.get_disjoint_mut(slots).expect("two slots")
     }
 
     pub fn id(&self, slot: u32) -> OpId {
@@ -382,6 +394,8 @@ impl Ops {
             offset: if placed { request.mask as usize } else { 0 },
             claim: claimed.then_some(Claim(request.mask)),
             message: request.message_id(),
+            place: op.place,
+            untagged: request.has(flag::UNTAGGED),
             buffer: self.free(slot).take_buffer(received),
         })
     }

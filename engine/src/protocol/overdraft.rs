@@ -60,6 +60,11 @@ impl PeerState {
         self.room = self.room - repaid + lent;
     }
 
+    /// Takes room that the peer has not paid for. Credit that is freed later repays it.
+    pub(super) fn borrow_room(&mut self, room: Credit) {
+        self.debt = self.debt + room;
+    }
+
     /// One of its messages has been taken, so this side is not stuck.
     #[inline(always)]
     pub(super) fn note_message_taken(&mut self) {

@@ -181,6 +181,7 @@ impl Core {
         loop {
             if let Some(slot) = self.posted[space].find(source, envelope.tag) {
                 if let Some(slot) = self.take_posted(space, slot, len) {
+                    self.ops[slot].place = self.peers[source].traffic.messages_received;
                     return Some(slot);
                 }
             } else if envelope.untagged || !self.queue_fresh() {
@@ -255,6 +256,9 @@ impl Core {
     pub(super) fn describe(&mut self, slot: u32, source: u32, envelope: Envelope, len: usize) {
         let op = &mut self.ops[slot];
         op.describe(self.peers[source].handle, envelope, len);
+        // A receive for a claim learns its space only now.
+        op.request.flags &= !flag::UNTAGGED;
+        op.request.flags |= u16::from(envelope.untagged) * flag::UNTAGGED;
         if len <= op.len {
             op.len = len;
         } else if op.request.kind != Kind::Discard {
@@ -269,15 +273,17 @@ impl Core {
         self.complete(slot);
     }
 
-    fn deliver_arrival(&mut self, slot: u32, arrival: u32) {
+    pub(super) fn deliver_arrival(&mut self, slot: u32, arrival: u32) {
         let Arrival {
             source,
             envelope,
             len,
             body,
             id,
+            place,
             ..
         } = self.take_arrival(arrival);
+        self.ops[slot].place = place;
         match (body, id) {
             (Body::Eager(payload), id) => {
                 self.deliver(slot, source, envelope, &payload);
@@ -298,6 +304,15 @@ impl Core {
                         confirm,
                     },
                 );
+            }
+            (Body::Kept(copy), _) => {
+                self.describe(slot, source, envelope, len);
+                self.deliver_kept(slot, copy);
+            }
+            (Body::Arriving { keeper, .. }, _) => {
+                self.heirs.remove(&keeper);
+                self.describe(slot, source, envelope, len);
+                self.collect(slot, keeper);
             }
             (body, _) => {
                 self.describe(slot, source, envelope, len);
@@ -374,6 +389,7 @@ impl Core {
             id,
             claimed: false,
             number: self.peers[source].link.arrived.last(),
+            place: self.peers[source].traffic.messages_received,
         })
     }
 
@@ -410,6 +426,7 @@ impl Core {
                     id: Some(id),
                     claimed: false,
                     number: self.peers[source].link.arrived.last(),
+                    place: self.peers[source].traffic.messages_received,
                 });
             }
         }

@@ -65,7 +65,8 @@ impl Core {
         let messages = unexpected.chain(claimed).map(|slot| {
             let arrival = &self.arrivals[slot];
             let data = match arrival.body {
-                Body::Eager(_) => "data here",
+                Body::Eager(_) | Body::Kept(_) => "data here",
+                Body::Arriving { .. } => "data on its way",
                 Body::Offer { .. } => "data with the sender",
                 Body::Lost(_) => "data lost",
             };
@@ -152,7 +153,7 @@ fn describe(op: &Op) -> String {
         State::Waiting if request.kind == Kind::Send => "a matching receive",
         State::Waiting | State::Withdrawing => "the peer's reply",
         State::Sending => "room on the link",
-        State::Receiving | State::Transferring => "data",
+        State::Receiving | State::Transferring | State::Collecting => "data",
         State::Releasing => "the release of its memory",
         State::Done | State::Free => "nothing",
     };

@@ -189,6 +189,7 @@ impl Core {
             return bytes;
         }
         let (source, mut delivered) = (peer.handle, Credit::default());
+        let earlier = peer.traffic.messages_received;
         self.ops.complete_fresh(
             #[inline(always)]
             |op| {
@@ -205,6 +206,7 @@ impl Core {
                 op.describe(source, envelope, payload.len());
                 op.request.memory.write(0, payload);
                 delivered.headers += 1;
+                op.place = earlier + delivered.headers;
                 delivered.bytes += payload.len() as u64;
                 bytes = rest;
                 true

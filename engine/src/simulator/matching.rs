@@ -16,6 +16,10 @@ pub struct Message {
     /// Whether its data has come with it.
     pub whole: bool,
     pub claim: Option<Claim>,
+    /// It rises with each arrival.
+    pub place: usize,
+    /// How many of its bytes the endpoint keeps on room that it has borrowed.
+    pub kept: Option<usize>,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -54,6 +58,7 @@ pub struct Matcher {
     /// Claimed ones too.
     pub unexpected: Vec<Message>,
     pub matches: Vec<Match>,
+    pub arrivals: usize,
 }
 
 impl Matcher {
@@ -101,6 +106,25 @@ impl Matcher {
             len,
         });
         len
+    }
+
+    /// Undoes a match. The message follows the earlier ones from its source.
+    pub fn put_back(&mut self, op: usize, send: usize) {
+        let ours = |it: &mut Match| (it.op, it.message.send) == (op, send);
+        let found = self.matches.extract_if(.., ours).next();
+        let Match { message, len, .. } = found.expect("cancel: it had no such message");
+        let earlier = |it: &Message| {
+            (it.source, it.untagged, it.claim) == (message.source, message.untagged, None)
+                && it.place < message.place
+        };
+        let at = self.unexpected.iter().rposition(earlier);
+        let message = Message {
+            id: None,
+            claim: None,
+            kept: message.kept.or(Some(len)),
+            ..message
+        };
+        self.unexpected.insert(at.map_or(0, |at| at + 1), message);
     }
 
     /// The senders of the chosen messages have stopped waiting. A claim outlasts its message, and

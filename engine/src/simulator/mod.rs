@@ -105,6 +105,7 @@ fn every_promise_holds() {
         "long messages that were awaited",
         "long messages that were not",
         "merged handles",
+        "messages put back",
         "pulled loans",
         "pushed loans",
         "revoked loans",

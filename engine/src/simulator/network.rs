@@ -112,6 +112,8 @@ pub enum Request {
         site: usize,
     },
     PeerHolds(OpId),
+    /// A direct transfer has taken a step.
+    Pulls(OpId, Transport),
 }
 
 pub enum Input {

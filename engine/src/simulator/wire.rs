@@ -278,7 +278,8 @@ impl Wire for Port<'_> {
         memory.contiguous().is_some_and(borrow)
     }
 
-    fn advance_transfer(&mut self, _: LinkId, op: OpId) -> Progress {
+    fn advance_transfer(&mut self, link: LinkId, op: OpId) -> Progress {
+        (self.network.requests).push(Request::Pulls(op, link.transport));
         self.network.advance_loan(self.host, op)
     }
 

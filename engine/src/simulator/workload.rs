@@ -178,6 +178,7 @@ impl World {
             arrived: false,
             unfinished: false,
             taker: None,
+            pulled: false,
         };
         trace!(self.network, "{node} submits {number}: {operation:?}");
         let linked = operation
@@ -268,10 +269,6 @@ impl World {
         record.overdue = record.overdue.filter(|old| old.0 < due).or(Some((due, 0)));
         trace!(self.network, "{node} cancels {number}");
         self.network.hosts[node].woken = true;
-        if self.records[number].kind == Kind::ReceiveMany {
-            // It takes no more messages, though its pieces may keep it from ending yet.
-            (self.nodes[node].matcher.posted).retain(|it| it.op != number);
-        }
         let pending = self.call(node, |core, wire| core.cancel(wire, id));
         assert!(
             pending,

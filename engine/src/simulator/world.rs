@@ -78,6 +78,8 @@ pub struct Record {
     pub taker: Option<usize>,
     /// It is a long message whose header has been read, but not its last byte.
     pub unfinished: bool,
+    /// For a receive: a NIC has read into it.
+    pub pulled: bool,
 }
 
 pub struct World {

@@ -6,9 +6,9 @@ use std::task::{Context, Poll, Wake, Waker};
 use std::thread::{self, Thread};
 use std::time::Duration;
 
-use spinwire::{Error, Fate, Idle, InUse, Operation, Port, Tag};
+use spinwire::{Error, Fate, Idle, InUse, Operation, Pending, Port, Tag};
 
-use crate::{config, on_each_transport, pair};
+use crate::{Side, config, on_each_transport, pair};
 
 /// The smallest executor there is: it polls again only when it is woken.
 fn block_on<T>(future: impl Future<Output = T>) -> T {
@@ -115,6 +115,74 @@ fn a_future_ends_when_cancelled_and_when_its_engine_closes() {
                 done.result == Err(Error::Closed) && done.buffer.is_some(),
                 "{done:?}"
             );
+        }
+    });
+}
+
+const LENGTHS: [usize; 6] = [0, 8, 5000, 100_000, 600_000, 4 << 20];
+
+fn message(number: u64) -> Vec<u8> {
+    let mut bytes = vec![number as u8; LENGTHS[number as usize % LENGTHS.len()]];
+    (bytes.iter_mut().step_by(4099).zip(0..)).for_each(|(byte, at): (_, usize)| *byte ^= at as u8);
+    bytes
+}
+
+fn send(side: &Side, number: u64) -> Pending {
+    let buffer = side.port.pool().copy_of(&message(number)).unwrap();
+    (side.port).start(Operation::send(side.peer, Tag(number), buffer).data(number))
+}
+
+fn receive_any(port: &Port) -> Operation {
+    Operation::receive(None, Tag(0), port.pool().take(4 << 20).unwrap()).ignore(!0)
+}
+
+fn expect(port: &Port, number: u64) {
+    let done = block_on(port.start(receive_any(port)));
+    assert_eq!((done.result, done.data), (Ok(()), Some(number)));
+    assert!(done.bytes() == message(number), "message {number}");
+}
+
+#[test]
+fn a_dropped_future_leaves_its_message_for_the_next() {
+    on_each_transport(|transport| {
+        let [a, b] = pair(config(transport, Idle::Sleep, 1));
+        let sends = Vec::from_iter((0..60).map(|number| send(&a, number)));
+        for number in 0..60 {
+            // They are dropped before, during and after the transfer.
+            for micros in [0, 50, 300, 5000].into_iter().take(1 + number as usize % 5) {
+                let _receive = b.port.start(receive_any(&b.port));
+                thread::sleep(Duration::from_micros(micros));
+            }
+            drop(b.port.start(Operation::claim(None, Tag(0)).ignore(!0)));
+            expect(&b.port, number);
+        }
+        for send in sends {
+            assert_eq!(block_on(send).result, Ok(()));
+        }
+        assert_eq!(b.port.stats().unwrap().in_use, InUse::default());
+    });
+}
+
+#[test]
+fn a_dropped_port_leaves_its_messages_for_another() {
+    on_each_transport(|transport| {
+        let [a, b] = pair(config(transport, Idle::Sleep, 1));
+        for waits in [true, false] {
+            let mut doomed = b.engine.port(0);
+            let buffer = doomed.pool().take(5100).unwrap();
+            let many = Operation::receive_many(None, Tag(0), buffer, 100).ignore(!0);
+            doomed.submit(many).unwrap();
+            for _ in 0..12 {
+                doomed.submit(receive_any(&doomed)).unwrap();
+            }
+            let mut sends = Vec::from_iter((0..12).map(|number| send(&a, number)));
+            assert!(doomed.wait(crate::PATIENCE));
+            if waits {
+                sends.drain(..).for_each(|it| block_on(it).result.unwrap());
+            }
+            drop(doomed);
+            (0..12).for_each(|number| expect(&b.port, number));
+            sends.drain(..).for_each(|it| block_on(it).result.unwrap());
         }
     });
 }

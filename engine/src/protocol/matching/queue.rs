@@ -56,6 +56,20 @@ impl<T: Copy + Default> Queue<T> {
         self.pushed += 1;
     }
 
+    /// Adds a slot after `previous`, or else at the front. Those behind it get new sequence numbers.
+    pub fn insert_after(&mut self, previous: Option<u32>, slot: u32, value: T) {
+        let mut next = previous.map_or(self.first, |it| self.nodes[it as usize].next);
+        self.push(slot, value);
+        while next != NONE && next != slot {
+            let Node {
+                value, next: after, ..
+            } = self.nodes[next as usize];
+            self.remove(next);
+            self.push(next, value);
+            next = after;
+        }
+    }
+
     #[cold]
     fn grow(&mut self, slot: u32) {
         self.nodes.resize(slot as usize + 1, Node::default());

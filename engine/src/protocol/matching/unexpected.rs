@@ -29,6 +29,12 @@ impl Unexpected {
         self.queue.push(slot, (source, tag));
     }
 
+    /// Adds a message after `previous`, or else at the front. It takes time for the whole queue.
+    pub fn insert_after(&mut self, previous: Option<u32>, slot: u32, source: u32, tag: u64) {
+        self.queue.insert_after(previous, slot, (source, tag));
+        self.indexes.clear();
+    }
+
     #[inline(always)]
     pub fn is_empty(&self) -> bool {
         self.queue.is_empty()

@@ -27,6 +27,10 @@ impl Reply {
         debug_assert!(earlier.is_none(), "a reply was reused before it was read");
         self.waker.wake();
     }
+
+    pub fn take(&self) -> Option<Completion> {
+        self.completion.pop()
+    }
 }
 
 /// Replies that are empty, and that the poller will not fill.
@@ -41,8 +45,8 @@ impl Default for Replies {
 /// An operation in flight, from [`Port::start`](crate::Port::start). It resolves to the completion.
 ///
 /// Dropping it cancels the operation. The poller keeps the buffer until nothing can touch it, then
-/// returns it to its pool. A receive may have taken its message by then: to be sure of losing none,
-/// call [`cancel`](Self::cancel) and go on awaiting.
+/// returns it to its pool. Receiving into a buffer is cancel-safe: a message that the receive had
+/// taken goes back to its place, for the next.
 #[must_use = "dropping this future cancels its operation"]
 pub struct Pending {
     ticket: Ticket,
@@ -119,6 +123,8 @@ impl fmt::Debug for Pending {
 
 impl Drop for Pending {
     fn drop(&mut self) {
-        self.cancel();
+        if let Some(reply) = self.reply.take() {
+            self.sender.send(Request::Abandon(self.ticket, reply));
+        }
     }
 }

@@ -6,12 +6,14 @@ use std::sync::{Arc, mpsc};
 use std::time::Instant;
 
 use spinwire_rings::mpsc::Producer;
-use spinwire_rings::{Bell, PushError};
+use spinwire_rings::{Bell, Consumer, PushError};
 
 use super::future::Reply;
 use super::routes::Mailbox;
 use crate::api::flag;
-use crate::{Address, Endpoint, Error, Idle, Idler, OpenError, Operation, Placement, Pool, Waker};
+use crate::{
+    Address, Completion, Endpoint, Error, Idle, Idler, OpenError, Operation, Placement, Pool, Waker,
+};
 
 /// Names an operation from the moment a port accepts it.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -30,7 +32,9 @@ pub(super) enum Request {
     },
     Cancel(Ticket),
     Attach(Box<Mailbox>),
-    Detach(u64),
+    /// A future has been dropped, maybe with its completion in the reply.
+    Abandon(Ticket, Arc<Reply>),
+    Detach(u64, Box<Consumer<Completion>>),
     Call(Box<dyn FnOnce(&mut Endpoint) + Send>),
     Close(Closing),
 }

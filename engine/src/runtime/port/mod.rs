@@ -2,7 +2,8 @@
 //!
 //! All ports of a poller push requests into its one multi-producer ring, through its `gate`. The
 //! poller's `service` submits them, and `routes` each completion to the port's own ring or to a
-//! `future`. What the endpoint has no room for is `parked`, in order.
+//! `future`. What the endpoint has no room for is `parked`, in order. Messages in
+//! completions that go `unseen` return to the endpoint.
 
 mod events;
 mod future;
@@ -10,6 +11,7 @@ mod gate;
 mod parked;
 mod routes;
 mod service;
+mod unseen;
 
 use std::fmt;
 use std::future::poll_fn;
@@ -46,7 +48,8 @@ const EVENT_SLOTS: usize = 64;
 /// Each gets its own operations' completions and every event. The oldest open port also gets the
 /// [`Kind::RemotePut`] completions.
 ///
-/// Dropping a port cancels its receives, and lets its other operations run to their end.
+/// Dropping a port cancels its receives, and lets its other operations run to their end. Messages
+/// that it has not reaped go back to their places, for other ports to receive.
 ///
 /// ```
 /// use spinwire::{Config, Engine, Operation, Tag};
@@ -296,7 +299,8 @@ impl fmt::Debug for Port {
 
 impl Drop for Port {
     fn drop(&mut self) {
-        self.sender.send(Request::Detach(self.id));
+        let unreaped = std::mem::replace(&mut self.completions, spsc::ring(2).1);
+        (self.sender).send(Request::Detach(self.id, Box::new(unreaped)));
     }
 }
 

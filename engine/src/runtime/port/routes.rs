@@ -6,12 +6,14 @@ use std::sync::atomic::Ordering;
 
 use foldhash::HashMap;
 use slab::Slab;
+use spinwire_rings::Consumer;
 use spinwire_rings::spsc::Producer;
 
 use super::Shared;
 use super::future::Reply;
 use super::gate::Ticket;
 use super::parked::is_incoming;
+use super::unseen::Unseen;
 use crate::api::flag;
 use crate::{Completion, Error, Event, Kind, OpId, Operation, Peer, Tag};
 
@@ -75,6 +77,8 @@ pub(super) enum Stage {
 struct Route {
     ticket: Ticket,
     reply: Option<Arc<Reply>>,
+    /// Whether its future has been dropped.
+    abandoned: bool,
     stage: Stage,
     /// The application's context. The endpoint sees this route's key in its place.
     context: u64,
@@ -90,6 +94,7 @@ pub(super) struct Routes {
     keys: HashMap<Ticket, usize>,
     /// Oldest first.
     mailboxes: Vec<Mailbox>,
+    pub unseen: Unseen,
     /// How many routes are of operations that are not incoming.
     outgoing: usize,
     /// The longest backlog of completions after the last flush.
@@ -104,8 +109,12 @@ impl Routes {
     }
 
     /// Forgets a port, and returns the receives that it left behind.
-    pub fn detach(&mut self, port: u64) -> Vec<Ticket> {
-        self.mailboxes.retain(|mailbox| mailbox.port != port);
+    pub fn detach(&mut self, port: u64, mut unreaped: Consumer<Completion>) -> Vec<Ticket> {
+        let mailboxes = self.mailboxes.extract_if(.., |it| it.port == port);
+        let backlog = mailboxes.flat_map(|mailbox| mailbox.completions.backlog);
+        for done in std::iter::from_fn(|| unreaped.pop()).chain(backlog) {
+            self.unseen.add(port, done);
+        }
         let left = self.routes.iter().map(|(_, route)| route);
         left.filter(|route| {
             route.ticket.port == port && route.reply.is_none() && is_incoming(route.kind)
@@ -128,6 +137,7 @@ impl Routes {
         let route = Route {
             ticket,
             reply,
+            abandoned: false,
             stage: Stage::Parked,
             context,
             silent,
@@ -155,6 +165,20 @@ impl Routes {
             .map(|key| &mut self.routes[*key].stage)
     }
 
+    /// Nobody will see the completion of this operation, if it has yet to end.
+    pub fn abandon(&mut self, ticket: Ticket) {
+        if let Some(&key) = self.keys.get(&ticket) {
+            self.routes[key].abandoned = true;
+        }
+    }
+
+    /// Forgets a receive that will have no completion.
+    pub fn forget(&mut self, ticket: Ticket) {
+        if let Some(key) = self.keys.remove(&ticket) {
+            self.routes.remove(key);
+        }
+    }
+
     #[inline]
     pub fn complete(&mut self, mut done: Completion) {
         let key = done.context as usize;
@@ -177,6 +201,7 @@ impl Routes {
                 self.outgoing -= usize::from(!is_incoming(route.kind));
                 (done.op, done.context) = (OpId(route.ticket.number), route.context);
                 match route.reply {
+                    _ if route.abandoned => self.unseen.add(route.ticket.port, done),
                     Some(reply) => reply.deliver(done),
                     None if route.silent && done.result.is_ok() => {
                         self.count_silent(route.ticket.port)
@@ -220,6 +245,8 @@ impl Routes {
             offset: 0,
             claim: None,
             message: None,
+            place: 0,
+            untagged: false,
         }
     }
 
@@ -247,8 +274,9 @@ impl Routes {
     #[inline]
     fn post(&mut self, port: u64, done: Completion) {
         self.has_mail = true;
-        if let Some(mailbox) = self.mailbox(port) {
-            mailbox.completions.backlog.push_back(done);
+        match self.mailbox(port) {
+            Some(mailbox) => mailbox.completions.backlog.push_back(done),
+            None => self.unseen.add(port, done),
         }
     }
 

@@ -139,16 +139,21 @@ impl Work {
             }
             (Request::Cancel(ticket), Some(endpoint)) => self.cancel(ticket, endpoint),
             (Request::Attach(mailbox), _) => self.routes.attach(*mailbox),
-            (Request::Detach(port), endpoint) => {
-                let left = self.routes.detach(port);
+            (Request::Abandon(ticket, reply), Some(endpoint)) => {
+                if let Some(done) = reply.take() {
+                    self.routes.unseen.add(ticket.port, done);
+                }
+                self.abandon(&[ticket], endpoint);
+            }
+            (Request::Detach(port, unreaped), endpoint) => {
+                let left = self.routes.detach(port, *unreaped);
                 if let Some(endpoint) = endpoint {
-                    left.into_iter()
-                        .for_each(|ticket| self.cancel(ticket, endpoint));
+                    self.abandon(&left, endpoint);
                 }
             }
             (Request::Call(call), Some(endpoint)) => call(endpoint),
             (Request::Close(closing), _) => self.closing = Some(closing),
-            (Request::Cancel(_) | Request::Call(_), None) => {}
+            (Request::Cancel(_) | Request::Abandon(..) | Request::Call(_), None) => {}
         }
     }
 
@@ -172,6 +177,25 @@ impl Work {
             }
             None => {}
         }
+    }
+
+    /// Stops operations that nobody waits for. What they had received is back in its place before
+    /// the next request, which may be a receive for it.
+    fn abandon(&mut self, tickets: &[Ticket], endpoint: &mut Endpoint) {
+        for &ticket in tickets {
+            self.routes.abandon(ticket);
+            match self.routes.find(ticket) {
+                Some(&mut Stage::Submitted(op)) if endpoint.core.abandon(op) => {
+                    self.routes.forget(ticket)
+                }
+                Some(&mut Stage::Submitted(op)) => {
+                    endpoint.core.cancel_one_of_many(&mut endpoint.wire, op);
+                }
+                _ => self.cancel(ticket, endpoint),
+            }
+        }
+        self.reap(endpoint);
+        endpoint.core.rematch();
     }
 
     fn sift_by(&mut self, time: Instant) {
@@ -216,6 +240,10 @@ impl Work {
             self.routes.complete(done);
             any = true;
         }
+        if self.routes.unseen.give_back(endpoint) {
+            endpoint.core.rematch();
+            any = true;
+        }
         while let Some(event) = endpoint.next_event() {
             self.routes.announce(event);
         }
@@ -249,6 +277,10 @@ fn attempt(
     routes: &mut Routes,
 ) -> Option<Operation> {
     let context = operation.context;
+    if *routes.stage(context) == Stage::Withdrawn {
+        routes.fail(operation, Error::Cancelled(Fate::NeverStarted));
+        return None;
+    }
     let submitted = match operation.has(flag::COPIED) {
         true => inject(operation, endpoint),
         false => endpoint.stage(operation),

@@ -1,6 +1,7 @@
 //! What must hold of arrivals, peeks and receives, judged by the naive model of matching.
 
 use super::{never_started, send_of};
+use crate::protocol::inspect::Note;
 use crate::simulator::bytes::{BLANK, pattern};
 use crate::simulator::matching::{Match, Message, Receive};
 use crate::simulator::network::EndId;
@@ -23,6 +24,42 @@ impl World {
             }
         }
         self.pair_up(node);
+    }
+
+    /// Has the model take the steps that the core has told of, and judges them.
+    pub(super) fn follow_notes(&mut self, node: usize) {
+        let mut notes = std::mem::take(&mut self.nodes[node].core.notes)
+            .into_iter()
+            .peekable();
+        while let Some(note) = notes.next() {
+            trace!(self.network, "{node} notes {note:?}");
+            let matcher = &mut self.nodes[node].matcher;
+            match note {
+                Note::Unposted(op) => matcher.posted.retain(|it| it.op != op as usize),
+                Note::PutBack(op, tag) => {
+                    matcher.put_back(op as usize, send_of(tag));
+                    self.network.count("messages put back");
+                    // The pieces of one buffer go back together.
+                    if matches!(notes.peek(), Some(Note::PutBack(next, _)) if *next == op) {
+                        continue;
+                    }
+                }
+                Note::Failed(tag) => {
+                    (matcher.unexpected).retain(|it| it.tag != tag || it.claim.is_some());
+                    let send = &self.records[send_of(tag)];
+                    let route = pair(self.nodes[node].site, self.nodes[send.node].site);
+                    assert!(
+                        self.was_stopped(send) || !self.is_calm(route),
+                        "cancel: message {} was lost",
+                        send_of(tag)
+                    );
+                }
+            }
+            if self.nodes[node].life != Life::Running {
+                self.nodes[node].matcher.unexpected.clear();
+            }
+            self.pair_up(node);
+        }
     }
 
     /// A merge leaves no trace if the link ends in the same turn, but for a receive that it served.
@@ -82,7 +119,11 @@ impl World {
             .core
             .peer_in(slot)
             .expect("a message came with no link");
-        self.nodes[node].matcher.unexpected.push(Message {
+        let matcher = &mut self.nodes[node].matcher;
+        matcher.arrivals += 1;
+        matcher.unexpected.push(Message {
+            place: matcher.arrivals,
+            kept: None,
             send,
             source,
             tag,
@@ -125,7 +166,9 @@ impl World {
                     "peek"
                 );
                 message.claim = done.claim;
-                self.records[message.send].taker = done.claim.map(|_| receive.op);
+                if claims {
+                    self.records[message.send].taker = Some(receive.op);
+                }
             }
             None => assert!(done.result.is_err(), "peek: it found what is not there"),
         }
@@ -176,6 +219,7 @@ impl World {
             !never_started(Some(done.result)),
             "cancel: {number} took a message"
         );
+        let len = len.min(message.kept.unwrap_or(len));
         let truncated = len < message.len && done.kind != Kind::Discard;
         match done.result {
             Ok(()) | Err(Error::Truncated) => {
@@ -200,8 +244,10 @@ impl World {
                 let route = pair(self.nodes[node].site, self.nodes[send.node].site);
                 let withdrawn =
                     error == Error::Withdrawn && (self.was_stopped(send) || !self.is_calm(route));
-                let excused =
-                    withdrawn || self.explains(route, error) || self.is_own_doing(record, error);
+                // Only a NIC's read is ever cut short, and its sender is then told.
+                let stopped = self.is_own_doing(record, error)
+                    && (error == Error::Closed || record.pulled && send.result != Some(Ok(())));
+                let excused = withdrawn || stopped || self.explains(route, error);
                 assert!(
                     excused && !message.whole,
                     "{number} lost message {}: {error:?}",

@@ -6,7 +6,7 @@ mod messages;
 use super::network::Request;
 use super::workload::TAG_BITS;
 use super::world::{Life, Record, World, pair};
-use crate::{Cause, Completion, Error, Event, Fate, Kind, Level, OpId, Peer};
+use crate::{Cause, Completion, Error, Event, Fate, Kind, Level, OpId, Peer, Transport};
 
 pub fn never_started(result: Option<Result<(), Error>>) -> bool {
     use {Error::*, Fate::NeverStarted};
@@ -28,6 +28,7 @@ impl World {
         for request in std::mem::take(&mut self.network.requests) {
             self.check_request(node, request);
         }
+        self.follow_notes(node);
         while let Some(done) = self.nodes[node].core.next_completion() {
             trace!(self.network, "{node} reaps {done:?}");
             self.check_completion(node, done);
@@ -91,6 +92,17 @@ impl World {
                 assert!(parts, "closed: node {node} said goodbye for no reason");
             }
             Request::Fault { site } => _ = self.broken.insert(pair(here, site)),
+            Request::Pulls(id, transport) => {
+                for &number in &self.nodes[node].pending {
+                    let record = &mut self.records[number];
+                    if record.id == id || record.kind == Kind::ReceiveMany {
+                        record.pulled |= transport != Transport::Shm;
+                        if transport == Transport::Shm && record.target.is_none() {
+                            record.overdue.iter_mut().for_each(|overdue| overdue.1 = 0);
+                        }
+                    }
+                }
+            }
             Request::PeerHolds(id) => {
                 for &number in &self.nodes[node].pending {
                     // A piece's id is not known, so its buffer is given the benefit of the doubt.
@@ -230,7 +242,7 @@ impl World {
             },
             (Kind::Send, Err(Error::Withdrawn)) => {
                 let taker = record.taker.map(|taker| &self.records[taker]);
-                taker.is_some_and(|it| self.was_stopped(it))
+                taker.is_some_and(|it| it.pulled && self.was_stopped(it))
                     || route.is_some_and(|it| !self.is_calm(it))
             }
             (Kind::Receive | Kind::Discard, _) => {
@@ -310,7 +322,9 @@ impl World {
             "ordered: {held:?}"
         );
         for peer in state.core.peers() {
-            let theirs = held.iter().filter(|message| message.source == peer);
+            let theirs = held
+                .iter()
+                .filter(|it| it.source == peer && it.kept.is_none());
             let bytes: usize = theirs.clone().filter(|it| it.whole).map(|it| it.len).sum();
             let room = state.setup.unexpected;
             assert!(

@@ -148,6 +148,8 @@ CASE(cancelling_a_matched_receive_loses_no_message) {
     cancel_once_matched(bytes, 3, 0);
     failure(CONTEXT(2), FI_ECANCELED);
     signal_second(SIGCONT);
+    OK(receive_with(0, bytes, LARGE, 3, CONTEXT(2)));
+    CHECK(success(CONTEXT(2)).len == LARGE && has_pattern(bytes, LARGE, 3));
 }
 
 /* MPICH reads the queue once after cancelling a receive from any source, and then frees the request. */
