@@ -15,7 +15,8 @@ pub struct End {
 
 impl End {
     pub fn open(config: Config, cpu: usize, idler: Idler) -> Result<End> {
-        let endpoint = Endpoint::open(config.clone())?;
+        let mut endpoint = Endpoint::open(config.clone())?;
+        endpoint.leave_losses_unlogged();
         Ok(End {
             endpoint,
             config,

@@ -48,7 +48,9 @@ impl From<Error> for Errno {
             Error::Cancelled(_) => libc::ECANCELED,
             Error::Withdrawn => libc::ECONNABORTED,
             Error::TimedOut(_) | Error::PeerDown(Cause::Silent) => libc::ETIMEDOUT,
-            Error::PeerDown(Cause::Reset) | Error::LinkReset => libc::ECONNRESET,
+            Error::PeerDown(Cause::Reset) | Error::LinkReset | Error::MessagesLost => {
+                libc::ECONNRESET
+            }
             Error::PeerDown(Cause::Unreachable) => libc::EHOSTUNREACH,
             Error::PeerDown(Cause::System(errno)) | Error::System(errno) => errno,
             Error::PeerDown(_) => libc::ECONNREFUSED,

@@ -150,7 +150,7 @@ fn resume(me: &mut Node, peer: Peer, ended: &[Completion]) {
 
 /// The target's part in [`resume`]. Returns the contexts of the operations that never started.
 fn be_resumed(me: &mut Node) -> HashSet<u64> {
-    me.receive_pattern(None, Tag(99), 100 * KIB);
+    me.receive_after_a_reset(Tag(99), 100 * KIB);
     me.hear(0)
 }
 

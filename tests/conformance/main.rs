@@ -6,6 +6,7 @@ mod cancelling;
 mod claims;
 mod faults;
 mod firewalls;
+mod gaps;
 mod immediate;
 mod interruptions;
 mod lifetime;
@@ -36,6 +37,7 @@ fn main() -> ExitCode {
         claims::scenarios(),
         faults::scenarios(),
         firewalls::scenarios(),
+        gaps::scenarios(),
         immediate::scenarios(),
         interruptions::scenarios(),
         lifetime::scenarios(),

@@ -103,6 +103,19 @@ impl Node {
         self.wait_pattern(op, tag.0, len);
     }
 
+    /// Receives a pattern from any peer, over a link whose predecessor may have lost messages.
+    #[track_caller]
+    pub fn receive_after_a_reset(&mut self, tag: Tag, len: usize) {
+        let op = self.start_receive(None, tag, len);
+        match self.wait(op) {
+            done if done.result == Err(Error::MessagesLost) => self.receive_pattern(None, tag, len),
+            done => {
+                assert_eq!((done.result, done.len), (Ok(()), len));
+                pattern::check(tag.0, done.bytes());
+            }
+        }
+    }
+
     /// Exchanges a message each way with a peer that does the same, but for `first`.
     #[track_caller]
     pub fn greet(&mut self, peer: Peer, first: bool) {

@@ -181,6 +181,12 @@ impl Endpoint {
         self.core.forget(&mut *self.wire, peer)
     }
 
+    /// Leaves lost links out of the log, for a program that ends with its own line about one.
+    #[doc(hidden)] // For `spinwire bench`.
+    pub fn leave_losses_unlogged(&mut self) {
+        self.core.logs_losses = false;
+    }
+
     /// Keeps receives from a `HOST:PORT` peer posted when it closes, for whoever listens there next.
     #[doc(hidden)] // For the provider.
     pub fn await_successors(&mut self) {

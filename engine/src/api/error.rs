@@ -41,6 +41,10 @@ pub enum Error {
     /// The link was reset to take back memory, or replaced by a new one. Nothing is replayed.
     #[error("the link was reset: the operation may have taken effect; submit again to relink")]
     LinkReset,
+    /// A receive or a peek has come to the place of messages that a broken link may have lost. It
+    /// has taken nothing, and the next gets what the peer sent afterwards.
+    #[error("a broken link may have lost messages from this peer: have it send them again")]
+    MessagesLost,
     /// This endpoint is closing.
     #[error("the endpoint is closed")]
     Closed,

@@ -25,6 +25,8 @@ pub(super) enum Body {
     Kept(Buffer),
     /// It was claimed, and its data will never come.
     Lost(Error),
+    /// It stands for messages that were lost with a link.
+    Gap,
 }
 
 #[derive(Debug)]
@@ -49,7 +51,7 @@ impl Arrival {
         Credit::one(match &self.body {
             Body::Eager(copy) | Body::Kept(copy) => copy.len(),
             Body::Arriving { len, .. } => *len,
-            Body::Offer { .. } | Body::Lost(_) => 0,
+            Body::Offer { .. } | Body::Lost(_) | Body::Gap => 0,
         })
     }
 }
@@ -238,7 +240,7 @@ impl Core {
         match body {
             Body::Eager(copy) | Body::Kept(copy) => self.spare.give(copy),
             Body::Arriving { keeper, .. } => _ = self.heirs.remove(&keeper),
-            Body::Offer { .. } | Body::Lost(_) => {}
+            Body::Offer { .. } | Body::Lost(_) | Body::Gap => {}
         }
     }
 
@@ -301,7 +303,11 @@ impl Core {
         for (id, slot) in waiting {
             match self.arrivals[slot].body {
                 Body::Eager(_) => self.disown(slot, error),
-                _ => self.drop_arrival(slot, Some(error)),
+                _ if self.arrivals[slot].claimed => self.disown(slot, error),
+                _ => {
+                    self.peers[index].uncount_arrival();
+                    self.drop_arrival(slot, None)
+                }
             }
             if let Some(outcome) = tell {
                 self.answer(index, id, outcome);

@@ -4,6 +4,7 @@ use super::frame::{Frame, Outcome};
 use super::link::{Link, Parsing};
 use super::ops::{Op, State, mark};
 use super::peers::Standing;
+use super::put_back::Heir;
 use super::transmit::emit;
 use super::wire::{Parting, Wire};
 use super::{Core, SELF};
@@ -226,6 +227,7 @@ impl Core {
         how: Parting,
         error: Error,
     ) {
+        self.log_loss(index, error);
         self.abandon_dial(wire, index);
         self.disown_arrivals(index, error, None);
         let ours = |op: &Op| op.peer() == index && op.state != State::Queued;
@@ -245,6 +247,7 @@ impl Core {
         self.parting.retain(|&other| other != index);
 
         let peer = &mut self.peers[index];
+        peer.close_history();
         let Link {
             id,
             parsing,
@@ -269,11 +272,32 @@ impl Core {
         self.steps += 1;
     }
 
+    /// An embedder that never dials again takes a loss for the peer's end, and reports it itself.
+    fn log_loss(&self, index: u32, error: Error) {
+        let peer = &self.peers[index];
+        let why: &dyn std::fmt::Display = match &error {
+            Error::PeerDown(cause) => cause,
+            Error::LinkReset => &"it was reset",
+            _ => return,
+        };
+        if peer.link.id.is_some()
+            && !peer.link.goodbye_heard
+            && self.setup.redials
+            && self.logs_losses
+        {
+            let name = super::report::name(peer);
+            crate::log::error!("lost the link to {name}, and any messages on their way: {why}");
+        }
+    }
+
     fn cut_off(&mut self, id: OpId, error: Error) {
         let Some(state) = self.ops.pending(id).map(|op| op.state) else {
             return;
         };
         let op = &mut self.ops[id.slot()];
+        if matches!(self.heirs.get(&id), Some(Heir::Arrival(_))) && state != State::Releasing {
+            self.peers[op.peer()].uncount_arrival();
+        }
         let awaits_successor = self.awaits_successors && self.peers[op.peer()].is_named();
         match state {
             State::Posted if error == Error::PeerClosed && awaits_successor => {}
@@ -294,6 +318,7 @@ impl Core {
                 if self.ops[id.slot()].request.is_write() {
                     self.peers[index].unreported.get_or_insert(error);
                 }
+                self.peers[index].count_unsent(&self.ops[id.slot()], error, self.setup.elastic);
                 self.unqueue(id.slot(), error);
             }
         }

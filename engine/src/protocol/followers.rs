@@ -25,6 +25,7 @@ impl Peers {
     fn follow(&mut self, follower: u32, leader: u32) {
         self.bind(follower, None);
         self[follower].once_followed = None;
+        self[leader].history.sent += std::mem::take(&mut self[follower].history).sent;
         // Its next flush goes to the leader, and must still report what was lost.
         let unreported = self[follower].unreported.take();
         self[leader].unreported = self[leader].unreported.or(unreported);

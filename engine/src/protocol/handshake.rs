@@ -281,6 +281,7 @@ impl Core {
                 None => crate::log::info!("{}: linked over {}", peer.handle, id.transport),
             }
         }
+        self.resume(index);
         self.status_due(index);
         if self.closing {
             self.part_with(index);

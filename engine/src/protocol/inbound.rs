@@ -250,6 +250,7 @@ impl Core {
                 bytes,
                 elastic,
             } => self.on_status(index, applied, Credit { headers, bytes }, elastic)?,
+            Frame::Resume { sent } => self.on_resume(index, sent),
             Frame::Starved => self.on_starved(index),
             Frame::Recall {
                 envelope,

@@ -21,6 +21,8 @@ pub enum Note {
     PutBack(u64, u64),
     /// The rest of an unexpected message will never come.
     Failed(u64),
+    /// Messages from a peer were lost, and so many receives are about to fail.
+    Gap(crate::Peer, usize),
 }
 
 #[cfg(any(test, fuzzing))]

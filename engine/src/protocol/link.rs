@@ -151,6 +151,8 @@ pub(super) struct Link {
     pub overdraft: Credit,
     pub sent: Numbering,
     pub arrived: Numbering,
+    /// Whether the peer's count of earlier messages has been checked.
+    pub resumed: bool,
     /// What has been freed here, and not yet granted back.
     pub owed: Credit,
     /// How many of the peer's numbered frames have been applied.

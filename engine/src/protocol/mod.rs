@@ -23,6 +23,7 @@ mod followers;
 mod frame;
 #[cfg(any(test, fuzzing))]
 pub(crate) mod fuzzing;
+mod gaps;
 mod handshake;
 mod hello;
 mod inbound;
@@ -143,6 +144,8 @@ pub(crate) struct Core {
     unconfirmed: Option<Error>,
     /// Whether receives from a `HOST:PORT` peer that has closed wait for its successor.
     pub awaits_successors: bool,
+    /// False if the user reports a lost link itself.
+    pub logs_losses: bool,
 }
 
 impl Core {
@@ -179,6 +182,7 @@ impl Core {
             closing: false,
             unconfirmed: None,
             awaits_successors: false,
+            logs_losses: true,
             setup,
         };
         let own = core.peers.add();

@@ -9,6 +9,7 @@ use foldhash::HashMap;
 use super::Core;
 use super::dial::Dial;
 use super::frame::Frame;
+use super::gaps::History;
 use super::hello::instance_of;
 use super::link::{Credit, Link};
 use super::wire::{Parting, Wire};
@@ -57,6 +58,7 @@ pub(super) struct PeerState {
     pub no_connect: bool,
     pub firewalled: bool,
     pub standing: Standing,
+    pub history: History,
     pub dial: Option<Box<Dial>>,
     /// Its dials numbered up to this were given up or already used.
     pub void_dials: u64,
@@ -162,6 +164,7 @@ impl Peers {
             no_connect: false,
             firewalled: false,
             standing: Standing::Good,
+            history: History::default(),
             dial: None,
             void_dials: 0,
             unreported: None,
@@ -194,6 +197,7 @@ impl Peers {
         if state.instance != instance {
             if let Some(old) = std::mem::replace(&mut state.instance, instance) {
                 self.by_instance.remove(&old);
+                state.history = History::default();
             }
             self.by_instance
                 .extend(instance.map(|instance| (instance, index)));

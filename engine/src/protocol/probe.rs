@@ -35,6 +35,7 @@ impl Core {
     #[inline(always)]
     pub fn probe(&mut self, wire: &mut impl Wire, filter: Filter) -> Result<Probed, Error> {
         match self.find_arrival(filter)? {
+            Some(slot) if self.take_gap(slot).is_some() => Err(Error::MessagesLost),
             Some(slot) => Ok(self.probed(slot)),
             None => Err(self.missed(wire, filter)),
         }
@@ -46,6 +47,7 @@ impl Core {
         filter: Filter,
     ) -> Result<(Probed, Claim), Error> {
         match self.find_arrival(filter)? {
+            Some(slot) if self.take_gap(slot).is_some() => Err(Error::MessagesLost),
             Some(slot) => Ok((self.probed(slot), Claim(self.arrivals.claim(slot)))),
             None => Err(self.missed(wire, filter)),
         }

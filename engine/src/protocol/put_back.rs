@@ -44,7 +44,13 @@ impl Op {
 
 impl Arrival {
     /// It has matched once, so its sender waits for no answer and cannot recall it.
-    fn put_back(source: u32, envelope: Envelope, len: usize, place: u64, body: Body) -> Arrival {
+    pub(super) fn put_back(
+        source: u32,
+        envelope: Envelope,
+        len: usize,
+        place: u64,
+        body: Body,
+    ) -> Arrival {
         Arrival {
             source,
             envelope,
@@ -190,9 +196,13 @@ impl Core {
         if let Some(claim) = done.claim {
             return self.unclaim(claim);
         }
+        let source = done.peer.filter(|&peer| self.peers.get(peer).is_some());
+        if let (Some(peer), Err(Error::MessagesLost)) = (source, done.result) {
+            return self.report_gap(peer.index, done.place);
+        }
         let took = matches!(done.kind, Kind::Receive | Kind::Piece)
             && matches!(done.result, Ok(()) | Err(Error::Truncated));
-        let Some(peer) = (done.peer).filter(|&peer| took && self.peers.get(peer).is_some()) else {
+        let Some(peer) = source.filter(|_| took) else {
             return;
         };
         let body = match buffer
@@ -223,13 +233,19 @@ impl Core {
         if self.closing {
             return self.drop_body(arrival.body);
         }
-        self.peers[arrival.source].borrow_room(arrival.credit());
-        let slot = self.arrivals.insert_claimed(arrival);
+        let slot = self.hold_again(arrival);
         if let Body::Arriving { keeper, .. } = self.arrivals[slot].body {
             self.heirs.insert(keeper, Heir::Arrival(slot));
         }
-        self.arrivals.reveal(slot);
         self.put_back.push(slot);
+    }
+
+    /// Gives a message its place in the queue, though its credit has gone back to the sender.
+    pub(super) fn hold_again(&mut self, arrival: Arrival) -> u32 {
+        self.peers[arrival.source].borrow_room(arrival.credit());
+        let slot = self.arrivals.insert_claimed(arrival);
+        self.arrivals.reveal(slot);
+        slot
     }
 
     /// Offers the messages that have been put back to the posted receives, in their order.

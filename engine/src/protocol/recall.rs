@@ -35,6 +35,10 @@ impl Numbering {
         self.last
     }
 
+    pub fn total(&self) -> u64 {
+        self.last - self.base
+    }
+
     /// Returns the number of the last of them.
     #[inline(always)]
     pub fn count(&mut self, messages: u64) -> u64 {
@@ -126,12 +130,21 @@ impl Core {
     }
 
     pub fn drop_unmatched(&mut self, filter: Filter) {
+        let mut gaps = Vec::new();
         while let Ok(Some(slot)) = self.find_arrival(filter) {
+            if let Some(gap) = self.take_gap(slot) {
+                gaps.push(gap);
+                continue;
+            }
             if self.dropped.len() == MOST_DROPPED {
                 self.dropped.pop_first();
             }
             self.dropped.insert(self.arrivals[slot].number);
             self.drop_as_unmatched(slot);
+        }
+        // What was lost may have had a tag that is still wanted.
+        for (source, place) in gaps.into_iter().filter(|_| filter.ignore != !0) {
+            self.report_gap(source, place);
         }
     }
 

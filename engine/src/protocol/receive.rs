@@ -132,7 +132,11 @@ impl Core {
             && let space = request.space()
             && let Some(arrival) = self.arrivals.queues[space].find(request.pattern())
         {
-            if let Some(slot) = self.take_posted(space, id.slot(), self.arrivals[arrival].len) {
+            if let Some((source, place)) = self.take_gap(arrival) {
+                self.fail_for_gap(id.slot(), source, place);
+            } else if let Some(slot) =
+                self.take_posted(space, id.slot(), self.arrivals[arrival].len)
+            {
                 self.deliver_arrival(slot, arrival);
             }
         }
@@ -146,6 +150,11 @@ impl Core {
         }
         let id = self.ops.insert(operation, State::Posted);
         match (found, standing) {
+            (Some(slot), _) if let Some((source, place)) = self.take_gap(slot) => {
+                let op = &mut self.ops[id.slot()];
+                (op.request.peer, op.place) = (Some(self.peers[source].handle), place);
+                op.error = Some(Error::MessagesLost);
+            }
             (Some(slot), _) => {
                 let Arrival {
                     source,

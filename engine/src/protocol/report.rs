@@ -14,9 +14,10 @@ const LINES: usize = 50;
 impl Core {
     /// The counters, but for those that the transports keep.
     pub fn stats(&self) -> Stats {
+        let gaps = self.arrivals.queues.iter().flat_map(|queue| queue.gaps());
         let in_use = InUse {
             operations: self.ops.live(),
-            unexpected_messages: self.arrivals.len(),
+            unexpected_messages: self.arrivals.len() - gaps.count(),
             unexpected_bytes: self
                 .peers
                 .iter()
@@ -69,6 +70,7 @@ impl Core {
                 Body::Arriving { .. } => "data on its way",
                 Body::Offer { .. } => "data with the sender",
                 Body::Lost(_) => "data lost",
+                Body::Gap => "in place of messages that were lost with a link",
             };
             let (source, tag, claimed) = (
                 arrival.source,
@@ -108,7 +110,7 @@ fn list(out: &mut impl Write, title: &str, mut lines: impl Iterator<Item = Strin
 }
 
 /// A peer that called this endpoint unasked has no address here.
-fn name(peer: &PeerState) -> String {
+pub(super) fn name(peer: &PeerState) -> String {
     match &peer.address {
         Some(address) => format!("{} at {address:?}", peer.handle),
         None => peer.handle.to_string(),

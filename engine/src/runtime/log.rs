@@ -56,9 +56,15 @@ pub(crate) fn init_if_asked() {
     asked();
 }
 
-/// Whether an event goes to standard error. A library stays quiet unless asked.
+/// Whether an event goes to standard error. Unless asked, a library tells only of errors.
 pub(crate) fn prints(level: Level) -> bool {
-    level <= asked().unwrap_or(LevelFilter::OFF)
+    // The simulator loses links by the thousand.
+    let unasked = if cfg!(test) {
+        LevelFilter::OFF
+    } else {
+        LevelFilter::ERROR
+    };
+    level <= asked().unwrap_or(unasked)
         && tracing::dispatcher::get_default(|current| current.is::<NoSubscriber>())
 }
 

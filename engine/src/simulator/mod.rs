@@ -98,6 +98,7 @@ fn every_promise_holds() {
         "failed transfers",
         "fetched atomics",
         "full wires",
+        "gaps",
         "head starts",
         "held by a device",
         "held by a peer",

@@ -6,7 +6,7 @@ use super::bytes::write;
 use super::network::{EndId, Input, Phase, socket_of};
 use super::rules::send_of;
 use super::world::{Life, World};
-use crate::protocol::inspect::Meaning;
+use crate::protocol::inspect::{Meaning, Note};
 use crate::protocol::wire::{Intake, LinkId};
 use crate::{InUse, Level, Transport};
 
@@ -74,6 +74,10 @@ impl World {
                         end.connection
                     );
                     self.pass_on(node, link, &bytes);
+                    // A gap comes before every message of its link.
+                    if matches!(self.nodes[node].core.notes[..], [Note::Gap(..), ..]) {
+                        self.follow_notes(node);
+                    }
                     meanings
                         .into_iter()
                         .for_each(|meaning| self.hear(node, end, meaning));

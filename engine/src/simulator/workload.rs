@@ -299,6 +299,7 @@ impl World {
             return;
         }
         trace!(self.network, "{node} forgets {peer}");
+        self.forgot.insert(self.pair_of(handle));
         self.broken.insert(self.pair_of(handle));
         for end in self.network.ends_of(node) {
             let end = self.network.end(end);

@@ -36,6 +36,8 @@ pub struct Node {
     pub down: Vec<(Peer, u64)>,
     /// The peers that had a link when it was last observed.
     pub linked: Vec<Peer>,
+    /// Whose messages it has been told were lost, and how many operations there were by then.
+    pub gaps: Vec<(Peer, usize)>,
 }
 
 /// What one node has made of one address.
@@ -92,6 +94,8 @@ pub struct World {
     /// The pairs of sites between which something has gone wrong, and those that have said goodbye.
     pub broken: BTreeSet<[usize; 2]>,
     pub parted: BTreeSet<[usize; 2]>,
+    /// Those of which one has forgotten the other, and with it what it was sent.
+    pub forgot: BTreeSet<[usize; 2]>,
 }
 
 pub fn pair(one: usize, other: usize) -> [usize; 2] {
@@ -109,6 +113,7 @@ impl World {
             pool: Pool::new(),
             broken: BTreeSet::new(),
             parted: BTreeSet::new(),
+            forgot: BTreeSet::new(),
         }
     }
 
@@ -179,6 +184,7 @@ impl World {
             pending: Vec::new(),
             down: Vec::new(),
             linked: Vec::new(),
+            gaps: Vec::new(),
         });
     }
 

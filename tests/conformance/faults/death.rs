@@ -303,7 +303,7 @@ fn silent_partition_fails_by_the_deadline(role: Role) {
         me.barrier();
         me.forget(peers[0]).unwrap();
         me.barrier();
-        return me.receive_pattern(None, Tag(2), MIB);
+        return me.receive_after_a_reset(Tag(2), MIB);
     }
     for id in role.others() {
         me.greet(peers[id], true);

@@ -41,6 +41,7 @@ mod kind {
     pub const LONG: u8 = 17;
     pub const RECALL: u8 = 18;
     pub const STARVED: u8 = 19;
+    pub const RESUME: u8 = 20;
 }
 
 /// Optional words follow a frame's fixed ones, in the order of their flags.
@@ -215,6 +216,10 @@ pub(crate) enum Frame {
         headers: u64,
         bytes: u64,
         elastic: bool,
+    },
+    /// How many messages the sender has sent before this link, if any. It precedes even `Status`.
+    Resume {
+        sent: u64,
     },
     /// A send waits for credit.
     Starved,

@@ -153,6 +153,7 @@ impl Frame {
                 kind::STATUS,
                 w.fixed([applied, headers, bytes], when(elastic, ACK)),
             ),
+            Frame::Resume { sent } => (kind::RESUME, w.fixed([sent], 0)),
             Frame::Starved => (kind::STARVED, w),
             Frame::Recall {
                 envelope: e,

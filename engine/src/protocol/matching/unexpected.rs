@@ -21,6 +21,8 @@ pub struct Unexpected {
     queue: Queue<(u32, u64)>,
     /// The one used last is last.
     indexes: Vec<Index>,
+    /// The entries that every tag matches.
+    gaps: Vec<u32>,
 }
 
 impl Unexpected {
@@ -49,8 +51,26 @@ impl Unexpected {
         }
     }
 
+    pub fn mark_gap(&mut self, slot: u32) {
+        self.gaps.push(slot);
+    }
+
+    pub fn gaps(&self) -> impl Iterator<Item = u32> {
+        self.gaps.iter().copied()
+    }
+
     #[inline(never)]
     fn search(&mut self, pattern: Pattern) -> Option<u32> {
+        let found = self.search_by_tag(pattern);
+        if self.gaps.is_empty() {
+            return found;
+        }
+        let accepted = |&slot: &u32| pattern.accepts(self.queue.value(slot).0, pattern.tag);
+        let candidates = self.gaps().filter(accepted).chain(found);
+        candidates.min_by_key(|&slot| self.queue.sequence(slot))
+    }
+
+    fn search_by_tag(&mut self, pattern: Pattern) -> Option<u32> {
         let mut front = self.queue.iter();
         for _ in 0..FRONT {
             let (slot, (source, tag)) = front.next()?;
@@ -73,13 +93,14 @@ impl Unexpected {
     #[inline(always)]
     pub fn remove(&mut self, slot: u32) {
         let sequence = self.queue.remove(slot);
-        if !self.indexes.is_empty() {
+        if !self.indexes.is_empty() | !self.gaps.is_empty() {
             self.remove_from_indexes(slot, sequence);
         }
     }
 
     #[inline(never)]
     fn remove_from_indexes(&mut self, slot: u32, sequence: u64) {
+        self.gaps.retain(|&gap| gap != slot);
         let (source, tag) = self.queue.value(slot);
         for index in self
             .indexes

@@ -103,6 +103,7 @@ impl Core {
         credit: Credit,
         elastic: bool,
     ) -> Result<(), Violation> {
+        self.on_resume(index, 0);
         let peer = &mut self.peers[index];
         let link = &mut peer.link;
         if !(link.ledger.acknowledged..=link.ledger.sent).contains(&applied) {

@@ -5,8 +5,8 @@ use crate::protocol::inspect::Note;
 use crate::simulator::bytes::{BLANK, pattern};
 use crate::simulator::matching::{Match, Message, Receive};
 use crate::simulator::network::EndId;
-use crate::simulator::world::{Life, World, pair};
-use crate::{Completion, Error, Kind};
+use crate::simulator::world::{Life, Record, World, pair};
+use crate::{Completion, Error, Filter, Kind, Peer, Tag};
 
 impl World {
     /// A receive from a `HOST:PORT` handle follows it to the handle that the endpoint already had.
@@ -27,7 +27,7 @@ impl World {
     }
 
     /// Has the model take the steps that the core has told of, and judges them.
-    pub(super) fn follow_notes(&mut self, node: usize) {
+    pub fn follow_notes(&mut self, node: usize) {
         let mut notes = std::mem::take(&mut self.nodes[node].core.notes)
             .into_iter()
             .peekable();
@@ -44,6 +44,7 @@ impl World {
                         continue;
                     }
                 }
+                Note::Gap(peer, failing) => self.check_gap(node, peer, failing),
                 Note::Failed(tag) => {
                     (matcher.unexpected).retain(|it| it.tag != tag || it.claim.is_some());
                     let send = &self.records[send_of(tag)];
@@ -60,6 +61,52 @@ impl World {
             }
             self.pair_up(node);
         }
+    }
+
+    fn check_gap(&mut self, node: usize, peer: Peer, failing: usize) {
+        let troubled = self.pairs_of(node).into_iter().any(|it| !self.is_calm(it));
+        assert!(troubled, "no-gap: {peer} has lost nothing");
+        self.network.count("gaps");
+        let state = &mut self.nodes[node];
+        let waits = |it: &Receive| it.source.is_none_or(|source| source == peer);
+        state.matcher.posted.retain(|it| !waits(it));
+        state.gaps.push((peer, self.records.len()));
+        if failing == 0 && state.life == Life::Running {
+            let filter = Filter {
+                from: Some(peer),
+                tag: Tag(u64::MAX),
+                ignore: 0,
+            };
+            let found = self.call(node, |core, wire| core.probe(wire, filter));
+            assert_eq!(
+                found,
+                Err(Error::MessagesLost),
+                "no-gap: nothing tells of it"
+            );
+        }
+    }
+
+    /// If an earlier send succeeded and never came, its receiver must have been told since.
+    fn check_no_gap(&self, node: usize, source: Peer, send: usize) {
+        let (ours, state) = (&self.records[send], &self.nodes[node]);
+        let is_lost = |it: &Record| {
+            let mut ends = it
+                .connection
+                .iter()
+                .flat_map(|&at| &self.network.connections[at].ends);
+            (it.kind, it.handle, it.result) == (Kind::Send, ours.handle, Some(Ok(())))
+                && (!it.arrived || it.unfinished && it.taker.is_none())
+                && ends.any(|end| end.host == node)
+        };
+        let Some(lost) = self.records[..send].iter().rposition(is_lost) else {
+            return;
+        };
+        let told = (state.gaps.iter()).any(|&(peer, since)| peer == source && since > lost);
+        let route = pair(state.site, self.nodes[ours.node].site);
+        assert!(
+            told || self.forgot.contains(&route),
+            "no-gap: {send} came, but not {lost}"
+        );
     }
 
     /// A merge leaves no trace if the link ends in the same turn, but for a receive that it served.
@@ -119,6 +166,7 @@ impl World {
             .core
             .peer_in(slot)
             .expect("a message came with no link");
+        self.check_no_gap(node, source, send);
         let matcher = &mut self.nodes[node].matcher;
         matcher.arrivals += 1;
         matcher.unexpected.push(Message {

@@ -209,6 +209,7 @@ impl World {
             Error::TimedOut(_) => record.deadline.is_some_and(|at| at <= self.network.now),
             Error::Closed => self.nodes[record.node].life != Life::Running,
             Error::NoMessage => record.kind == Kind::Peek,
+            Error::MessagesLost => !self.nodes[record.node].gaps.is_empty(),
             _ => false,
         }
     }

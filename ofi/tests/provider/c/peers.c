@@ -2,6 +2,7 @@
 #include "harness.h"
 
 #include <signal.h>
+#include <sys/socket.h>
 
 CASE(cancel_needs_no_help_from_the_peer) {
     start_linked();
@@ -176,6 +177,36 @@ CASE(a_receive_that_outruns_its_cancel_is_the_next_entry) {
         CHECK(entry.op_context == CONTEXT(2) && entry.len == len && has_pattern(bytes, len, tag));
         for (int i = 0; i < EARLIER; i++) success(CONTEXT(3));
     }
+}
+
+/* Ends this process's TCP connections with no goodbye. */
+static void break_links(void) {
+    for (int fd = 0; fd < 1024; fd++) {
+        struct sockaddr_storage far;
+        socklen_t len = sizeof far;
+        if (!getpeername(fd, (struct sockaddr *)&far, &len) && far.ss_family != AF_UNIX) shutdown(fd, SHUT_RDWR);
+    }
+}
+
+CASE(a_lost_message_is_an_error_before_any_later_one) {
+    start_linked();
+    meet();
+    if (first) {
+        OK(send_with(0, pattern(LARGE, 1), LARGE, 1, CONTEXT(1)));
+        silence();
+        break_links();
+        failure(CONTEXT(1), FI_ECONNRESET);
+        OK(send_with(FI_TRANSMIT_COMPLETE, pattern(SMALL, 2), SMALL, 1, CONTEXT(2)));
+        success(CONTEXT(2));
+        meet();
+        return;
+    }
+    meet();
+    char *bytes = pattern(LARGE, 0);
+    OK(fi_trecv(ep, bytes, LARGE, NULL, FI_ADDR_UNSPEC, 1, 0, CONTEXT(1)));
+    failure(CONTEXT(1), FI_ECONNRESET);
+    OK(fi_trecv(ep, bytes, LARGE, NULL, FI_ADDR_UNSPEC, 1, 0, CONTEXT(2)));
+    CHECK(success(CONTEXT(2)).len == SMALL && has_pattern(bytes, SMALL, 2));
 }
 
 /* Closes the endpoint, and opens another at the same socket address. */

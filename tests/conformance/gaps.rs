@@ -1,0 +1,88 @@
+//! A link that breaks between two live endpoints.
+
+use spinwire::{Error, Event, Operation, Peer, Tag};
+use spinwire_tests::{MIB, Node, Role, Scenario, scenario};
+
+pub fn scenarios() -> Vec<Scenario> {
+    vec![
+        scenario!(a_loss_is_an_error_before_any_later_message).namespaces(),
+        scenario!(a_break_that_loses_nothing_is_no_error).namespaces(),
+    ]
+}
+
+/// Resets the link, and waits until both know.
+fn reset(me: &mut Node) {
+    if me.role.id == 0 {
+        me.role.shell("ss -HK -t state established >/dev/null");
+    }
+    assert!(matches!(me.wait_event(), Event::PeerDown { .. }));
+    me.barrier();
+}
+
+fn any(me: &Node) -> Operation {
+    Operation::receive(None, Tag(0), me.poisoned(MIB)).ignore(!0)
+}
+
+fn expect(me: &mut Node, tag: u64) {
+    let receive = me.start(any(me));
+    me.wait_pattern(receive, tag, 100);
+}
+
+/// Sends message 1, loses message 2, and sends message 3.
+fn send_across_a_break(me: &mut Node, peer: Peer) {
+    me.send_pattern(peer, Tag(1), 100);
+    me.inject(peer, Tag(2), &vec![0; MIB]).unwrap();
+    me.barrier();
+    reset(me);
+    me.barrier();
+    me.send_pattern(peer, Tag(3), 100);
+    // The inject has failed.
+    assert!(me.wait_any().result.is_err());
+}
+
+fn a_loss_is_an_error_before_any_later_message(role: Role) {
+    let (mut me, peer) = role.linked_pair(role.config());
+    for way in ["posted", "late", "directed", "peek"] {
+        if role.id == 0 {
+            send_across_a_break(&mut me, peer);
+            me.barrier();
+            continue;
+        }
+        me.until(|me| me.stats().in_use.unexpected_messages == 2);
+        me.barrier();
+        reset(&mut me);
+        let posted = (way == "posted").then(|| {
+            expect(&mut me, 1);
+            me.start(any(&me))
+        });
+        let before = me.traffic().messages_received;
+        me.barrier();
+        let told = posted.unwrap_or_else(|| {
+            me.until(|me| me.stats().traffic.messages_received > before);
+            expect(&mut me, 1);
+            me.start(match way {
+                "late" => any(&me),
+                "directed" => Operation::receive(peer, Tag(3), me.poisoned(100)),
+                _ => Operation::peek(None, Tag(3)),
+            })
+        });
+        let told = me.wait(told);
+        assert_eq!(
+            (told.result, told.peer),
+            (Err(Error::MessagesLost), Some(peer))
+        );
+        expect(&mut me, 3);
+        me.barrier();
+    }
+    assert!(role.output().contains("lost the link to peer"));
+}
+
+fn a_break_that_loses_nothing_is_no_error(role: Role) {
+    let (mut me, peer) = role.linked_pair(role.config());
+    for _ in 0..3 {
+        me.barrier();
+        reset(&mut me);
+        me.greet(peer, role.id == 0);
+    }
+    assert_eq!(me.traffic().links, 4);
+}
