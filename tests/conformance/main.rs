@@ -22,6 +22,7 @@ mod promises;
 mod rdma;
 mod recalls;
 mod remote_memory;
+mod servers;
 mod staging;
 mod store_buffer;
 mod transfers;
@@ -52,6 +53,7 @@ fn main() -> ExitCode {
         rdma::scenarios(),
         recalls::scenarios(),
         remote_memory::scenarios(),
+        servers::scenarios(),
         staging::scenarios(),
         transfers::scenarios(),
         wide_rings::scenarios(),

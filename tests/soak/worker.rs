@@ -277,7 +277,11 @@ impl Worker {
         }
         let unreported = received > 0 && other.farewells == 0;
         assert!(!unreported, "prompt: no event for worker {id}");
-        if !self.ledger.awaits(id, self.now.saturating_sub(PROMPT)) {
+        // Its messages would outlast it.
+        let stats = self.endpoint.peer_stats(other.handle).unwrap();
+        if stats.unexpected_messages == 0
+            && !self.ledger.awaits(id, self.now.saturating_sub(PROMPT))
+        {
             self.endpoint.forget(other.handle).unwrap();
             self.others.remove(&id);
         }

@@ -175,8 +175,11 @@ impl Endpoint {
         self.core.set_no_connect(&mut *self.wire, peer, no_connect)
     }
 
-    /// Frees all that is kept for `peer`: its link, its unexpected messages and its handle. Its
-    /// operations end with [`Error::StaleHandle`]. A server does this when a client has gone.
+    /// Frees what is kept for `peer`. Its operations end with [`Error::StaleHandle`]. If it has gone,
+    /// its messages stay for receives from any peer. If it is linked, they go with the link.
+    ///
+    /// A server need not call this. A peer that called unasked is freed once it has gone, its
+    /// messages have been received and 1,024 others have gone. Forgetting it again does nothing.
     pub fn forget(&mut self, peer: Peer) -> Result<(), Error> {
         self.core.forget(&mut *self.wire, peer)
     }

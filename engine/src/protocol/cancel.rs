@@ -299,6 +299,7 @@ impl Core {
                 "resetting the link to peer {index}, which holds a cancelled operation's memory"
             );
             self.end_link(wire, index, Parting::Reset, Error::LinkReset);
+            self.note_departure(index);
         }
     }
 }

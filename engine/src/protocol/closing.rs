@@ -179,6 +179,7 @@ impl Core {
         };
         self.set_standing(index, Standing::Closed);
         self.end_link(wire, index, Parting::Graceful, error);
+        self.note_departure(index);
     }
 
     /// A link or a dial has failed.
@@ -191,6 +192,7 @@ impl Core {
         }
         self.set_standing(index, Standing::Down(cause));
         self.end_link(wire, index, Parting::Reset, Error::PeerDown(cause));
+        self.note_departure(index);
     }
 
     /// Records how a peer's link stands, for each of its handles, and reports what is news.

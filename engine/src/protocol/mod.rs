@@ -16,6 +16,7 @@ mod accept;
 mod arrivals;
 mod cancel;
 mod closing;
+mod departed;
 mod dial;
 mod direct;
 mod finish;
@@ -123,6 +124,9 @@ pub(crate) struct Core {
     releasing: Vec<OpId>,
     /// Peers' transfers that hold one of the domain's regions.
     in_regions: Vec<OpId>,
+    /// Peers that have gone and may be freed, oldest first, each with the number of its departure.
+    departed: VecDeque<(u32, u64)>,
+    departures: u64,
     /// Peers with a goodbye to send.
     parting: Vec<u32>,
     /// Peers that may have said that they are starved.
@@ -170,6 +174,8 @@ impl Core {
             timers: Timers::default(),
             releasing: Vec::new(),
             in_regions: Vec::new(),
+            departed: VecDeque::new(),
+            departures: 0,
             parting: Vec::new(),
             starving: Vec::new(),
             last_miss: None,

@@ -48,6 +48,10 @@ pub(super) struct PeerState {
     pub dirty: bool,
 
     pub live: bool,
+    /// The number of its last entry among the departed.
+    pub departure: u64,
+    /// How often its index has been freed.
+    reuses: u32,
     /// How to dial it. An unknown sender has none.
     pub address: Option<Address>,
     pub instance: Option<u64>,
@@ -157,6 +161,8 @@ impl Peers {
             traffic: Traffic::default(),
             dirty: false,
             live: true,
+            departure: 0,
+            reuses: self.states.get(handle.index()).map_or(0, |old| old.reuses),
             address: None,
             instance: None,
             leader: None,
@@ -176,19 +182,34 @@ impl Peers {
         handle.index
     }
 
-    fn remove(&mut self, index: u32) {
+    /// Makes a handle stale. Its messages keep it as their source.
+    pub fn retire(&mut self, index: u32) {
         self.bind(index, None);
         self.by_name.retain(|_, named| *named != index);
         self.followers.retain(|&follower| follower != index);
         let state = &mut self.states[index as usize];
         self.forgotten.add(&std::mem::take(&mut state.traffic));
         state.live = false;
+    }
+
+    /// Lets a retired peer's index be used again.
+    pub fn free(&mut self, index: u32) {
+        let state = &mut self.states[index as usize];
+        (state.departure, state.reuses) = (0, state.reuses.saturating_add(1));
         state.handle.generation = state
             .handle
             .generation
             .checked_add(1)
             .unwrap_or(NonZeroU32::MIN);
         self.free.push(index);
+    }
+
+    /// Whether this endpoint made the handle, even if it is stale now.
+    pub fn once_had(&self, peer: Peer) -> bool {
+        self.states.get(peer.index()).is_some_and(|state| {
+            let age = (state.handle.generation.get()).wrapping_sub(peer.generation.get());
+            age <= state.reuses
+        })
     }
 
     /// Records which incarnation a peer is.
@@ -244,6 +265,12 @@ impl Peers {
     pub fn reply(&mut self, index: u32, frame: Frame) {
         self[index].link.control.push_back(frame);
         self.mark_dirty(index);
+    }
+
+    /// With those of forgotten peers.
+    pub fn unexpected_bytes(&self) -> usize {
+        let held = self.states.iter().map(|state| state.held(self.cap).bytes);
+        held.sum::<u64>() as usize
     }
 
     pub fn total_traffic(&self) -> Traffic {
@@ -327,21 +354,6 @@ impl Core {
                 _ => self.end_link(wire, leader, Parting::Reset, Error::NotConnected),
             }
         }
-        Ok(())
-    }
-
-    /// Ends everything to do with `peer`, and frees its state.
-    pub fn forget(&mut self, wire: &mut impl Wire, peer: Peer) -> Result<(), Error> {
-        self.peers.resolve(peer)?;
-        if peer.index == super::SELF {
-            return Ok(());
-        }
-        if let Some(link) = self.peers[peer.index].link.id {
-            super::transmit::emit(wire, link, Frame::Goodbye);
-        }
-        self.end_link(wire, peer.index, Parting::Graceful, Error::StaleHandle);
-        self.drop_arrivals(|arrival| arrival.source == peer.index, None);
-        self.peers.remove(peer.index);
         Ok(())
     }
 

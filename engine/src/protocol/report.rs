@@ -18,11 +18,7 @@ impl Core {
         let in_use = InUse {
             operations: self.ops.live(),
             unexpected_messages: self.arrivals.len() - gaps.count(),
-            unexpected_bytes: self
-                .peers
-                .iter()
-                .map(|peer| peer.held(self.peers.cap).bytes as usize)
-                .sum(),
+            unexpected_bytes: self.peers.unexpected_bytes(),
             copies: self.spare.in_use(),
             fragments: 0,
         };

@@ -305,6 +305,8 @@ impl World {
             let end = self.network.end(end);
             end.may_part |= self.nodes[node].core.peer_in(end.link.slot) == Some(peer);
         }
+        // Only the messages of a peer that is still linked go with it.
+        let linked = self.is_linked(node, peer);
         assert_eq!(
             self.call(node, |core, wire| core.forget(wire, peer)),
             Ok(())
@@ -312,7 +314,7 @@ impl World {
         self.nodes[node]
             .matcher
             .unexpected
-            .retain(|message| message.source != peer);
+            .retain(|message| message.source != peer || !linked);
         for twin in self
             .handles
             .iter_mut()

@@ -166,6 +166,11 @@ fn outlive(me: &mut Node, victim: Peer, remote: RemoteRegion, bystander: Peer) {
     assert_eq!(me.next_event(), None);
     me.wait_pattern(receive, BYSTANDER.0, BULK);
     me.wait_ok(send);
+    me.drop_unmatched(spinwire::Filter {
+        from: Some(victim),
+        tag: Tag(0),
+        ignore: !0,
+    });
     me.forget(victim).unwrap();
 }
 

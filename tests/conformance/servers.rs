@@ -1,0 +1,52 @@
+//! What one client must not be able to do to a server, or to the other clients.
+
+use std::time::Instant;
+
+use spinwire::{Endpoint, Error, Operation, Tag};
+use spinwire_tests::{Role, Scenario, pattern, scale, scenario};
+
+pub fn scenarios() -> Vec<Scenario> {
+    vec![
+        scenario!(messages_outlast_a_client_that_is_forgotten),
+        scenario!(clients_that_have_gone_are_freed_unasked).seconds(180),
+    ]
+}
+
+fn messages_outlast_a_client_that_is_forgotten(role: Role) {
+    let (mut me, peer) = role.linked_pair(role.config());
+    if role.id == 1 {
+        for tag in 0..100 {
+            me.inject(peer, Tag(tag), &pattern::bytes(tag, 50)).unwrap();
+        }
+        return me.close(Instant::now() + scale::seconds(30)).unwrap();
+    }
+    assert_eq!(me.wait_goodbye(), peer);
+    assert_eq!([me.forget(peer), me.forget(peer)], [Ok(()); 2]);
+    assert_eq!(me.peer_stats(peer).err(), Some(Error::StaleHandle));
+    for tag in 0..100 {
+        let receive = me.start(Operation::receive(None, Tag(0), me.poisoned(50)).ignore(!0));
+        assert_eq!(me.wait_pattern(receive, tag, 50).peer, Some(peer));
+    }
+}
+
+fn clients_that_have_gone_are_freed_unasked(role: Role) {
+    const CLIENTS: u64 = 1060;
+    let (mut me, _) = role.linked_pair(role.config());
+    if role.id == 1 {
+        let server = role.hear_address(0);
+        for tag in 0..CLIENTS {
+            let mut client = Endpoint::open(role.config()).unwrap();
+            let peer = client.peer(&server).unwrap();
+            client
+                .inject(peer, Tag(tag), &pattern::bytes(tag, 8))
+                .unwrap();
+            client.close(Instant::now() + scale::seconds(30)).unwrap();
+        }
+        return;
+    }
+    role.tell_address(1, me.address());
+    (1..CLIENTS).for_each(|tag| me.receive_pattern(None, Tag(tag), 8));
+    (0..CLIENTS).for_each(|_| _ = me.wait_goodbye());
+    assert!(me.peers().count() <= 1026, "{}", me.peers().count());
+    me.receive_pattern(None, Tag(0), 8);
+}
