@@ -3,12 +3,13 @@
 use std::time::Instant;
 
 use spinwire::{Endpoint, Error, Operation, Tag};
-use spinwire_tests::{Role, Scenario, pattern, scale, scenario};
+use spinwire_tests::{MIB, Role, Scenario, pattern, scale, scenario};
 
 pub fn scenarios() -> Vec<Scenario> {
     vec![
         scenario!(messages_outlast_a_client_that_is_forgotten),
         scenario!(clients_that_have_gone_are_freed_unasked).seconds(180),
+        scenario!(a_stalled_client_does_not_hold_a_receive_from_any_peer).roles(3),
     ]
 }
 
@@ -49,4 +50,34 @@ fn clients_that_have_gone_are_freed_unasked(role: Role) {
     (0..CLIENTS).for_each(|_| _ = me.wait_goodbye());
     assert!(me.peers().count() <= 1026, "{}", me.peers().count());
     me.receive_pattern(None, Tag(0), 8);
+}
+
+fn a_stalled_client_does_not_hold_a_receive_from_any_peer(role: Role) {
+    let (mut me, peers) = role.mesh(role.config());
+    if role.id != 0 {
+        me.greet(peers[0], false);
+        me.barrier();
+        if role.id == 1 {
+            me.send_pattern(peers[0], Tag(1), 8 * MIB);
+            return me.send_pattern(peers[0], Tag(2), 100);
+        }
+        me.hear::<()>(0);
+        return (3..40).for_each(|tag| me.send_pattern(peers[0], Tag(tag), 20_000 * tag as usize));
+    }
+    (1..3).for_each(|id| me.greet(peers[id], true));
+    me.barrier();
+    me.until(|me| me.stats().in_use.unexpected_messages == 1);
+    role.stop(1);
+    role.tell(2, ());
+    let mut seen = [Vec::new(), Vec::new()];
+    while seen[0].len() < 2 {
+        let done = me.run(Operation::receive(None, Tag(0), me.poisoned(8 * MIB)).ignore(!0));
+        assert_eq!(done.len, done.message_len);
+        pattern::check(done.tag.0, done.bytes());
+        seen[usize::from(done.peer == Some(peers[2]))].push(done.tag.0);
+        if done.tag == Tag(39) {
+            role.resume(1);
+        }
+    }
+    assert_eq!(seen, [vec![1, 2], Vec::from_iter(3..40)]);
 }

@@ -220,6 +220,8 @@ impl Core {
             let inbound = &mut self.peers[source].link.inbound;
             inbound.insert(id, Inbound::Arrival(slot));
         }
+        // A receive may give way to it.
+        self.parked |= !self.watched.is_empty();
         Ok(())
     }
 
@@ -227,6 +229,7 @@ impl Core {
     #[inline(always)]
     pub(super) fn take_arrival(&mut self, slot: u32) -> Arrival {
         let arrival = self.arrivals.remove(slot);
+        self.note_taken(arrival.source, arrival.envelope);
         self.free_credit(arrival.source, arrival.credit().bytes as usize);
         if let Some(id) = arrival.id {
             self.peers[arrival.source].link.inbound.remove(&id);

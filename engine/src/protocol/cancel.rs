@@ -30,6 +30,8 @@ enum Alarm {
 pub(super) struct Timers {
     /// An ended operation's entry stays until it reaches the top, or the heap is swept.
     heap: BinaryHeap<Reverse<(Instant, OpId, Alarm)>>,
+    /// When a sender in mid-message will count as stalled.
+    pub give_way: Option<Instant>,
     /// The earliest of these and of the connections' timers.
     pub due: Option<Instant>,
 }
@@ -112,7 +114,8 @@ impl Core {
 
     pub(super) fn refresh_due(&mut self) {
         let alarm = self.timers.heap.peek().map(|Reverse((at, ..))| *at);
-        self.timers.due = alarm.into_iter().chain(self.connections.due).min();
+        let all = [alarm, self.timers.give_way, self.connections.due];
+        self.timers.due = all.into_iter().flatten().min();
     }
 
     /// Drops the alarms of ended operations, at a constant cost for each.

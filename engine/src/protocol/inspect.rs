@@ -19,6 +19,8 @@ pub enum Note {
     Unposted(u64),
     /// A receive has been parted from a message.
     PutBack(u64, u64),
+    /// That receive has taken another message.
+    GaveWay(u64, u64),
     /// The rest of an unexpected message will never come.
     Failed(u64),
     /// Messages from a peer were lost, and so many receives are about to fail.

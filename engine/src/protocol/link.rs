@@ -2,6 +2,7 @@
 
 use std::collections::VecDeque;
 use std::ops::{Add, Sub};
+use std::time::Instant;
 
 use foldhash::HashMap;
 
@@ -180,6 +181,8 @@ pub(super) struct Link {
     pub after_payload: Option<AfterPayload>,
     /// Rises whenever some of a streamed payload is taken.
     pub data_heard: u64,
+    /// A value of that, and when the peer has stalled if it is still the same.
+    pub silence: Option<(u64, Instant)>,
     pub inbound: HashMap<u64, Inbound>,
     /// How many of the peer's requests are being served.
     pub serving: usize,

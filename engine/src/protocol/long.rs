@@ -84,6 +84,7 @@ impl Core {
             op.place += 1;
             self.peers[source].count_arrivals(Credit::one(len));
             self.owe_credit(source, len);
+            self.watch(slot);
             self.advance_payload(source, self.ops.id(slot), len, 0);
         } else {
             self.peers[source].link.parsing = Parsing::Unmatched(Unmatched {

@@ -25,6 +25,7 @@ mod frame;
 #[cfg(any(test, fuzzing))]
 pub(crate) mod fuzzing;
 mod gaps;
+mod give_way;
 mod handshake;
 mod hello;
 mod inbound;
@@ -114,6 +115,8 @@ pub(crate) struct Core {
     heirs: HashMap<OpId, Heir>,
     /// The messages that have been put back, and that no posted receive has been offered yet.
     put_back: Vec<u32>,
+    /// The receives that may have to give way, oldest first. Some may have ended.
+    watched: Vec<give_way::Watched>,
     #[cfg(test)]
     pub notes: Vec<inspect::Note>,
     regions: Arc<RegionTable>,
@@ -166,6 +169,7 @@ impl Core {
             arrivals: Arrivals::new(brand),
             heirs: HashMap::default(),
             put_back: Vec::new(),
+            watched: Vec::new(),
             #[cfg(test)]
             notes: Vec::new(),
             regions,
@@ -229,6 +233,7 @@ impl Core {
         self.leave_closed_regions(wire);
         // Before the peers, so that a transfer has stopped by the time its `End` leaves.
         self.release_memory(wire);
+        self.timers.give_way = self.give_way(wire);
         self.serve_peers(wire);
         self.say_goodbyes(wire);
         self.parked = self.connections.is_dirty()

@@ -63,6 +63,8 @@ pub(super) mod mark {
     pub const UNSENT: u16 = 1 << 9;
     /// It takes the bytes of a message that has no receive (`put_back.rs`).
     pub const KEEPER: u16 = 1 << 10;
+    /// It has matched, and would have taken a message from any peer.
+    pub const ANY_SOURCE: u16 = 1 << 11;
 }
 
 #[derive(Debug)]

@@ -48,7 +48,10 @@ impl Core {
     ) -> Result<(Probed, Claim), Error> {
         match self.find_arrival(filter)? {
             Some(slot) if self.take_gap(slot).is_some() => Err(Error::MessagesLost),
-            Some(slot) => Ok((self.probed(slot), Claim(self.arrivals.claim(slot)))),
+            Some(slot) => {
+                self.note_taken(self.arrivals[slot].source, self.arrivals[slot].envelope);
+                Ok((self.probed(slot), Claim(self.arrivals.claim(slot))))
+            }
             None => Err(self.missed(wire, filter)),
         }
     }

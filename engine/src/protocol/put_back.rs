@@ -129,6 +129,7 @@ impl Core {
         self.heirs.insert(keeper, Heir::Receive(self.ops.id(slot)));
         let op = &mut self.ops[slot];
         (op.state, op.progress.transfer) = (State::Collecting, keeper.0);
+        self.watch(slot);
     }
 
     /// A keeper has ended, and the wire has let go of its memory.
@@ -137,6 +138,7 @@ impl Core {
         let op = &mut self.ops[slot];
         let failure = op.error.filter(|&error| error != Error::Truncated);
         let Some(heir) = heir else { return };
+        self.parked |= !self.watched.is_empty();
         let copy = match failure {
             Some(error) => Err(error),
             None if op.request.has(flag::COPIED) => {
@@ -245,6 +247,7 @@ impl Core {
         self.peers[arrival.source].borrow_room(arrival.credit());
         let slot = self.arrivals.insert_claimed(arrival);
         self.arrivals.reveal(slot);
+        self.parked |= !self.watched.is_empty();
         slot
     }
 

@@ -167,6 +167,7 @@ impl Core {
                 op.error = None;
                 if op.request.has(flag::CLAIM) {
                     op.request.mask = self.arrivals.claim(slot);
+                    self.note_taken(source, envelope);
                 }
             }
             (None, Some(Standing::Down(cause))) => {
@@ -191,6 +192,7 @@ impl Core {
             if let Some(slot) = self.posted[space].find(source, envelope.tag) {
                 if let Some(slot) = self.take_posted(space, slot, len) {
                     self.ops[slot].place = self.peers[source].traffic.messages_received;
+                    self.note_taken(source, envelope);
                     return Some(slot);
                 }
             } else if envelope.untagged || !self.queue_fresh() {
@@ -264,6 +266,10 @@ impl Core {
 
     pub(super) fn describe(&mut self, slot: u32, source: u32, envelope: Envelope, len: usize) {
         let op = &mut self.ops[slot];
+        let request = &op.request;
+        if request.peer.is_none() && request.kind == Kind::Receive && !request.has(flag::CLAIM) {
+            op.marks |= mark::ANY_SOURCE;
+        }
         op.describe(self.peers[source].handle, envelope, len);
         // A receive for a claim learns its space only now.
         op.request.flags &= !flag::UNTAGGED;
@@ -340,6 +346,7 @@ impl Core {
     fn fetch_offer(&mut self, slot: u32, offer: Offer) -> bool {
         let marks = if offer.confirm { mark::CONFIRM } else { 0 };
         self.join_transfer(slot, offer.id, State::Receiving, marks);
+        self.watch(slot);
         let len = self.ops[slot].len;
         // A lender waits for the end of a transfer, so some bytes must be left for one.
         let fits = offer.head + usize::from(offer.loan.is_some()) <= len;

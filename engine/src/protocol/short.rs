@@ -185,7 +185,7 @@ impl Core {
     #[inline(always)]
     pub(super) fn deliver_at_once<'a>(&mut self, index: u32, mut bytes: &'a [u8]) -> &'a [u8] {
         let (peer, older) = (&mut self.peers[index], &mut self.posted[0]);
-        if !matches!(peer.link.parsing, Parsing::Boundary) {
+        if !matches!(peer.link.parsing, Parsing::Boundary) || !self.watched.is_empty() {
             return bytes;
         }
         let (source, mut delivered) = (peer.handle, Credit::default());

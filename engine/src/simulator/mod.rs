@@ -109,6 +109,7 @@ fn every_promise_holds() {
         "messages put back",
         "pulled loans",
         "pushed loans",
+        "receives that gave way",
         "revoked loans",
         "withdrawn messages",
     ] {

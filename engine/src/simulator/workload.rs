@@ -163,6 +163,7 @@ impl World {
             id: OpId::OVER,
             kind: operation.kind,
             level: operation.level,
+            tag: operation.tag,
             untagged: operation.has(flag::UNTAGGED),
             data: operation.side_data(),
             may_dial,
@@ -177,6 +178,7 @@ impl World {
             connection: None,
             arrived: false,
             unfinished: false,
+            gave_way: false,
             taker: None,
             pulled: false,
         };

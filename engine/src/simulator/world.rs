@@ -62,6 +62,7 @@ pub struct Record {
     pub id: OpId,
     pub kind: Kind,
     pub level: Level,
+    pub tag: u64,
     pub untagged: bool,
     pub data: Option<u64>,
     pub may_dial: bool,
@@ -80,6 +81,7 @@ pub struct Record {
     pub taker: Option<usize>,
     /// It is a long message whose header has been read, but not its last byte.
     pub unfinished: bool,
+    pub gave_way: bool,
     /// For a receive: a NIC has read into it.
     pub pulled: bool,
 }

@@ -5,6 +5,7 @@ use crate::protocol::inspect::Note;
 use crate::simulator::bytes::{BLANK, pattern};
 use crate::simulator::matching::{Match, Message, Receive};
 use crate::simulator::network::EndId;
+use crate::simulator::workload::TAG_BITS;
 use crate::simulator::world::{Life, Record, World, pair};
 use crate::{Completion, Error, Filter, Kind, Peer, Tag};
 
@@ -39,11 +40,14 @@ impl World {
                 Note::PutBack(op, tag) => {
                     matcher.put_back(op as usize, send_of(tag));
                     self.network.count("messages put back");
-                    // The pieces of one buffer go back together.
-                    if matches!(notes.peek(), Some(Note::PutBack(next, _)) if *next == op) {
+                    // The pieces of one buffer go back together, and giving way is one step.
+                    if let Some(&(Note::PutBack(next, _) | Note::GaveWay(next, _))) = notes.peek()
+                        && next == op
+                    {
                         continue;
                     }
                 }
+                Note::GaveWay(op, tag) => self.check_giving_way(node, op as usize, tag),
                 Note::Gap(peer, failing) => self.check_gap(node, peer, failing),
                 Note::Failed(tag) => {
                     (matcher.unexpected).retain(|it| it.tag != tag || it.claim.is_some());
@@ -61,6 +65,36 @@ impl World {
             }
             self.pair_up(node);
         }
+    }
+
+    /// The receive takes the oldest such message of its source, and follows no later receive.
+    fn check_giving_way(&mut self, node: usize, op: usize, tag: u64) {
+        self.network.count("receives that gave way");
+        self.records[op].gave_way = true;
+        let (matcher, send) = (&mut self.nodes[node].matcher, &self.records[send_of(tag)]);
+        let is_like = |it: &Record| {
+            (it.kind, it.handle, it.untagged) == (Kind::Send, send.handle, send.untagged)
+                && (it.tag ^ tag).trailing_zeros() >= TAG_BITS
+        };
+        let is_next = |it: &Message| it.claim.is_none() && is_like(&self.records[it.send]);
+        let at = matcher
+            .unexpected
+            .iter()
+            .position(|it| it.tag == tag && it.claim.is_none());
+        let at = at.expect("ordered: it gave way to nothing");
+        let source = matcher.unexpected[at].source;
+        let mut older = matcher.unexpected[..at]
+            .iter()
+            .filter(|it| it.source == source);
+        assert!(
+            !older.any(is_next),
+            "ordered: {op} gave way to a later message"
+        );
+        assert!(
+            self.records[op].handle.is_none(),
+            "ordered: {op} named its source"
+        );
+        matcher.take(op, at, 0, self.records[op].memory.piece.len);
     }
 
     fn check_gap(&mut self, node: usize, peer: Peer, failing: usize) {
@@ -281,7 +315,8 @@ impl World {
                     bytes[offset..offset + len] == pattern(message.send, len),
                     "released: {number} got wrong bytes"
                 );
-                let untouched = bytes[offset + len..].iter().all(|&byte| byte == BLANK);
+                let is_clean = |&byte: &u8| byte == BLANK || byte == 0 && record.gave_way;
+                let untouched = bytes[offset + len..].iter().all(is_clean);
                 assert!(
                     untouched || done.kind == Kind::Piece,
                     "whole: {number} was overfilled"
