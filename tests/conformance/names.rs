@@ -2,7 +2,7 @@
 
 use std::net::SocketAddr;
 
-use spinwire::{Error, Peer, Tag};
+use spinwire::{Cause, Error, Peer, Tag};
 use spinwire_tests::{Node, Role, Scenario, scenario};
 
 pub fn scenarios() -> Vec<Scenario> {
@@ -10,6 +10,7 @@ pub fn scenarios() -> Vec<Scenario> {
         scenario!(a_name_that_finds_a_known_endpoint_stays_usable),
         scenario!(a_name_that_may_not_dial_shares_the_next_link),
         scenario!(forbidding_either_handle_ends_the_dial_they_share),
+        scenario!(a_refused_name_does_not_spoil_the_address),
     ]
 }
 
@@ -104,6 +105,36 @@ fn forbidding_either_handle_ends_the_dial_they_share(role: Role) {
             for op in waiting {
                 assert_eq!(me.wait_err(op), Error::NotConnected);
             }
+        }
+        me.barrier();
+    }
+}
+
+/// The address is given after the refusal, during the dial, and before it.
+fn a_refused_name_does_not_spoil_the_address(role: Role) {
+    for when in ["after", "during", "before"] {
+        let mut me = role.open(role.config());
+        if role.id == 0 {
+            role.tell_address(1, me.address());
+            me.receive_pattern(None, Tag(2), 100);
+            me.barrier();
+            continue;
+        }
+        let address = role.hear_address(0);
+        if when == "before" {
+            me.peer(&address).unwrap();
+        }
+        let named = me.peer(&address.sockets()[0].into()).unwrap();
+        let keyless = me.start_send(named, Tag(2), 100);
+        if when == "during" {
+            me.turn();
+        }
+        let early = (when != "after").then(|| me.peer(&address).unwrap());
+        // The name shares the link of an address that is known in time.
+        if let Err(error) = me.wait(keyless).result {
+            assert_eq!((error, when), (Error::PeerDown(Cause::Denied), "after"));
+            let peer = early.unwrap_or_else(|| me.peer(&address).unwrap());
+            me.send_pattern(peer, Tag(2), 100);
         }
         me.barrier();
     }

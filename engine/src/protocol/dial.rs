@@ -11,7 +11,7 @@ use super::Core;
 use super::handshake::{Role, Step, say};
 use super::hello::{self, Greeting, Secret, Terms, credential, verdict};
 use super::wire::{Parting, Wire};
-use crate::{Cause, Error, Peer};
+use crate::{Address, Cause, Error, Peer};
 
 /// The wait before the next address is tried, and before a crossed dial is tried again.
 const STAGGER: Duration = Duration::from_millis(200);
@@ -25,6 +25,7 @@ const MAX_RESTARTS: u32 = 8;
 pub(super) struct Dial {
     /// The handle whose address it calls. That may have become a follower since.
     pub begun_by: Peer,
+    address: Address,
     code: u8,
     secret: Secret,
     /// The instance that a token names.
@@ -85,9 +86,25 @@ impl Core {
     }
 
     fn plan_dial(&mut self, index: u32, next_try: Instant) {
-        let Some(address) = &self.peers[index].address else {
-            return;
+        if let Some(address) = self.peers[index].address.clone() {
+            self.plan_dial_to(index, address, next_try);
+        }
+    }
+
+    /// A dial has failed. If the peer is also known by an address with its token, that is tried.
+    fn plan_other_dial(&mut self, index: u32, now: Instant) -> bool {
+        let peer = &self.peers[index];
+        let other = peer.other_address.as_deref().or(peer.address.as_ref());
+        let untried = |it: &&Address| peer.dial.as_ref().is_some_and(|dial| dial.address != **it);
+        let other = other.filter(|it| it.token.is_some()).filter(untried);
+        let Some(other) = other.filter(|_| self.may_dial_peer(peer.handle)) else {
+            return false;
         };
+        self.plan_dial_to(index, other.clone(), now);
+        true
+    }
+
+    fn plan_dial_to(&mut self, index: u32, address: Address, next_try: Instant) {
         let (code, secret) = match (&address.token, self.setup.key) {
             (Some(token), _) => (credential::TOKEN, hello::secret_of(token)),
             (None, Some(key)) => (credential::KEY, key),
@@ -105,6 +122,7 @@ impl Core {
             code,
             secret,
             expected: address.token.as_ref().map(hello::instance_of),
+            address,
             addresses,
             tried: 0,
             next_try,
@@ -186,7 +204,11 @@ impl Core {
         }
         let dial = self.peers[index].dial.as_ref()?;
         if dial.attempts.is_empty() {
-            self.peer_lost(wire, index, dial.cause.unwrap_or(Cause::Unreachable));
+            let cause = dial.cause.unwrap_or(Cause::Unreachable);
+            if self.plan_other_dial(index, now) {
+                return self.run_dial(wire, index, now);
+            }
+            self.peer_lost(wire, index, cause);
             return None;
         }
         deadline

@@ -54,6 +54,8 @@ pub(super) struct PeerState {
     reuses: u32,
     /// How to dial it. An unknown sender has none.
     pub address: Option<Address>,
+    /// The latest other address that has been given for this incarnation, for when that fails.
+    pub other_address: Option<Box<Address>>,
     pub instance: Option<u64>,
     /// The other handle of the same endpoint, while that has the link or the dial.
     pub leader: Option<u32>,
@@ -164,6 +166,7 @@ impl Peers {
             departure: 0,
             reuses: self.states.get(handle.index()).map_or(0, |old| old.reuses),
             address: None,
+            other_address: None,
             instance: None,
             leader: None,
             once_followed: None,
@@ -218,7 +221,7 @@ impl Peers {
         if state.instance != instance {
             if let Some(old) = std::mem::replace(&mut state.instance, instance) {
                 self.by_instance.remove(&old);
-                state.history = History::default();
+                (state.history, state.other_address) = (History::default(), None);
             }
             self.by_instance
                 .extend(instance.map(|instance| (instance, index)));
@@ -317,7 +320,9 @@ impl Core {
         }
         let state = &mut self.peers[index];
         state.firewalled |= address.firewalled;
-        state.address.get_or_insert_with(|| address.clone());
+        if state.address.get_or_insert_with(|| address.clone()) != address && instance.is_some() {
+            state.other_address = Some(Box::new(address.clone()));
+        }
         state.handle
     }
 

@@ -234,6 +234,7 @@ impl World {
         }
         let route = record.handle.map(|handle| self.pair_of(handle));
         let excused = match (record.kind, result) {
+            (Kind::Send, Err(Error::PeerDown(Cause::Denied))) if self.has_token(record) => false,
             (_, Err(error)) if self.is_own_doing(record, error) => true,
             (_, Err(error)) if route.is_some_and(|route| self.explains(route, error)) => true,
             (Kind::Send, Ok(())) => match record.level {
@@ -257,6 +258,13 @@ impl World {
             "delivered: nothing accounts for {number} ending with {result:?}"
         );
         self.records[number].memory.poison();
+    }
+
+    /// Whether an operation may dial with the token of an endpoint that is running.
+    fn has_token(&self, record: &Record) -> bool {
+        let handle = record.handle.map(|it| &self.handles[it]);
+        let target = handle.and_then(|it| it.token.filter(|_| !it.no_connect));
+        record.may_dial && target.is_some_and(|it| self.nodes[it].life == Life::Running)
     }
 
     /// Whether a `HOST:PORT` handle can have joined the link of `owner`.
