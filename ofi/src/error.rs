@@ -42,6 +42,7 @@ impl From<Error> for Errno {
     fn from(error: Error) -> Errno {
         Errno(match error {
             Error::QueueFull => libc::EAGAIN,
+            Error::PeerFull => libc::ENOBUFS,
             Error::NotConnected => libc::ENOTCONN,
             Error::NoMessage => libc::ENOMSG,
             Error::Truncated => sys::FI_ETRUNC as c_int,

@@ -11,6 +11,13 @@ pub enum Error {
     /// The endpoint's queue is full, or the peer holds all the unmatched messages it will take.
     #[error("the queue is full: poll, reap completions and submit again")]
     QueueFull,
+    /// The peer holds all the unmatched messages it will take. For two seconds it has taken none, and
+    /// it waits for another, so trying again is of no use until it does.
+    #[error(
+        "the peer is full of messages that it does not receive: have it receive or discard them, \
+         or raise its unexpected_headers"
+    )]
+    PeerFull,
     /// There is no link, and dialling is not allowed.
     #[error("there is no link and dialling is not allowed: have the peer connect first")]
     NotConnected,

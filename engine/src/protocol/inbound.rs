@@ -251,6 +251,7 @@ impl Core {
                 elastic,
             } => self.on_status(index, applied, Credit { headers, bytes }, elastic)?,
             Frame::Resume { sent } => self.on_resume(index, sent),
+            Frame::Full => self.on_full(index),
             Frame::Starved => self.on_starved(index),
             Frame::Recall {
                 envelope,

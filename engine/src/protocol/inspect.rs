@@ -23,6 +23,8 @@ pub enum Note {
     GaveWay(u64, u64),
     /// The rest of an unexpected message will never come.
     Failed(u64),
+    /// A peer is told that no more of its messages will be taken.
+    Full(crate::Peer),
     /// Messages from a peer were lost, and so many receives are about to fail.
     Gap(crate::Peer, usize),
 }

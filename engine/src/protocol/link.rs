@@ -8,7 +8,7 @@ use foldhash::HashMap;
 
 use super::frame::Frame;
 use super::long::Unmatched;
-use super::overdraft::Starvation;
+use super::overdraft::{Plea, Starvation};
 use super::recall::Numbering;
 use super::wire::{Limits, LinkId, Loan};
 use crate::memory::Window;
@@ -147,6 +147,7 @@ pub(super) struct Link {
     /// Whether the peer would rather that sends wait for credit, and whether it knows that one does.
     pub elastic: bool,
     pub starved: bool,
+    pub plea: Plea,
     /// Whether the peer has said so in its turn, and the credit that the next `Status` lends it.
     pub starvation: Option<Starvation>,
     pub overdraft: Credit,

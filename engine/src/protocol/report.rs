@@ -5,6 +5,7 @@ use std::fmt::{self, Write};
 use super::Core;
 use super::arrivals::Body;
 use super::ops::{Op, State};
+use super::overdraft::Plea;
 use super::peers::{PeerState, Standing};
 use crate::{InUse, Kind, OpId, Stats};
 
@@ -117,12 +118,17 @@ fn link_state(peer: &PeerState) -> String {
     let link = &peer.link;
     match (link.id, peer.standing) {
         (Some(id), _) => format!(
-            "linked over {}, credit for {} messages and {} bytes, {} queued, {} unacknowledged",
+            "linked over {}, credit for {} messages and {} bytes, {} queued, {} unacknowledged{}",
             id.transport,
             link.credit.headers,
             link.credit.bytes,
             link.queued,
-            link.ledger.sent - link.ledger.acknowledged
+            link.ledger.sent - link.ledger.acknowledged,
+            match link.plea {
+                Plea::None => "",
+                Plea::DueAt(_) | Plea::Unanswered => "; sends wait until it receives earlier ones",
+                Plea::Refused => "; sends fail until it receives earlier ones",
+            }
         ),
         _ if peer.dial.is_some() => format!("dialling, {} queued", link.queued),
         (_, Standing::Down(cause)) => format!("down: {cause}"),

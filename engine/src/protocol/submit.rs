@@ -145,7 +145,7 @@ impl Core {
     ) -> Result<(), Error> {
         self.check_reachable(index, may_dial)?;
         let cap = self.peers.cap.headers;
-        let peer = &mut self.peers[index];
+        let peer = &self.peers[index];
         let unlinked = peer.link.id.is_none();
         // Until the peer says how much room it has, it is taken to have as much as this side.
         let headers = if peer.link.granted {
@@ -154,8 +154,7 @@ impl Core {
             cap
         };
         if operation.needs_header_credit() && peer.link.reserved >= headers && !self.setup.elastic {
-            peer.traffic.credit_stalls += 1;
-            return Err(Error::QueueFull);
+            return Err(self.plead(wire, index));
         }
         if unlinked && !self.is_moot(index, operation) {
             self.dial_now(wire, index);

@@ -97,6 +97,7 @@ fn every_promise_holds() {
         "crossed dials",
         "failed transfers",
         "fetched atomics",
+        "full peers",
         "full wires",
         "gaps",
         "head starts",

@@ -186,3 +186,32 @@ fn a_dropped_port_leaves_its_messages_for_another() {
         }
     });
 }
+
+#[test]
+fn a_send_that_can_never_reach_its_receive_says_so() {
+    const CAP: u64 = 50;
+    on_each_transport(|transport| {
+        let [a, b] = pair(config(transport, Idle::Sleep, 1).unexpected_headers(CAP as u32));
+        let send = |tag: u64| {
+            let message = a.port.pool().copy_of(&tag.to_le_bytes()).unwrap();
+            a.port.start(Operation::send(a.peer, Tag(tag), message))
+        };
+        let receive = |tag| {
+            let buffer = b.port.pool().take(8).unwrap();
+            b.port.start(Operation::receive(b.peer, Tag(tag), buffer))
+        };
+        (0..CAP).for_each(|tag| block_on(send(tag)).result.unwrap());
+        // A receiver that is only slow is waited for.
+        let patient = send(CAP);
+        thread::sleep(Duration::from_millis(2500));
+        assert!(a.port.dump().unwrap().contains("sends wait until"));
+        assert_eq!(block_on(receive(0)).bytes(), 0_u64.to_le_bytes());
+        assert_eq!(block_on(patient).result, Ok(()));
+
+        let awaited = receive(99);
+        assert_eq!(block_on(send(99)).result, Err(Error::PeerFull));
+        assert_eq!(block_on(receive(1)).bytes(), 1_u64.to_le_bytes());
+        while block_on(send(99)).result == Err(Error::PeerFull) {}
+        assert_eq!(block_on(awaited).bytes(), 99_u64.to_le_bytes());
+    });
+}

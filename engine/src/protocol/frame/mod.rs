@@ -42,6 +42,7 @@ mod kind {
     pub const RECALL: u8 = 18;
     pub const STARVED: u8 = 19;
     pub const RESUME: u8 = 20;
+    pub const FULL: u8 = 21;
 }
 
 /// Optional words follow a frame's fixed ones, in the order of their flags.
@@ -223,6 +224,8 @@ pub(crate) enum Frame {
     },
     /// A send waits for credit.
     Starved,
+    /// No credit is to be expected: a receive waits, and none takes the messages that hold it all.
+    Full,
     /// Takes back the link's message at `place`, unless it has matched. An `End` answers it.
     Recall {
         envelope: Envelope,

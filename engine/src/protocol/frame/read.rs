@@ -51,7 +51,7 @@ impl Lead {
     pub fn read(word: [u8; WORD]) -> Result<Lead, Violation> {
         let [kind, flags, code, words, payload @ ..] = word;
         let payload = u32::from_le_bytes(payload) as usize;
-        if !(kind::MESSAGE..=kind::RESUME).contains(&kind) {
+        if !(kind::MESSAGE..=kind::FULL).contains(&kind) {
             return Err(Violation("a frame of unknown kind"));
         }
         if usize::from(words) > MAX_WORDS || (payload > MAX_PAYLOAD && !streams(kind)) {
@@ -273,6 +273,7 @@ impl Reader<'_> {
                 elastic: ack,
             },
             kind::RESUME => Frame::Resume { sent: self.word()? },
+            kind::FULL => Frame::Full,
             kind::STARVED => Frame::Starved,
             kind::RECALL => {
                 let (tag, id, place) = (self.word()?, self.word()?, self.word()?);

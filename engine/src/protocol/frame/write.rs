@@ -154,6 +154,7 @@ impl Frame {
                 w.fixed([applied, headers, bytes], when(elastic, ACK)),
             ),
             Frame::Resume { sent } => (kind::RESUME, w.fixed([sent], 0)),
+            Frame::Full => (kind::FULL, w),
             Frame::Starved => (kind::STARVED, w),
             Frame::Recall {
                 envelope: e,

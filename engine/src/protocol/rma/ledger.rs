@@ -113,8 +113,7 @@ impl Core {
         }
         peer.traffic.acks_received += u64::from(applied > link.ledger.acknowledged);
         link.ledger.acknowledged = applied;
-        link.credit = link.credit + credit;
-        link.starved &= credit == Credit::default();
+        link.add_credit(credit);
         (link.granted, link.elastic) = (true, elastic);
         while let Some((_, id)) = self.peers[index]
             .link

@@ -49,6 +49,19 @@ impl World {
                 }
                 Note::GaveWay(op, tag) => self.check_giving_way(node, op as usize, tag),
                 Note::Gap(peer, failing) => self.check_gap(node, peer, failing),
+                Note::Full(peer) => {
+                    let held = matcher
+                        .unexpected
+                        .iter()
+                        .filter(|it| it.source == peer)
+                        .count();
+                    let cap = self.nodes[node].setup.unexpected.headers;
+                    assert!(
+                        held as u64 >= cap,
+                        "bounded: {peer} was refused with room left"
+                    );
+                    self.network.count("full peers");
+                }
                 Note::Failed(tag) => {
                     (matcher.unexpected).retain(|it| it.tag != tag || it.claim.is_some());
                     let send = &self.records[send_of(tag)];

@@ -135,6 +135,7 @@ impl World {
                 let needs_credit = record.kind == Kind::Send || record.data.is_some();
                 needs_credit || node.core.stats().in_use.operations >= node.setup.queue_depth
             }
+            Err(Error::PeerFull) => linked && self.network.tally.contains_key("full peers"),
             // A peer may also have said in its hello that it is firewalled.
             Err(Error::NotConnected) => {
                 !linked
