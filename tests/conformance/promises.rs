@@ -308,7 +308,7 @@ fn bounded(role: Role) {
         let sent: usize = me.hear(0);
         let held = me.stats().in_use;
         assert!(
-            held.unexpected_messages <= HEADERS && held.unexpected_bytes <= BYTES,
+            held.unexpected_messages <= HEADERS && held.unexpected_bytes <= 2 * BYTES,
             "{held:?}"
         );
         for number in 0..=sent as u64 {

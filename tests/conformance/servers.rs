@@ -3,13 +3,14 @@
 use std::time::Instant;
 
 use spinwire::{Endpoint, Error, Operation, Tag};
-use spinwire_tests::{MIB, Role, Scenario, pattern, scale, scenario};
+use spinwire_tests::{KIB, MIB, Role, Scenario, pattern, scale, scenario};
 
 pub fn scenarios() -> Vec<Scenario> {
     vec![
         scenario!(messages_outlast_a_client_that_is_forgotten),
         scenario!(clients_that_have_gone_are_freed_unasked).seconds(180),
         scenario!(a_stalled_client_does_not_hold_a_receive_from_any_peer).roles(3),
+        scenario!(a_backlog_is_received_without_a_round_trip_for_each_message),
     ]
 }
 
@@ -80,4 +81,26 @@ fn a_stalled_client_does_not_hold_a_receive_from_any_peer(role: Role) {
         }
     }
     assert_eq!(seen, [vec![1, 2], Vec::from_iter(3..40)]);
+}
+
+/// The sender is stopped for all but one round trip in each 64 messages.
+fn a_backlog_is_received_without_a_round_trip_for_each_message(role: Role) {
+    const CAP: usize = 64 * KIB;
+    const COUNT: u64 = 640;
+    let (mut me, peer) = role.linked_pair(role.config().unexpected_bytes(CAP));
+    if role.id == 1 {
+        let sends = Vec::from_iter((0..COUNT).map(|tag| me.start_send(peer, Tag(tag), KIB)));
+        me.wait_all(sends);
+        return me.barrier();
+    }
+    me.until(|me| me.stats().in_use.unexpected_messages == COUNT as usize);
+    for first in (0..COUNT).step_by(64) {
+        me.receive_pattern(peer, Tag(first), KIB);
+        me.until(|me| me.stats().in_use.operations == 0);
+        assert!(me.stats().in_use.unexpected_bytes <= 2 * CAP);
+        role.stop(1);
+        (first + 1..first + 64).for_each(|tag| me.receive_pattern(peer, Tag(tag), KIB));
+        role.resume(1);
+    }
+    me.barrier();
 }

@@ -21,6 +21,7 @@ pub enum Note {
     PutBack(u64, u64),
     /// That receive has taken another message.
     GaveWay(u64, u64),
+    ReadAhead(u64),
     /// The rest of an unexpected message will never come.
     Failed(u64),
     /// A peer is told that no more of its messages will be taken.

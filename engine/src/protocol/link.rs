@@ -185,6 +185,8 @@ pub(super) struct Link {
     /// A value of that, and when the peer has stalled if it is still the same.
     pub silence: Option<(u64, Instant)>,
     pub inbound: HashMap<u64, Inbound>,
+    /// The ids of small offers that may be read ahead, oldest first. Some may have ended.
+    pub offered: VecDeque<u64>,
     /// How many of the peer's requests are being served.
     pub serving: usize,
     /// The large ones among them that have yet to be given a loan, or refused one.

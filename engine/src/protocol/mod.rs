@@ -38,6 +38,7 @@ mod overdraft;
 mod peers;
 mod probe;
 mod put_back;
+mod read_ahead;
 mod recall;
 mod receive;
 mod report;

@@ -92,6 +92,11 @@ impl PeerState {
         self.room = self.room - repaid + lent;
     }
 
+    /// What will be left of its debt after the next `Status`.
+    pub(super) fn net_debt(&self) -> Credit {
+        self.debt - self.debt.min(self.link.owed)
+    }
+
     /// Takes room that the peer has not paid for. Credit that is freed later repays it.
     pub(super) fn borrow_room(&mut self, room: Credit) {
         self.debt = self.debt + room;

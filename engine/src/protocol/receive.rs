@@ -340,6 +340,7 @@ impl Core {
                 self.finish(slot, if discarded { Ok(()) } else { Err(lost) }, None);
             }
         }
+        self.read_ahead(source);
     }
 
     /// Starts moving the data of a matched offer. Returns whether the receive takes its head.
@@ -433,6 +434,10 @@ impl Core {
             }
             None if self.closing => self.answer(source, id, Outcome::Closed),
             None => {
+                // Where credit is elastic, small messages wait for it instead.
+                if !self.setup.elastic {
+                    self.peers[source].link.note_offer(offer);
+                }
                 let body = Body::Offer { loan, confirm };
                 return self.keep(Arrival {
                     source,

@@ -20,6 +20,7 @@ pub struct Message {
     pub place: usize,
     /// How many of its bytes the endpoint keeps on room that it has borrowed.
     pub kept: Option<usize>,
+    pub put_back: bool,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -122,6 +123,7 @@ impl Matcher {
             id: None,
             claim: None,
             kept: message.kept.or(Some(len)),
+            put_back: true,
             ..message
         };
         self.unexpected.insert(at.map_or(0, |at| at + 1), message);

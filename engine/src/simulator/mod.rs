@@ -108,6 +108,7 @@ fn every_promise_holds() {
         "long messages that were not",
         "merged handles",
         "messages put back",
+        "messages read ahead",
         "pulled loans",
         "pushed loans",
         "receives that gave way",

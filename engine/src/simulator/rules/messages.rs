@@ -7,7 +7,7 @@ use crate::simulator::matching::{Match, Message, Receive};
 use crate::simulator::network::EndId;
 use crate::simulator::workload::TAG_BITS;
 use crate::simulator::world::{Life, Record, World, pair};
-use crate::{Completion, Error, Filter, Kind, Peer, Tag};
+use crate::{Completion, Error, Filter, Kind, Level, Peer, Tag};
 
 impl World {
     /// A receive from a `HOST:PORT` handle follows it to the handle that the endpoint already had.
@@ -49,6 +49,14 @@ impl World {
                 }
                 Note::GaveWay(op, tag) => self.check_giving_way(node, op as usize, tag),
                 Note::Gap(peer, failing) => self.check_gap(node, peer, failing),
+                Note::ReadAhead(tag) => {
+                    let matched = matcher.matches.iter_mut().map(|it| &mut it.message);
+                    let mut all = matcher.unexpected.iter_mut().chain(matched);
+                    let message = all.find(|it| it.tag == tag).expect("a message to read");
+                    assert_eq!(self.records[message.send].level, Level::Reusable);
+                    (message.id, message.kept) = (None, Some(message.len));
+                    self.network.count("messages read ahead");
+                }
                 Note::Full(peer) => {
                     let held = matcher
                         .unexpected
@@ -219,6 +227,7 @@ impl World {
         matcher.unexpected.push(Message {
             place: matcher.arrivals,
             kept: None,
+            put_back: false,
             send,
             source,
             tag,

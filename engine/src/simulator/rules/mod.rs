@@ -332,11 +332,14 @@ impl World {
             "ordered: {held:?}"
         );
         for peer in state.core.peers() {
-            let theirs = held
-                .iter()
-                .filter(|it| it.source == peer && it.kept.is_none());
+            let theirs = held.iter().filter(|it| it.source == peer && !it.put_back);
             let bytes: usize = theirs.clone().filter(|it| it.whole).map(|it| it.len).sum();
+            let ahead: usize = theirs.clone().filter_map(|it| it.kept).sum();
             let room = state.setup.unexpected;
+            assert!(
+                (bytes + ahead) as u64 <= 2 * room.bytes,
+                "bounded: reading ahead"
+            );
             assert!(
                 theirs.count() as u64 <= room.headers && bytes as u64 <= room.bytes,
                 "bounded"
