@@ -8,8 +8,8 @@ use spinwire::{Config, Driver, OpenError};
 
 /// Where the key is kept that stands in for a job key, under the home folder.
 const USER_KEY: &str = ".spinwire-key";
-/// MPI has no answer to a full queue but to hang, so these limits are out of reach.
-const UNLIMITED: u32 = 1 << 30;
+/// MPI has no answer to a full queue but to hang, so its limit is out of reach.
+const UNLIMITED: usize = 1 << 30;
 
 /// `source` is where the application asked to listen. `by_name` says that it uses `HOST:PORT`
 /// addresses, which hold no token.
@@ -17,8 +17,7 @@ pub fn config(source: Option<SocketAddr>, by_name: bool) -> Result<Config, OpenE
     let mut defaults = Config::default()
         // io_uring would take locked memory, and a ring for each thread of the program.
         .driver(Driver::Epoll)
-        .queue_depth(UNLIMITED as usize)
-        .unexpected_headers(UNLIMITED);
+        .queue_depth(UNLIMITED);
     if !Config::default().admits_by_port()?
         && let Some(path) = user_key(by_name)
     {

@@ -196,6 +196,12 @@ impl Endpoint {
         self.core.awaits_successors = true;
     }
 
+    /// Whether a peer waits for credit that only the polls of an [`Attended`](crate::Attended) lend.
+    #[doc(hidden)] // For the provider.
+    pub fn has_starving(&self) -> bool {
+        self.core.has_starving()
+    }
+
     /// Makes `counter` available to this endpoint's [operations](Operation::counter), for as long as
     /// the endpoint lives. Another endpoint refuses the id.
     pub fn attach_counter(&mut self, counter: &Counter) -> CounterId {

@@ -8,6 +8,11 @@ use super::wire::Wire;
 use crate::api::flag;
 use crate::{Error, Kind, OpId, Operation, Peer, Rejected};
 
+/// What even an empty inject is taken to cost while it waits.
+const LEAST_COPY: usize = 64;
+/// Waiting injects may take this many times the cap, since programs count on a burst never waiting.
+const CAPS_OF_COPIES: u64 = 8;
+
 impl Operation {
     #[inline(always)]
     pub(super) fn envelope(&self) -> Envelope {
@@ -155,6 +160,15 @@ impl Core {
         };
         if operation.needs_header_credit() && peer.link.reserved >= headers && !self.setup.elastic {
             return Err(self.plead(wire, index));
+        }
+        // An inject that waits is a copy, and no completion holds its user back.
+        let copies = peer
+            .link
+            .queued
+            .saturating_mul(operation.memory.len().max(LEAST_COPY));
+        let injects = operation.kind == Kind::Send && operation.has(flag::INJECT);
+        if self.setup.elastic && injects && copies as u64 / CAPS_OF_COPIES > self.peers.cap.bytes {
+            return Err(Error::QueueFull);
         }
         if unlinked && !self.is_moot(index, operation) {
             self.dial_now(wire, index);

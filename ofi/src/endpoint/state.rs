@@ -57,16 +57,21 @@ impl Embedder for State {
 
     fn helped(&mut self) {
         self.reap();
+        // What a sleeper waits for may lie behind that backlog, and only its own polls lend.
+        if self.engine.has_starving() {
+            self.announce();
+        }
     }
 }
 
 impl State {
     pub(super) fn new(
-        engine: Attended,
+        mut engine: Attended,
         options: Options,
         lanes: [Option<usize>; 2],
         counters: [Option<Arc<Counts>>; 4],
     ) -> State {
+        engine.make_elastic();
         let bound = COUNTED
             .iter()
             .zip(&counters)

@@ -39,25 +39,26 @@ CASE(bounded_a_cap_holds_the_sender_back_and_loses_nothing) {
     char *bytes = pattern(LEN, first);
     if (first) {
         int sent = 0;
-        for (; sent < HEADERS / 2; sent++) OK(fi_tinject(ep, pattern(LEN, sent), LEN, peer, sent));
-        OK(fi_tinject(ep, bytes, LEN, peer, URGENT));
-        meet();
         ssize_t refusal;
+        /* The receiver is away, so the sender is held back by its own copies. */
         while (!(refusal = fi_tinject(ep, pattern(LEN, sent), LEN, peer, sent))) CHECK(++sent <= HEADERS);
         EQUAL(refusal, -FI_EAGAIN);
+        for (double end = seconds() + 0.3; seconds() < end;)
+            if (!fi_tinject(ep, pattern(LEN, sent), LEN, peer, sent)) CHECK(++sent <= HEADERS);
         meet();
-        for (; sent < COUNT; sent++) {
+        for (; sent <= COUNT; sent++) {
             bytes = pattern(LEN, sent);
-            while ((refusal = fi_tinject(ep, bytes, LEN, peer, sent))) EQUAL(refusal, -FI_EAGAIN);
+            uint64_t tag = sent < COUNT ? sent : URGENT;
+            while ((refusal = fi_tinject(ep, bytes, LEN, peer, tag))) EQUAL(refusal, -FI_EAGAIN);
         }
         return;
     }
-    /* It is behind far more bytes than the cap, none of which has a receive. */
+    meet();
+    /* It is behind far more than either cap, and the receiver sleeps while it waits. */
+    struct fi_cq_tagged_entry entry;
     OK(receive_with(0, bytes, LEN, URGENT, CONTEXT(1)));
-    success(CONTEXT(1));
-    CHECK(has_pattern(bytes, LEN, 1));
-    meet();
-    meet();
+    EQUAL(fi_cq_sread(cq, &entry, 1, NULL, -1), 1);
+    CHECK(entry.tag == URGENT && has_pattern(bytes, LEN, COUNT));
     for (int tag = 0; tag < COUNT; tag++) {
         OK(fi_trecv(ep, bytes, LEN, NULL, peer, 0, ~0ULL, CONTEXT(1)));
         EQUAL(success(CONTEXT(1)).tag, tag);
