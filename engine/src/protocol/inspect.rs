@@ -71,6 +71,10 @@ pub enum Meaning {
     LongBegins(u64),
     LongEnds(u64),
     Withdrawal(u64),
+    Recall {
+        tag: u64,
+        id: u64,
+    },
     Goodbye,
 }
 
@@ -86,6 +90,10 @@ impl Meaning {
             Frame::End { transfer, .. } if !transfer.to_origin => {
                 return Some(Meaning::Withdrawal(transfer.id));
             }
+            Frame::Recall { envelope, id, .. } => {
+                let tag = envelope.tag;
+                return Some(Meaning::Recall { tag, id });
+            }
             Frame::Goodbye => return Some(Meaning::Goodbye),
             _ => return None,
         };
@@ -95,6 +103,11 @@ impl Meaning {
 
 #[cfg(test)]
 impl super::Core {
+    /// How far a peer's messages may pass the cap.
+    pub fn debt_of(&self, peer: crate::Peer) -> Credit {
+        self.peers[peer.index].debt
+    }
+
     /// The peer whose link is in `slot`.
     pub fn peer_in(&self, slot: u32) -> Option<crate::Peer> {
         match *self.owners.get(slot as usize)? {

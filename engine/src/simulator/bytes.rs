@@ -1,7 +1,7 @@
 //! Memory that the simulation watches while the engine has it.
 
 use crate::memory::Piece;
-use crate::{Buffer, Memory, Pool};
+use crate::{Buffer, Memory, Packer, Pool};
 
 /// Fills memory once its operation has ended. No pattern has it.
 pub const POISON: u8 = 0xfe;
@@ -46,6 +46,23 @@ impl Watched {
 
     pub fn is_poisoned(&self) -> bool {
         self.contents().iter().all(|&byte| byte == POISON)
+    }
+}
+
+/// Reaches watched memory a part at a time.
+pub struct Packed(pub Piece);
+
+// SAFETY: the world has only one thread.
+unsafe impl Sync for Packed {}
+
+// SAFETY: reading sets every byte of the part.
+unsafe impl Packer for Packed {
+    fn pack(&self, offset: usize, part: &mut [u8]) {
+        memory(self.0).read(offset, part);
+    }
+
+    fn unpack(&self, offset: usize, part: &[u8]) {
+        memory(self.0).write(offset, part);
     }
 }
 

@@ -71,7 +71,10 @@ impl World {
                     Life::Parting(until) | Life::Draining(until) => Some(until),
                     Life::Running | Life::Gone => None,
                 };
-                closing.into_iter().chain(self.nodes[node].core.due())
+                let core = &self.nodes[node].core;
+                let lends = core.has_starving() && closing.is_none();
+                let next_poll = lends.then(|| self.network.now + Duration::from_millis(30));
+                [closing, core.due(), next_poll].into_iter().flatten()
             });
             match timers.chain(self.network.due()).min() {
                 Some(due) => self.network.now = self.network.now.max(due),
@@ -112,7 +115,7 @@ impl World {
         // Under a `HOST:PORT` handle, what a predecessor left unreceived still takes up the room.
         let from_here = |it: &&Message| self.nodes[self.records[it.send].node].site == node.site;
         let held = far.matcher.unexpected.iter().filter(from_here).count();
-        let at_cap = held as u64 >= far.setup.unexpected.headers;
+        let at_cap = held as u64 >= far.setup.unexpected.headers && !far.setup.elastic;
         // A put with side data needs credit too, and holds up what follows it on the link.
         let needs_credit = |&it: &usize| {
             let other = &self.records[it];
@@ -217,6 +220,10 @@ impl World {
             assert!(
                 !never_started(record.result) || record.taker.is_none(),
                 "cancel: {number} was taken"
+            );
+            assert!(
+                record.recalled != Some(true) || record.taker.is_none(),
+                "recall: {number} was received"
             );
             if let (Kind::Send, Some(Ok(())), Some(handle)) =
                 (record.kind, record.result, record.handle)

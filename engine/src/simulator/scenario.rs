@@ -109,6 +109,28 @@ pub struct Scenario {
     pub odd_endpoints: usize,
 }
 
+/// Choices that have draws of their own, so that the rare seeds keep their meaning.
+pub struct Extras {
+    pub random: Random,
+    pub elastic: usize,
+    pub packed: usize,
+    /// Steps that are followed by a recall.
+    pub recalls: usize,
+}
+
+impl Extras {
+    pub fn new(seed: u64) -> Extras {
+        let mut random = Random(!seed);
+        let wanted = usize::from(!super::RARE_SEEDS.contains(&seed));
+        Extras {
+            elastic: wanted * random.pick(&[0, 0, 0, 50, 100]),
+            packed: wanted * random.pick(&[0, 0, 50]),
+            recalls: wanted * random.pick(&[0, 0, 15]),
+            random,
+        }
+    }
+}
+
 impl Scenario {
     pub fn new(random: &mut Random) -> Scenario {
         use Transport::{Shm, Tcp, Verbs};

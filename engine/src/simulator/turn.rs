@@ -33,6 +33,13 @@ impl World {
             self.network.hosts[node].woken |= self.call(node, |core, wire| core.flushed(wire));
             self.observe(node);
         }
+        if self.nodes[node].core.has_starving() && self.nodes[node].life == Life::Running {
+            // Its user polls, and so is awake.
+            self.nodes[node].core.relieve(now);
+            self.network.hosts[node].woken |= self.call(node, |core, wire| core.advance(wire));
+            self.observe(node);
+            self.network.count("turns with a starved peer");
+        }
         self.check_turn(node);
         self.finish_deregistrations(node);
         moved | self.go_on_closing(node) | self.network.hosts[node].woken
@@ -135,6 +142,7 @@ impl World {
                     self.network.count("withdrawn messages");
                 }
             }
+            Meaning::Recall { tag, id } => self.hear_recall(node, tag, id),
             Meaning::Goodbye => {
                 matcher.abandon(false, |it| it.connection == on);
                 self.network.end(end).may_part = true;

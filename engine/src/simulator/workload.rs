@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::access::Target;
-use super::bytes::{BLANK, Watched, pattern};
+use super::bytes::{BLANK, Packed, Watched, pattern};
 use super::matching::Receive;
 use super::scenario::Action;
 use super::world::{Record, World};
@@ -53,6 +53,26 @@ impl World {
             Action::Turn | Action::Reset | Action::Kill | Action::Stop => unreachable!(),
         }
         self.observe(node);
+        if self.extras.random.percent(self.extras.recalls) && !matches!(action, Action::Close) {
+            self.recall(node);
+            self.observe(node);
+        }
+    }
+
+    /// Recalls one of a node's latest messages, whatever has become of it.
+    fn recall(&mut self, node: usize) {
+        let sends = (self.records.iter()).filter(|it| (it.node, it.kind) == (node, Kind::Send));
+        let Some(send) = sends.rev().nth(self.extras.random.below(6)) else {
+            return;
+        };
+        let pending = send.result.is_none();
+        let message = (self.nodes[node].core.message_id(send.id)).filter(|_| pending);
+        let (Some(message), Some(handle)) = (message.or(send.message), send.handle) else {
+            return;
+        };
+        let recall = Operation::recall(self.handles[handle].peer, Tag(send.tag), message);
+        let recall = recall.flagged(if send.untagged { flag::UNTAGGED } else { 0 });
+        self.submit(node, Some(handle), &[], None, |_| recall);
     }
 
     fn send(&mut self, node: usize, handle: usize) {
@@ -154,7 +174,13 @@ impl World {
             1 => memory.raw(self.network.random.below(contents.len() + 1)),
             _ => memory.raw(0),
         };
-        let (operation, counter) = self.add_options(node, build(given).context(number as u64));
+        let mut operation = build(given).context(number as u64);
+        let can_pack = matches!(operation.kind, Kind::Send | Kind::Receive);
+        if can_pack && operation.memory.is_raw() && self.extras.random.percent(self.extras.packed) {
+            operation = operation.packed(contents.len(), Packed(memory.piece));
+            self.network.count("packed operations");
+        }
+        let (operation, counter) = self.add_options(node, operation);
         let injected = operation.has(flag::INJECT);
         let may_dial = handle.is_some_and(|handle| self.may_dial(handle, &operation));
         let mut record = Record {
@@ -181,6 +207,8 @@ impl World {
             gave_way: false,
             taker: None,
             pulled: false,
+            message: None,
+            recalled: None,
         };
         trace!(self.network, "{node} submits {number}: {operation:?}");
         let linked = operation

@@ -7,10 +7,10 @@ use super::access::{Area, Target};
 use super::bytes::Watched;
 use super::matching::Matcher;
 use super::network::{BLACK_HOLE, NOBODY, Network, Phase, socket_of};
-use super::scenario::Action;
+use super::scenario::{Action, Extras};
 use super::wire::Port;
 use crate::protocol::{Core, Setup};
-use crate::{Address, Counter, Domain, Error, Kind, Level, OpId, Peer, Pool};
+use crate::{Address, Counter, Domain, Error, Kind, Level, MessageId, OpId, Peer, Pool};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Life {
@@ -84,10 +84,15 @@ pub struct Record {
     pub gave_way: bool,
     /// For a receive: a NIC has read into it.
     pub pulled: bool,
+    /// For a send: what a recall names it by, once it has ended.
+    pub message: Option<MessageId>,
+    /// For a send, whether the model has let a recall take it. For a recall, whether it did so.
+    pub recalled: Option<bool>,
 }
 
 pub struct World {
     pub network: Network,
+    pub extras: Extras,
     pub nodes: Vec<Node>,
     pub handles: Vec<Handle>,
     pub records: Vec<Record>,
@@ -108,6 +113,7 @@ impl World {
     pub fn new(seed: u64, traced: bool) -> World {
         World {
             network: Network::new(seed, traced),
+            extras: Extras::new(seed),
             nodes: Vec::new(),
             handles: Vec::new(),
             records: Vec::new(),
@@ -163,13 +169,16 @@ impl World {
     fn start_node(&mut self, site: usize) {
         let network = &mut self.network;
         let host = network.add_host(site);
-        let (setup, domain) = (
+        let (mut setup, domain) = (
             network.scenario.setup(host, &mut network.random),
             Domain::new(),
         );
+        setup.elastic = self.extras.random.percent(self.extras.elastic);
         trace!(
             network,
-            "{host} starts at site {site}, with room for {:?}", setup.unexpected
+            "{host} starts at site {site}, with room for {:?}, elastic: {}",
+            setup.unexpected,
+            setup.elastic
         );
         self.nodes.push(Node {
             core: Core::new(

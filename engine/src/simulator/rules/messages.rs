@@ -244,6 +244,23 @@ impl World {
         }
     }
 
+    /// A recall succeeds exactly if its message has been neither matched nor claimed.
+    pub fn hear_recall(&mut self, node: usize, tag: u64, id: u64) {
+        let is_there = |it: &mut Message| it.tag == tag && it.claim.is_none() && !it.put_back;
+        let unexpected = &mut self.nodes[node].matcher.unexpected;
+        let found = unexpected.extract_if(.., is_there).count() > 0;
+        if found {
+            self.records[send_of(tag)].recalled = Some(true);
+        }
+        let sender = self.records[send_of(tag)].node;
+        for recall in &mut self.records {
+            if (recall.node, recall.kind, recall.id.0) == (sender, Kind::Recall, id) {
+                recall.recalled = Some(found);
+            }
+        }
+        (self.network).count(if found { "recalls" } else { "late recalls" });
+    }
+
     pub fn check_peek(&mut self, node: usize, receive: &Receive, claims: bool) {
         let done = self.nodes[node]
             .core

@@ -130,6 +130,11 @@ impl World {
         );
         let route = record.handle.map(|handle| self.pair_of(handle));
         let excused = match outcome {
+            Err(Error::LinkReset | Error::PeerClosed | Error::PeerDown(_))
+                if record.kind == Kind::Recall =>
+            {
+                route.is_some_and(|route| !self.is_calm(route))
+            }
             Ok(_) => inbound || linked || record.may_dial,
             Err(Error::QueueFull) => {
                 let needs_credit = record.kind == Kind::Send || record.data.is_some();
@@ -178,6 +183,7 @@ impl World {
         );
         if done.kind != Kind::Piece {
             assert_eq!((done.op, done.kind), (record.id, record.kind));
+            record.message = done.message;
             assert!(
                 !record.silent || done.result.is_err(),
                 "a silent success was reported"
@@ -238,6 +244,9 @@ impl World {
             (Kind::Send, Err(Error::PeerDown(Cause::Denied))) if self.has_token(record) => false,
             (_, Err(error)) if self.is_own_doing(record, error) => true,
             (_, Err(error)) if route.is_some_and(|route| self.explains(route, error)) => true,
+            (Kind::Recall, Ok(())) => record.recalled == Some(true),
+            (Kind::Recall, Err(error)) => error == Error::Matched && record.recalled == Some(false),
+            (Kind::Send, Err(Error::Cancelled(Fate::NeverStarted))) => record.recalled.is_some(),
             (Kind::Send, Ok(())) => match record.level {
                 Level::Reusable => true,
                 Level::Received => record.arrived && !record.unfinished,
@@ -335,7 +344,8 @@ impl World {
             let theirs = held.iter().filter(|it| it.source == peer && !it.put_back);
             let bytes: usize = theirs.clone().filter(|it| it.whole).map(|it| it.len).sum();
             let ahead: usize = theirs.clone().filter_map(|it| it.kept).sum();
-            let room = state.setup.unexpected;
+            let lent = state.setup.elastic.then(|| state.core.debt_of(peer));
+            let room = state.setup.unexpected + lent.unwrap_or_default();
             assert!(
                 (bytes + ahead) as u64 <= 2 * room.bytes,
                 "bounded: reading ahead"
