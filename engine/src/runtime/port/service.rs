@@ -189,7 +189,7 @@ impl Work {
                     self.routes.forget(ticket)
                 }
                 Some(&mut Stage::Submitted(op)) => {
-                    endpoint.core.cancel_one_of_many(&mut endpoint.wire, op);
+                    endpoint.core.cancel_one_of_many(&mut *endpoint.wire, op);
                 }
                 _ => self.cancel(ticket, endpoint),
             }
