@@ -14,8 +14,10 @@ BUILD_PACKAGES += libhwloc-dev libudev-dev libfabric-dev libevent-dev xz-utils
 # openmpi-bin brings PMIx, whose package has another name in each Debian release.
 TEST_PACKAGES := iproute2 nftables hwloc-nox libfabric-bin mpich openmpi-bin
 MPI_PACKAGES := hpcc libfabric1 libopenmpi-dev openmpi-bin
+PYTHON_FILES := bench/apps/run
+PYTHON_LINTERS := $(TARGET)/python/bin
 
-.PHONY: run build install package crates compare bench-verbs lint
+.PHONY: run build install package crates compare bench-apps bench-verbs lint
 .PHONY: test test-workspace test-examples test-soak test-verbs test-mpi test-mpi-conda
 .PHONY: soak fuzz memcheck debug-build build-packages test-packages
 .NOTPARALLEL:
@@ -63,7 +65,7 @@ soak: debug-build
 test-verbs: test-packages
 	CARGO='$(CARGO)' tools/test-verbs
 
-# Unmodified MPI jobs on the provider, with Debian's Open MPI. JOBS is a pattern, as in JOBS=shm/flood.
+# Unmodified MPI jobs on the component, with Debian's Open MPI. JOBS is a pattern, as in JOBS=shm/flood.
 test-mpi: debug-build
 	@$(NEED) $(MPI_PACKAGES) netpipe-openmpi
 	tests/mpi/run debian '$(JOBS)'
@@ -82,6 +84,11 @@ debug-build: test-packages
 compare: build
 	@$(NEED) $(MPI_PACKAGES) gnuplot-nox hwloc-nox iproute2 jq libfabric-bin
 	bench/compare/run $(ARGS)
+
+# LAMMPS, HPC Challenge and GROMACS, plain and on spinwire. Options: make bench-apps ARGS=--help
+bench-apps: build
+	@$(NEED) gromacs hpcc iproute2 lammps openmpi-bin python3
+	bench/apps/run --spinwire $(TARGET)/release/spinwire $(ARGS)
 
 # spinwire beside perftest, on this machine's RDMA device or else in the guest.
 bench-verbs: build
@@ -109,12 +116,20 @@ memcheck:
 	    -p spinwire -p spinwire-rings --lib --test rings --test threads -- --skip model_checks
 
 # A shell script is any tracked file whose first line names a shell.
-lint: build-packages
+lint: build-packages $(PYTHON_LINTERS)/ruff
 	@$(NEED) git shellcheck
 	$(CARGO) fmt --all --check
 	$(CARGO) clippy --locked --workspace --all-targets --all-features -- -D warnings
 	RUSTDOCFLAGS='-D warnings' $(CARGO) doc --locked --workspace --all-features --no-deps --lib
 	git grep -nE '^#!.*\b(ba|da)?sh\b' | sed -n 's/:1:#!.*//p' | xargs shellcheck
+	$(PYTHON_LINTERS)/ruff format --no-cache --check $(PYTHON_FILES)
+	$(PYTHON_LINTERS)/ruff check --no-cache $(PYTHON_FILES)
+	$(PYTHON_LINTERS)/mypy --strict --cache-dir $(TARGET)/mypy $(PYTHON_FILES)
+
+$(PYTHON_LINTERS)/ruff:
+	@$(NEED) python3-venv
+	python3 -m venv $(TARGET)/python
+	$(PYTHON_LINTERS)/pip install --quiet 'mypy~=1.18' 'ruff~=0.14.0'
 
 build-packages:
 	@$(NEED) $(BUILD_PACKAGES)

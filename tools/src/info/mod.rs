@@ -1,6 +1,7 @@
 //! `spinwire info`: what this machine offers, and how to mend what it lacks.
 
 mod host;
+mod open_mpi;
 mod provider;
 mod rdma;
 
@@ -48,6 +49,7 @@ pub fn run(args: Args) -> anyhow::Result<()> {
         ("descriptors", host::descriptors()),
         ("configuration", host::configuration()),
         ("provider", provider::finding()),
+        ("open_mpi", open_mpi::finding()),
     ];
     let mut out = io::stdout().lock();
     if args.json {

@@ -119,18 +119,49 @@ fn a_broken_or_missing_provider_is_explained() {
 fn the_users_settings_are_kept_and_named() {
     let prefix = Prefix::new();
     let mut command = prefix
-        .shell("echo $OMPI_MCA_pml $OMPI_MCA_mtl $OMPI_MCA_mca_base_env_list $SLURM_EXPORT_ENV");
+        .shell("echo $FI_PROVIDER $OMPI_MCA_pml $OMPI_MCA_mca_base_env_list $SLURM_EXPORT_ENV");
     command
+        .env("FI_PROVIDER", "tcp")
         .env("OMPI_MCA_pml", "ob1")
         .env("OMPI_MCA_mca_base_env_list", "A=1;B");
     command.env("SLURM_EXPORT_ENV", "C=2");
     let seen = output(&mut command);
-    let lists = "ob1 ofi FI_PROVIDER;FI_PROVIDER_PATH;SPINWIRE_EXEC_WITNESS;A=1;B C=2,FI_PROVIDER,OMPI_MCA_pml,";
+    let lists = "tcp ob1 FI_PROVIDER;FI_PROVIDER_PATH;SPINWIRE_EXEC_WITNESS;A=1;B C=2,FI_PROVIDER,";
     assert!(
         seen.starts_with(lists) && seen.contains(",FI_PROVIDER_PATH,"),
         "{seen}"
     );
-    assert!(messages(&mut command).contains("keeping your OMPI_MCA_pml=ob1"));
+    assert!(messages(&mut command).contains("keeping your FI_PROVIDER=tcp"));
+}
+
+#[test]
+fn open_mpi_gets_the_component_or_is_kept_off_the_provider() {
+    let prefix = Prefix::new();
+    let script = r#"printf %s "$OMPI_MCA_opal_mca_base_component_path|$OMPI_MCA_mtl""#;
+    let info = || json(prefix.spinwire().arg("info"))["open_mpi"].clone();
+    assert_eq!(output(&mut prefix.shell(script)), "|^ofi");
+    assert_eq!(info()["ok"], false);
+
+    let folder = prefix.at("lib/spinwire/openmpi");
+    fs::create_dir(&folder).unwrap();
+    fs::write(folder.join("mca_pml_spinwire.so"), "").unwrap();
+    let shown = folder.display();
+    assert_eq!(
+        output(&mut prefix.shell(script)),
+        format!("{shown}:SYSTEM_DEFAULT:USER_DEFAULT|")
+    );
+    let mut own = prefix.shell(script);
+    own.env("OMPI_MCA_mca_base_component_path", "/opt/mca");
+    assert_eq!(output(&mut own), format!("{shown}:/opt/mca|"));
+    assert_eq!(info()["remedy"], format!("run {shown}/build-component"));
+
+    for build in ["pml-5.0.10.so", "pml-5.0.7.so"] {
+        fs::write(folder.join(build), "").unwrap();
+    }
+    assert_eq!(
+        info()["detail"],
+        format!("{shown} has builds for 5.0.7, 5.0.10")
+    );
 }
 
 #[test]
