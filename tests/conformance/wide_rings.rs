@@ -94,7 +94,7 @@ fn messages_keep_their_order_as_a_ring_widens(role: Role) {
     const LENGTHS: [usize; 9] = [8, 2000, 0, 9000, 700, 20_000, 56, 50_000, 300_000];
     let (mut me, peer) = role.linked_pair(role.config());
     let mut tag = 0;
-    for window in (1..30).cycle().take(120) {
+    for window in (1..30).cycle().take(330) {
         let batch = Vec::from_iter((tag..tag + window).map(|at| (at, LENGTHS[at as usize % 9])));
         let mut start = |&(at, len): &(u64, usize)| {
             let receive = Operation::receive(peer, Tag(0), me.poisoned(len)).ignore(!0);

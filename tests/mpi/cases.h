@@ -77,7 +77,7 @@ void claimed_gaps(void), claimed_synchronous(void);
 void layouts(void), mixed_elements(void), short_messages(void), truncated_layouts(void), empty_types(void);
 void freed_types(void);
 void tags(void), wildcard_collectives(void), many_communicators(void), stale(void);
-void freed_communicator(void), sources(void), shared_host(void);
+void freed_communicator(void), sources(void), shared_host(void), probed_stream(void);
 void fence(void), lock(void), atomics(void), windows(void), dynamic(void);
 void collectives(void), communicators(void);
 void threads(void), thread_probes(void), thread_requests(void), thread_cancels(void);

@@ -190,3 +190,26 @@ void shared_host(void) {
     greet_all(host);
     MPI_Comm_free(&host);
 }
+
+/* With nothing posted, a message may be probed and received while it is still in shared memory. A
+ * wildcard receive must take the one that the probe showed, though other ranks go on sending. */
+void probed_stream(void) {
+    enum { MESSAGES = 20000, TAGS = 5, LONGEST = 3000 };
+    if (rank != 0) {
+        for (int i = 0; i < MESSAGES; i++) send_pattern(0, i % TAGS, i % 100 ? i % 60 : LONGEST, i + rank);
+        return;
+    }
+    unsigned char *data = blank(LONGEST);
+    int *counts = (int *)blank(ranks * sizeof(int));
+    for (int turn = 0; turn < MESSAGES * (ranks - 1); turn++) {
+        MPI_Status probed, status;
+        if (turn % 2) MPI_Probe(MPI_ANY_SOURCE, MPI_ANY_TAG, WORLD, &probed);
+        else for (int found = 0; !found;) MPI_Iprobe(MPI_ANY_SOURCE, MPI_ANY_TAG, WORLD, &found, &probed);
+        int from = probed.MPI_SOURCE, i = counts[from]++, bytes = i % 100 ? i % 60 : LONGEST;
+        CHECK(describes(&probed, from, i % TAGS, bytes));
+        MPI_Recv(data, LONGEST, MPI_BYTE, turn % 3 ? MPI_ANY_SOURCE : from, MPI_ANY_TAG, WORLD, &status);
+        CHECK(describes(&status, from, i % TAGS, bytes) && holds(data, bytes, i + from));
+    }
+    free(counts);
+    free(data);
+}

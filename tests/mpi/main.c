@@ -31,7 +31,7 @@ static const struct test {
     CASE(layouts), CASE(mixed_elements), CASE(short_messages), CASE(truncated_layouts), CASE(empty_types),
     CASE(freed_types),
     CASE(tags), CASE(wildcard_collectives), CASE(many_communicators), CASE(stale),
-    CASE(freed_communicator), CASE(sources), CASE(shared_host),
+    CASE(freed_communicator), CASE(sources), CASE(shared_host), CASE(probed_stream),
     CASE(fence), CASE(lock), CASE(atomics), CASE(windows), CASE(dynamic),
     CASE(collectives), CASE(communicators),
     CASE_OF(THREADED, threads), CASE_OF(THREADED, thread_probes), CASE_OF(THREADED, thread_requests),

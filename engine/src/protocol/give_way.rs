@@ -84,7 +84,9 @@ impl Core {
             return None;
         }
         let (now, mut due) = (wire.now(), None);
-        for id in Vec::from_iter(self.watched.iter().rev().map(|it| it.op)) {
+        // A switch changes the list.
+        let ids: [_; MOST_WATCHED] = std::array::from_fn(|at| self.watched.get(at).map(|it| it.op));
+        for id in ids.into_iter().rev().flatten() {
             let is_free = |op: &&Op| op.is_matched() && !op.marked(mark::HELD);
             while let Some(index) = self.ops.pending(id).filter(is_free).map(Op::peer) {
                 let link = &mut self.peers[index].link;

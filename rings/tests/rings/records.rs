@@ -191,3 +191,27 @@ fn an_impossible_reader_position_frees_nothing() {
         assert!(!ring.writer.has_room(8), "{position}");
     }
 }
+
+#[test]
+fn a_record_can_be_read_a_part_at_a_time() {
+    let mut ring = Ring::new(4096);
+    for index in 0..2000 {
+        let sent = payload(index, 1000);
+        assert!((ring.writer).write(sent.len(), |to| to.copy_from_slice(&sent)));
+        let mut at = 0;
+        // Using none is a look, and the last read takes the rest.
+        for step in [0, 8, 0, 3, 64] {
+            let used = step.min(sent.len().saturating_sub(at + 1));
+            let seen = ring.reader.read_some(|bytes| (bytes.to_vec(), used));
+            assert_eq!(seen.unwrap().unwrap(), sent[at..]);
+            assert!(ring.reader.is_ready());
+            at += used;
+        }
+        let rest = match index % 2 {
+            0 => ring.reader.read(<[u8]>::to_vec),
+            _ => (ring.reader).read_some(|bytes| (bytes.to_vec(), bytes.len().max(1))),
+        };
+        assert_eq!(rest.unwrap().unwrap(), sent[at..]);
+        assert!(!ring.reader.is_ready());
+    }
+}

@@ -4,8 +4,8 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use spinwire::{
-    Address, AtomicOp, Cause, Element, Error, Event, Kind, Level, Memory, OpId, Operation, Peer,
-    RemoteRegion, Tag, Transport,
+    Address, AtomicOp, Cause, Element, Error, Event, Filter, Kind, Level, Memory, OpId, Operation,
+    Peer, RemoteRegion, Tag, Transport,
 };
 use spinwire_tests::{KIB, MIB, Node, Role, Scenario, Variant, ipv4, pattern, scale, scenario};
 
@@ -306,6 +306,11 @@ fn silent_partition_fails_by_the_deadline(role: Role) {
         };
         assert_eq!((peer, cause), (peers[0], Cause::Silent));
         me.barrier();
+        me.drop_unmatched(Filter {
+            from: Some(peers[0]),
+            tag: Tag(1),
+            ignore: 0,
+        });
         me.forget(peers[0]).unwrap();
         me.barrier();
         return me.receive_after_a_reset(Tag(2), MIB);

@@ -23,7 +23,7 @@ fn slurm(prefix: &Prefix, name: &str) -> Command {
 fn assert_selects_spinwire_alone(environment: &str) {
     let has = |start| environment.lines().any(|line| line.starts_with(start));
     assert!(has("FI_PROVIDER=spinwire"), "{environment}");
-    assert!(has("MPIR_CVAR_NOLOCAL=1"), "{environment}");
+    assert!(has("MPIR_CVAR_CH4_NETMOD=ofi"), "{environment}");
     assert!(!has("UNLISTED="), "{environment}");
 }
 

@@ -105,7 +105,8 @@ impl<T: Embedder> Guarded<T> {
 
 impl<T> Guarded<T> {
     /// Takes the guard. For the thread that mostly uses it, that is a few plain instructions.
-    /// A thread that already holds it must not take it again.
+    /// A thread that already holds it must not take it again. Nor may a forked child, which lacks the
+    /// thread that may have held it.
     #[inline(always)]
     pub fn lock(&self) -> Guard<'_, T> {
         match self.lock.lock_as_favourite() {
