@@ -1,5 +1,6 @@
 //! Where buffers come from, and go back to.
 
+use std::mem::ManuallyDrop;
 use std::ops::Range;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, Weak};
@@ -62,7 +63,7 @@ struct Slot {
 
 /// One buffer's share in a slot. The last one to go returns the slot to its pool.
 #[derive(Debug)]
-pub(super) struct Lease(Arc<Slot>);
+pub(super) struct Lease(ManuallyDrop<Arc<Slot>>);
 
 impl Lease {
     pub(super) fn start(&self) -> *mut u8 {
@@ -89,29 +90,23 @@ impl Lease {
         }
     }
 
-    fn whole(&self) -> &Arc<Slot> {
-        self.0.whole.as_ref().unwrap_or(&self.0)
-    }
-
     /// A further share, of a range of this one.
     pub(super) fn piece(&self, range: Range<usize>) -> Lease {
-        self.whole().pieces.fetch_add(1, Ordering::Relaxed);
-        Lease(Arc::new(Slot {
-            whole: Some(self.whole().clone()),
+        self.0.whole().pieces.fetch_add(1, Ordering::Relaxed);
+        Lease(ManuallyDrop::new(Arc::new(Slot {
+            whole: Some(self.0.whole().clone()),
             ..Slot::new(&self.0.chunk, self.0.offset + range.start, range.len())
-        }))
+        })))
     }
 }
 
 impl Drop for Lease {
+    /// A call that took the lease's address would keep every operation and completion that can hold
+    /// one out of registers, which halves the message rate.
+    #[inline(always)]
     fn drop(&mut self) {
-        let slot = self.whole();
-        if slot.pieces.fetch_sub(1, Ordering::AcqRel) == 1
-            && let Some(home) = slot.chunk.home.upgrade()
-        {
-            slot.used.store(true, Ordering::Relaxed);
-            lock(&home.classes[class_of(slot.len)]).push(slot.clone());
-        }
+        // SAFETY: the field is not used again.
+        unsafe { ManuallyDrop::take(&mut self.0) }.release();
     }
 }
 
@@ -160,7 +155,7 @@ impl Pool {
             self.take_slot(class_of(len))?
         };
         slot.pieces.store(1, Ordering::Relaxed);
-        Ok(Buffer::new(Lease(slot), len))
+        Ok(Buffer::new(Lease(ManuallyDrop::new(slot)), len))
     }
 
     /// A buffer that holds a copy of `bytes`.
@@ -209,6 +204,21 @@ impl Chunk {
 }
 
 impl Slot {
+    fn whole<'a>(self: &'a Arc<Slot>) -> &'a Arc<Slot> {
+        self.whole.as_ref().unwrap_or(self)
+    }
+
+    #[inline(never)]
+    fn release(self: Arc<Slot>) {
+        let slot = self.whole();
+        if slot.pieces.fetch_sub(1, Ordering::AcqRel) == 1
+            && let Some(home) = slot.chunk.home.upgrade()
+        {
+            slot.used.store(true, Ordering::Relaxed);
+            lock(&home.classes[class_of(slot.len)]).push(slot.clone());
+        }
+    }
+
     fn new(chunk: &Arc<Chunk>, offset: usize, len: usize) -> Slot {
         Slot {
             chunk: chunk.clone(),

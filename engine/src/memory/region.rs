@@ -117,7 +117,7 @@ impl RegionState {
 }
 
 impl Access {
-    #[inline]
+    #[inline(always)]
     pub fn cells(&self) -> Cells {
         Cells(self.0.view.piece(0))
     }

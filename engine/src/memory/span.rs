@@ -359,7 +359,7 @@ impl Memory {
             Owner::Packed(packer) => pack(&**packer, offset, into),
             // SAFETY: the range was checked.
             Owner::Region(access) => unsafe {
-                read_region(access, self.start.wrapping_add(offset), into)
+                read_region(access.cells(), self.start.wrapping_add(offset), into)
             },
             // SAFETY: the range was checked, and `into` is borrowed apart from it.
             _ => unsafe {
@@ -394,7 +394,7 @@ impl Memory {
             Owner::Packed(packer) => unpack(&**packer, offset, bytes),
             // SAFETY: the range was checked.
             Owner::Region(access) => unsafe {
-                write_region(access, self.start.wrapping_add(offset), bytes)
+                write_region(access.cells(), self.start.wrapping_add(offset), bytes)
             },
             // SAFETY: the range was checked, and only memory given to be filled is written.
             _ => unsafe { copy(bytes.as_ptr(), self.start.wrapping_add(offset), bytes.len()) },
@@ -460,17 +460,17 @@ fn runs(pieces: &[Piece], mut offset: usize, mut len: usize) -> impl Iterator<It
 /// # Safety
 /// `from` must be valid to read for as many bytes.
 #[cold]
-unsafe fn read_region(access: &Access, from: *mut u8, into: &mut [u8]) {
+unsafe fn read_region(cells: Cells, from: *mut u8, into: &mut [u8]) {
     // SAFETY: the contract is the same.
-    unsafe { access.cells().load(from, into.as_mut_ptr(), into.len()) }
+    unsafe { cells.load(from, into.as_mut_ptr(), into.len()) }
 }
 
 /// # Safety
 /// `to` must be valid to write for as many bytes.
 #[cold]
-unsafe fn write_region(access: &Access, to: *mut u8, bytes: &[u8]) {
+unsafe fn write_region(cells: Cells, to: *mut u8, bytes: &[u8]) {
     // SAFETY: the contract is the same.
-    unsafe { access.cells().store(bytes.as_ptr(), to, bytes.len()) }
+    unsafe { cells.store(bytes.as_ptr(), to, bytes.len()) }
 }
 
 #[cold]

@@ -132,7 +132,7 @@ impl Window {
     }
 
     /// Loads `into` from `offset`. False if what it holds now is not the region's data.
-    #[inline]
+    #[inline(always)]
     pub fn get(&self, offset: u64, into: &mut Memory) -> bool {
         let Some(start) = self.range(offset, into.len(), Rights::READ) else {
             return false;

@@ -42,6 +42,18 @@ impl Uring {
     /// Whether the epoll set may have become readable since the last [`Uring::reset`].
     #[inline(always)]
     pub fn may_have_rung(&mut self) -> Option<bool> {
+        // Every turn asks, so the usual case is kept small enough to be inlined.
+        let (id, bell) = &self.current;
+        let look =
+            |slot: &RefCell<Option<io::Result<Ring>>>| match slot.try_borrow_mut().as_deref_mut() {
+                Ok(Some(Ok(ring))) if ring.id == *id => Some(ring.may_have_rung(bell)),
+                _ => None,
+            };
+        (RING.try_with(look).ok()?).or_else(|| self.may_have_rung_elsewhere())
+    }
+
+    #[cold]
+    fn may_have_rung_elsewhere(&mut self) -> Option<bool> {
         self.with_ring(|ring, bell| ring.may_have_rung(bell))
     }
 
