@@ -1,19 +1,25 @@
 //! A link that breaks between two live endpoints.
 
-use spinwire::{Error, Event, Operation, Peer, Tag};
-use spinwire_tests::{MIB, Node, Role, Scenario, scenario};
+use spinwire::{Engine, Error, Event, Idle, Operation, Peer, Tag};
+use spinwire_tests::{MIB, Node, Role, Scenario, scale, scenario};
 
 pub fn scenarios() -> Vec<Scenario> {
     vec![
         scenario!(a_loss_is_an_error_before_any_later_message).namespaces(),
+        scenario!(a_lost_message_keeps_its_place_before_a_whole_one).namespaces(),
+        scenario!(an_unseen_failure_in_mid_message_goes_to_the_next_receive).namespaces(),
         scenario!(a_break_that_loses_nothing_is_no_error).namespaces(),
     ]
+}
+
+fn reset_in_place(role: Role) {
+    role.shell("ss -HK -t state established >/dev/null");
 }
 
 /// Resets the link, and waits until both know.
 fn reset(me: &mut Node) {
     if me.role.id == 0 {
-        me.role.shell("ss -HK -t state established >/dev/null");
+        reset_in_place(me.role);
     }
     assert!(matches!(me.wait_event(), Event::PeerDown { .. }));
     me.barrier();
@@ -75,6 +81,57 @@ fn a_loss_is_an_error_before_any_later_message(role: Role) {
         me.barrier();
     }
     assert!(role.output().contains("lost the link to peer"));
+}
+
+/// No new link is made, so only the receiver's own queue can tell.
+fn a_lost_message_keeps_its_place_before_a_whole_one(role: Role) {
+    let (mut me, peer) = role.linked_pair(role.config());
+    if role.id == 0 {
+        me.send_pattern(peer, Tag(1), 100);
+        me.inject(peer, Tag(2), &vec![0; MIB]).unwrap();
+        me.send_pattern(peer, Tag(3), 100);
+        me.barrier();
+        reset(&mut me);
+        return assert!(me.wait_any().result.is_err());
+    }
+    me.until(|me| me.stats().in_use.unexpected_messages == 3);
+    me.barrier();
+    reset(&mut me);
+    expect(&mut me, 1);
+    let lost = me.start(any(&me));
+    let lost = me.wait(lost);
+    assert_eq!((lost.result, lost.tag), (Err(Error::MessagesLost), Tag(2)));
+    expect(&mut me, 3);
+}
+
+/// The sender is not polled after its offer, and lends no memory, so the match cannot finish.
+fn an_unseen_failure_in_mid_message_goes_to_the_next_receive(role: Role) {
+    if role.id == 0 {
+        let mut me = role.open(role.config().single_copy(false));
+        let peer = me.peer(&role.hear_address(1)).unwrap();
+        me.send_pattern(peer, Tag(1), 100);
+        me.inject(peer, Tag(2), &vec![0; MIB]).unwrap();
+        role.hear::<()>(1);
+        reset_in_place(role);
+        role.barrier();
+        return assert!(me.wait_any().result.is_err());
+    }
+    let engine = Engine::start(role.config().idle(Idle::Sleep)).unwrap();
+    let (mut doomed, mut port) = (engine.port(0), engine.port(0));
+    role.tell_address(0, port.address());
+    while port.stats().unwrap().in_use.unexpected_messages < 2 {}
+    let receive =
+        |tag| Operation::receive(None, Tag(tag), engine.port(0).pool().take(MIB).unwrap());
+    doomed.submit(receive(2)).unwrap();
+    while port.stats().unwrap().in_use.unexpected_messages > 1 {}
+    role.tell(0, ());
+    while port.next_event().is_none() {}
+    role.barrier();
+    drop(doomed);
+    port.submit(receive(2)).unwrap();
+    assert!(port.wait(scale::seconds(10)));
+    let done = port.next_completion().unwrap();
+    assert_eq!(done.result, Err(Error::MessagesLost));
 }
 
 fn a_break_that_loses_nothing_is_no_error(role: Role) {

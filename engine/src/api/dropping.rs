@@ -113,7 +113,7 @@ extern "C" fn await_deliveries() {
         {
             // This thread's local state is gone, and a subscriber may need it.
             let _ = thread::Builder::new().spawn(|| {
-                crate::log::warn!(
+                crate::log::error!(
                     "the exit waits for a peer to receive what a dropped endpoint sent: \
                      have it receive or close, or give up with Endpoint::close"
                 )

@@ -6,7 +6,8 @@
 /// Give it to [`Operation::packed`](crate::Operation::packed). Whichever thread polls the endpoint
 /// calls it. Parts come in order and are cut anywhere. A send may start again from any earlier
 /// offset, since a peer with no receive for the first part drops it. A receive that is stopped
-/// midway has what it has unpacked packed again, to leave the message for the next.
+/// midway has what it has unpacked packed again, to leave the message for the next, and
+/// one that gives way to another sender starts again from the beginning.
 ///
 /// # Safety
 /// `pack` must set every byte of its part, which holds what earlier messages left there.

@@ -23,7 +23,7 @@ pub(super) enum Body {
     },
     /// What a keeper or a receive took, which is less than all if the receive was too small.
     Kept(Buffer),
-    /// It was claimed, and its data will never come.
+    /// Its data will never come, and whichever receive takes it must hear of that.
     Lost(Error),
     /// It stands for messages that were lost with a link.
     Gap,
@@ -100,7 +100,9 @@ impl Arrivals {
         let (source, place, envelope) = (self[slot].source, self[slot].place, self[slot].envelope);
         let space = usize::from(envelope.untagged);
         let theirs = (self.queues[space].slots()).filter(|&other| self[other].source == source);
-        let previous = theirs.take_while(|&other| self[other].place < place).last();
+        // A gap has the place of the message that follows it.
+        let precedes = |it: &Arrival| it.place < place + u64::from(matches!(it.body, Body::Gap));
+        let previous = theirs.take_while(|&other| precedes(&self[other])).last();
         self.queues[space].insert_after(previous, slot, source, envelope.tag);
     }
 
@@ -271,7 +273,7 @@ impl Core {
     }
 
     /// The sender no longer waits for this message: data that it still had is lost.
-    fn disown(&mut self, slot: u32, error: Error) {
+    pub(super) fn disown(&mut self, slot: u32, error: Error) {
         let arrival = &mut self.arrivals[slot];
         if let Some(id) = arrival.id.take() {
             self.peers[arrival.source].link.inbound.remove(&id);
@@ -342,4 +344,22 @@ impl Core {
             },
         );
     }
+}
+
+#[test]
+fn a_message_that_is_put_back_stays_behind_its_gap() {
+    let envelope = Envelope {
+        untagged: false,
+        tag: 0,
+        data: None,
+    };
+    let mut arrivals = Arrivals::new(0);
+    let whole = || Body::Lost(Error::Withdrawn);
+    let slots = [(5, Body::Gap), (5, whole()), (4, whole())].map(|(place, body)| {
+        let slot = arrivals.insert_claimed(Arrival::put_back(1, envelope, 0, place, body));
+        arrivals.reveal(slot);
+        slot
+    });
+    let order = Vec::from_iter(arrivals.queues[0].slots());
+    assert_eq!(order, [slots[2], slots[0], slots[1]]);
 }

@@ -231,6 +231,9 @@ impl Core {
     ) {
         self.log_loss(index, error);
         self.abandon_dial(wire, index);
+        if matches!(error, Error::PeerDown(_) | Error::LinkReset) {
+            self.mark_losses(index);
+        }
         self.disown_arrivals(index, error, None);
         let ours = |op: &Op| op.peer() == index && op.state != State::Queued;
         let started: Vec<OpId> = self

@@ -51,7 +51,9 @@ impl Core {
             if self.peers[index].departure != departure || !self.is_unwanted(index) {
                 continue;
             }
-            if self.peers[index].held(self.peers.cap).headers > 0 {
+            if self.peers[index].held(self.peers.cap).headers > 0
+                || self.ops.all_pending().any(|(_, op)| op.peer() == index)
+            {
                 self.departed.push_back((index, departure));
             } else {
                 self.peers.retire(index);

@@ -49,6 +49,27 @@ impl PeerState {
 }
 
 impl Core {
+    /// A link has broken. The queued messages whose data was still to come keep their places if a
+    /// whole one is behind them, and fail the receives that take them. The next link reports the rest.
+    pub(super) fn mark_losses(&mut self, index: u32) {
+        let is_lost = |it: &Arrival| match it.body {
+            Body::Offer { .. } => true,
+            Body::Arriving { keeper, .. } => !self.ops.is(keeper, State::Releasing),
+            _ => false,
+        };
+        let theirs = || self.arrivals.iter().filter(|(_, it)| it.source == index);
+        let whole = theirs().filter(|(_, it)| !is_lost(it));
+        let last_whole = whole.map(|(_, it)| it.place).max().unwrap_or(0);
+        let lost = theirs().filter(|(_, it)| is_lost(it) && !it.claimed && it.place < last_whole);
+        for slot in Vec::from_iter(lost.map(|(slot, _)| slot)) {
+            if let Body::Arriving { keeper, .. } = self.arrivals[slot].body {
+                self.heirs.remove(&keeper);
+            }
+            note!(self, Lost(self.arrivals[slot].envelope.tag));
+            self.disown(slot, Error::MessagesLost);
+        }
+    }
+
     /// Starts a link with the count of what went before it, unless that is nothing.
     pub(super) fn resume(&mut self, index: u32) {
         let sent = self.peers[index].history.sent;

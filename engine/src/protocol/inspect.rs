@@ -24,6 +24,8 @@ pub enum Note {
     ReadAhead(u64),
     /// The rest of an unexpected message will never come.
     Failed(u64),
+    /// Likewise, but it keeps its place.
+    Lost(u64),
     /// A peer is told that no more of its messages will be taken.
     Full(crate::Peer),
     /// Messages from a peer were lost, and so many receives are about to fail.

@@ -137,6 +137,7 @@ impl Core {
         let heir = self.heirs.remove(&self.ops.id(slot));
         let op = &mut self.ops[slot];
         let failure = op.error.filter(|&error| error != Error::Truncated);
+        let borrowed = op.marked(mark::BORROWER);
         let Some(heir) = heir else { return };
         self.parked |= !self.watched.is_empty();
         let copy = match failure {
@@ -152,6 +153,11 @@ impl Core {
         };
         match (heir, copy) {
             (Heir::Arrival(slot), Ok(copy)) => self.arrivals[slot].body = Body::Kept(copy),
+            // A revoked loan may be the first sign of a reset, which must not leave a silent gap.
+            (Heir::Arrival(slot), Err(Error::Withdrawn)) if borrowed => {
+                note!(self, Lost(self.arrivals[slot].envelope.tag));
+                self.disown(slot, Error::Withdrawn)
+            }
             (Heir::Arrival(slot), Err(error)) => {
                 note!(self, Failed(self.arrivals[slot].envelope.tag));
                 self.drop_arrival(slot, Some(error))
@@ -199,20 +205,22 @@ impl Core {
             return self.unclaim(claim);
         }
         let source = done.peer.filter(|&peer| self.peers.get(peer).is_some());
-        if let (Some(peer), Err(Error::MessagesLost)) = (source, done.result) {
-            return self.report_gap(peer.index, done.place);
-        }
-        let took = matches!(done.kind, Kind::Receive | Kind::Piece)
-            && matches!(done.result, Ok(()) | Err(Error::Truncated));
-        let Some(peer) = source.filter(|_| took) else {
-            return;
-        };
-        let body = match buffer
-            .unwrap_or(&[])
-            .get(done.offset..done.offset + done.len)
-        {
-            Some(bytes) => Body::Kept(self.spare.copy_of(bytes)),
-            None => Body::Lost(Error::Cancelled(Fate::MayHaveTakenEffect)),
+        let Some(peer) = source else { return };
+        let receives = matches!(done.kind, Kind::Receive | Kind::Piece);
+        let bytes = (buffer.unwrap_or(&[])).get(done.offset..done.offset + done.len);
+        let body = match done.result {
+            Ok(()) | Err(Error::Truncated) if receives => match bytes {
+                Some(bytes) => Body::Kept(self.spare.copy_of(bytes)),
+                None => Body::Lost(Error::Cancelled(Fate::MayHaveTakenEffect)),
+            },
+            // It had matched, so it alone knew that this message was lost.
+            Err(Error::PeerDown(_) | Error::LinkReset | Error::MessagesLost)
+                if receives && done.message_len > 0 =>
+            {
+                Body::Lost(Error::MessagesLost)
+            }
+            Err(Error::MessagesLost) => return self.report_gap(peer.index, done.place),
+            _ => return,
         };
         let envelope = Envelope {
             untagged: done.untagged,

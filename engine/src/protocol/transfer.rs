@@ -380,6 +380,7 @@ impl Core {
             }
             Progress::Done => {
                 traffic.direct_transfers += 1;
+                self.peers[op.peer()].link.data_heard += 1;
                 self.finish(slot, Ok(()), Some(Outcome::Done));
                 self.try_release(wire, id);
             }

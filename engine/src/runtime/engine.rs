@@ -233,7 +233,7 @@ impl Drop for Engine {
     /// Closes with a deadline of two seconds. Sends that have completed are still delivered after
     /// that, as when an [`Endpoint`] is dropped.
     fn drop(&mut self) {
-        let _ = self.close_pollers(Instant::now() + CLOSING, true);
+        let _ = self.close_pollers(Instant::now() + CLOSING, !thread::panicking());
     }
 }
 

@@ -215,3 +215,19 @@ fn a_send_that_can_never_reach_its_receive_says_so() {
         assert_eq!(block_on(awaited).bytes(), 99_u64.to_le_bytes());
     });
 }
+
+#[test]
+fn a_dropped_future_for_many_messages_leaves_its_buffer_with_the_pieces() {
+    on_each_transport(|transport| {
+        let [a, mut b] = pair(config(transport, Idle::Sleep, 1));
+        let buffer = b.port.pool().take(1000).unwrap();
+        let many = (b.port).start(Operation::receive_many(None, Tag(0), buffer, 100));
+        let message = a.port.pool().copy_of(b"kept").unwrap();
+        let send = a.port.start(Operation::send(a.peer, Tag(0), message));
+        block_on(send).result.unwrap();
+        let piece = crate::success(&mut b.port);
+        drop(many);
+        let buffer = crate::next(&mut b.port).buffer.unwrap();
+        assert_eq!(&buffer[piece.offset..][..piece.len], b"kept");
+    });
+}

@@ -46,7 +46,8 @@ impl Default for Replies {
 ///
 /// Dropping it cancels the operation. The poller keeps the buffer until nothing can touch it, then
 /// returns it to its pool. Receiving into a buffer is cancel-safe: a message that the receive had
-/// taken goes back to its place, for the next.
+/// taken goes back to its place, for the next. The buffer of a
+/// [`receive_many`](Operation::receive_many) goes to the port instead, where its pieces are.
 #[must_use = "dropping this future cancels its operation"]
 pub struct Pending {
     ticket: Ticket,

@@ -124,7 +124,8 @@ impl Port {
     pub fn submit(&mut self, mut operation: Operation) -> Result<OpId, Rejected> {
         let gate = self.sender.gate();
         if self.outstanding >= gate.depth {
-            self.outstanding -= self.shared.ended_silently.swap(0, Ordering::Relaxed) as usize;
+            let ended = self.shared.ended_silently.swap(0, Ordering::Relaxed);
+            self.outstanding = self.outstanding.saturating_sub(ended as usize);
         }
         if self.outstanding >= gate.depth || gate.is_closed() {
             let error = if gate.is_closed() {
@@ -176,7 +177,9 @@ impl Port {
     pub fn next_completion(&mut self) -> Option<Completion> {
         let done = self.completions.pop()?;
         self.events.remind();
-        self.outstanding -= usize::from(!matches!(done.kind, Kind::Piece | Kind::RemotePut));
+        let ended = usize::from(!matches!(done.kind, Kind::Piece | Kind::RemotePut));
+        // The buffer of a dropped future was never counted.
+        self.outstanding = self.outstanding.saturating_sub(ended);
         Some(done)
     }
 

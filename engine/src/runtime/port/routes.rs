@@ -201,7 +201,7 @@ impl Routes {
                 self.outgoing -= usize::from(!is_incoming(route.kind));
                 (done.op, done.context) = (OpId(route.ticket.number), route.context);
                 match route.reply {
-                    _ if route.abandoned => self.unseen.add(route.ticket.port, done),
+                    _ if route.abandoned => self.disown(route.ticket.port, done),
                     Some(reply) => reply.deliver(done),
                     None if route.silent && done.result.is_ok() => {
                         self.count_silent(route.ticket.port)
@@ -209,6 +209,15 @@ impl Routes {
                     None => self.post(route.ticket.port, done),
                 }
             }
+        }
+    }
+
+    /// Takes a completion that nobody waits for. A buffer for many messages follows its pieces to
+    /// the port, since their bytes are in it.
+    pub fn disown(&mut self, port: u64, done: Completion) {
+        match done.kind {
+            Kind::ReceiveMany => self.post(port, done),
+            _ => self.unseen.add(port, done),
         }
     }
 

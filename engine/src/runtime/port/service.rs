@@ -141,7 +141,7 @@ impl Work {
             (Request::Attach(mailbox), _) => self.routes.attach(*mailbox),
             (Request::Abandon(ticket, reply), Some(endpoint)) => {
                 if let Some(done) = reply.take() {
-                    self.routes.unseen.add(ticket.port, done);
+                    self.routes.disown(ticket.port, done);
                 }
                 self.abandon(&[ticket], endpoint);
             }
@@ -236,7 +236,9 @@ impl Work {
     #[inline]
     fn reap(&mut self, endpoint: &mut Endpoint) -> bool {
         let mut any = false;
-        while let Some(done) = endpoint.next_completion() {
+        // This thread goes on to send what is staged. To do so here could disturb messages that
+        // have been put back and not yet rematched.
+        while let Some(done) = endpoint.core.next_completion() {
             self.routes.complete(done);
             any = true;
         }

@@ -70,6 +70,11 @@ impl World {
                     );
                     self.network.count("full peers");
                 }
+                Note::Lost(tag) => {
+                    let lost = matcher.unexpected.iter_mut().filter(|it| it.tag == tag);
+                    lost.for_each(|it| it.kept = None);
+                    self.network.count("lost messages that kept their place");
+                }
                 Note::Failed(tag) => {
                     (matcher.unexpected).retain(|it| it.tag != tag || it.claim.is_some());
                     let send = &self.records[send_of(tag)];
@@ -86,6 +91,26 @@ impl World {
             }
             self.pair_up(node);
         }
+    }
+
+    /// A link has ended. None of its offers may vanish from before a whole message.
+    pub(super) fn lose_offers(&mut self, node: usize, connection: usize) {
+        let state = &mut self.nodes[node];
+        let queue = &mut state.matcher.unexpected;
+        for note in &state.core.notes {
+            let noted = |it: &&mut Message| matches!(*note, Note::Lost(tag) if tag == it.tag);
+            queue.iter_mut().filter(noted).for_each(|it| it.id = None);
+        }
+        let vanishes = |it: &&Message| {
+            it.connection == connection && it.id.is_some() && !it.whole && it.claim.is_none()
+        };
+        let is_kept = |it: &&Message| state.core.canonical(it.source).is_ok();
+        for offer in queue.iter().filter(vanishes).filter(is_kept) {
+            let follows = |it: &Message| it.source == offer.source && it.place > offer.place;
+            let behind = queue.iter().find(|it| it.whole && follows(it));
+            assert!(behind.is_none(), "no-gap: {offer:?} vanished");
+        }
+        (state.matcher).abandon(false, |it| it.connection == connection);
     }
 
     /// The receive takes the oldest such message of its source, and follows no later receive.
@@ -369,7 +394,8 @@ impl World {
                 // Only a NIC's read is ever cut short, and its sender is then told.
                 let stopped = self.is_own_doing(record, error)
                     && (error == Error::Closed || record.pulled && send.result != Some(Ok(())));
-                let excused = withdrawn || stopped || self.explains(route, error);
+                let lost = error == Error::MessagesLost && !self.is_calm(route);
+                let excused = withdrawn || stopped || lost || self.explains(route, error);
                 assert!(
                     excused && !message.whole,
                     "{number} lost message {}: {error:?}",

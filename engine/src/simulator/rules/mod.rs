@@ -77,9 +77,7 @@ impl World {
                 assert_eq!(before, None, "once: a message left twice");
             }
             Request::Close { end, abruptly } => {
-                self.nodes[node]
-                    .matcher
-                    .abandon(false, |it| it.connection == end.connection);
+                self.lose_offers(node, end.connection);
                 let far = self.network.far(end);
                 if abruptly && self.may_force_reset(node) {
                     let there = self.nodes[self.network.end(far).host].site;
