@@ -66,8 +66,12 @@ int wait_and_free(request_t *request, ompi_status_public_t *status) {
 }
 
 static int wait_one(ompi_request_t **handle, ompi_status_public_t *status) {
-    await(*handle);
-    return open_mpis.req_wait(handle, status);
+    ompi_request_t *request = *handle;
+    await(request);
+    if (threaded() || !is_ours(request) || request->req_persistent || request->req_status.MPI_ERROR)
+        return open_mpis.req_wait(handle, status);
+    if (status != MPI_STATUS_IGNORE) copy_status(status, &request->req_status);
+    return free_request(handle);
 }
 
 /* Anything but ordinary requests of ours that all succeed is left to Open MPI. */

@@ -25,22 +25,28 @@ pub const CANCELLED: c_int = -2;
 #[repr(C)]
 pub struct Status {
     pub len: usize,
-    pub source: c_int,
-    pub tag: c_int,
+    /// Two `int`s, stored as one. The C part loads them as one, and would stall on two stores.
+    source_and_tag: u64,
     /// Zero for success.
     pub failure: c_int,
+}
+
+impl Status {
+    #[inline(always)]
+    pub fn new(len: usize, (source, tag): (c_int, c_int), failure: c_int) -> Status {
+        let [first, second] = [source, tag].map(|it| u64::from(it.to_le() as u32));
+        Status {
+            len,
+            source_and_tag: u64::from_le(first | second << 32),
+            failure,
+        }
+    }
 }
 
 impl From<Probed> for Status {
     #[inline(always)]
     fn from(message: Probed) -> Status {
-        let (source, tag) = tag::read(message.tag, message.data);
-        Status {
-            len: message.len,
-            source,
-            tag,
-            failure: 0,
-        }
+        Status::new(message.len, tag::read(message.tag, message.data), 0)
     }
 }
 

@@ -322,12 +322,17 @@ impl Endpoint {
         {
             return self.full_turn();
         }
-        self.spin(1)
+        self.quick_turns(1)
     }
 
     /// Runs turns that fire no timer, until something moves or there is parked work.
     #[inline(never)]
-    pub(crate) fn spin(&mut self, mut turns: u32) -> bool {
+    pub(crate) fn spin(&mut self, turns: u32) -> bool {
+        self.quick_turns(turns)
+    }
+
+    #[inline(always)]
+    fn quick_turns(&mut self, mut turns: u32) -> bool {
         let moved = loop {
             let moved = self.wire.turn(&mut self.core, false);
             turns -= 1;

@@ -389,15 +389,15 @@ impl Memory {
     #[inline(always)]
     pub(crate) fn write(&mut self, offset: usize, bytes: &[u8]) {
         self.check(offset, bytes.len());
+        if let Owner::Caller | Owner::Buffer { .. } | Owner::Sink { .. } = self.owner {
+            // SAFETY: the range was checked, and only memory given to be filled is written.
+            return unsafe { copy(bytes.as_ptr(), self.start.wrapping_add(offset), bytes.len()) };
+        }
         match &self.owner {
             Owner::Scattered(pieces) => scatter(pieces, offset, bytes),
             Owner::Packed(packer) => unpack(&**packer, offset, bytes),
             // SAFETY: the range was checked.
-            Owner::Region(access) => unsafe {
-                write_region(access.cells(), self.start.wrapping_add(offset), bytes)
-            },
-            // SAFETY: the range was checked, and only memory given to be filled is written.
-            _ => unsafe { copy(bytes.as_ptr(), self.start.wrapping_add(offset), bytes.len()) },
+            _ => unsafe { write_region(self.cells(), self.start.wrapping_add(offset), bytes) },
         }
     }
 
@@ -418,10 +418,14 @@ impl Memory {
     }
 
     /// The cells of its region, or else its own.
+    #[inline(always)]
     pub(super) fn cells(&self) -> Cells {
         match &self.owner {
             Owner::Region(access) => access.cells(),
-            _ => Cells(self.piece(0)),
+            _ => Cells(Piece {
+                start: self.start,
+                len: self.len,
+            }),
         }
     }
 

@@ -27,6 +27,15 @@ impl Core {
         }
     }
 
+    /// Whether a receive may be waiting for a link's next bytes.
+    #[inline(always)]
+    pub fn awaits(&self, link: LinkId) -> bool {
+        let is_in_payload = |owner: &Owner| matches!(*owner, Owner::Peer(index) if matches!(self.peers[index].link.parsing, Parsing::Payload { .. }));
+        self.ops.has_fresh()
+            || !self.posted[0].is_empty()
+            || (self.owners.get(link.slot as usize)).is_some_and(is_in_payload)
+    }
+
     #[cold]
     fn violated(&mut self, link: LinkId, index: u32, Violation(what): Violation) {
         crate::log::warn!("closing the link to peer {index}: it sent {what}");

@@ -379,15 +379,18 @@ impl Ops {
         let request = &op.request;
         let placed = matches!(request.kind, Kind::Piece | Kind::RemotePut);
         let claimed = request.kind == Kind::Peek && request.has(flag::CLAIM) && op.error.is_none();
-        // A buffer for many messages keeps its pieces, however it ends.
-        let filled =
-            matches!(op.error, None | Some(Error::Truncated)) || request.kind == Kind::ReceiveMany;
-        let received = filled.then_some(op.len);
+        let (mut received, mut result) = (Some(op.len), Ok(()));
+        if let Some(error) = op.error {
+            std::hint::cold_path();
+            // A buffer for many messages keeps its pieces, however it ends.
+            let filled = error == Error::Truncated || request.kind == Kind::ReceiveMany;
+            (received, result) = (received.filter(|_| filled), Err(error));
+        }
         Some(Completion {
             op: OpId::new(slot, op.generation),
             kind: request.kind,
             context: request.context,
-            result: op.error.map_or(Ok(()), Err),
+            result,
             peer: request.peer,
             tag: Tag(request.tag),
             data: request.side_data(),

@@ -189,7 +189,7 @@ impl Core {
             return bytes;
         }
         let (source, mut delivered) = (peer.handle, Credit::default());
-        let earlier = peer.traffic.messages_received;
+        let (mut place, is_oldest) = (peer.traffic.messages_received, older.is_empty());
         self.ops.complete_fresh(
             #[inline(always)]
             |op| {
@@ -198,20 +198,21 @@ impl Core {
                 };
                 if !op.request.pattern().accepts(index, envelope.tag)
                     || payload.len() > op.request.memory.len()
-                    || !older.is_empty() && older.has_match(index, envelope.tag)
+                    || !is_oldest && older.has_match(index, envelope.tag)
                 {
                     return false;
                 }
+                op.request.memory.write(0, payload);
                 op.len = payload.len();
                 op.describe(source, envelope, payload.len());
-                op.request.memory.write(0, payload);
-                delivered.headers += 1;
-                op.place = earlier + delivered.headers;
+                place += 1;
+                op.place = place;
                 delivered.bytes += payload.len() as u64;
                 bytes = rest;
                 true
             },
         );
+        delivered.headers = place - peer.traffic.messages_received;
         if delivered.headers > 0 {
             peer.link.expects_data = false;
             peer.count_arrivals(delivered);

@@ -64,12 +64,7 @@ impl Rank {
             self.failures.len() - 1
         });
         transfer.stage = Stage::Over;
-        transfer.status = Status {
-            len: 0,
-            source: rank,
-            tag: transfer.tag,
-            failure: place as c_int + 1,
-        };
+        transfer.status = Status::new(0, (rank, transfer.tag), place as c_int + 1);
         Outcome::Ended
     }
 

@@ -309,13 +309,8 @@ impl Rank {
     fn settle(&mut self, transfer: &mut Transfer, done: &Completion) -> Outcome {
         match (done.kind, done.result) {
             (Kind::Receive, Ok(()) | Err(Error::Truncated)) => {
-                let (source, tag) = tag::read(done.tag, done.data);
-                transfer.status = Status {
-                    len: done.len,
-                    source,
-                    tag,
-                    failure: if done.result.is_ok() { 0 } else { TRUNCATED },
-                };
+                let failure = if done.result.is_ok() { 0 } else { TRUNCATED };
+                transfer.status = Status::new(done.len, tag::read(done.tag, done.data), failure);
             }
             (Kind::Send, Ok(())) => transfer.message = done.message,
             (kind, result) => {

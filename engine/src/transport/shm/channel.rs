@@ -233,11 +233,11 @@ impl Channel {
             // A reply is likely, and its line can be on the way while this record is handled.
             self.outbound.ring.prefetch_next();
         }
-        let records = self.read(
-            link,
-            core,
-            if self.streaming { RECORDS_PER_TURN } else { 1 },
-        );
+        // After the last receive has ended its caller may post the next, which spares that message a copy.
+        let awaited = self.streaming && core.awaits(link);
+        let is_sated = |core: &Core| awaited && !core.awaits(link) && core.has_completion();
+        let most = if self.streaming { RECORDS_PER_TURN } else { 1 };
+        let records = self.read_until(link, core, most, is_sated);
         self.streaming = records > 1;
         let mut moved = records > 0;
         self.spoke_last &= !moved;
@@ -251,9 +251,15 @@ impl Channel {
         moved
     }
 
-    /// Returns how many records there were.
+    /// Reads up to `most` records, or until it has had `enough`. Returns how many there were.
     #[inline(always)]
-    pub fn read(&mut self, link: LinkId, core: &mut Core, most: usize) -> usize {
+    pub fn read_until(
+        &mut self,
+        link: LinkId,
+        core: &mut Core,
+        most: usize,
+        enough: impl Fn(&Core) -> bool,
+    ) -> usize {
         for records in 0..most {
             let read = self.reader.read(
                 #[inline(always)]
@@ -272,6 +278,9 @@ impl Channel {
             if outcome.is_err() {
                 super::corrupt(link, core);
                 return records;
+            }
+            if enough(core) {
+                return records + 1;
             }
         }
         most

@@ -463,7 +463,7 @@ impl Shm {
     /// Passes on all that a peer wrote before its socket closed.
     pub fn drain(&mut self, link: LinkId, core: &mut Core) {
         if let Some(channel) = self.channel(link.slot) {
-            channel.read(link, core, channel::MOST_RECORDS);
+            channel.read_until(link, core, channel::MOST_RECORDS, |_| false);
         }
     }
 

@@ -128,6 +128,8 @@ pub(super) struct Tcp {
     has_carried_link: bool,
     /// Whether this turn collects the driver's notices.
     collect: bool,
+    /// Whether this turn has left them to the next.
+    passed: bool,
     notices: Vec<Notice>,
     transfers: Vec<Transfer>,
     /// It starts on a page, which makes the kernel's copies into it fastest.
@@ -168,6 +170,7 @@ impl Tcp {
             senders: 0,
             has_carried_link: false,
             collect: false,
+            passed: false,
             notices: Vec::new(),
             transfers: Vec::with_capacity(driver::BATCH),
             scratch: MmapMut::map_anon(turn::SCRATCH).map_err(OpenError::system("map memory"))?,

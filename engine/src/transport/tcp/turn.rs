@@ -42,7 +42,9 @@ impl Tcp {
             Some(false) if self.has_carried_link => Load::WaitingOnAll,
             Some(_) => Load::Elsewhere,
         };
-        self.collect = self.driver.may_have_notices(load) | thorough;
+        // A caller may be waiting for what has just come, so the next turn looks in this one's place.
+        self.passed = (elsewhere == Some(true)) & !self.passed;
+        self.collect = thorough | (!self.passed && self.driver.may_have_notices(load));
         self.collect | (self.reading.len() + self.sending.len() > 0)
     }
 
