@@ -119,7 +119,7 @@ impl RegionState {
 impl Access {
     #[inline(always)]
     pub fn cells(&self) -> Cells {
-        Cells(self.0.view.piece(0))
+        Cells(self.0.view.whole())
     }
 
     #[cfg(feature = "verbs")]

@@ -422,10 +422,17 @@ impl Memory {
     pub(super) fn cells(&self) -> Cells {
         match &self.owner {
             Owner::Region(access) => access.cells(),
-            _ => Cells(Piece {
-                start: self.start,
-                len: self.len,
-            }),
+            _ => Cells(self.whole()),
+        }
+    }
+
+    /// All of it, for a caller that knows it to be contiguous.
+    #[inline(always)]
+    pub(super) fn whole(&self) -> Piece {
+        debug_assert!(self.contiguous().is_some());
+        Piece {
+            start: self.start,
+            len: self.len,
         }
     }
 

@@ -12,7 +12,8 @@ use super::Core;
 use super::finish::UNUSUAL;
 use super::frame::{self, Frame, Place, Violation};
 use super::link::{Credit, Parsing};
-use super::ops::State;
+use super::ops::{Ops, State};
+use super::peers::PeerState;
 use super::transmit::emit_with;
 use super::wire::Wire;
 use crate::api::flag;
@@ -183,36 +184,21 @@ impl Core {
     /// Delivers the whole messages at the start of `bytes`, for as long as each is for the oldest
     /// fresh receive. Returns what follows them.
     #[inline(always)]
-    pub(super) fn deliver_at_once<'a>(&mut self, index: u32, mut bytes: &'a [u8]) -> &'a [u8] {
+    pub(super) fn deliver_at_once<'a>(&mut self, index: u32, bytes: &'a [u8]) -> &'a [u8] {
         let (peer, older) = (&mut self.peers[index], &mut self.posted[0]);
         if !matches!(peer.link.parsing, Parsing::Boundary) || !self.watched.is_empty() {
             return bytes;
         }
-        let (source, mut delivered) = (peer.handle, Credit::default());
-        let (mut place, is_oldest) = (peer.traffic.messages_received, older.is_empty());
-        self.ops.complete_fresh(
-            #[inline(always)]
-            |op| {
-                let Some((envelope, payload, rest)) = frame::plain_message(bytes) else {
-                    return false;
-                };
-                if !op.request.pattern().accepts(index, envelope.tag)
-                    || payload.len() > op.request.memory.len()
-                    || !is_oldest && older.has_match(index, envelope.tag)
-                {
-                    return false;
-                }
-                op.request.memory.write(0, payload);
-                op.len = payload.len();
-                op.describe(source, envelope, payload.len());
-                place += 1;
-                op.place = place;
-                delivered.bytes += payload.len() as u64;
-                bytes = rest;
-                true
-            },
-        );
-        delivered.headers = place - peer.traffic.messages_received;
+        if !self.ops.has_fresh() {
+            return bytes;
+        }
+        let (ops, mut delivered) = (&mut self.ops, Credit::default());
+        let bytes = match older.is_empty() {
+            true => fill_fresh(ops, peer, bytes, &mut delivered, |_| false),
+            false => fill_fresh(ops, peer, bytes, &mut delivered, |tag| {
+                older.has_match(index, tag)
+            }),
+        };
         if delivered.headers > 0 {
             peer.link.expects_data = false;
             peer.count_arrivals(delivered);
@@ -264,4 +250,42 @@ impl Core {
         }
         (applied > 0).then_some(bytes)
     }
+}
+
+/// The loop of [`Core::deliver_at_once`]. Inlined into a turn, it would run out of registers.
+#[inline(never)]
+fn fill_fresh<'a>(
+    ops: &mut Ops,
+    peer: &PeerState,
+    mut bytes: &'a [u8],
+    delivered: &mut Credit,
+    mut is_for_an_older: impl FnMut(u64) -> bool,
+) -> &'a [u8] {
+    ops.complete_fresh(
+        #[inline(always)]
+        |op| {
+            let Some((envelope, payload, rest)) = frame::plain_message(bytes) else {
+                return false;
+            };
+            if !(op.request.pattern()).accepts(peer.handle.index, envelope.tag)
+                || payload.len() > op.request.memory.len()
+                || is_for_an_older(envelope.tag)
+            {
+                return false;
+            }
+            *delivered = Credit {
+                headers: delivered.headers + 1,
+                bytes: delivered.bytes + payload.len() as u64,
+            };
+            (op.len, op.place) = (
+                payload.len(),
+                peer.traffic.messages_received + delivered.headers,
+            );
+            op.describe(peer.handle, envelope, payload.len());
+            bytes = rest;
+            op.request.memory.write(0, payload);
+            true
+        },
+    );
+    bytes
 }

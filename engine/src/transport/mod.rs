@@ -115,6 +115,15 @@ impl Transports {
             && self.shm.is_quiet()
     }
 
+    /// Apart, so that choosing a transport takes two comparisons and no table of jumps.
+    #[inline(never)]
+    fn reserve_elsewhere(&mut self, link: LinkId, len: usize) -> Option<&mut [u8]> {
+        match link.transport {
+            Transport::Verbs => self.verbs.as_mut()?.reserve(link.slot, len),
+            _ => self.local.reserve(len),
+        }
+    }
+
     /// Passes the next bytes of a link in shared memory to `visit`, which says how many it has used
     /// if it `takes` any. Where there are no other links, it looks `looks` times for some.
     #[inline(always)]
@@ -337,12 +346,8 @@ impl Wire for Transports {
             return true;
         }
         let room = match link.transport {
-            Transport::Verbs => self
-                .verbs
-                .as_mut()
-                .and_then(|verbs| verbs.reserve(link.slot, len)),
-            Transport::Local => self.local.reserve(len),
-            _ => self.tcp.reserve(link.slot, len),
+            Transport::Tcp => self.tcp.reserve(link.slot, len),
+            _ => self.reserve_elsewhere(link, len),
         };
         let Some(room) = room else { return false };
         fill(room, Stores::Cached);
