@@ -50,6 +50,7 @@ mod transmit;
 pub(crate) mod wire;
 
 use std::collections::VecDeque;
+use std::mem::ManuallyDrop;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -268,11 +269,12 @@ impl Core {
 
     #[inline(always)]
     pub fn next_completion(&mut self) -> Option<Completion> {
-        let request = &self.ops.first_done()?.request;
-        if request.kind == Kind::RemotePut {
-            self.notification_reaped(request.peer);
+        // Nothing may drop it on the way, or it would have to be built in memory.
+        let done = ManuallyDrop::new(self.ops.pop_done()?);
+        if done.kind == Kind::RemotePut {
+            self.notification_reaped(done.peer);
         }
-        self.ops.pop_done()
+        Some(ManuallyDrop::into_inner(done))
     }
 
     #[inline(always)]

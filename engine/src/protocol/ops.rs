@@ -367,11 +367,6 @@ impl Ops {
     }
 
     #[inline(always)]
-    pub fn first_done(&self) -> Option<&Op> {
-        self.slots.get(self.done.first as usize)
-    }
-
-    #[inline(always)]
     pub fn pop_done(&mut self) -> Option<Completion> {
         let slot = self.done.first;
         let op = self.slots.get(slot as usize)?;

@@ -79,7 +79,7 @@ impl Burst {
     pub fn reserve(&mut self, len: usize) -> &mut [u8] {
         let start = self.filled;
         self.filled += len;
-        &mut self.bytes[start..][..len]
+        &mut self.bytes[start..self.filled]
     }
 
     pub fn end(&mut self, outbound: &mut Outbound) {
