@@ -287,7 +287,9 @@ impl Loans {
     #[inline(never)]
     pub fn help(&mut self, segment: &Segment) -> bool {
         let opened = segment.word(self.my_table + OPENED).load(Acquire);
-        if opened == self.opened_seen || !self.split_copy || !self.peer.is_reachable() {
+        // In an exchange each side has its own to copy, and reading is faster than writing.
+        let is_free = self.split_copy && !self.is_copying();
+        if opened == self.opened_seen || !is_free || !self.peer.is_reachable() {
             return false;
         }
         let helped = self.lent.iter().any(|part| {
