@@ -18,7 +18,7 @@ type Engine = Guarded<Rank>;
 const BATCH: usize = 64;
 
 fn config() -> Config {
-    // io_uring would interrupt the program's own blocking calls, which it does not expect.
+    // It is as fast as io_uring here, and takes no locked memory and no ring for each thread.
     let defaults = Config::default().driver(Driver::Epoll);
     // MPI has no answer to a full queue.
     Config::default().queue_depth(1 << 31).or(defaults)

@@ -362,3 +362,22 @@ fn a_dropped_engine_delivers_an_inject_that_has_completed() {
         assert!(success(&mut b.port).bytes() == bytes);
     });
 }
+
+#[test]
+fn news_of_a_put_waits_for_a_port() {
+    on_each_transport(|transport| {
+        let [mut a, b] = pair(config(transport, Idle::Sleep, 1));
+        let region = (b.engine.domain().allocate(64, Rights::READ_WRITE)).unwrap();
+        let mut put = |data| {
+            let bytes = a.port.pool().copy_of(b"put").unwrap();
+            let put = Operation::put(a.peer, bytes, region.remote().at(0));
+            a.port.submit(put.data(data)).unwrap();
+            success(&mut a.port);
+        };
+        put(1);
+        drop(b.port);
+        put(2);
+        let mut next = b.engine.port(0);
+        assert_eq!([(); 2].map(|()| success(&mut next).data), [Some(1), Some(2)]);
+    });
+}

@@ -95,6 +95,8 @@ pub(super) struct Routes {
     /// Oldest first.
     mailboxes: Vec<Mailbox>,
     pub unseen: Unseen,
+    /// The news of peers' puts, while no port is open.
+    unaddressed: VecDeque<Completion>,
     /// How many routes are of operations that are not incoming.
     outgoing: usize,
     /// The longest backlog of completions after the last flush.
@@ -106,14 +108,20 @@ pub(super) struct Routes {
 impl Routes {
     pub fn attach(&mut self, mailbox: Mailbox) {
         self.mailboxes.push(mailbox);
+        for done in std::mem::take(&mut self.unaddressed) {
+            self.post_to_oldest(done);
+        }
     }
 
     /// Forgets a port, and returns the receives that it left behind.
     pub fn detach(&mut self, port: u64, mut unreaped: Consumer<Completion>) -> Vec<Ticket> {
         let mailboxes = self.mailboxes.extract_if(.., |it| it.port == port);
         let backlog = mailboxes.flat_map(|mailbox| mailbox.completions.backlog);
-        for done in std::iter::from_fn(|| unreaped.pop()).chain(backlog) {
-            self.unseen.add(port, done);
+        for done in Vec::from_iter(std::iter::from_fn(|| unreaped.pop()).chain(backlog)) {
+            match done.kind {
+                Kind::RemotePut => self.post_to_oldest(done),
+                _ => self.unseen.add(port, done),
+            }
         }
         let left = self.routes.iter().map(|(_, route)| route);
         left.filter(|route| {
@@ -183,11 +191,7 @@ impl Routes {
     pub fn complete(&mut self, mut done: Completion) {
         let key = done.context as usize;
         match done.kind {
-            Kind::RemotePut => {
-                if let Some(oldest) = self.mailboxes.first() {
-                    self.post(oldest.port, done);
-                }
-            }
+            Kind::RemotePut => self.post_to_oldest(done),
             Kind::Piece => {
                 let Route {
                     ticket, context, ..
@@ -289,6 +293,13 @@ impl Routes {
         }
     }
 
+    fn post_to_oldest(&mut self, done: Completion) {
+        match self.mailboxes.first() {
+            Some(oldest) => self.post(oldest.port, done),
+            None => self.unaddressed.push_back(done),
+        }
+    }
+
     fn count_silent(&mut self, port: u64) {
         if let Some(mailbox) = self.mailbox(port) {
             mailbox
@@ -326,6 +337,11 @@ impl Routes {
 
     pub fn longest_backlog(&self) -> usize {
         self.backlog
+    }
+
+    /// Whether more than `depth` completions wait for one port, or for any to be opened.
+    pub fn is_full(&self, depth: usize) -> bool {
+        self.backlog.max(self.unaddressed.len()) > depth
     }
 
     /// Whether anything waits for room in a port's ring.

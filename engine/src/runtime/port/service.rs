@@ -93,7 +93,7 @@ impl Service {
         busy |= endpoint.poll();
         // Peers' puts with side data could fill a backlog without end. Left in the endpoint, they
         // hold the peers back.
-        if work.routes.longest_backlog() <= self.depth {
+        if !work.routes.is_full(self.depth) {
             busy |= work.reap(endpoint);
         }
         busy |= work.routes.flush();
