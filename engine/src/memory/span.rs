@@ -303,6 +303,12 @@ impl Memory {
         )
     }
 
+    /// Whether it is one range of the caller's, and so has nothing to hand back or to drop.
+    #[inline(always)]
+    pub(crate) fn is_callers(&self) -> bool {
+        matches!(self.owner, Owner::Caller)
+    }
+
     /// Whether its bytes have no address that the kernel, a NIC or a peer could be given.
     #[inline]
     pub(crate) fn is_packed(&self) -> bool {

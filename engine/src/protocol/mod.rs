@@ -278,6 +278,11 @@ impl Core {
     }
 
     #[inline(always)]
+    pub fn next_received(&mut self) -> Option<(u64, crate::Probed)> {
+        self.ops.pop_received()
+    }
+
+    #[inline(always)]
     pub fn next_event(&mut self) -> Option<Event> {
         self.events.pop_front()
     }

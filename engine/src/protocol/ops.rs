@@ -7,7 +7,7 @@ use std::ops::{Index, IndexMut};
 use super::frame::{Outcome, Transfer};
 use super::wire::LinkId;
 use crate::api::flag;
-use crate::{Claim, Completion, Error, Kind, Memory, OpId, Operation, Tag};
+use crate::{Claim, Completion, Error, Kind, Memory, OpId, Operation, Probed, Tag};
 
 const NONE: u32 = u32::MAX;
 /// No slot, and not the start of an empty chain either.
@@ -398,6 +398,27 @@ impl Ops {
             untagged: request.has(flag::UNTAGGED),
             buffer: self.free(slot).take_buffer(received),
         })
+    }
+
+    /// As `pop_done`, if that is a receive into the caller's memory that has succeeded.
+    #[inline(always)]
+    pub fn pop_received(&mut self) -> Option<(u64, Probed)> {
+        let slot = self.done.first;
+        let op = self.slots.get(slot as usize)?;
+        let request = &op.request;
+        if request.kind != Kind::Receive || op.error.is_some() || !request.memory.is_callers() {
+            return None;
+        }
+        let message = Probed {
+            peer: request.peer?,
+            tag: Tag(request.tag),
+            data: request.side_data(),
+            len: op.len,
+        };
+        let context = request.context;
+        self.done.first = op.next;
+        self.free(slot);
+        Some((context, message))
     }
 
     /// Forgets the memory of every unfinished operation, since something may still touch it.

@@ -378,6 +378,9 @@ fn news_of_a_put_waits_for_a_port() {
         drop(b.port);
         put(2);
         let mut next = b.engine.port(0);
-        assert_eq!([(); 2].map(|()| success(&mut next).data), [Some(1), Some(2)]);
+        assert_eq!(
+            [(); 2].map(|()| success(&mut next).data),
+            [Some(1), Some(2)]
+        );
     });
 }

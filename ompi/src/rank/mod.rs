@@ -114,7 +114,7 @@ impl Rank {
         unsafe {
             match self.engine.has_unexpected() {
                 true => self.take_or_post(receive),
-                false => self.post(receive),
+                false => self.post_at_once(receive),
             }
         }
     }
@@ -132,8 +132,8 @@ impl Rank {
         Some(message.into())
     }
 
-    #[inline(never)]
-    unsafe fn post(&mut self, receive: &mut Transfer) -> Outcome {
+    #[inline(always)]
+    unsafe fn post_at_once(&mut self, receive: &mut Transfer) -> Outcome {
         if let Some(filter) = self.plain_filter(receive) {
             // SAFETY: the caller's promise.
             let memory = unsafe { Memory::from_raw(receive.start, receive.len) };
@@ -165,7 +165,7 @@ impl Rank {
             }
         }
         // SAFETY: the caller's promise.
-        unsafe { self.post(receive) }
+        unsafe { self.post_at_once(receive) }
     }
 
     #[inline(never)]
@@ -288,6 +288,29 @@ impl Rank {
     pub fn poll(&mut self, looks: u32, ended: &mut [MaybeUninit<Token>]) -> (usize, bool) {
         let moved = self.engine.skip_poll() || self.engine.spin(looks);
         let mut count = 0;
+        while let Some(place) = ended.get_mut(count) {
+            let Some((context, message)) = self.engine.next_received() else {
+                if self.engine.has_completion() {
+                    count += self.reap(&mut ended[count..]);
+                }
+                break;
+            };
+            // SAFETY: a receive has a transfer's token.
+            let receive = unsafe { Token(context).transfer() };
+            (receive.status, receive.stage) = (message.into(), Stage::Over);
+            place.write(Token(context));
+            count += usize::from(receive.flags & WATCHED == 0);
+        }
+        if let Some(event) = self.engine.next_event() {
+            self.heed(event);
+        }
+        (count, moved)
+    }
+
+    /// Lists the transfers of any completions, and returns how many.
+    #[inline(never)]
+    fn reap(&mut self, ended: &mut [MaybeUninit<Token>]) -> usize {
+        let mut count = 0;
         while let Some(place) = ended.get_mut(count)
             && let Some(done) = self.engine.next_completion()
         {
@@ -299,10 +322,7 @@ impl Rank {
                 count += 1;
             }
         }
-        if let Some(event) = self.engine.next_event() {
-            self.heed(event);
-        }
-        (count, moved)
+        count
     }
 
     #[inline(always)]

@@ -319,6 +319,20 @@ impl Attended {
         self.endpoint.core.next_completion()
     }
 
+    /// Whether there is a completion to reap.
+    #[inline(always)]
+    pub fn has_completion(&self) -> bool {
+        self.endpoint.core.has_completion()
+    }
+
+    /// The context and the message of the next completion, if that is of a receive into raw memory
+    /// that has succeeded. It costs half as much as [`next_completion`](Attended::next_completion),
+    /// which takes any other.
+    #[inline(always)]
+    pub fn next_received(&mut self) -> Option<(u64, Probed)> {
+        self.endpoint.core.next_received()
+    }
+
     /// As [`Endpoint::next_event`].
     #[inline(always)]
     pub fn next_event(&mut self) -> Option<Event> {
