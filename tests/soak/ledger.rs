@@ -221,7 +221,8 @@ impl Worker {
         let excused = match error {
             Error::Cancelled(_) | Error::TimedOut(_) => stopped,
             Error::Closed => self.closing,
-            Error::MessagesLost => source.is_some_and(|id| self.is_excused(id, Error::LinkReset)),
+            Error::MessagesLost => source
+                .is_some_and(|id| self.is_excused(id, Error::PeerDown(spinwire::Cause::Reset))),
             Error::PeerDown(_) | Error::PeerClosed | Error::LinkReset => {
                 source.is_some_and(|id| self.is_excused(id, error))
             }

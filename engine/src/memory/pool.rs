@@ -204,7 +204,7 @@ impl Chunk {
 }
 
 impl Slot {
-    fn whole<'a>(self: &'a Arc<Slot>) -> &'a Arc<Slot> {
+    fn whole(self: &Arc<Slot>) -> &Arc<Slot> {
         self.whole.as_ref().unwrap_or(self)
     }
 
