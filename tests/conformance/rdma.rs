@@ -41,7 +41,8 @@ fn small_sends_share_doorbells_and_signals(role: Role) {
         for first in (0..SENDS).step_by(burst) {
             let tags = (first..).take(burst).map(Tag);
             if role.id == 0 {
-                tags.for_each(|tag| me.inject(peer, tag, &pattern::bytes(tag.0, 8)).unwrap());
+                let sends = Vec::from_iter(tags.map(|tag| me.start_send(peer, tag, 8)));
+                me.wait_all(sends);
                 me.receive_pattern(peer, Tag(first), 0);
             } else {
                 tags.for_each(|tag| me.receive_pattern(peer, tag, 8));
@@ -326,7 +327,7 @@ fn an_unreachable_port_gives_way_to_tcp(role: Role) {
     me.expect_transports(&both);
     if role.id == 1 {
         expect_peer_down(&mut me, peer);
-        return me.receive_pattern(None, Tag(2), 8);
+        return me.receive_after_a_reset(Tag(2), 8);
     }
     let first = me.outcome(Operation::send(peer, Tag(1), me.poisoned(MIB)));
     assert_eq!(first, Err(Error::PeerDown(Cause::Silent)));

@@ -127,27 +127,26 @@ impl World {
             Kind::Receive | Kind::ReceiveMany | Kind::Peek | Kind::Discard
         );
         let route = record.handle.map(|handle| self.pair_of(handle));
-        let excused = match outcome {
-            Err(Error::LinkReset | Error::PeerClosed | Error::PeerDown(_))
-                if record.kind == Kind::Recall =>
-            {
-                route.is_some_and(|route| !self.is_calm(route))
-            }
-            Ok(_) => inbound || linked || record.may_dial,
-            Err(Error::QueueFull) => {
-                let needs_credit = record.kind == Kind::Send || record.data.is_some();
-                needs_credit || node.core.stats().in_use.operations >= node.setup.queue_depth
-            }
-            Err(Error::PeerFull) => linked && self.network.tally.contains_key("full peers"),
-            // A peer may also have said in its hello that it is firewalled.
-            Err(Error::NotConnected) => {
-                !linked
-                    && (!record.may_dial
-                        || self.network.scenario.odd_endpoints > 0
-                        || route.is_some_and(|route| !self.is_calm(route)))
-            }
-            Err(error) => route.is_some_and(|route| self.explains(route, error)),
-        };
+        let excused =
+            match outcome {
+                Err(
+                    Error::LinkReset | Error::PeerClosed | Error::PeerDown(_) | Error::StaleHandle,
+                ) if record.kind == Kind::Recall => route.is_some_and(|route| !self.is_calm(route)),
+                Ok(_) => inbound || linked || record.may_dial,
+                Err(Error::QueueFull) => {
+                    let needs_credit = record.kind == Kind::Send || record.data.is_some();
+                    needs_credit || node.core.stats().in_use.operations >= node.setup.queue_depth
+                }
+                Err(Error::PeerFull) => linked && self.network.tally.contains_key("full peers"),
+                // A peer may also have said in its hello that it is firewalled.
+                Err(Error::NotConnected) => {
+                    !linked
+                        && (!record.may_dial
+                            || self.network.scenario.odd_endpoints > 0
+                            || route.is_some_and(|route| !self.is_calm(route)))
+                }
+                Err(error) => route.is_some_and(|route| self.explains(route, error)),
+            };
         assert!(
             excused,
             "no-connect: a {:?} was met with {outcome:?}",
