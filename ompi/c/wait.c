@@ -3,10 +3,12 @@
 
 #include <sched.h>
 
+#include "ompi/win/win.h"
 #include "opal/runtime/opal_progress.h"
 
 /* Windows and non-blocking collectives need opal_progress too: always after this many turns, and more
- * often once a wait has outlasted a round trip over shared memory. */
+ * often once a wait has outlasted a round trip over shared memory. A rank with a window may be another's
+ * target, so it keeps only the first turn to itself. */
 enum { MOST_TURNS = 256, SHORT_WAIT = 16, TURNS_IN_A_LONG_WAIT = 2, LOOKS_IN_A_TURN = 16 };
 /* A test or a probe gives them one turn in this many. */
 enum { GLANCES_PER_TURN = 8 };
@@ -31,10 +33,14 @@ int progress_for_open_mpi(void) {
     return events;
 }
 
+/* MPI_WIN_NULL has the first place. */
+static inline bool has_windows(void) { return ompi_mpi_windows.size - ompi_mpi_windows.number_free > 1; }
+
 void take_turn(unsigned *turns_waited) {
     static unsigned turns;
     bool shares = crowded || opal_progress_yield_when_idle || threaded() || ++turns % MOST_TURNS == 0 ||
-                  (++*turns_waited > SHORT_WAIT && turns % TURNS_IN_A_LONG_WAIT == 0);
+                  (++*turns_waited > 1 && has_windows()) ||
+                  (*turns_waited > SHORT_WAIT && turns % TURNS_IN_A_LONG_WAIT == 0);
     if (OPAL_UNLIKELY(shares)) opal_progress();
     else poll_engine(LOOKS_IN_A_TURN);
 }
