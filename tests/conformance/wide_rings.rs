@@ -10,6 +10,7 @@ use spinwire_tests::{KIB, MIB, Node, Role, Scenario, Variant, scenario};
 pub fn scenarios() -> Vec<Scenario> {
     let all = [
         scenario!(small_messages_never_widen_a_ring),
+        scenario!(packed_bursts_widen_a_ring),
         scenario!(locking_all_memory_leaves_wide_rings_empty),
         scenario!(messages_keep_their_order_as_a_ring_widens),
         scenario!(a_wide_ring_takes_a_lone_large_message_whole),
@@ -72,6 +73,24 @@ fn small_messages_never_widen_a_ring(role: Role) {
         me.wait_all(sends);
     }
     assert_eq!((resident_segments().len(), wide_segments()), (1, 0));
+    me.barrier();
+}
+
+/// Each burst fits the narrow ring, so all but its first few messages share records.
+fn packed_bursts_widen_a_ring(role: Role) {
+    const BURST: usize = 20;
+    let (mut me, peer) = role.linked_pair(role.config().bypass_cache(true));
+    for _ in 0..TO_WIDEN * 5 / 4 {
+        if role.id == 0 {
+            let sends = Vec::from_iter((0..BURST).map(|_| me.start_send(peer, Tag(1), 2 * KIB)));
+            me.wait_all(sends);
+            me.receive_pattern(peer, Tag(1), 0);
+        } else {
+            (0..BURST).for_each(|_| me.receive_pattern(peer, Tag(1), 2 * KIB));
+            me.send_pattern(peer, Tag(1), 0);
+        }
+    }
+    assert!(role.id == 1 || resident_segments()[0] > 2 * MIB);
     me.barrier();
 }
 

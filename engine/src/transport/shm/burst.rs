@@ -82,7 +82,8 @@ impl Burst {
         &mut self.bytes[start..self.filled]
     }
 
-    pub fn end(&mut self, outbound: &mut Outbound) {
+    /// Writes the frames, and returns their length.
+    pub fn end(&mut self, outbound: &mut Outbound) -> usize {
         let frames = &self.bytes[..std::mem::take(&mut self.filled)];
         self.slot = NOBODY;
         let len = frames.len();
@@ -91,5 +92,6 @@ impl Burst {
                 stores.copy(frames, out)
             });
         assert!(written, "the room found at the start has gone");
+        len
     }
 }

@@ -264,8 +264,11 @@ impl Shm {
 
     #[inline(never)]
     fn end_burst(&mut self) {
-        if let Some(Some(channel)) = (self.burst.slot()).map(|it| &mut self.channels[it as usize]) {
-            self.burst.end(&mut channel.outbound);
+        if let Some(slot) = self.burst.slot()
+            && let Some(channel) = &mut self.channels[slot as usize]
+            && let len @ caching::SHORTEST_BULK.. = self.burst.end(&mut channel.outbound)
+        {
+            self.count_bulk(slot, len);
         }
     }
 
