@@ -27,6 +27,8 @@ pub(super) struct Burst {
     filled: usize,
     /// How much room has been set aside.
     room: usize,
+    /// Whether its frames would count as bulk in records of their own.
+    is_bulk: bool,
     bytes: Box<[u8; LONG_RECORD]>,
 }
 
@@ -36,6 +38,7 @@ impl Default for Burst {
             slot: NOBODY,
             filled: 0,
             room: 0,
+            is_bulk: false,
             bytes: Box::new([0; LONG_RECORD]),
         }
     }
@@ -59,6 +62,7 @@ impl Burst {
         if self.slot != NOBODY {
             return;
         }
+        self.is_bulk = len >= SHORTEST_BULK;
         if len <= SMALL && outbound.ring.has_room(SHORT_RECORD) {
             outbound.ring.prefetch(SHORT_RECORD);
             (self.slot, self.room) = (slot, SHORT_RECORD);
@@ -82,7 +86,7 @@ impl Burst {
         &mut self.bytes[start..self.filled]
     }
 
-    /// Writes the frames, and returns their length.
+    /// Writes the frames, and returns how many of their bytes count as bulk.
     pub fn end(&mut self, outbound: &mut Outbound) -> usize {
         let frames = &self.bytes[..std::mem::take(&mut self.filled)];
         self.slot = NOBODY;
@@ -92,6 +96,6 @@ impl Burst {
                 stores.copy(frames, out)
             });
         assert!(written, "the room found at the start has gone");
-        len
+        if self.is_bulk { len } else { 0 }
     }
 }

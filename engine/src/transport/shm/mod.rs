@@ -266,7 +266,7 @@ impl Shm {
     fn end_burst(&mut self) {
         if let Some(slot) = self.burst.slot()
             && let Some(channel) = &mut self.channels[slot as usize]
-            && let len @ caching::SHORTEST_BULK.. = self.burst.end(&mut channel.outbound)
+            && let len @ 1.. = self.burst.end(&mut channel.outbound)
         {
             self.count_bulk(slot, len);
         }
