@@ -14,11 +14,12 @@ BUILD_PACKAGES += libhwloc-dev libudev-dev libfabric-dev libevent-dev xz-utils
 # openmpi-bin brings PMIx, whose package has another name in each Debian release.
 TEST_PACKAGES := iproute2 nftables hwloc-nox libfabric-bin mpich openmpi-bin
 MPI_PACKAGES := hpcc libfabric1 libopenmpi-dev openmpi-bin
-PYTHON_FILES := bench/apps/run
+PYTHON_SOURCE := bench/apps/run $(wildcard bench/compare/*.py)
+PYTHON_FILES := $(PYTHON_SOURCE) bench/compare/tests
 PYTHON_LINTERS := $(TARGET)/python/bin
 
 .PHONY: run build install package crates compare bench-apps bench-verbs lint
-.PHONY: test test-workspace test-examples test-soak test-verbs test-mpi test-mpi-conda
+.PHONY: test test-compare test-workspace test-examples test-soak test-verbs test-mpi test-mpi-conda
 .PHONY: soak fuzz memcheck debug-build build-packages test-packages
 .NOTPARALLEL:
 
@@ -46,7 +47,11 @@ crates:
 	@$(NEED) $(BUILD_PACKAGES)
 	$(CARGO) package --locked -p spinwire-rings -p spinwire-rdma -p spinwire
 
-test: test-workspace test-examples test-soak test-mpi test-verbs
+test: test-compare test-workspace test-examples test-soak test-mpi test-verbs
+
+test-compare:
+	@$(NEED) python3
+	python3 -m unittest discover --start-directory bench/compare/tests --top-level-directory .
 
 test-workspace: test-packages
 	$(CARGO) test --locked --workspace --all-features -- --skip verbs::
@@ -82,8 +87,8 @@ debug-build: test-packages
 
 # Leaves tables and plots in target/compare; needs micromamba. Options: make compare ARGS=--help
 compare: build
-	@$(NEED) $(MPI_PACKAGES) gnuplot-nox hwloc-nox iproute2 jq libfabric-bin
-	bench/compare/run $(ARGS)
+	@$(NEED) $(MPI_PACKAGES) gnuplot-nox hwloc-nox iproute2 libfabric-bin python3
+	python3 -m bench.compare $(ARGS)
 
 # LAMMPS, HPC Challenge and GROMACS, plain and on spinwire. Options: make bench-apps ARGS=--help
 bench-apps: build
@@ -124,7 +129,7 @@ lint: build-packages $(PYTHON_LINTERS)/ruff
 	git grep -nE '^#!.*\b(ba|da)?sh\b' | sed -n 's/:1:#!.*//p' | xargs shellcheck
 	$(PYTHON_LINTERS)/ruff format --no-cache --check $(PYTHON_FILES)
 	$(PYTHON_LINTERS)/ruff check --no-cache $(PYTHON_FILES)
-	$(PYTHON_LINTERS)/mypy --strict --cache-dir $(TARGET)/mypy $(PYTHON_FILES)
+	$(PYTHON_LINTERS)/mypy --strict --explicit-package-bases --cache-dir $(TARGET)/mypy $(PYTHON_SOURCE)
 
 $(PYTHON_LINTERS)/ruff:
 	@$(NEED) python3-venv
