@@ -2,8 +2,6 @@
 //!
 //! The targets in `fuzz/` call these, and so do the seeded property tests.
 
-pub(crate) mod stub;
-
 use crate::Address;
 pub use crate::protocol::fuzzing::{frames, hello};
 pub use crate::runtime::placement::fuzzing::{cpu_list, rankfile};
@@ -29,20 +27,6 @@ pub fn address(input: &[u8]) {
     }
 }
 
-/// The same cases on every run, unless `PROPTEST_RNG_SEED` asks for others.
-#[cfg(test)]
-pub(crate) fn seeded() -> proptest::test_runner::Config {
-    use proptest::test_runner::{Config, RngSeed};
-    let mut config = Config {
-        failure_persistence: None,
-        ..Config::default()
-    };
-    if config.rng_seed == RngSeed::Random {
-        config.rng_seed = RngSeed::Fixed(1);
-    }
-    config
-}
-
 #[cfg(test)]
 mod tests {
     use std::net::{IpAddr, SocketAddr};
@@ -51,6 +35,7 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
+    use crate::testing::seeded;
 
     fn texts(words: &'static [&'static str]) -> impl Strategy<Value = String> {
         vec(prop::sample::select(words), 0..12).prop_map(|words| words.concat())

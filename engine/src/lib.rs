@@ -14,39 +14,46 @@
 //!
 //! The cargo feature `verbs` adds the RDMA transport, and `hwloc` takes the topology from hwloc.
 //!
-//! What these pages show keeps working from one release to the next. Hidden items do not.
+//! What these pages show keeps working from one release to the next.
 
-mod api;
+mod bell;
+mod config;
+mod endpoint;
 #[cfg(any(test, fuzzing))]
-#[doc(hidden)]
 pub mod fuzzing;
+mod log;
 mod memory;
+mod operation;
 mod protocol;
 mod runtime;
 #[cfg(test)]
 mod simulator;
+mod stats;
+#[cfg(test)]
+mod testing;
 mod transport;
+mod types;
+mod wire;
 
 #[cfg(doctest)]
 #[doc = include_str!("../../README.md")]
 struct Readme;
 
-use runtime::log;
-
-pub use api::*;
-pub use memory::{Buffer, Memory, Packer, Pool};
-pub use runtime::config::{Config, ConfigError, Driver, Idle, Poller, ZeroCopy};
+pub use config::{Config, Driver, Idle, Poller, ZeroCopy};
+pub use endpoint::{Endpoint, Waker};
+pub use log::init as log_to_stderr;
+pub use memory::{Buffer, Deregistration, Domain, Memory, Packer, Pool, Region, Unregistered};
+pub use operation::{Completion, Event, Filter, Operation, Probed, Rejected};
 pub use runtime::engine::{Engine, Worker};
 pub use runtime::guarded::{Attended, Embedder, Guard, Guarded};
 pub use runtime::idle::Idler;
 pub use runtime::job::{Job, JobError};
-pub use runtime::log::init as log_to_stderr;
-pub use runtime::placement::Placement;
+pub use runtime::placement::{Cpu, Machine, Placement, Rank};
 pub use runtime::port::{Pending, Port};
 pub use runtime::witness::bear_witness;
-
-/// For spinwire's own command, provider and tests. Any release may change it.
-#[doc(hidden)]
-pub mod internal {
-    pub use crate::runtime::placement::{Cpu, Machine, Rank};
-}
+pub use stats::{InUse, PeerStats, Stats, Traffic, VerbsStats};
+pub use types::{
+    Address, AddressError, AtomicOp, Cause, Claim, ConfigError, Counter, CounterId, Element, Error,
+    Fate, Kind, Level, MAX_ATOMIC_BYTES, MessageId, OpId, OpenError, Peer, RemoteAddress,
+    RemoteRegion, Rights, Route, RouteCounts, RouteRule, Tag, Transport, UnknownTransport,
+};

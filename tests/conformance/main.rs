@@ -9,6 +9,7 @@ mod firewalls;
 mod gaps;
 mod immediate;
 mod interruptions;
+mod large_rings;
 mod lifetime;
 mod links;
 mod long_messages;
@@ -26,7 +27,6 @@ mod servers;
 mod staging;
 mod store_buffer;
 mod transfers;
-mod wide_rings;
 
 use std::process::ExitCode;
 
@@ -56,7 +56,7 @@ fn main() -> ExitCode {
         servers::scenarios(),
         staging::scenarios(),
         transfers::scenarios(),
-        wide_rings::scenarios(),
+        large_rings::scenarios(),
     ];
     spinwire_tests::main(groups.concat())
 }

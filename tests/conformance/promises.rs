@@ -276,8 +276,8 @@ fn delivered(role: Role) {
 
 fn whole(role: Role) {
     for period in [0, 1, 2, 5] {
-        let config = role.config().fail_registration_every(period);
-        let (mut me, peer) = role.linked_pair(config);
+        spinwire_tests::fail_direct_transfers(period);
+        let (mut me, peer) = role.linked_pair(role.config());
         transfers::every_way(
             &mut me,
             peer,

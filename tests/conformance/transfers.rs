@@ -109,7 +109,8 @@ fn tiny_chunks_and_windows(role: Role) {
             .eager_limit(chunk / 2)
             .chunk(chunk)
             .transfer_window(window);
-        let config = config.single_copy(single_copy).fail_registration_every(3);
+        spinwire_tests::fail_direct_transfers(3);
+        let config = config.single_copy(single_copy);
         let (mut me, peer) = role.linked_pair(config);
         let multiples = (1..=scale::count(33)).map(|count| count * chunk);
         every_way(&mut me, peer, &around(multiples.chain([chunk / 2])));

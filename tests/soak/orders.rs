@@ -36,8 +36,8 @@ impl Card {
             .bind([127, 0, 0, 1].into())
             .transports(shm.into_iter().chain([Transport::Tcp]))
             .split_copy(self.split_copy)
-            .single_copy(random.u8(..4) > 0)
-            .fail_registration_every([0, 0, 7][random.usize(..3)]);
+            .single_copy(random.u8(..4) > 0);
+        spinwire_tests::fail_direct_transfers([0, 0, 7][random.usize(..3)]);
         if self.zero_copy {
             config = config.zero_copy(ZeroCopy::Always);
         } else if random.bool() {

@@ -50,3 +50,13 @@ pub use variant::Variant;
 pub const KIB: usize = 1 << 10;
 /// A mebibyte.
 pub const MIB: usize = 1 << 20;
+
+/// Has the endpoints that this process opens next fail one step of a direct transfer in `period`,
+/// or none if that is zero.
+pub fn fail_direct_transfers(period: u32) {
+    if !cfg!(debug_assertions) {
+        panic!("a release build injects no faults: run this test without --release");
+    }
+    // SAFETY: a role's other threads read the environment only through `std`, which locks it.
+    unsafe { std::env::set_var("SPINWIRE_TEST_FAIL_EVERY", period.to_string()) };
+}

@@ -4,8 +4,8 @@ use std::io::{self, Write};
 use std::path::PathBuf;
 
 use serde_json::json;
-use spinwire::internal::{Cpu, Machine, Rank};
 use spinwire::{Config, Placement};
+use spinwire::{Cpu, Machine, Rank};
 
 /// The width at which the drawing wraps.
 const COLUMNS: usize = 96;

@@ -4,7 +4,7 @@ use proptest::collection::vec;
 use proptest::prelude::*;
 
 use super::{Memory, Pool};
-use crate::fuzzing::seeded;
+use crate::testing::seeded;
 use crate::{AtomicOp, Element, Error};
 
 /// An `i128` holds every integer. An `f64` holds every float, and rounding its sum or product of

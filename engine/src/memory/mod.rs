@@ -5,6 +5,8 @@ mod arithmetic;
 mod arithmetic_tests;
 mod buffer;
 mod copy;
+mod domain;
+mod mapping;
 mod numa;
 mod packer;
 #[cfg(feature = "verbs")]
@@ -17,11 +19,12 @@ mod span;
 mod spare;
 mod table;
 pub(crate) mod uncached;
-mod window;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use buffer::Buffer;
+pub use domain::{Deregistration, Domain, Region, Unregistered};
+pub(crate) use mapping::{Mapping, SharedPages};
 pub use packer::Packer;
 #[cfg(feature = "verbs")]
 pub(crate) use pins::Pins;
@@ -33,7 +36,6 @@ pub(crate) use span::Piece;
 pub(crate) use spare::Spare;
 pub(crate) use table::RegionTable;
 pub(crate) use uncached::Stores;
-pub(crate) use window::{SharedPages, Window};
 
 /// Ignores poison, because buffers and regions take these locks as they drop.
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {

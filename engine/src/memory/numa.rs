@@ -41,7 +41,7 @@ mod tests {
     use std::io::Write;
 
     use super::*;
-    use crate::{Config, Pool};
+    use crate::Pool;
 
     /// The policy that the kernel reports for the mapping that holds `bytes`.
     fn policy_of(bytes: &[u8]) -> String {
@@ -62,7 +62,9 @@ mod tests {
 
     #[test]
     fn a_pool_for_a_node_asks_the_kernel_for_that_node() {
-        let node = Config::default().placements().unwrap()[0].numa_node;
+        let mut node = 0;
+        // SAFETY: the call writes only the node's number.
+        unsafe { libc::syscall(libc::SYS_getcpu, 0usize, &raw mut node, 0usize) };
         if let Err(error) = prefer(&MmapMut::map_anon(1).unwrap(), node) {
             assert!(std::env::var_os("CI").is_none(), "mbind: {error}");
             return writeln!(io::stderr(), "SKIPPED the NUMA test: mbind: {error}").unwrap();

@@ -9,7 +9,7 @@ use memmap2::{Advice, MmapMut, MmapRaw};
 
 use super::{Buffer, lock};
 use crate::Error;
-use crate::api::errno;
+use crate::types::errno;
 
 const SMALLEST: usize = 64;
 /// Buffers up to this size share mappings and are recycled; a larger one has its own mapping.

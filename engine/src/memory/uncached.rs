@@ -18,19 +18,6 @@ pub(crate) enum Stores {
     Uncached,
 }
 
-impl Stores {
-    /// As [`slice::copy_from_slice`].
-    #[inline(always)]
-    pub fn copy(self, from: &[u8], into: &mut [u8]) {
-        assert_eq!(from.len(), into.len());
-        match self {
-            Stores::Cached => into.copy_from_slice(from),
-            // SAFETY: the two are as long, and borrowed apart.
-            Stores::Uncached => unsafe { copy(from.as_ptr(), into) },
-        }
-    }
-}
-
 /// Copies whole lines with non-temporal stores. A later store cannot overtake any of them.
 ///
 /// # Safety
@@ -74,7 +61,8 @@ fn copies_exactly_its_bytes_at_any_alignment() {
     let source = Vec::from_iter((0..400).map(|at| (at % 250 + 1) as u8));
     for (start, len) in (0..64).flat_map(|start| (0..260).map(move |len| (start, len))) {
         let (from, mut memory) = (&source[len % 17..][..len], [0; 400]);
-        Stores::Uncached.copy(from, &mut memory[start..][..len]);
+        // SAFETY: `from` is as long, and apart from `memory`.
+        unsafe { copy(from.as_ptr(), &mut memory[start..][..len]) };
         assert_eq!(&memory[start..][..len], from);
         assert_eq!(memory.iter().filter(|&&byte| byte != 0).count(), len);
     }

@@ -5,8 +5,8 @@ use std::time::{Duration, Instant};
 
 use super::handshake::{Role, Step, say};
 use super::hello::{self, Greeting, Secret, Terms, credential, verdict};
-use super::wire::{LinkId, Parting, Wire};
 use super::{Core, SELF};
+use crate::wire::{LaneId, Parting, Wire};
 use crate::{Cause, Error};
 
 /// How long a caller has for each of its two messages.
@@ -17,7 +17,7 @@ const MAX_CALLERS: usize = 1024;
 
 impl Core {
     /// Somebody has connected to the listener.
-    pub fn accepted(&mut self, link: LinkId, from: SocketAddr) {
+    pub fn accepted(&mut self, link: LaneId, from: SocketAddr) {
         self.begin_handshake(
             link,
             Role::Acceptor {
@@ -112,7 +112,7 @@ impl Core {
     fn judge(
         &mut self,
         wire: &mut impl Wire,
-        link: LinkId,
+        link: LaneId,
         from: SocketAddr,
         instance: u64,
         greetings: &[u8],

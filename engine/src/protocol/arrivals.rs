@@ -6,14 +6,14 @@ use super::Core;
 use super::frame::{Envelope, Frame, Outcome, Transfer, Violation};
 use super::link::{Credit, Inbound};
 use super::matching::Unexpected;
-use super::wire::Loan;
+use crate::wire::Rkey;
 use crate::{Buffer, Error, OpId, Peer};
 
 #[derive(Debug)]
 pub(super) enum Body {
     Eager(Buffer),
     Offer {
-        loan: Option<Loan>,
+        loan: Option<Rkey>,
         confirm: bool,
     },
     /// A keeper is taking `len` of its bytes.

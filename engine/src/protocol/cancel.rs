@@ -8,7 +8,7 @@ use super::Core;
 use super::frame::Outcome;
 use super::inspect::note;
 use super::ops::{State, mark};
-use super::wire::{Hold, Parting, Wire};
+use crate::wire::{Hold, Parting, Wire};
 use crate::{Error, Fate, Kind, OpId, Transport};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -55,7 +55,7 @@ impl Core {
     pub fn cancel_one_of_many(&mut self, wire: &mut impl Wire, id: OpId) -> bool {
         let hidden = |op: &super::ops::Op| {
             op.request
-                .has(crate::api::flag::HIDDEN | crate::api::flag::BORROWED)
+                .has(crate::operation::flag::HIDDEN | crate::operation::flag::BORROWED)
         };
         let pending = self.ops.pending(id).is_some_and(|op| !hidden(op));
         if pending {

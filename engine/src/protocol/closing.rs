@@ -6,9 +6,9 @@ use super::ops::{Op, State, mark};
 use super::peers::Standing;
 use super::put_back::Heir;
 use super::transmit::emit;
-use super::wire::{Parting, Wire};
 use super::{Core, SELF};
-use crate::api::flag;
+use crate::operation::flag;
+use crate::wire::{Parting, Wire};
 use crate::{Cause, Error, Event, Fate, Kind, Level, OpId};
 
 impl Op {

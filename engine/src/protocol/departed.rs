@@ -2,8 +2,8 @@
 
 use super::frame::Frame;
 use super::transmit::emit;
-use super::wire::{Parting, Wire};
 use super::{Core, SELF};
+use crate::wire::{Parting, Wire};
 use crate::{Error, Peer};
 
 /// How many departed peers are remembered. Until then one that comes back keeps its handle, and a

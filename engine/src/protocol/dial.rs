@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use super::Core;
 use super::handshake::{Role, Step, say};
 use super::hello::{self, Greeting, Secret, Terms, credential, verdict};
-use super::wire::{Parting, Wire};
+use crate::wire::{Parting, Wire};
 use crate::{Address, Cause, Error, Peer};
 
 /// The wait before the next address is tried, and before a crossed dial is tried again.

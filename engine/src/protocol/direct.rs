@@ -8,7 +8,7 @@ use super::frame;
 use super::handshake::Owner;
 use super::link::{Credit, Parsing};
 use super::matching::Pattern;
-use super::wire::LinkId;
+use crate::wire::LaneId;
 use crate::{Filter, Memory, Probed, Tag};
 
 impl Core {
@@ -28,7 +28,7 @@ impl Core {
     #[inline(always)]
     pub fn receive_directly(
         &mut self,
-        link: LinkId,
+        link: LaneId,
         bytes: &[u8],
         pattern: Pattern,
         into: Option<&mut Memory>,

@@ -3,8 +3,8 @@
 use super::Core;
 use super::frame::{Frame, Outcome};
 use super::ops::{State, mark};
-use super::wire::{Hold, Release, Wire};
-use crate::api::flag;
+use crate::operation::flag;
+use crate::wire::{Hold, Release, Wire};
 use crate::{Error, Kind, OpId};
 
 /// The flags that make completing an operation more than queueing it.

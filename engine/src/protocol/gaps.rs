@@ -10,7 +10,7 @@ use super::frame::{Envelope, Frame};
 use super::inspect::note;
 use super::ops::{Op, State};
 use super::peers::PeerState;
-use crate::api::flag;
+use crate::operation::flag;
 use crate::{Cause, Error, Kind, OpId};
 
 /// The messages between this endpoint and one incarnation of a peer, on links that have ended.

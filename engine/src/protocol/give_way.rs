@@ -14,9 +14,9 @@ use super::frame::Envelope;
 use super::inspect::note;
 use super::matching::Pattern;
 use super::ops::{Op, State, mark};
-use super::wire::Wire;
 use crate::OpId;
-use crate::api::flag;
+use crate::operation::flag;
+use crate::wire::Wire;
 
 /// How long a sender may be silent in mid-message.
 const PATIENCE: Duration = Duration::from_millis(100);

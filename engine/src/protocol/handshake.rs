@@ -8,8 +8,8 @@ use super::Core;
 use super::hello::{self, Greeting, Nonce};
 use super::peers::Standing;
 use super::recall::Numbering;
-use super::wire::{LinkId, Parting, Wire};
 use crate::Cause;
+use crate::wire::{LaneId, Parting, Wire};
 
 /// What one of the wire's slots is for.
 #[derive(Debug, Default)]
@@ -24,7 +24,7 @@ pub(super) enum Owner {
 
 #[derive(Debug)]
 pub(super) struct Handshake {
-    pub link: LinkId,
+    pub link: LaneId,
     pub role: Role,
     inbox: Vec<u8>,
     /// The bodies of the hello and the challenge, as far as they have passed.
@@ -54,7 +54,7 @@ pub(super) struct Connections {
     pub dialling: Vec<u32>,
     /// The slots of handshakes with new input.
     heard: Vec<u32>,
-    losses: Vec<(LinkId, Cause)>,
+    losses: Vec<(LaneId, Cause)>,
     /// Whether the timers need to be looked at again.
     pub changed: bool,
     pub due: Option<Instant>,
@@ -74,14 +74,14 @@ impl Connections {
 pub(super) enum Step {
     Continue,
     /// It is now this peer's link.
-    Linked(u32, LinkId),
+    Linked(u32, LaneId),
     /// It is not needed, which is no fault.
     Drop,
 }
 
 impl Core {
     /// A dial has reached something.
-    pub fn connected(&mut self, link: LinkId) {
+    pub fn connected(&mut self, link: LaneId) {
         if let Some(Handshake {
             role: Role::Dialler { connected, .. },
             ..
@@ -92,7 +92,7 @@ impl Core {
     }
 
     /// A connection has failed or ended. Everything that it received has been passed on.
-    pub fn lost(&mut self, link: LinkId, cause: Cause) {
+    pub fn lost(&mut self, link: LaneId, cause: Cause) {
         self.connections.losses.push((link, cause));
         self.parked = true;
     }
@@ -105,7 +105,7 @@ impl Core {
     }
 
     #[cold]
-    pub(super) fn handshake_received(&mut self, link: LinkId, bytes: &[u8]) {
+    pub(super) fn handshake_received(&mut self, link: LaneId, bytes: &[u8]) {
         if let Some(handshake) = self.handshake_mut(link.slot) {
             handshake.inbox.extend_from_slice(bytes);
             self.connections.heard.push(link.slot);
@@ -120,7 +120,7 @@ impl Core {
         self.owners[slot as usize] = owner;
     }
 
-    pub(super) fn begin_handshake(&mut self, link: LinkId, role: Role, greetings: Vec<u8>) {
+    pub(super) fn begin_handshake(&mut self, link: LaneId, role: Role, greetings: Vec<u8>) {
         let handshake = Handshake {
             link,
             role,
@@ -226,7 +226,7 @@ impl Core {
         }
     }
 
-    pub(super) fn close_connection(&mut self, wire: &mut impl Wire, link: LinkId, how: Parting) {
+    pub(super) fn close_connection(&mut self, wire: &mut impl Wire, link: LaneId, how: Parting) {
         self.leave_handshake(link.slot);
         self.set_owner(link.slot, Owner::Nobody);
         self.connections
@@ -258,7 +258,7 @@ impl Core {
         }
     }
 
-    pub(super) fn establish(&mut self, wire: &mut impl Wire, index: u32, id: LinkId) {
+    pub(super) fn establish(&mut self, wire: &mut impl Wire, index: u32, id: LaneId) {
         self.leave_handshake(id.slot);
         self.abandon_dial(wire, index);
         self.set_owner(id.slot, Owner::Peer(index));
@@ -270,7 +270,7 @@ impl Core {
         (peer.link.sent, peer.link.arrived) = (numbering, numbering);
         (peer.link.id, peer.link.limits) = (Some(id), wire.limits(id));
         peer.link.owed = peer.room;
-        if id != LinkId::LOCAL {
+        if id != LaneId::LOCAL {
             peer.traffic.links += 1;
             match &peer.address {
                 Some(address) => crate::log::info!(
@@ -290,7 +290,7 @@ impl Core {
 }
 
 /// Sends one handshake message. A connection this young always has room for it.
-pub(super) fn say(wire: &mut impl Wire, link: LinkId, body: &[u8]) {
+pub(super) fn say(wire: &mut impl Wire, link: LaneId, body: &[u8]) {
     let message = hello::wrap(body);
     wire.emit(link, message.len(), |out, _| out.copy_from_slice(&message));
 }

@@ -3,11 +3,10 @@
 //! The dialler proves itself first, so a stranger who calls learns nothing to guess a key from.
 
 use crate::Cause;
-use crate::api::Token;
+use crate::types::Token;
+use crate::wire::VERSION;
 
 const MAGIC: [u8; 8] = *b"SPINWIRE";
-/// Covers the handshake and every frame.
-pub(super) const VERSION: u16 = 2;
 /// Magic, version and length. These keep their places in every version.
 const PREFIX: usize = 12;
 const MAX_BODY: usize = 1024;
@@ -35,11 +34,6 @@ pub(super) fn wrap(body: &[u8]) -> Vec<u8> {
         body,
     ]
     .concat()
-}
-
-/// What a listener with no descriptor to spare says in place of a challenge or a verdict.
-pub(crate) fn turned_away() -> Vec<u8> {
-    wrap(&[])
 }
 
 /// Takes the first message's body out of `inbox`, if all of it has come.

@@ -8,7 +8,7 @@ use super::handshake::Owner;
 use super::link::{AfterPayload, Credit, Parsing};
 use super::ops::State;
 use super::receive::Offer;
-use super::wire::{Intake, LinkId};
+use crate::wire::{Intake, LaneId};
 use crate::{Cause, OpId};
 
 /// The most replies kept for a peer that does not read them. An honest peer's own queue is less.
@@ -17,7 +17,7 @@ const MAX_REPLIES: usize = 1 << 20;
 impl Core {
     /// Takes the next bytes of a link, cut anywhere.
     #[inline(always)]
-    pub fn received(&mut self, link: LinkId, bytes: &[u8]) {
+    pub fn received(&mut self, link: LaneId, bytes: &[u8]) {
         let Some(&Owner::Peer(index)) = self.owners.get(link.slot as usize) else {
             return self.handshake_received(link, bytes);
         };
@@ -29,7 +29,7 @@ impl Core {
 
     /// Whether a receive may be waiting for a link's next bytes.
     #[inline(always)]
-    pub fn awaits(&self, link: LinkId) -> bool {
+    pub fn awaits(&self, link: LaneId) -> bool {
         let is_in_payload = |owner: &Owner| matches!(*owner, Owner::Peer(index) if matches!(self.peers[index].link.parsing, Parsing::Payload { .. }));
         self.ops.has_fresh()
             || !self.posted[0].is_empty()
@@ -37,7 +37,7 @@ impl Core {
     }
 
     #[cold]
-    fn violated(&mut self, link: LinkId, index: u32, Violation(what): Violation) {
+    fn violated(&mut self, link: LaneId, index: u32, Violation(what): Violation) {
         crate::log::warn!("closing the link to peer {index}: it sent {what}");
         self.owners[link.slot as usize] = Owner::Broken(index);
         self.lost(link, Cause::Malformed);
@@ -45,7 +45,7 @@ impl Core {
 
     /// Where a stream transport should read to next.
     #[inline]
-    pub fn intake(&self, link: LinkId) -> Intake {
+    pub fn intake(&self, link: LaneId) -> Intake {
         let Some(&Owner::Peer(index)) = self.owners.get(link.slot as usize) else {
             return Intake::Frames;
         };
@@ -65,7 +65,7 @@ impl Core {
     }
 
     /// `len` bytes were read to where [`Core::intake`] said.
-    pub fn absorbed(&mut self, link: LinkId, len: usize) {
+    pub fn absorbed(&mut self, link: LaneId, len: usize) {
         let Some(&Owner::Peer(index)) = self.owners.get(link.slot as usize) else {
             return;
         };
@@ -81,7 +81,7 @@ impl Core {
     }
 
     #[inline(never)]
-    fn parse(&mut self, link: LinkId, index: u32, mut bytes: &[u8]) {
+    fn parse(&mut self, link: LaneId, index: u32, mut bytes: &[u8]) {
         while !bytes.is_empty() {
             bytes = match self.parse_step(index, bytes) {
                 Ok(rest) => self.deliver_at_once(index, rest),

@@ -10,8 +10,8 @@ use super::frame::Frame;
 use super::long::Unmatched;
 use super::overdraft::{Plea, Starvation};
 use super::recall::Numbering;
-use super::wire::{Limits, LinkId, Loan};
-use crate::memory::Window;
+use crate::memory::Mapping;
+use crate::wire::{LaneId, Limits, Rkey};
 use crate::{Buffer, OpId};
 
 /// How many gets, fetching atomics and large puts one side may have open on a link.
@@ -88,7 +88,7 @@ pub(super) enum AfterPayload {
     /// Counting its frame, even if no receive wants the bytes any more.
     Acknowledge,
     /// Pulling the rest of the message, if this receive has not been stopped.
-    Borrow(OpId, Loan),
+    Borrow(OpId, Rkey),
 }
 
 /// What a transfer that the peer began has become here.
@@ -136,8 +136,8 @@ impl Ledger {
 #[derive(Debug, Default)]
 pub(super) struct Link {
     /// The link, while a new operation may go straight onto it: no backlog, and no goodbye.
-    pub express: Option<LinkId>,
-    pub id: Option<LinkId>,
+    pub express: Option<LaneId>,
+    pub id: Option<LaneId>,
     pub limits: Limits,
 
     /// What the peer lets this side send.
@@ -171,11 +171,11 @@ pub(super) struct Link {
     /// The sources of data frames.
     pub streams: VecDeque<OpId>,
     /// Direct transfers: those that wait for a place in the window, and those in it.
-    pub loans: VecDeque<(OpId, Loan)>,
+    pub loans: VecDeque<(OpId, Rkey)>,
     pub moving: Vec<OpId>,
     pub ledger: Ledger,
     /// The peer's regions by key; `None` while asking, or if it cannot be mapped.
-    pub windows: HashMap<u64, Option<Window>>,
+    pub windows: HashMap<u64, Option<Mapping>>,
 
     pub parsing: Parsing,
     pub expects_data: bool,

@@ -5,12 +5,12 @@
 //! A receive that is waiting when the header comes takes the bytes as they arrive.
 
 use super::Core;
-use super::frame::{Envelope, Frame, MAX_LONG, Violation};
+use super::frame::{Envelope, Frame, MAX_EAGER, Violation};
 use super::link::{AfterPayload, Credit, Link, Parsing};
 use super::ops::State;
 use super::transmit::emit_in_parts;
-use super::wire::{LinkId, Wire};
-use crate::api::flag;
+use crate::operation::flag;
+use crate::wire::{LaneId, Wire};
 use crate::{Level, Memory, OpId, Operation};
 
 /// A long message that no receive was waiting for. Matching sees it once all of it has come.
@@ -23,12 +23,12 @@ pub(super) struct Unmatched {
 
 impl Link {
     /// Whether a send is best made as a long message.
-    pub(super) fn suits_long(&self, send: &Operation) -> bool {
+    pub(super) fn suits_long(&self, send: &Operation, limits: crate::wire::Limits) -> bool {
         let len = send.memory.len();
         let can_stay = !send.has(flag::INJECT) && send.memory.contiguous().is_some();
         let fits_a_frame = send.memory.is_packed() && len <= self.limits.frame;
         send.level != Level::Applied
-            && (self.limits.short + 1..=self.limits.long).contains(&len)
+            && (self.limits.short + 1..=limits.attached.max(limits.pipelined)).contains(&len)
             // The other half is left to small messages, which would each need an offer.
             && len as u64 <= self.credit.bytes / 2
             // Offered messages take turns with other transfers. A flow of long ones would not.
@@ -39,7 +39,7 @@ impl Link {
 
 impl Core {
     /// False if the wire has no room.
-    pub(super) fn send_long(&mut self, wire: &mut impl Wire, link: LinkId, id: OpId) -> bool {
+    pub(super) fn send_long(&mut self, wire: &mut impl Wire, link: LaneId, id: OpId) -> bool {
         let op = &self.ops[id.slot()];
         let (index, len, memory) = (op.peer(), op.len, &op.request.memory);
         let ack = op.request.level == Level::Received;
@@ -73,7 +73,7 @@ impl Core {
         len: usize,
     ) -> Result<(), Violation> {
         let room = self.peers[source].room;
-        if !(1..=MAX_LONG).contains(&len) || len as u64 > room.bytes || room.headers == 0 {
+        if !(1..=MAX_EAGER).contains(&len) || len as u64 > room.bytes || room.headers == 0 {
             return Err(Violation("a long message past its limits or its credit"));
         }
         self.peers[source].link.after_payload = ack.then_some(AfterPayload::Acknowledge);

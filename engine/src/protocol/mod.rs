@@ -47,7 +47,6 @@ mod short;
 mod submit;
 mod transfer;
 mod transmit;
-pub(crate) mod wire;
 
 use std::collections::VecDeque;
 use std::mem::ManuallyDrop;
@@ -56,20 +55,18 @@ use std::time::{Duration, Instant};
 
 use foldhash::HashMap;
 
+use crate::wire::{LaneId, Wire};
 use arrivals::Arrivals;
 use cancel::Timers;
-pub(crate) use frame::{MAX_HEADER, MAX_LONG, MAX_PAYLOAD};
 use handshake::{Connections, Owner};
-pub(crate) use hello::turned_away;
 pub(crate) use link::Credit;
 use matching::Posted;
 use ops::Ops;
 use peers::Peers;
 use put_back::Heir;
-use wire::{LinkId, Wire};
 
-use crate::api::{Counters, Token};
 use crate::memory::{RegionTable, Spare};
+use crate::types::{Counters, Token};
 use crate::{Completion, Counter, CounterId, Error, Event, Kind, OpId, Peer};
 
 /// The index of the peer that is this endpoint itself.
@@ -199,7 +196,7 @@ impl Core {
         };
         let own = core.peers.add();
         core.peers.bind(own, Some(core.instance));
-        core.establish(wire, own, LinkId::LOCAL);
+        core.establish(wire, own, LaneId::LOCAL);
         core
     }
 
@@ -289,5 +286,35 @@ impl Core {
 
     pub fn attach_counter(&mut self, counter: &Counter) -> CounterId {
         self.counters.attach(counter)
+    }
+}
+
+impl crate::wire::Sink for Core {
+    fn accepted(&mut self, lane: LaneId, from: std::net::SocketAddr) {
+        Core::accepted(self, lane, from)
+    }
+    fn connected(&mut self, lane: LaneId) {
+        Core::connected(self, lane)
+    }
+    #[inline(always)]
+    fn received(&mut self, lane: LaneId, bytes: &[u8]) {
+        Core::received(self, lane, bytes)
+    }
+    fn intake(&self, lane: LaneId) -> crate::wire::Intake {
+        Core::intake(self, lane)
+    }
+    fn absorbed(&mut self, lane: LaneId, len: usize) {
+        Core::absorbed(self, lane, len)
+    }
+    fn lost(&mut self, lane: LaneId, cause: crate::Cause) {
+        Core::lost(self, lane, cause)
+    }
+    #[inline(always)]
+    fn awaits(&self, lane: LaneId) -> bool {
+        Core::awaits(self, lane)
+    }
+    #[inline(always)]
+    fn has_completion(&self) -> bool {
+        Core::has_completion(self)
     }
 }

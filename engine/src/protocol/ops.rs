@@ -5,8 +5,8 @@ use std::mem::{self, ManuallyDrop};
 use std::ops::{Index, IndexMut};
 
 use super::frame::{Outcome, Transfer};
-use super::wire::LinkId;
-use crate::api::flag;
+use crate::operation::flag;
+use crate::wire::LaneId;
 use crate::{Claim, Completion, Error, Kind, Memory, OpId, Operation, Probed, Tag};
 
 const NONE: u32 = u32::MAX;
@@ -93,7 +93,7 @@ pub(super) struct Progress {
     /// The id of the transfer it takes part in, or of the keeper that it waits for.
     pub transfer: u64,
     /// The link that holds its memory.
-    pub link: LinkId,
+    pub link: LaneId,
     /// What to tell the peer once the wire has let go.
     pub farewell: Option<Outcome>,
     /// For a piece, the slot of its buffer; for that buffer, how many pieces are unfinished.
@@ -280,7 +280,7 @@ impl Ops {
             progress: Progress {
                 cursor: 0,
                 transfer: 0,
-                link: LinkId::LOCAL,
+                link: LaneId::LOCAL,
                 farewell: None,
                 family: 0,
             },

@@ -16,9 +16,9 @@ use super::inspect::note;
 use super::link::{Credit, Link};
 use super::ops::State;
 use super::peers::PeerState;
-use super::wire::Wire;
 use crate::Error;
 use crate::Transport;
+use crate::wire::Wire;
 
 /// How long a receiver polls in vain before it lends, if what it waits for could come from that peer.
 const SHORT_PATIENCE: Duration = Duration::from_millis(1);

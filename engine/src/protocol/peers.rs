@@ -12,7 +12,7 @@ use super::frame::Frame;
 use super::gaps::History;
 use super::hello::instance_of;
 use super::link::{Credit, Link};
-use super::wire::{Parting, Wire};
+use crate::wire::{Parting, Wire};
 use crate::{Address, Cause, Error, Peer, PeerStats, Traffic};
 
 /// How a peer's last link or dial ended.

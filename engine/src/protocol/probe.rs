@@ -4,7 +4,7 @@ use super::Core;
 use super::arrivals::{Arrival, Body};
 use super::matching::Pattern;
 use super::peers::Standing;
-use super::wire::Wire;
+use crate::wire::Wire;
 use crate::{Claim, Error, Filter, Memory, Probed, Tag};
 
 impl Core {

@@ -10,7 +10,7 @@ use super::frame::Envelope;
 use super::inspect::note;
 use super::link::{AfterPayload, Inbound, Parsing};
 use super::ops::{Op, State, mark};
-use crate::api::flag;
+use crate::operation::flag;
 use crate::{Claim, Completion, Error, Fate, Kind, OpId, Operation};
 
 /// What a keeper's bytes are for.

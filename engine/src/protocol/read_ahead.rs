@@ -14,7 +14,7 @@ use super::receive::Offer;
 impl Link {
     /// Notes an offer that no receive waits for, if it would have come whole but for credit.
     pub(super) fn note_offer(&mut self, offer: Offer) {
-        let is_small = (1..=self.limits.eager.max(self.limits.long)).contains(&offer.len);
+        let is_small = (1..=self.limits.longest_eager()).contains(&offer.len);
         // A confirmation must wait for the match.
         if is_small && offer.loan.is_none() && !offer.confirm {
             if self.offered.len() > 2 * self.inbound.len() + 16 {

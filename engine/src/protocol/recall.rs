@@ -9,7 +9,7 @@ use super::Core;
 use super::frame::{Envelope, Frame, Outcome};
 use super::matching::Pattern;
 use super::ops::State;
-use super::wire::Wire;
+use crate::wire::Wire;
 use crate::{Error, Fate, Filter, Kind, MessageId, OpId, Operation};
 
 /// How many dropped messages an endpoint remembers. A recall of another fails, as if it had matched.

@@ -7,8 +7,8 @@ use super::link::{AfterPayload, Credit};
 use super::matching::Pattern;
 use super::ops::{Op, State, mark};
 use super::peers::Standing;
-use super::wire::{Loan, Wire};
-use crate::api::flag;
+use crate::operation::flag;
+use crate::wire::{Rkey, Wire};
 use crate::{Buffer, Error, Kind, OpId, Operation, Peer};
 
 /// Pieces start at multiples of this, and even an empty one takes as much, which bounds them.
@@ -21,7 +21,7 @@ pub(super) struct Offer {
     pub len: usize,
     /// How many of its first bytes come next on the link.
     pub head: usize,
-    pub loan: Option<Loan>,
+    pub loan: Option<Rkey>,
     pub confirm: bool,
 }
 

@@ -15,8 +15,8 @@ use super::link::{Credit, Parsing};
 use super::ops::{Ops, State};
 use super::peers::PeerState;
 use super::transmit::emit_with;
-use super::wire::Wire;
-use crate::api::flag;
+use crate::operation::flag;
+use crate::wire::Wire;
 use crate::{
     Filter, Kind, Level, Memory, MessageId, OpId, Operation, Peer, Rejected, Rights, Tag, Transport,
 };
@@ -135,7 +135,7 @@ impl Core {
         if !(operation.kind == Kind::Put
             && operation.level == Level::Reusable
             && !operation.has(flag::DATA)
-            && len <= link.limits.eager
+            && len <= link.limits.copied
             && link.control.is_empty()
             && emit_with(wire, id, frame, &operation.memory, 0, len))
         {

@@ -4,8 +4,8 @@ use super::Core;
 use super::frame::Envelope;
 use super::ops::State;
 use super::peers::{PeerState, Standing};
-use super::wire::Wire;
-use crate::api::flag;
+use crate::operation::flag;
+use crate::wire::Wire;
 use crate::{Error, Kind, OpId, Operation, Peer, Rejected};
 
 /// What even an empty inject is taken to cost while it waits.

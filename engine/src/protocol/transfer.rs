@@ -10,8 +10,8 @@ use super::link::Inbound;
 use super::ops::{State, mark};
 use super::recall::RECALLED;
 use super::transmit::{emit_in_parts, emit_with};
-use super::wire::{Direction, LinkId, Loan, Progress, Role, Wire};
 use crate::memory::Piece;
+use crate::wire::{Direction, LaneId, Progress, Rkey, Role, Wire};
 use crate::{Error, Fate, Kind, Level, OpId};
 
 /// The most data frames that one link gets in a turn.
@@ -55,21 +55,21 @@ impl Core {
     pub(super) fn lend(
         &mut self,
         wire: &mut impl Wire,
-        link: LinkId,
+        link: LaneId,
         id: OpId,
         direction: Direction,
-    ) -> Option<Loan> {
+    ) -> Option<Rkey> {
         let op = &mut self.ops[id.slot()];
         if op.request.memory.is_packed() {
             return None;
         }
-        let loan = wire.lend(link, id, &op.request.memory, direction)?;
+        let loan = wire.export(link, id, &op.request.memory, direction)?;
         op.marks |= mark::HELD;
         op.progress.link = link;
         Some(loan)
     }
 
-    pub(super) fn borrow(&mut self, slot: u32, loan: Loan) {
+    pub(super) fn borrow(&mut self, slot: u32, loan: Rkey) {
         let id = self.ops.id(slot);
         let op = &mut self.ops[slot];
         op.state = State::Transferring;
@@ -120,7 +120,7 @@ impl Core {
             State::Withdrawing if head_is_all && !op.marked(mark::CONFIRM) => op.error = None,
             _ => return Ok(()),
         }
-        let injected = op.request.has(crate::api::flag::INJECT) && op.request.memory.is_raw();
+        let injected = op.request.has(crate::operation::flag::INJECT) && op.request.memory.is_raw();
         let headless = from > 0 && op.request.kind != Kind::Send;
         if from > len || len > op.len as u64 || op.progress.cursor > 0 || injected || headless {
             return Err(Violation("a request for bytes that were not offered"));
@@ -134,7 +134,7 @@ impl Core {
         Ok(())
     }
 
-    pub(super) fn on_lend(&mut self, index: u32, id: u64, loan: Loan) {
+    pub(super) fn on_lend(&mut self, index: u32, id: u64, loan: Rkey) {
         let Some(id) = self.party_to(
             index,
             Transfer {
@@ -237,7 +237,7 @@ impl Core {
         Ok(())
     }
 
-    pub(super) fn stream(&mut self, wire: &mut impl Wire, index: u32, link: LinkId) {
+    pub(super) fn stream(&mut self, wire: &mut impl Wire, index: u32, link: LaneId) {
         for _ in 0..CHUNKS_PER_TURN {
             // Ended ones use none of the turn, or a peer could add them faster than they go.
             let streams = &mut self.peers[index].link.streams;
@@ -258,7 +258,7 @@ impl Core {
         }
     }
 
-    fn emit_chunk(&mut self, wire: &mut impl Wire, index: u32, link: LinkId, id: OpId) -> bool {
+    fn emit_chunk(&mut self, wire: &mut impl Wire, index: u32, link: LaneId, id: OpId) -> bool {
         let (op, chunk) = (&self.ops[id.slot()], self.peers[index].link.limits.chunk);
         let frame = Frame::Data {
             transfer: op.transfer(),
@@ -273,7 +273,7 @@ impl Core {
     pub(super) fn emit_part(
         &mut self,
         wire: &mut impl Wire,
-        link: LinkId,
+        link: LaneId,
         id: OpId,
         frame: Frame,
         most: usize,
@@ -281,7 +281,7 @@ impl Core {
         let op = &self.ops[id.slot()];
         let (offset, limits) = (op.progress.cursor, self.peers[op.peer()].link.limits);
         let (memory, most) = (&op.request.memory, most.min(op.len - offset));
-        if limits.attaches && op.len > limits.eager && !memory.is_packed() {
+        if limits.attaches && op.len > limits.copied && !memory.is_packed() {
             let payload = memory.piece(offset).first(most);
             (self.attach(wire, link, id, frame, payload)).then_some(payload.len)
         } else if let Frame::Offer { .. } = frame {
@@ -296,14 +296,14 @@ impl Core {
     pub(super) fn attach(
         &mut self,
         wire: &mut impl Wire,
-        link: LinkId,
+        link: LaneId,
         id: OpId,
         frame: Frame,
         payload: Piece,
     ) -> bool {
         let role = match frame {
-            Frame::Offer { .. } => Role::HeadStart,
-            Frame::Long { .. } => Role::Whole,
+            Frame::Offer { .. } => Role::FirstFragment,
+            Frame::Long { .. } => Role::Eager,
             _ => Role::Requested,
         };
         let attached = wire.attach(link, &frame.padded(payload.len), id, payload, role);
@@ -327,7 +327,7 @@ impl Core {
     }
 
     /// Keeps a window of direct transfers going.
-    pub(super) fn advance_transfers(&mut self, wire: &mut impl Wire, index: u32, link: LinkId) {
+    pub(super) fn advance_transfers(&mut self, wire: &mut impl Wire, index: u32, link: LaneId) {
         while self.peers[index].link.moving.len() < self.setup.transfer_window
             && let Some((id, loan)) = self.peers[index].link.loans.pop_front()
         {
@@ -341,22 +341,33 @@ impl Core {
             let progress = self
                 .ops
                 .is(id, State::Transferring)
-                .then(|| wire.advance_transfer(link, id));
+                .then(|| wire.advance_import(link, id));
             progress.is_some_and(|progress| self.transfer_advanced(wire, id, progress))
         });
         self.peers[index].link.moving = moving;
     }
 
-    fn start_transfer(&mut self, wire: &mut impl Wire, link: LinkId, id: OpId, loan: Loan) {
+    fn start_transfer(&mut self, wire: &mut impl Wire, link: LaneId, id: OpId, loan: Rkey) {
         let op = &mut self.ops[id.slot()];
         let direction = if op.request.kind == Kind::Put {
-            Direction::Push
+            Direction::Write
         } else {
-            Direction::Pull
+            Direction::Read
         };
-        let range = op.progress.cursor..op.len;
         let memory = &op.request.memory;
-        if !memory.is_packed() && wire.start_transfer(link, id, loan, memory, range, direction) {
+        if !memory.is_packed()
+            && op.progress.cursor == 0
+            && wire.import(
+                link,
+                crate::wire::Import {
+                    op: id,
+                    rkey: loan,
+                    direction,
+                    memory,
+                    len: op.len,
+                },
+            )
+        {
             op.marks |= mark::HELD;
             op.progress.link = link;
             self.peers[op.peer()].link.moving.push(id);

@@ -5,12 +5,12 @@ use super::frame::{Frame, MAX_HEADER};
 use super::link::{Credit, Link};
 use super::ops::{State, mark};
 use super::overdraft::longest_unmatched;
-use super::wire::{Direction, Limits, LinkId, Wire};
-use crate::api::flag;
+use crate::operation::flag;
+use crate::wire::{Direction, LaneId, Limits, Wire};
 use crate::{Kind, Level, Memory, OpId, Operation};
 
 /// Emits a frame that has no payload.
-pub(super) fn emit(wire: &mut impl Wire, link: LinkId, frame: Frame) -> bool {
+pub(super) fn emit(wire: &mut impl Wire, link: LaneId, frame: Frame) -> bool {
     wire.emit(link, frame.header_len(), |out, _| {
         frame.write(0, out);
     })
@@ -20,7 +20,7 @@ pub(super) fn emit(wire: &mut impl Wire, link: LinkId, frame: Frame) -> bool {
 #[inline(always)]
 pub(super) fn emit_with(
     wire: &mut impl Wire,
-    link: LinkId,
+    link: LaneId,
     frame: Frame,
     memory: &Memory,
     offset: usize,
@@ -37,7 +37,7 @@ pub(super) fn emit_with(
 /// Likewise with the first `len` bytes, where the peer should not wait for the last of them.
 pub(super) fn emit_in_parts(
     wire: &mut impl Wire,
-    link: LinkId,
+    link: LaneId,
     frame: Frame,
     memory: &Memory,
     len: usize,
@@ -46,14 +46,7 @@ pub(super) fn emit_in_parts(
     frame.write(len, &mut header);
     let header = &header[..frame.header_len()];
     let fill = |offset, out: &mut [u8], stores| memory.read_for_peer(offset, out, stores);
-    wire.emit_in_parts(link, header, len, fill)
-}
-
-/// Whether as much as could travel whole is best sent ahead of a loan. Raw memory may have small
-/// pages, which the kernel copies at half a ring's speed for as long as they fit in a core's cache.
-fn is_just_past_long(memory: &Memory, limits: Limits) -> bool {
-    let just_past = (limits.long + 1..=3 * limits.long).contains(&memory.len());
-    just_past && memory.is_raw() && !limits.attaches
+    wire.emit_pipelined(link, header, len, fill)
 }
 
 impl Core {
@@ -97,7 +90,7 @@ impl Core {
     }
 
     /// Returns whether they all left.
-    fn emit_replies(&mut self, wire: &mut impl Wire, index: u32, id: LinkId) -> bool {
+    fn emit_replies(&mut self, wire: &mut impl Wire, index: u32, id: LaneId) -> bool {
         let peer = &mut self.peers[index];
         let link = &mut peer.link;
         while let Some(&frame) = link.control.front() {
@@ -128,7 +121,7 @@ impl Core {
         true
     }
 
-    fn start_backlog(&mut self, wire: &mut impl Wire, index: u32, id: LinkId) {
+    fn start_backlog(&mut self, wire: &mut impl Wire, index: u32, id: LaneId) {
         let mut at = 0;
         while let link = &mut self.peers[index].link
             && link.control.is_empty()
@@ -165,7 +158,7 @@ impl Core {
         &mut self,
         wire: &mut impl Wire,
         index: u32,
-        link: LinkId,
+        link: LaneId,
         id: OpId,
     ) -> bool {
         let request = &self.ops[id.slot()].request;
@@ -184,11 +177,13 @@ impl Core {
         started
     }
 
-    fn start_send(&mut self, wire: &mut impl Wire, index: u32, link: LinkId, id: OpId) -> bool {
+    fn start_send(&mut self, wire: &mut impl Wire, index: u32, link: LaneId, id: OpId) -> bool {
         let (state, request) = (&self.peers[index].link, &mut self.ops[id.slot()].request);
         let len = request.memory.len();
-        let long = state.suits_long(request) && wire.takes_whole(link, len);
-        let eager = len <= state.limits.eager && len as u64 <= state.credit.bytes;
+        let mut limits = state.limits;
+        wire.adapt(link, len, &mut limits);
+        let long = state.suits_long(request, limits);
+        let eager = len <= state.limits.copied && len as u64 <= state.credit.bytes;
         // Twice the length, since that is what a long message needs.
         if !(long || eager)
             && state.elastic
@@ -209,7 +204,7 @@ impl Core {
                 return false;
             }
         } else {
-            self.offer(wire, index, link, id);
+            self.offer(wire, index, link, id, limits);
         }
         let peer = &mut self.peers[index];
         peer.link.sent.count(1);
@@ -219,7 +214,7 @@ impl Core {
     }
 
     /// False if the wire has no room.
-    fn send_copy(&mut self, wire: &mut impl Wire, index: u32, link: LinkId, id: OpId) -> bool {
+    fn send_copy(&mut self, wire: &mut impl Wire, index: u32, link: LaneId, id: OpId) -> bool {
         let request = &self.ops[id.slot()].request;
         let (len, level) = (request.memory.len(), request.level);
         let frame = Frame::Message {
@@ -242,7 +237,14 @@ impl Core {
     /// Sends a message's header, with a head start if the wire is free. If the wire is full it
     /// waits among the replies, which everything later waits behind, so that a loan is never made
     /// twice.
-    fn offer(&mut self, wire: &mut impl Wire, index: u32, link: LinkId, mut id: OpId) {
+    fn offer(
+        &mut self,
+        wire: &mut impl Wire,
+        index: u32,
+        link: LaneId,
+        mut id: OpId,
+        limits: Limits,
+    ) {
         self.copy_if_injected(id.slot());
         let request = &self.ops[id.slot()].request;
         let awaited = !request.has(flag::SILENT) || request.has(flag::COUNTED);
@@ -250,18 +252,16 @@ impl Core {
             id = self.complete_ahead_of_copy(id);
         }
         self.begin_transfer(id, State::Waiting);
-        let Link { limits, credit, .. } = self.peers[index].link;
+        let Link { credit, .. } = self.peers[index].link;
         // A small message is here only for lack of credit, and worth neither a loan nor a head start.
-        let large = self.ops[id.slot()].len > limits.eager;
-        let leads_loan = is_just_past_long(&self.ops[id.slot()].request.memory, limits)
-            && wire.takes_whole(link, limits.long);
-        let loan = large
-            .then(|| self.lend(wire, link, id, Direction::Pull))
+        let large = self.ops[id.slot()].len > limits.copied;
+        let loan = (large && limits.direct.is_some_and(|it| self.ops[id.slot()].len > it))
+            .then(|| self.lend(wire, link, id, Direction::Read))
             .flatten();
-        let head = match loan {
-            None => limits.head,
-            Some(_) if leads_loan => limits.long,
-            Some(_) => 0,
+        let head = if loan.is_none() {
+            limits.first_fragment
+        } else {
+            0
         };
         let op = &mut self.ops[id.slot()];
         let confirm = op.request.level > Level::Reusable;

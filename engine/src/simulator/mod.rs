@@ -19,8 +19,8 @@ macro_rules! trace {
 
 mod access;
 mod bytes;
+mod direct;
 mod ending;
-mod loans;
 mod matching;
 mod network;
 mod rules;
@@ -100,22 +100,21 @@ fn every_promise_holds() {
         "full peers",
         "full wires",
         "gaps",
-        "head starts",
+        "first fragments",
         "held by a device",
         "held by a peer",
         "late recalls",
-        "loans behind a head start",
         "long messages that were awaited",
         "long messages that were not",
         "merged handles",
         "messages put back",
         "messages read ahead",
         "packed operations",
-        "pulled loans",
-        "pushed loans",
+        "direct reads",
+        "direct writes",
         "recalls",
         "receives that gave way",
-        "revoked loans",
+        "revoked exports",
         "turns with a starved peer",
         "withdrawn messages",
     ] {

@@ -6,11 +6,11 @@ use std::time::Instant;
 
 use super::Tally;
 use super::bytes::{overlap, read};
-use super::loans::Lent;
+use super::direct::Export;
 use super::scenario::{Random, Scenario};
 use crate::memory::Piece;
 use crate::protocol::inspect::Meaning;
-use crate::protocol::wire::LinkId;
+use crate::wire::LaneId;
 use crate::{Cause, OpId, Transport};
 
 /// The last byte of an IP address is a site, or one of these.
@@ -65,7 +65,7 @@ pub enum Phase {
 
 pub struct End {
     pub host: usize,
-    pub link: LinkId,
+    pub link: LaneId,
     pub phase: Phase,
     /// Whether its user has forgotten the peer, or the peer has said goodbye.
     pub may_part: bool,
@@ -129,7 +129,7 @@ pub struct Network {
     pub scenario: Scenario,
     pub hosts: Vec<Host>,
     pub connections: Vec<Connection>,
-    pub loans: Vec<Lent>,
+    pub exports: Vec<Export>,
     pub requests: Vec<Request>,
     pub tally: Tally,
     pub traced: bool,
@@ -145,7 +145,7 @@ impl Network {
             random,
             hosts: Vec::new(),
             connections: Vec::new(),
-            loans: Vec::new(),
+            exports: Vec::new(),
             requests: Vec::new(),
             tally: Tally::new(),
             traced,
@@ -168,7 +168,7 @@ impl Network {
         });
         let end = self.connect(&[(host, Phase::Open)]);
         self.give_slot(end);
-        self.end(end).link = LinkId::LOCAL;
+        self.end(end).link = LaneId::LOCAL;
         host
     }
 
@@ -176,7 +176,7 @@ impl Network {
     pub fn connect(&mut self, ends: &[(usize, Phase)]) -> EndId {
         let end = |&(host, phase)| End {
             host,
-            link: LinkId::LOCAL,
+            link: LaneId::LOCAL,
             phase,
             may_part: false,
             outbound: VecDeque::new(),
@@ -192,7 +192,7 @@ impl Network {
     }
 
     /// Reuses the lowest free slot, so that a stale mention of one does harm.
-    pub fn give_slot(&mut self, end: EndId) -> LinkId {
+    pub fn give_slot(&mut self, end: EndId) -> LaneId {
         let host = self.end(end).host;
         let slots = &mut self.hosts[host].slots;
         let slot = slots
@@ -201,7 +201,7 @@ impl Network {
             .unwrap_or(slots.len());
         slots.resize(slots.len().max(slot + 1), None);
         slots[slot] = Some(end);
-        self.end(end).link = LinkId {
+        self.end(end).link = LaneId {
             slot: slot as u32,
             transport: Transport::Tcp,
         };
@@ -393,7 +393,7 @@ impl Network {
     /// The memory that a kernel, a NIC or a peer may yet touch.
     pub fn held(&self) -> impl Iterator<Item = Piece> {
         let attached = self.segments().filter_map(|(_, it)| Some(it.attached?.1));
-        let parties = self.loans.iter().flat_map(Lent::parties);
+        let parties = self.exports.iter().flat_map(Export::parties);
         let living = parties.filter(|party| !self.hosts[party.host].dead);
         attached.chain(living.map(|party| party.memory))
     }

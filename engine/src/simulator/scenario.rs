@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use crate::protocol::wire::Limits;
 use crate::protocol::{Credit, Setup};
+use crate::wire::Limits;
 use crate::{MAX_ATOMIC_BYTES, Transport};
 
 /// SplitMix64, so that a seed means the same with every release of every crate.
@@ -98,7 +98,7 @@ pub struct Scenario {
     pub failed_dials: usize,
     /// Attachments that are read only as they are delivered.
     pub zero_copy: usize,
-    pub failed_loans: usize,
+    pub failed_exports: usize,
     /// Handles made from `HOST:PORT`, and addresses that first lead elsewhere.
     pub names: usize,
     pub decoys: usize,
@@ -156,7 +156,7 @@ impl Scenario {
             refusals: random.pick(&[0, 0, 30]),
             failed_dials: random.pick(&[0, 0, 0, 30]),
             zero_copy: random.pick(&[0, 50, 100]),
-            failed_loans: random.pick(&[0, 5, 30]),
+            failed_exports: random.pick(&[0, 5, 30]),
             names: random.pick(&[0, 0, 50, 100]),
             decoys: random.pick(&[0, 0, 50]),
             deadlines: random.pick(&[0, 0, 15]),
@@ -182,14 +182,18 @@ impl Scenario {
         }
     }
 
-    pub fn limits(&self, attaches: bool) -> Limits {
+    pub fn limits(&self, transport: Transport) -> Limits {
+        let attaches = matches!(transport, Transport::Tcp | Transport::Verbs);
+        let is_direct = matches!(transport, Transport::Shm | Transport::Verbs);
         Limits {
             frame: MAX_ATOMIC_BYTES,
-            eager: self.eager,
+            copied: self.eager,
             short: self.eager.min(self.long.div_ceil(4)),
-            long: self.long,
+            attached: if attaches { self.long } else { 0 },
+            pipelined: if attaches { self.long / 2 } else { self.long },
+            direct: is_direct.then_some(self.eager),
             chunk: self.chunk,
-            head: self.head.min(self.chunk),
+            first_fragment: self.head.min(self.chunk),
             attaches,
         }
     }

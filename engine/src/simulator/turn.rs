@@ -7,7 +7,7 @@ use super::network::{EndId, Input, Phase, socket_of};
 use super::rules::send_of;
 use super::world::{Life, World};
 use crate::protocol::inspect::{Meaning, Note};
-use crate::protocol::wire::{Intake, LinkId};
+use crate::wire::{Intake, LaneId};
 use crate::{InUse, Level, Transport};
 
 impl World {
@@ -97,7 +97,7 @@ impl World {
         moved
     }
 
-    fn pass_on(&mut self, node: usize, link: LinkId, mut bytes: &[u8]) {
+    fn pass_on(&mut self, node: usize, link: LaneId, mut bytes: &[u8]) {
         let core = &mut self.nodes[node].core;
         if let (Transport::Tcp, Intake::Payload(piece)) = (link.transport, core.intake(link)) {
             let direct = bytes

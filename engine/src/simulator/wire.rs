@@ -1,14 +1,13 @@
 //! One host's view of the network, which is as awkward as [`Wire`] allows.
 
 use std::net::{IpAddr, SocketAddr};
-use std::ops::Range;
 use std::time::Instant;
 
 use super::network::{BLACK_HOLE, EndId, Network, Phase, Request, Segment};
-use crate::memory::{Piece, Stores};
+use crate::memory::{Mapping, Piece, SegmentName, Stores};
 use crate::protocol::inspect::Meaning;
-use crate::protocol::wire::{
-    Direction, Hold, Limits, LinkId, Loan, Parting, Progress, Release, Role, Wire,
+use crate::wire::{
+    Direction, Hold, Import, LaneId, Limits, Parting, Progress, Release, Rkey, Role, Wire,
 };
 use crate::{Cause, Memory, OpId, Transport};
 
@@ -20,7 +19,7 @@ pub struct Port<'a> {
 }
 
 impl Port<'_> {
-    fn end(&self, link: LinkId) -> EndId {
+    fn end(&self, link: LaneId) -> EndId {
         self.network.hosts[self.host].slots[link.slot as usize].expect("a closed link was used")
     }
 
@@ -42,7 +41,7 @@ impl Port<'_> {
         room
     }
 
-    fn stage(&mut self, link: LinkId, mut bytes: Vec<u8>, attached: Option<(OpId, Piece)>) {
+    fn stage(&mut self, link: LaneId, mut bytes: Vec<u8>, attached: Option<(OpId, Piece)>) {
         let meaning = Meaning::of(&bytes);
         // These match as soon as their header has come.
         let payload = match meaning {
@@ -63,7 +62,7 @@ impl Port<'_> {
 
     fn add_segment(
         &mut self,
-        link: LinkId,
+        link: LaneId,
         bytes: Vec<u8>,
         meaning: Option<Meaning>,
         attached: Option<(OpId, Piece)>,
@@ -77,7 +76,7 @@ impl Port<'_> {
             network.requests.push(Request::Goodbye(end));
         }
         network.hosts[self.host].emitted += 1;
-        // As `Role::Whole` requires.
+        // As `Role::Eager` requires.
         let may_pin = !matches!(meaning, Some(Meaning::LongEnds(_)));
         let segment = Segment {
             bytes,
@@ -90,7 +89,7 @@ impl Port<'_> {
         network.end(end).outbound.push_back(segment);
     }
 
-    fn upgrade(&mut self, link: LinkId, code: u8) -> LinkId {
+    fn upgrade(&mut self, link: LaneId, code: u8) -> LaneId {
         let end = self.end(link);
         let link = &mut self.network.end(end).link;
         link.transport = TRANSPORTS[usize::from(code)];
@@ -132,7 +131,7 @@ impl Wire for Port<'_> {
         self.network.now
     }
 
-    fn dial(&mut self, to: SocketAddr) -> Result<LinkId, Cause> {
+    fn dial(&mut self, to: SocketAddr) -> Result<LaneId, Cause> {
         let IpAddr::V4(ip) = to.ip() else {
             return Err(Cause::Unreachable);
         };
@@ -172,7 +171,7 @@ impl Wire for Port<'_> {
         Ok(network.give_slot(end))
     }
 
-    fn close(&mut self, link: LinkId, how: Parting) {
+    fn close(&mut self, link: LaneId, how: Parting) {
         let (end, abruptly) = (self.end(link), how == Parting::Reset);
         trace!(
             self.network,
@@ -180,7 +179,7 @@ impl Wire for Port<'_> {
         );
         self.network.hosts[self.host].slots[link.slot as usize] = None;
         self.network.requests.push(Request::Close { end, abruptly });
-        self.network.revoke_loans(end.connection);
+        self.network.revoke_exports(end.connection);
         self.network.close(end, abruptly);
     }
 
@@ -188,13 +187,13 @@ impl Wire for Port<'_> {
         b"able".into()
     }
 
-    fn offer(&mut self, _: LinkId, abilities: &[u8]) -> Vec<u8> {
+    fn offer(&mut self, _: LaneId, abilities: &[u8]) -> Vec<u8> {
         assert_eq!(abilities, b"able");
         let transport = self.network.random.pick(self.network.scenario.transports);
         Vec::from_iter((0..3).find(|&code| TRANSPORTS[usize::from(code)] == transport))
     }
 
-    fn answer(&mut self, link: LinkId, offer: &[u8]) -> Option<(LinkId, Vec<u8>)> {
+    fn answer(&mut self, link: LaneId, offer: &[u8]) -> Option<(LaneId, Vec<u8>)> {
         let far = self.network.far(self.end(link));
         let caller = self.network.end(far).host;
         trace!(
@@ -205,16 +204,40 @@ impl Wire for Port<'_> {
         Some((self.upgrade(link, offer[0]), offer.into()))
     }
 
-    fn confirm(&mut self, link: LinkId, answer: &[u8]) -> Option<LinkId> {
+    fn confirm(&mut self, link: LaneId, answer: &[u8]) -> Option<LaneId> {
         Some(self.upgrade(link, answer[0]))
     }
 
-    fn limits(&self, link: LinkId) -> Limits {
-        let attaches = matches!(link.transport, Transport::Tcp | Transport::Verbs);
-        self.network.scenario.limits(attaches)
+    fn limits(&self, link: LaneId) -> Limits {
+        self.network.scenario.limits(link.transport)
     }
 
-    fn emit(&mut self, link: LinkId, len: usize, fill: impl FnOnce(&mut [u8], Stores)) -> bool {
+    fn map_region(&mut self, name: SegmentName) -> Option<Mapping> {
+        let fails = self
+            .network
+            .random
+            .percent(self.network.scenario.failed_exports);
+        self.network
+            .count(if fails { "failed mappings" } else { "mappings" });
+        Mapping::open(name).filter(|_| !fails)
+    }
+
+    fn is_congested(&self) -> bool {
+        self.network.has_staged(self.host)
+    }
+
+    fn unsent(&mut self, link: LaneId) -> Option<u64> {
+        let end = self.end(link);
+        let is_staged = |it: &Segment| it.arrives.is_none();
+        self.network
+            .end(end)
+            .outbound
+            .iter()
+            .any(is_staged)
+            .then_some(0)
+    }
+
+    fn emit(&mut self, link: LaneId, len: usize, fill: impl FnOnce(&mut [u8], Stores)) -> bool {
         let mut bytes = vec![0; len];
         fill(&mut bytes, Stores::Cached);
         let room = bytes.starts_with(b"SPINWIRE") || self.has_room(self.end(link));
@@ -231,7 +254,7 @@ impl Wire for Port<'_> {
 
     fn attach(
         &mut self,
-        link: LinkId,
+        link: LaneId,
         header: &[u8],
         op: OpId,
         payload: Piece,
@@ -239,8 +262,8 @@ impl Wire for Port<'_> {
     ) -> bool {
         let room = self.has_room(self.end(link));
         if room {
-            if role == Role::HeadStart {
-                self.network.count("head starts");
+            if role == Role::FirstFragment {
+                self.network.count("first fragments");
             }
             trace!(
                 self.network,
@@ -251,41 +274,34 @@ impl Wire for Port<'_> {
         room
     }
 
-    fn lend(
+    fn export(
         &mut self,
-        link: LinkId,
+        link: LaneId,
         op: OpId,
         memory: &Memory,
         direction: Direction,
-    ) -> Option<Loan> {
+    ) -> Option<Rkey> {
         let end = self.end(link);
-        self.network.lend(end, op, memory.contiguous()?, direction)
+        self.network
+            .export(end, op, memory.contiguous()?, direction)
     }
 
-    fn start_transfer(
-        &mut self,
-        _: LinkId,
-        op: OpId,
-        loan: Loan,
-        memory: &Memory,
-        Range { start, end }: Range<usize>,
-        direction: Direction,
-    ) -> bool {
-        let borrow = |all: Piece| {
+    fn import(&mut self, _: LaneId, it: Import<'_>) -> bool {
+        let memory = it.memory.contiguous().map(|all| all.first(it.len));
+        memory.is_some_and(|all| {
             self.network
-                .borrow(self.host, op, loan, start, all.first(end), direction)
-        };
-        memory.contiguous().is_some_and(borrow)
+                .import(self.host, it.op, it.rkey, all, it.direction)
+        })
     }
 
-    fn advance_transfer(&mut self, link: LinkId, op: OpId) -> Progress {
+    fn advance_import(&mut self, link: LaneId, op: OpId) -> Progress {
         (self.network.requests).push(Request::Pulls(op, link.transport));
-        self.network.advance_loan(self.host, op)
+        self.network.advance_import(self.host, op)
     }
 
-    fn release(&mut self, _: LinkId, op: OpId, why: Release) -> Hold {
+    fn release(&mut self, _: LaneId, op: OpId, why: Release) -> Hold {
         let hold = match self.release_attached(op, why.hurry) {
-            Hold::Nobody => self.network.release_loan(self.host, op, why),
+            Hold::Nobody => self.network.release_export(self.host, op, why),
             hold => hold,
         };
         match hold {

@@ -7,7 +7,7 @@ use super::bytes::{BLANK, Packed, Watched, pattern};
 use super::matching::Receive;
 use super::scenario::Action;
 use super::world::{Record, World};
-use crate::api::flag;
+use crate::operation::flag;
 use crate::{Counter, Error, Kind, Level, Memory, OpId, Operation, Peer, Tag};
 
 /// A tag's high bits are the number of its send, and every receive ignores them.

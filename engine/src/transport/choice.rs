@@ -4,9 +4,9 @@
 //! takes the best offer that really works. Offers and answers are lists of entries: a transport's
 //! code, a length byte, and that transport's own terms.
 
-use super::{Transports, Verbs, host};
-use crate::protocol::wire::{LinkId, Parting};
-use crate::runtime::config::Settings;
+use super::{Transports, host};
+use crate::config::Settings;
+use crate::wire::{Acceptor, LaneId, Parting, Transport as _};
 use crate::{OpenError, Transport};
 
 /// Best first, each with its code, which is also its bit in the abilities.
@@ -23,32 +23,37 @@ pub(super) struct Allowed {
 }
 
 impl Allowed {
-    /// Also returns the RDMA device, since opening it is the only way to know that it can be had.
-    pub fn new(settings: &Settings) -> Result<(Allowed, Option<Verbs>), OpenError> {
-        let (mut codes, mut verbs) = (0, None);
-        for (transport, code) in PREFERENCE {
-            let named = settings
-                .transports
-                .as_ref()
-                .map(|named| named.contains(&transport));
-            let lacking = match transport {
-                Transport::Shm if named != Some(false) => super::shm::check().err(),
-                Transport::Verbs if named != Some(false) => Verbs::open(settings)
-                    .map(|opened| verbs = Some(opened))
-                    .err(),
-                _ => None,
-            };
-            match (named, lacking) {
-                (Some(true), Some(reason)) => {
-                    return Err(OpenError::Unavailable { transport, reason });
-                }
-                (Some(true) | None, None) => codes |= code,
-                (None, Some(reason)) => crate::log::info!("not using {transport}: {reason}"),
-                _ => {}
+    pub fn new() -> Allowed {
+        let machine = host::machine_id();
+        Allowed { codes: 0, machine }
+    }
+
+    /// Allows a transport, if the settings do and it can be had. Only opening it tells that.
+    pub fn admit<T>(
+        &mut self,
+        transport: Transport,
+        settings: &Settings,
+        open: impl FnOnce() -> Result<T, String>,
+    ) -> Result<Option<T>, OpenError> {
+        let named = (settings.transports.as_ref()).map(|named| named.contains(&transport));
+        match (named != Some(false)).then(open).transpose() {
+            Ok(opened) => {
+                let admitted = |it: &&(Transport, u8)| it.0 == transport && opened.is_some();
+                self.codes |= PREFERENCE.iter().find(admitted).map_or(0, |it| it.1);
+                Ok(opened)
+            }
+            Err(reason) if named.is_some() => Err(OpenError::Unavailable { transport, reason }),
+            Err(reason) => {
+                crate::log::info!("not using {transport}: {reason}");
+                Ok(None)
             }
         }
-        let machine = host::machine_id();
-        Ok((Allowed { codes, machine }, verbs))
+    }
+
+    /// Those that this side allows, among the codes in `theirs`.
+    pub fn usable(&self, theirs: u8) -> impl Iterator<Item = (Transport, u8)> + use<> {
+        let common = self.codes & theirs;
+        (PREFERENCE.into_iter()).filter(move |(_, code)| common & code != 0)
     }
 
     pub fn abilities(&self) -> Vec<u8> {
@@ -72,64 +77,45 @@ fn terms_in(mut entries: &[u8], wanted: u8) -> Option<&[u8]> {
 }
 
 impl Transports {
-    fn usable(&self, theirs: u8) -> impl Iterator<Item = (Transport, u8)> + use<> {
-        let common = self.allowed.codes & theirs;
-        PREFERENCE
-            .into_iter()
-            .filter(move |(_, code)| common & code != 0)
-    }
-
     pub(super) fn make_offer(&mut self, slot: u32, abilities: &[u8]) -> Vec<u8> {
         let Some((&theirs, rest)) = abilities.split_first() else {
             return Vec::new();
         };
         let machine = rest.first_chunk().map_or(0, |&id| u64::from_le_bytes(id));
-        let same_machine = machine == self.allowed.machine;
-        let has_tcp = self
-            .usable(theirs)
-            .any(|(transport, _)| transport == Transport::Tcp);
-        let offers = self.usable(theirs).filter_map(|(transport, code)| {
-            let terms = match transport {
-                Transport::Shm if same_machine => self.shm.offer(slot)?,
-                Transport::Verbs => self
-                    .verbs
-                    .as_mut()
-                    .filter(|verbs| !(has_tcp && verbs.cannot_reach(machine)))?
-                    .offer(slot, machine)?,
-                Transport::Tcp => Vec::new(),
-                _ => return None,
-            };
+        let acceptor = Acceptor {
+            machine,
+            is_on_this_machine: machine == self.allowed.machine,
+            allows_tcp: self.allowed.usable(theirs).any(|it| it.0 == Transport::Tcp),
+        };
+        let offers = self.allowed.usable(theirs).filter_map(|(name, code)| {
+            let terms = on!((&mut) self, name, |it| it.offer(slot, acceptor))?;
             Some(entry(code, &terms))
         });
         offers.flatten().collect()
     }
 
-    pub(super) fn choose(&mut self, slot: u32, offer: &[u8]) -> Option<(LinkId, Vec<u8>)> {
-        self.usable(u8::MAX).find_map(|(transport, code)| {
+    pub(super) fn choose(&mut self, slot: u32, offer: &[u8]) -> Option<(LaneId, Vec<u8>)> {
+        self.allowed.usable(u8::MAX).find_map(|(name, code)| {
             let terms = terms_in(offer, code)?;
-            let answer = match transport {
-                Transport::Shm => self.shm.answer(slot, terms)?,
-                Transport::Verbs => self.verbs.as_mut()?.answer(slot, terms)?,
-                Transport::Tcp => Vec::new(),
-                _ => return None,
-            };
-            Some((self.tcp.establish(slot, transport), entry(code, &answer)))
+            let answer = on!((&mut) self, name, |it| it.answer(slot, terms))?;
+            let lane = LaneId::new(slot, name);
+            self.tcp.establish(lane);
+            Some((lane, entry(code, &answer)))
         })
     }
 
-    pub(super) fn adopt(&mut self, slot: u32, answer: &[u8]) -> Option<LinkId> {
-        let (transport, terms) = self
-            .usable(u8::MAX)
-            .find_map(|(transport, code)| Some((transport, terms_in(answer, code)?)))?;
-        match transport {
-            Transport::Shm => self.shm.confirm(slot, terms)?,
-            _ => self.shm.close(slot),
+    pub(super) fn adopt(&mut self, slot: u32, answer: &[u8]) -> Option<LaneId> {
+        let (chosen, terms) = (self.allowed.usable(u8::MAX))
+            .find_map(|(name, code)| Some((name, terms_in(answer, code)?)))?;
+        for (name, _) in self.allowed.usable(u8::MAX) {
+            if name == chosen {
+                on!((&mut) self, name, |it| it.confirm(slot, terms))?;
+            } else if name != Transport::Tcp {
+                on!((&mut) self, name, |it| it.close(slot, Parting::Reset));
+            }
         }
-        match (transport, &mut self.verbs) {
-            (Transport::Verbs, verbs) => verbs.as_mut()?.confirm(slot, terms)?,
-            (_, Some(verbs)) => drop(verbs.close(slot, Parting::Reset)),
-            (_, None) => {}
-        }
-        Some(self.tcp.establish(slot, transport))
+        let lane = LaneId::new(slot, chosen);
+        self.tcp.establish(lane);
+        Some(lane)
     }
 }

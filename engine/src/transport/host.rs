@@ -8,7 +8,7 @@ use std::io;
 use std::net::{IpAddr, SocketAddr};
 
 use crate::OpenError;
-use crate::runtime::config::Settings;
+use crate::config::Settings;
 
 fn digest(text: &[u8]) -> u64 {
     u64::from_le_bytes(std::array::from_fn(|at| blake3::hash(text).as_bytes()[at]))

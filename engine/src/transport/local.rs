@@ -1,17 +1,7 @@
-//! The link from an endpoint to itself: a buffer that the next turn reads.
+//! The lane from an endpoint to itself: a buffer that the next turn reads.
 
-use crate::protocol::wire::{Limits, LinkId};
-use crate::protocol::{Core, MAX_PAYLOAD};
+use crate::wire::{LaneId, Limits, MAX_PAYLOAD, Parting, Sink, SocketRequest, Transport, Turn};
 
-pub(super) const LIMITS: Limits = Limits {
-    frame: MAX_PAYLOAD,
-    eager: MAX_PAYLOAD,
-    short: MAX_PAYLOAD,
-    long: 0,
-    chunk: MAX_PAYLOAD,
-    head: 0,
-    attaches: false,
-};
 /// Small enough to stay in the cache between the two copies.
 const CAPACITY: usize = 256 << 10;
 
@@ -22,13 +12,23 @@ pub(super) struct Local {
 }
 
 impl Local {
-    #[inline(always)]
-    pub fn has_bytes(&self) -> bool {
-        self.filled > 0
+    #[inline(never)]
+    fn deliver(&mut self, sink: &mut impl Sink) {
+        let filled = std::mem::take(&mut self.filled);
+        sink.received(LaneId::LOCAL, &self.bytes[..filled]);
+    }
+}
+
+impl Transport for Local {
+    fn close(&mut self, _: u32, _: Parting) -> bool {
+        false
     }
 
-    #[inline(never)]
-    pub fn reserve(&mut self, len: usize) -> Option<&mut [u8]> {
+    fn limits(&self) -> Limits {
+        Limits::copying(MAX_PAYLOAD)
+    }
+
+    fn reserve(&mut self, _: u32, len: usize) -> Option<&mut [u8]> {
         let (start, end) = (self.filled, self.filled + len);
         if start >= CAPACITY {
             return None;
@@ -38,11 +38,30 @@ impl Local {
         Some(&mut self.bytes[start..end])
     }
 
-    pub fn turn(&mut self, core: &mut Core) -> bool {
-        let filled = std::mem::take(&mut self.filled);
-        if filled > 0 {
-            core.received(LinkId::LOCAL, &self.bytes[..filled]);
+    #[inline(always)]
+    fn has_staged(&self) -> bool {
+        self.filled > 0
+    }
+
+    #[inline(always)]
+    fn holds_frames(&self) -> bool {
+        false
+    }
+
+    #[inline(always)]
+    fn poll(&mut self, sink: &mut impl Sink, turn: &mut Turn, _: &mut Vec<SocketRequest>) {
+        if self.has_staged() {
+            self.deliver(sink);
+            turn.moved = true;
         }
-        filled > 0
+    }
+
+    #[inline(always)]
+    fn is_unused(&self) -> bool {
+        !self.has_staged()
+    }
+
+    fn arm(&mut self, _: &mut Vec<SocketRequest>) -> bool {
+        !self.has_staged()
     }
 }

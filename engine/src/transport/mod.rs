@@ -1,20 +1,49 @@
-//! The transports. They move frames and bytes, and know no tags.
+//! An endpoint's transports, as one [`Wire`].
 //!
-//! Every link starts as a TCP connection. One that moves to another transport keeps its socket,
-//! which then shows that the peer lives and carries wake-ups.
+//! To add a transport, implement [`Transport`](crate::wire::Transport), give it a field here and a
+//! line in each of the two macros, and a code in `choice.rs`.
+
+/// Runs `$body` for each transport. TCP is last, since how it polls depends on what the others found.
+macro_rules! each {
+    (($($borrow:tt)+) $set:expr, |$it:ident| $body:expr) => {{
+        let $it = $($borrow)+ $set.shm;
+        $body;
+        #[cfg(feature = "verbs")]
+        if let Some($it) = $($borrow)+ $set.verbs {
+            $body;
+        }
+        let $it = $($borrow)+ $set.local;
+        $body;
+        let $it = $($borrow)+ $set.tcp;
+        $body;
+    }};
+}
+
+/// Runs `$body` for the transport of that name, which must be open.
+macro_rules! on {
+    (($($borrow:tt)+) $set:expr, $name:expr, |$it:ident| $body:expr) => {
+        match $name {
+            Transport::Shm => { let $it = $($borrow)+ $set.shm; $body }
+            Transport::Tcp => { let $it = $($borrow)+ $set.tcp; $body }
+            Transport::Local => { let $it = $($borrow)+ $set.local; $body }
+            #[cfg(feature = "verbs")]
+            Transport::Verbs if let Some($it) = $($borrow)+ $set.verbs => $body,
+            Transport::Verbs => unreachable!("a transport that is not open is never chosen"),
+        }
+    };
+}
 
 mod choice;
+mod faults;
 mod host;
 mod local;
 mod shm;
 mod sleep;
 mod tcp;
-#[cfg_attr(not(feature = "verbs"), path = "verbs/absent.rs")]
+#[cfg(feature = "verbs")]
 mod verbs;
-mod wake;
 
 use std::net::SocketAddr;
-use std::ops::Range;
 use std::time::Instant;
 
 use choice::Allowed;
@@ -23,51 +52,47 @@ use local::Local;
 use shm::Shm;
 pub(crate) use sleep::Sleeper;
 use tcp::Tcp;
-use verbs::Verbs;
-pub(crate) use wake::Bell;
 
-use crate::memory::{Piece, Stores};
-use crate::protocol::Core;
-use crate::protocol::wire::{
-    Direction, Hold, Limits, LinkId, Loan, Parting, Progress, Release, Role, Wire, first_part,
+use crate::config::Settings;
+use crate::memory::{Mapping, Piece, SegmentName, Stores};
+use crate::wire::{
+    Direction, Hold, Import, LaneId, Limits, Parting, Progress, Release, Rkey, Role, Sink,
+    SocketRequest, Transport as _, Turn, Wire,
 };
-use crate::runtime::config::Settings;
 use crate::{Cause, Memory, OpId, OpenError, Stats, Transport};
 
-const VERBS_LIMITS: Limits = Limits {
-    frame: 8 << 10,
-    eager: 8 << 10,
-    short: 8 << 10,
-    long: 0,
-    chunk: 8 << 10,
-    head: 0,
-    attaches: false,
-};
-
 pub(crate) struct Transports {
-    tcp: Tcp,
     shm: Shm,
-    verbs: Option<Verbs>,
+    #[cfg(feature = "verbs")]
+    verbs: Option<verbs::Verbs>,
     local: Local,
+    tcp: Tcp,
+    /// What the others have yet to get from TCP.
+    requests: Vec<SocketRequest>,
     allowed: Allowed,
     eager_limit: Option<usize>,
     chunk: Option<usize>,
 }
 
-#[inline(always)]
-fn are_unused(tcp: &Tcp, local: &Local, verbs: &Option<Verbs>) -> bool {
-    tcp.is_quiet() && !local.has_bytes() && !verbs.as_ref().is_some_and(Verbs::has_links)
-}
-
 impl Transports {
     pub fn open(settings: &Settings) -> Result<Transports, OpenError> {
-        let (allowed, verbs) = Allowed::new(settings)?;
+        let mut allowed = Allowed::new();
+        allowed.admit(Transport::Shm, settings, shm::check)?;
+        #[cfg(feature = "verbs")]
+        let verbs = allowed.admit(Transport::Verbs, settings, || verbs::Verbs::open(settings))?;
+        #[cfg(not(feature = "verbs"))]
+        allowed.admit::<()>(Transport::Verbs, settings, || {
+            Err("this build has no verbs; build with `--features verbs`".into())
+        })?;
+        allowed.admit(Transport::Tcp, settings, || Ok(()))?;
         Ok(Transports {
-            allowed,
-            verbs,
-            tcp: Tcp::open(settings)?,
             shm: Shm::new(settings),
+            #[cfg(feature = "verbs")]
+            verbs,
             local: Local::default(),
+            tcp: Tcp::open(settings)?,
+            requests: Vec::new(),
+            allowed,
             eager_limit: settings.eager_limit,
             chunk: settings.chunk,
         })
@@ -78,70 +103,73 @@ impl Transports {
         host::advertised(self.tcp.local_address(), settings)
     }
 
-    /// Sends what is staged, and passes what has arrived to `core`. Returns whether anything moved.
+    /// The transports that may be used, best first, each with its limits.
+    pub fn usable(&self) -> impl Iterator<Item = (Transport, Limits)> {
+        let names = self.allowed.usable(u8::MAX).map(|(name, _)| name);
+        names.map(|name| (name, self.limits(LaneId::new(0, name))))
+    }
+
+    /// Sends what is staged, and passes on what has arrived. Returns whether anything moved.
     ///
     /// Some checks are left out of most turns. `thorough` asks for all of them.
     #[inline(always)]
-    pub fn turn(&mut self, core: &mut Core, thorough: bool) -> bool {
-        let mut moved = false;
-        if self.shm.has_links() {
-            moved |= self.shm.turn(core, thorough);
-            self.shm.flush(&mut self.tcp);
-            if thorough {
-                self.shm.settle(&mut self.tcp);
+    pub fn turn(&mut self, sink: &mut impl Sink, thorough: bool) -> bool {
+        let mut turn = Turn {
+            thorough,
+            ..Turn::default()
+        };
+        each!((&mut) self, |it| it.poll(sink, &mut turn, &mut self.requests));
+        if self.tcp.has_losses() | !self.requests.is_empty() {
+            self.tend_sockets(sink);
+        }
+        turn.moved
+    }
+
+    #[cold]
+    fn tend_sockets(&mut self, sink: &mut impl Sink) {
+        while let Some((lane, cause)) = self.tcp.next_loss() {
+            if on!((&mut) self, lane.transport, |it| it.drain(lane.slot, sink)) {
+                sink.lost(lane, cause);
             }
         }
-        let mut linked = self.shm.has_links();
-        if let Some(verbs) = self
-            .verbs
-            .as_mut()
-            .filter(|verbs| verbs.has_links() | thorough)
-        {
-            moved |= verbs.turn(core, thorough);
-            linked |= verbs.has_links();
-            self.close_parted();
-        }
-        if self.tcp.wants_turn(thorough, linked.then_some(moved)) | self.local.has_bytes() {
-            moved |= self.system_turn(core);
-        }
-        moved
+        self.flush();
     }
 
-    /// Whether all links are in shared memory, and none has anything for a turn to do.
+    /// Sends what is staged.
+    pub fn flush(&mut self) {
+        each!((&mut) self, |it| it.flush(&mut self.requests));
+    }
+
+    /// Whether frames can come only through shared memory.
+    #[inline(always)]
+    fn has_only_shm(&self) -> bool {
+        #[cfg(feature = "verbs")]
+        if self.verbs.as_ref().is_some_and(|it| !it.is_unused()) {
+            return false;
+        }
+        self.tcp.is_unused() && self.local.is_unused()
+    }
+
+    /// Whether all lanes are in shared memory, and none has anything for a turn to do.
     #[inline(always)]
     pub fn is_quiet(&mut self) -> bool {
-        self.shm.has_links()
-            && are_unused(&self.tcp, &self.local, &self.verbs)
-            && self.shm.is_quiet()
+        !self.shm.is_unused() && self.has_only_shm() && self.shm.is_quiet()
     }
 
-    /// Apart, so that choosing a transport takes two comparisons and no table of jumps.
-    #[inline(never)]
-    fn reserve_elsewhere(&mut self, link: LinkId, len: usize) -> Option<&mut [u8]> {
-        match link.transport {
-            Transport::Verbs => self.verbs.as_mut()?.reserve(link.slot, len),
-            _ => self.local.reserve(len),
-        }
-    }
-
-    /// Passes the next bytes of a link in shared memory to `visit`, which says how many it has used
-    /// if it `takes` any. Where there are no other links, it looks `looks` times for some.
+    /// Passes the next bytes of a lane in shared memory to `visit`, which says how many it has used
+    /// if it `takes` any. Where there are no other lanes, it looks `looks` times for some.
     #[inline(always)]
     pub fn read_next<R>(
         &mut self,
         takes: bool,
         looks: u32,
-        visit: impl FnOnce(LinkId, &[u8]) -> Option<(R, usize)>,
+        visit: impl FnOnce(LaneId, &[u8]) -> Option<(R, usize)>,
     ) -> Option<R> {
-        let (tcp, local, verbs) = (&self.tcp, &self.local, &self.verbs);
-        let looks = || {
-            if are_unused(tcp, local, verbs) {
-                looks
-            } else {
-                1
-            }
-        };
-        self.shm.read_next(takes, looks, visit)
+        if !self.shm.is_first_ready()? {
+            let looks = if self.has_only_shm() { looks } else { 1 };
+            self.shm.bring_ready_forward(looks)?;
+        }
+        self.shm.read_first(takes, visit)
     }
 
     /// See [`Shm::defer_fences`].
@@ -152,61 +180,23 @@ impl Transports {
     /// Whether a peer in shared memory has been given something that it may have to be woken for.
     #[inline(always)]
     pub fn has_unsignalled(&self) -> bool {
-        self.shm.has_unsignalled()
-    }
-
-    #[inline(never)]
-    fn system_turn(&mut self, core: &mut Core) -> bool {
-        let moved = self.tcp.turn(core) | self.local.turn(core);
-        while let Some((link, cause)) = self.tcp.next_loss() {
-            if link.transport == Transport::Shm {
-                // What the peer wrote before it went is still delivered.
-                self.shm.drain(link, core);
-            }
-            if let (Transport::Verbs, Some(verbs)) = (link.transport, &mut self.verbs) {
-                verbs.drain(core);
-                if verbs.socket_ended(link.slot) {
-                    continue;
-                }
-            }
-            core.lost(link, cause);
-        }
-        self.close_parted();
-        moved
-    }
-
-    /// Closes the sockets that were kept open for a queue pair's last frames.
-    #[inline]
-    fn close_parted(&mut self) {
-        while let Some(slot) = self.verbs.as_mut().and_then(|verbs| verbs.next_parted()) {
-            self.tcp.close(slot, Parting::Graceful);
-        }
-    }
-
-    /// Sends what is staged.
-    pub fn flush(&mut self) {
-        self.shm.flush(&mut self.tcp);
-        self.tcp.flush();
-        if let Some(verbs) = &mut self.verbs {
-            verbs.flush();
-        }
+        self.shm.has_staged()
     }
 
     /// Whether a frame is held back, out of its peer's sight, until the next flush.
     #[inline(always)]
     pub fn holds_frames(&self) -> bool {
-        self.shm.is_packing()
-            || self.tcp.has_staged()
-            || self.verbs.as_ref().is_some_and(Verbs::has_staged)
+        let mut any = false;
+        each!((&) self, |it| any = any || it.holds_frames());
+        any
     }
 
     /// Whether something emitted needs another turn or flush to reach its peer.
     #[inline]
     pub fn has_staged(&self) -> bool {
-        self.tcp.has_staged()
-            || self.shm.has_unsignalled()
-            || self.local.has_bytes()
-            || self.verbs.as_ref().is_some_and(Verbs::has_staged)
+        let mut any = false;
+        each!((&) self, |it| any = any || it.has_staged());
+        any
     }
 
     /// Whether something emitted could still be lost by shutting down. It makes system calls.
@@ -214,58 +204,58 @@ impl Transports {
         self.has_staged() || self.tcp.is_delivering()
     }
 
-    /// Whether a turn should be thorough now and then, because ordinary ones leave things out.
+    /// Whether a turn should read the clock, for a timer or to be thorough now and then.
     #[inline(always)]
-    pub fn skimps(&self) -> bool {
-        self.tcp.skimps() | self.shm.skimps() | self.verbs.as_ref().is_some_and(Verbs::has_links)
+    pub fn needs_clock(&self) -> bool {
+        let mut any = false;
+        each!((&) self, |it| any |= it.skimps() | it.due().is_some());
+        any
     }
 
-    #[inline(always)]
     pub fn due(&self) -> Option<Instant> {
-        match self.verbs.as_ref().and_then(Verbs::due) {
-            Some(due) => Some(self.tcp.due().map_or(due, |other| other.min(due))),
-            None => self.tcp.due(),
-        }
+        let mut due = None;
+        each!((&) self, |it| due = due.into_iter().chain(it.due()).min());
+        due
     }
 
     pub fn fire_timers(&mut self, now: Instant) {
         self.tcp.fire_timers(now);
     }
 
-    /// Has all later traffic wake `sleeper`. False if there is traffic already.
+    /// Has all later traffic wake the sleeper. False if there is traffic already.
     pub fn arm(&mut self) -> bool {
-        self.shm.flush(&mut self.tcp);
-        self.shm.settle(&mut self.tcp);
         self.flush();
-        self.tcp.arm() & self.shm.arm() & self.verbs.as_mut().is_none_or(|verbs| verbs.arm())
-            && !self.local.has_bytes()
+        let mut armed = true;
+        each!((&mut) self, |it| armed &= it.arm(&mut self.requests));
+        armed
     }
 
     pub fn sleeper(&self) -> Result<Sleeper, OpenError> {
-        let mut sources = vec![self.tcp.descriptor()];
-        sources.extend(self.verbs.as_ref().map(Verbs::descriptor));
+        let mut sources = Vec::new();
+        each!((&) self, |it| sources.extend(it.descriptor()));
         Sleeper::new(&sources).map_err(OpenError::system("make the descriptor to sleep on"))
     }
 
-    /// Stops listening and ends every connection, even where a forked child holds a copy.
+    /// Stops listening and ends every lane, even where a forked child holds a copy of its socket.
     pub fn shut_down(&mut self) {
-        if let Some(verbs) = &mut self.verbs {
-            verbs.shut_down();
-        }
-        self.close_parted();
-        self.tcp.shut_down();
+        each!((&mut) self, |it| it.shut_down(&mut self.requests));
     }
 
     pub fn rdma_port(&self) -> Option<String> {
-        self.verbs.as_ref().map(Verbs::port)
+        #[cfg(feature = "verbs")]
+        return self.verbs.as_ref().map(verbs::Verbs::port);
+        #[cfg(not(feature = "verbs"))]
+        None
     }
 
     pub fn add_stats(&self, stats: &mut Stats) {
-        stats.in_use.fragments = self.tcp.fragments() + self.shm.fragments();
-        (stats.driver, stats.zero_copy_sends) = (self.tcp.driver(), self.tcp.zero_copy_sends());
-        if let Some(verbs) = &self.verbs {
-            verbs.add_stats(stats);
-        }
+        each!((&) self, |it| it.add_stats(stats));
+    }
+
+    /// Apart from `emit`, so that its caller's code is inlined only twice.
+    #[inline(never)]
+    fn reserve(&mut self, lane: LaneId, len: usize) -> Option<&mut [u8]> {
+        on!((&mut) self, lane.transport, |it| it.reserve(lane.slot, len))
     }
 }
 
@@ -274,21 +264,16 @@ impl Wire for Transports {
         Instant::now()
     }
 
-    fn dial(&mut self, to: SocketAddr) -> Result<LinkId, Cause> {
+    fn dial(&mut self, to: SocketAddr) -> Result<LaneId, Cause> {
         self.tcp.dial(to)
     }
 
-    fn close(&mut self, link: LinkId, how: Parting) {
-        if link.transport != Transport::Local {
-            // An unfinished handshake may have prepared any transport.
-            self.shm.close(link.slot);
-            if !self
-                .verbs
-                .as_mut()
-                .is_some_and(|verbs| verbs.close(link.slot, how))
-            {
-                self.tcp.close(link.slot, how);
-            }
+    fn close(&mut self, lane: LaneId, how: Parting) {
+        // An unfinished handshake may have prepared any transport.
+        if lane != LaneId::LOCAL {
+            each!((&mut) self, |it| if it.close(lane.slot, how) {
+                return;
+            });
         }
     }
 
@@ -305,136 +290,86 @@ impl Wire for Transports {
         self.allowed.abilities()
     }
 
-    fn offer(&mut self, link: LinkId, abilities: &[u8]) -> Vec<u8> {
-        self.make_offer(link.slot, abilities)
+    fn offer(&mut self, lane: LaneId, abilities: &[u8]) -> Vec<u8> {
+        self.make_offer(lane.slot, abilities)
     }
 
-    fn answer(&mut self, link: LinkId, offer: &[u8]) -> Option<(LinkId, Vec<u8>)> {
-        self.choose(link.slot, offer)
+    fn answer(&mut self, lane: LaneId, offer: &[u8]) -> Option<(LaneId, Vec<u8>)> {
+        self.choose(lane.slot, offer)
     }
 
-    fn confirm(&mut self, link: LinkId, answer: &[u8]) -> Option<LinkId> {
-        self.adopt(link.slot, answer)
+    fn confirm(&mut self, lane: LaneId, answer: &[u8]) -> Option<LaneId> {
+        self.adopt(lane.slot, answer)
     }
 
-    fn limits(&self, link: LinkId) -> Limits {
-        let own = match link.transport {
-            Transport::Shm => shm::LIMITS,
-            Transport::Verbs => VERBS_LIMITS,
-            Transport::Local => local::LIMITS,
-            _ => tcp::LIMITS,
-        };
-        let largest_chunk = if own.attaches { 1 << 30 } else { own.frame };
-        let eager = self.eager_limit.unwrap_or(own.eager).min(own.frame);
-        Limits {
-            eager,
-            short: own.short.min(eager),
-            long: own.long.min(self.eager_limit.unwrap_or(usize::MAX)),
-            chunk: self.chunk.unwrap_or(own.chunk).min(largest_chunk),
-            head: own.head.min(self.chunk.unwrap_or(usize::MAX)),
-            ..own
-        }
+    fn map_region(&mut self, name: SegmentName) -> Option<Mapping> {
+        Mapping::open(name)
+    }
+
+    fn limits(&self, lane: LaneId) -> Limits {
+        on!((&) self, lane.transport, |it| it.limits()).configured(self.eager_limit, self.chunk)
+    }
+
+    fn adapt(&mut self, lane: LaneId, len: usize, limits: &mut Limits) {
+        on!((&mut) self, lane.transport, |it| it.adapt(lane.slot, len, limits))
     }
 
     #[inline(always)]
-    fn emit(&mut self, link: LinkId, len: usize, fill: impl FnOnce(&mut [u8], Stores)) -> bool {
-        if link.transport == Transport::Shm {
-            let Some(room) = self.shm.reserve(link.slot, len) else {
-                return self.shm.emit(link.slot, len, fill);
-            };
-            fill(room, Stores::Cached);
-            return true;
+    fn emit(&mut self, lane: LaneId, len: usize, fill: impl FnOnce(&mut [u8], Stores)) -> bool {
+        // Only shared memory has work to do once a frame is filled.
+        if lane.transport == Transport::Shm {
+            return self.shm.emit(lane.slot, len, fill);
         }
-        let room = match link.transport {
-            Transport::Tcp => self.tcp.reserve(link.slot, len),
-            _ => self.reserve_elsewhere(link, len),
+        let Some(room) = self.reserve(lane, len) else {
+            return false;
         };
-        let Some(room) = room else { return false };
         fill(room, Stores::Cached);
         true
     }
 
-    fn takes_whole(&mut self, link: LinkId, len: usize) -> bool {
-        link.transport != Transport::Shm || self.shm.takes_whole(link.slot, len)
-    }
-
-    fn emit_in_parts(
+    fn emit_pipelined(
         &mut self,
-        link: LinkId,
+        lane: LaneId,
         header: &[u8],
         len: usize,
         fill: impl FnMut(usize, &mut [u8], Stores),
     ) -> bool {
-        match link.transport {
-            Transport::Shm => self.shm.emit_in_parts(link.slot, header, len, fill),
-            _ => self.emit(link, header.len() + len, first_part(header, fill)),
-        }
+        on!((&mut) self, lane.transport, |it| it.emit_pipelined(lane.slot, header, len, fill))
     }
 
     fn attach(
         &mut self,
-        link: LinkId,
+        lane: LaneId,
         header: &[u8],
         op: OpId,
         payload: Piece,
         role: Role,
     ) -> bool {
-        self.tcp.attach(link.slot, header, op, payload, role)
+        on!((&mut) self, lane.transport, |it| it.attach(lane.slot, header, op, payload, role))
     }
 
-    fn lend(
-        &mut self,
-        link: LinkId,
-        op: OpId,
-        memory: &Memory,
-        direction: Direction,
-    ) -> Option<Loan> {
-        match link.transport {
-            Transport::Shm => self
-                .shm
-                .lend(link.slot, op, memory.contiguous()?, direction),
-            Transport::Verbs => self.verbs.as_mut()?.lend(link.slot, op, memory, direction),
-            _ => None,
-        }
+    #[inline(always)]
+    fn is_congested(&self) -> bool {
+        self.holds_frames()
     }
 
-    fn start_transfer(
-        &mut self,
-        link: LinkId,
-        op: OpId,
-        loan: Loan,
-        memory: &Memory,
-        Range { start, end }: Range<usize>,
-        direction: Direction,
-    ) -> bool {
-        match (link.transport, memory.contiguous()) {
-            (Transport::Shm, Some(all)) => {
-                let rest = all.first(end).skip(start);
-                (self.shm).borrow(link.slot, op, loan, start, rest, direction)
-            }
-            // Its offers have no head start.
-            (Transport::Verbs, _) if start == 0 => self
-                .verbs
-                .as_mut()
-                .is_some_and(|verbs| verbs.borrow(link.slot, op, loan, memory, end, direction)),
-            _ => false,
-        }
+    fn unsent(&mut self, lane: LaneId) -> Option<u64> {
+        on!((&mut) self, lane.transport, |it| it.unsent(lane.slot))
     }
 
-    fn advance_transfer(&mut self, link: LinkId, op: OpId) -> Progress {
-        match (link.transport, &mut self.verbs) {
-            (Transport::Shm, _) => self.shm.advance(link.slot, op),
-            (Transport::Verbs, Some(verbs)) => verbs.advance(link.slot, op),
-            _ => Progress::Failed,
-        }
+    fn export(&mut self, lane: LaneId, op: OpId, memory: &Memory, way: Direction) -> Option<Rkey> {
+        on!((&mut) self, lane.transport, |it| it.export(lane.slot, op, memory, way))
     }
 
-    fn release(&mut self, link: LinkId, op: OpId, why: Release) -> Hold {
-        match (link.transport, &mut self.verbs) {
-            (Transport::Shm, _) => self.shm.release(link.slot, op),
-            (Transport::Verbs, Some(verbs)) => verbs.release(link.slot, op, why),
-            (Transport::Tcp, _) => self.tcp.release(link.slot, op, why.hurry),
-            _ => Hold::Nobody,
-        }
+    fn import(&mut self, lane: LaneId, import: Import<'_>) -> bool {
+        on!((&mut) self, lane.transport, |it| it.import(lane.slot, import))
+    }
+
+    fn advance_import(&mut self, lane: LaneId, op: OpId) -> Progress {
+        on!((&mut) self, lane.transport, |it| it.advance_import(lane.slot, op))
+    }
+
+    fn release(&mut self, lane: LaneId, op: OpId, why: Release) -> Hold {
+        on!((&mut) self, lane.transport, |it| it.release(lane.slot, op, why))
     }
 }

@@ -11,7 +11,7 @@ use rustix::time::{
     timerfd_settime,
 };
 
-use super::wake::{AnyOf, Bell};
+use crate::bell::{AnyOf, Bell};
 
 #[derive(Debug)]
 pub(crate) struct Sleeper {

@@ -5,6 +5,7 @@ mod futures;
 mod guarded;
 mod logging;
 mod port;
+mod stats;
 mod traits;
 
 use std::net::Ipv4Addr;

@@ -142,16 +142,6 @@ impl Writer {
         }
     }
 
-    /// As `prefetch`, for one line a little ahead, in a run of short records.
-    #[inline(always)]
-    pub fn prefetch_ahead(&self) {
-        const AHEAD: usize = 4 * LINE;
-        if self.room > AHEAD {
-            self.mapping
-                .prefetch_for_write(self.shape.offset(self.next) + AHEAD);
-        }
-    }
-
     /// Asks for the line that the reader polls, for a lone record that is about to be written.
     #[inline(always)]
     pub fn prefetch_next(&self) {

@@ -6,7 +6,7 @@ use std::{fs, io};
 use io_uring::IoUring;
 use rustix::process::{Resource, getrlimit};
 use spinwire::Config;
-use spinwire::internal::{Cpu, Machine};
+use spinwire::{Cpu, Machine};
 
 use super::Finding;
 

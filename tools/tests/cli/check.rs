@@ -1,6 +1,6 @@
 use std::process::Command;
 
-use spinwire::internal::Machine;
+use spinwire::Machine;
 use tempfile::TempDir;
 
 use crate::{SPINWIRE, complaint, json, output, watched};

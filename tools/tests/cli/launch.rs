@@ -3,7 +3,7 @@
 use std::process::Command;
 use std::time::{Duration, Instant};
 
-use spinwire::internal::Rank;
+use spinwire::Rank;
 use spinwire::{Completion, Config, Endpoint, Job, RemoteRegion, Rights, Tag};
 
 use crate::{ISOLATED, SPINWIRE, loopback, output, watched};

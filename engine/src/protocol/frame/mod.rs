@@ -8,18 +8,13 @@ mod write;
 
 pub(super) use read::{Lead, plain_message, plain_put};
 
-use super::wire::Loan;
 use crate::memory::SegmentName;
+use crate::wire::Rkey;
 use crate::{AtomicOp, Element, Error};
 
 pub const WORD: usize = 8;
 const MAX_WORDS: usize = 8;
-/// The longest frame header.
-pub const MAX_HEADER: usize = WORD + MAX_WORDS * WORD;
-/// The longest payload of a frame that is acted on whole: any but a long message, an offer or data.
-pub const MAX_PAYLOAD: usize = 64 << 10;
-/// The most that one header can make its receiver set aside.
-pub const MAX_LONG: usize = 512 << 10;
+pub use crate::wire::{MAX_EAGER, MAX_HEADER, MAX_PAYLOAD};
 
 mod kind {
     pub const MESSAGE: u8 = 1;
@@ -153,7 +148,7 @@ pub(crate) enum Frame {
         envelope: Envelope,
         id: u64,
         len: u64,
-        loan: Option<Loan>,
+        loan: Option<Rkey>,
         confirm: bool,
     },
     /// A whole put. It is numbered.
@@ -192,7 +187,7 @@ pub(crate) enum Frame {
     /// Answers a `PutOffer` or `Get`: the origin may move the bytes itself.
     Lend {
         id: u64,
-        loan: Loan,
+        loan: Rkey,
     },
     Data {
         transfer: Transfer,

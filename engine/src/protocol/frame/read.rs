@@ -4,7 +4,7 @@ use super::{
     Envelope, Frame, MAX_PAYLOAD, MAX_WORDS, OUTCOMES, Place, Transfer, Violation, WORD, flag, kind,
 };
 use crate::memory::SegmentName;
-use crate::protocol::wire::Loan;
+use crate::wire::Rkey;
 use crate::{AtomicOp, Element};
 
 impl Frame {
@@ -179,8 +179,8 @@ impl Reader<'_> {
         })
     }
 
-    fn loan(&mut self) -> Option<Loan> {
-        Some(Loan([
+    fn loan(&mut self) -> Option<Rkey> {
+        Some(Rkey([
             self.word()?,
             self.word()?,
             self.word()?,

@@ -3,11 +3,11 @@
 use std::time::Duration;
 
 use super::Script;
-use crate::fuzzing::stub::{ROOM, Stub};
 use crate::protocol::Core;
 use crate::protocol::frame::{Envelope, Frame, Lead, MAX_HEADER, WORD};
+use crate::protocol::fuzzing::stub::{ROOM, Stub};
 use crate::protocol::rma::MAX_SERVING;
-use crate::protocol::wire::LinkId;
+use crate::wire::LaneId;
 use crate::{
     AtomicOp, Claim, Domain, Element, InUse, Kind, Level, OpId, Operation, Peer, Pool,
     RemoteRegion, Rights, Tag,
@@ -21,7 +21,7 @@ struct Victim {
     core: Core,
     wire: Stub,
     pool: Pool,
-    link: LinkId,
+    link: LaneId,
     peer: Peer,
     /// Every operation accepted so far, and whether it has ended.
     accepted: Vec<(OpId, bool)>,
@@ -189,7 +189,7 @@ impl Victim {
         assert!(used.operations.max(used.copies) <= 2 * MAX_SERVING);
     }
 
-    fn hear_from(&mut self, (link, peer): (LinkId, Peer)) {
+    fn hear_from(&mut self, (link, peer): (LaneId, Peer)) {
         self.wire.mood = 0;
         self.wire.run(&mut self.core, Duration::ZERO);
         self.reap();

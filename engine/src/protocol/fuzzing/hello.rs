@@ -4,10 +4,10 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use super::Script;
-use crate::fuzzing::stub::{KEY, Stub};
 use crate::protocol::Core;
+use crate::protocol::fuzzing::stub::{KEY, Stub};
 use crate::protocol::hello::{Greeting, Terms, wrap};
-use crate::protocol::wire::LinkId;
+use crate::wire::LaneId;
 use crate::{Cause, Domain, InUse, Operation, Tag, Transport};
 
 /// No handshake makes this side panic or keep a connection for ever, and only one that proves the
@@ -25,7 +25,7 @@ pub fn hello(input: &[u8]) {
         let link = slots
             .take(usize::from(choice % 4) + 1)
             .last()
-            .map(|slot| LinkId {
+            .map(|slot| LaneId {
                 slot,
                 transport: Transport::Tcp,
             });
@@ -74,7 +74,7 @@ fn greeting(core: &Core, script: &mut Script) -> Vec<u8> {
     wrap(&greeting.encode())
 }
 
-fn terms(core: &mut Core, link: LinkId, secret: &[u8; 32], script: &mut Script) -> Vec<u8> {
+fn terms(core: &mut Core, link: LaneId, secret: &[u8; 32], script: &mut Script) -> Vec<u8> {
     let (code, choice) = (script.byte() % 8, script.byte());
     let terms = Terms {
         code,

@@ -3,6 +3,7 @@
 
 mod frames;
 mod hello;
+mod stub;
 #[cfg(test)]
 mod tests;
 

@@ -5,15 +5,15 @@ use std::time::Duration;
 use proptest::collection::vec;
 use proptest::prelude::*;
 
-use crate::fuzzing::seeded;
-use crate::fuzzing::stub::Stub;
 use crate::protocol::Core;
 use crate::protocol::frame::{Envelope, Frame, Outcome, Place, Transfer};
+use crate::protocol::fuzzing::stub::Stub;
 use crate::protocol::hello::{Terms, is_proven, unwrap, wrap};
-use crate::protocol::wire::LinkId;
+use crate::testing::seeded;
+use crate::wire::LaneId;
 use crate::{Cause, Domain, Event, Rights};
 
-fn linked(domain: &Domain) -> (Core, Stub, LinkId, u32) {
+fn linked(domain: &Domain) -> (Core, Stub, LaneId, u32) {
     let (mut core, mut wire) = Stub::start(domain);
     let (link, index) = (wire.open(), core.peers.add());
     core.establish(&mut wire, index, link);

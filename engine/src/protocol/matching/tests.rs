@@ -4,7 +4,7 @@ use proptest::collection::vec;
 use proptest::prelude::*;
 
 use super::{Pattern, Posted, Unexpected};
-use crate::fuzzing::seeded;
+use crate::testing::seeded;
 
 #[derive(Clone, Copy, Debug)]
 struct Step {

@@ -1,14 +1,14 @@
 //! Starting puts, gets and atomics.
 
-use crate::api::flag;
-use crate::memory::{SegmentName, Window};
+use crate::memory::{Mapping, SegmentName};
+use crate::operation::flag;
 use crate::protocol::Core;
 use crate::protocol::frame::{Frame, Place};
 use crate::protocol::link::REQUEST_WINDOW;
 use crate::protocol::ops::{State, mark};
 use crate::protocol::peers::PeerState;
 use crate::protocol::transmit::{emit, emit_with};
-use crate::protocol::wire::{LinkId, Wire};
+use crate::wire::{LaneId, Wire};
 use crate::{Kind, Level, OpId, Operation, Transport};
 
 impl PeerState {
@@ -26,7 +26,7 @@ impl PeerState {
             _ => false,
         };
         if operation.kind == Kind::Put && operation.level > Level::Reusable {
-            Window::settle();
+            Mapping::settle();
         }
         self.traffic.rma_started += u64::from(done);
         self.traffic.rma_mapped += u64::from(done);
@@ -39,7 +39,7 @@ impl Core {
         &mut self,
         wire: &mut impl Wire,
         index: u32,
-        link: LinkId,
+        link: LaneId,
         id: OpId,
     ) -> bool {
         let (peer, request) = (&mut self.peers[index], &mut self.ops[id.slot()].request);
@@ -52,14 +52,14 @@ impl Core {
             if !peer.link.windows.contains_key(&key) && emit(wire, link, Frame::Resolve { key }) {
                 peer.link
                     .windows
-                    .retain(|_, window| window.as_ref().is_none_or(Window::is_open));
+                    .retain(|_, window| window.as_ref().is_none_or(Mapping::is_open));
                 peer.link.windows.insert(key, None);
                 self.steps += 1;
             }
         }
         let len = request.memory.len();
         let whole = match request.kind {
-            Kind::Put => len <= peer.link.limits.eager,
+            Kind::Put => len <= peer.link.limits.copied,
             kind => kind == Kind::Atomic,
         };
         let started = if whole {
@@ -76,7 +76,7 @@ impl Core {
     }
 
     /// A put or atomic that is one frame, and needs no reply but the count.
-    fn write_whole(&mut self, wire: &mut impl Wire, index: u32, link: LinkId, id: OpId) -> bool {
+    fn write_whole(&mut self, wire: &mut impl Wire, index: u32, link: LaneId, id: OpId) -> bool {
         let request = &self.ops[id.slot()].request;
         let (place, ack) = (
             Place {
@@ -116,7 +116,7 @@ impl Core {
     }
 
     /// A get, a fetching atomic or a large put, for which the target keeps state.
-    fn request(&mut self, wire: &mut impl Wire, index: u32, link: LinkId, id: OpId) -> bool {
+    fn request(&mut self, wire: &mut impl Wire, index: u32, link: LaneId, id: OpId) -> bool {
         if self.peers[index].link.ledger.requests() >= REQUEST_WINDOW {
             return false;
         }
@@ -130,7 +130,7 @@ impl Core {
             },
             op.len as u64,
         );
-        let (kind, large) = (request.kind, op.len > state.limits.eager);
+        let (kind, large) = (request.kind, op.len > state.limits.copied);
         let (frame, payload) = match kind {
             Kind::Put => (
                 Frame::PutOffer {
@@ -195,7 +195,7 @@ impl Core {
     ) {
         let windows = &mut self.peers[index].link.windows;
         match (windows.get_mut(&key), name) {
-            (Some(window), Some(name)) => *window = Window::open(name),
+            (Some(window), Some(name)) => *window = Mapping::open(name),
             // The region is gone, and so keeping its key would only grow the map.
             (Some(_), None) => drop(windows.remove(&key)),
             (None, _) => {}

@@ -1,12 +1,12 @@
 //! Knowing which writes the target has applied: acknowledgements, flushes and fences.
 
-use crate::memory::Window;
+use crate::memory::Mapping;
 use crate::protocol::Core;
 use crate::protocol::frame::{Frame, Outcome, Violation};
 use crate::protocol::link::Credit;
 use crate::protocol::ops::{Op, State, mark};
 use crate::protocol::transmit::emit;
-use crate::protocol::wire::{LinkId, Wire};
+use crate::wire::{LaneId, Wire};
 use crate::{Error, Kind, Level, OpId};
 
 impl Core {
@@ -27,8 +27,8 @@ impl Core {
     }
 
     /// Makes sure that every write so far is visible, or that its acknowledgement will come.
-    fn ask_for_count(&mut self, wire: &mut impl Wire, index: u32, link: LinkId) -> bool {
-        Window::settle();
+    fn ask_for_count(&mut self, wire: &mut impl Wire, index: u32, link: LaneId) -> bool {
+        Mapping::settle();
         let ledger = &mut self.peers[index].link.ledger;
         if ledger.asked.max(ledger.acknowledged) < ledger.last_write {
             if !emit(wire, link, Frame::Sync) {
@@ -44,7 +44,7 @@ impl Core {
         &mut self,
         wire: &mut impl Wire,
         index: u32,
-        link: LinkId,
+        link: LaneId,
         id: OpId,
     ) -> bool {
         if !self.ask_for_count(wire, index, link) {
@@ -65,7 +65,7 @@ impl Core {
         &mut self,
         wire: &mut impl Wire,
         index: u32,
-        link: LinkId,
+        link: LaneId,
         id: OpId,
     ) -> bool {
         self.ask_for_count(wire, index, link);

@@ -1,10 +1,10 @@
 //! Serving a peer's puts, gets and atomics.
 
-use crate::api::flag;
+use crate::operation::flag;
 use crate::protocol::Core;
 use crate::protocol::frame::{Frame, Outcome, Place, Violation};
 use crate::protocol::ops::{State, mark};
-use crate::protocol::wire::{Direction, LinkId, Wire};
+use crate::wire::{Direction, LaneId, Wire};
 use crate::{AtomicOp, Element, Error, Kind, Memory, OpId, Operation, Rights};
 
 impl Core {
@@ -160,15 +160,25 @@ impl Core {
         &mut self,
         wire: &mut impl Wire,
         index: u32,
-        link: LinkId,
+        link: LaneId,
     ) {
         while let Some(id) = self.peers[index].link.to_lend.pop_front() {
             let direction = match self.ops.pending(id).map(|op| op.state) {
-                Some(State::Receiving) => Direction::Push,
-                Some(State::Waiting) => Direction::Pull,
+                Some(State::Receiving) => Direction::Write,
+                Some(State::Waiting) => Direction::Read,
                 _ => continue,
             };
-            match (self.lend(wire, link, id, direction), direction) {
+            let direct = self.peers[index]
+                .link
+                .limits
+                .direct
+                .is_some_and(|it| self.ops[id.slot()].len > it);
+            match (
+                direct
+                    .then(|| self.lend(wire, link, id, direction))
+                    .flatten(),
+                direction,
+            ) {
                 (Some(loan), _) => self.peers.reply(
                     index,
                     Frame::Lend {
@@ -176,8 +186,8 @@ impl Core {
                         loan,
                     },
                 ),
-                (None, Direction::Push) => self.ask(id.slot(), 0),
-                (None, Direction::Pull) => self.push(id.slot()),
+                (None, Direction::Write) => self.ask(id.slot(), 0),
+                (None, Direction::Read) => self.push(id.slot()),
             }
         }
     }

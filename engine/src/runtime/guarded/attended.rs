@@ -5,8 +5,8 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
-use super::helper::{Signals, Snooze};
 use super::pacer::{Pace, Pacer};
+use super::progress::{Signals, Snooze};
 use crate::{
     Claim, Completion, Endpoint, Error, Event, Filter, Kind, Memory, MessageId, OpId, Operation,
     Peer, Probed, Rejected, Tag,

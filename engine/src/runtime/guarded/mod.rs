@@ -1,18 +1,18 @@
 //! An endpoint for embedders that cannot promise to poll, or to stay on one thread.
 
 mod attended;
-mod helper;
 mod lock;
 mod pacer;
+mod progress;
 
 use std::fmt;
 use std::sync::{Arc, Mutex};
 use std::thread::{self, JoinHandle};
 
 pub use attended::Attended;
-use helper::Signals;
 pub use lock::Guard;
 use lock::Lock;
+use progress::Signals;
 
 use crate::{Endpoint, OpenError};
 
@@ -76,10 +76,10 @@ impl<T: Embedder> Guarded<T> {
         let signals = Arc::new(Signals::new().map_err(OpenError::system(ACTION))?);
         let lock = Arc::new(Lock::new(embed(Attended::new(endpoint, signals.clone()))));
         let shared = (lock.clone(), signals.clone());
-        let helper = helper::without_signals(|| {
+        let helper = progress::without_signals(|| {
             thread::Builder::new()
                 .name("spinwire-helper".into())
-                .spawn(move || helper::run(&shared.0, &shared.1, &descriptor))
+                .spawn(move || progress::run(&shared.0, &shared.1, &descriptor))
         });
         Ok(Guarded {
             lock,

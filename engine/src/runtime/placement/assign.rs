@@ -4,7 +4,8 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::request::{MAX_POLLERS, Request, Want};
 use super::{Cpu, Machine, Placement, Rank};
-use crate::runtime::config::{ConfigError, Format, Idle, Poller};
+use crate::ConfigError;
+use crate::config::{Format, Idle, Poller};
 
 pub(super) fn place(
     machine: &Machine,

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use crate::runtime::config::excerpt;
+use crate::config::excerpt;
 
 /// A set of OS CPU numbers.
 pub(super) type CpuSet = BTreeSet<usize>;

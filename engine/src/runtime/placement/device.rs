@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use super::Machine;
 use super::cpu_list::{self, CpuSet};
-use crate::runtime::config::excerpt;
+use crate::config::excerpt;
 
 /// A device with no place of its own, such as loopback, is close to every CPU.
 pub(super) fn cpus_near(machine: &Machine, name: &str) -> Result<CpuSet, String> {

@@ -3,7 +3,7 @@
 
 use super::cpu_list::{self, CpuSet, index};
 use super::{Machine, device};
-use crate::runtime::config::excerpt;
+use crate::config::excerpt;
 
 /// Longer than any real location, and short enough to resolve at once.
 pub(super) const MAX_LENGTH: usize = 4096;

@@ -27,7 +27,8 @@ use std::io;
 pub use machine::{Cpu, Machine};
 pub use rank::Rank;
 
-use super::config::{Config, ConfigError, Idle};
+use crate::ConfigError;
+use crate::config::{Config, Idle};
 
 /// Where one poller runs, and how it idles.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

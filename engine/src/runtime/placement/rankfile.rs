@@ -6,7 +6,8 @@ use std::path::Path;
 use super::Machine;
 use super::cpu_list::{self, CpuSet};
 use super::location::{MAX_LENGTH, pick};
-use crate::runtime::config::{ConfigError, Origin, excerpt};
+use crate::ConfigError;
+use crate::config::{Origin, excerpt};
 
 struct Line<'a> {
     number: usize,

@@ -2,7 +2,8 @@
 
 use super::cpu_list::{self, CpuSet};
 use super::{Machine, Rank, device, location, rankfile, slurm};
-use crate::runtime::config::{ConfigError, Format, Poller, read_text};
+use crate::ConfigError;
+use crate::config::{Format, Poller, read_text};
 
 /// The most pollers in one entry, and the most entries.
 pub(super) const MAX_POLLERS: usize = 1024;

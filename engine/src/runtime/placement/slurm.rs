@@ -3,7 +3,7 @@
 use std::rc::Rc;
 
 use super::cpu_list::{self, CpuSet, MAX_CPUS, index};
-use crate::runtime::config::excerpt;
+use crate::config::excerpt;
 
 /// The CPUs of each task on a node, never empty. Slurm reuses the list if there are more tasks.
 pub(super) fn parse(text: &str) -> Result<Vec<Rc<CpuSet>>, String> {

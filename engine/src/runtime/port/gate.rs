@@ -10,7 +10,7 @@ use spinwire_rings::{Bell, Consumer, PushError};
 
 use super::future::Reply;
 use super::routes::Mailbox;
-use crate::api::flag;
+use crate::operation::flag;
 use crate::{
     Address, Completion, Endpoint, Error, Idle, Idler, OpenError, Operation, Placement, Pool, Waker,
 };

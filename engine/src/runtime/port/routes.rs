@@ -14,7 +14,7 @@ use super::future::Reply;
 use super::gate::Ticket;
 use super::parked::is_incoming;
 use super::unseen::Unseen;
-use crate::api::flag;
+use crate::operation::flag;
 use crate::{Completion, Error, Event, Kind, OpId, Operation, Peer, Tag};
 
 /// A port need not take its events, so they hold nothing back, and past this the oldest go.

@@ -8,7 +8,7 @@ use spinwire_rings::{Bell, Consumer, mpsc};
 use super::gate::{Closing, Gate, Request, Ticket};
 use super::parked::Parked;
 use super::routes::{Routes, Stage};
-use crate::api::flag;
+use crate::operation::flag;
 use crate::{Endpoint, Error, Fate, Idle, Idler, OpId, OpenError, Operation, Placement, Rejected};
 
 const REQUEST_SLOTS: usize = 1024;

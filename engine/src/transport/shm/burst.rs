@@ -1,35 +1,22 @@
 //! Packing the small frames of a burst into one record.
 //!
 //! A frame of its own costs a cache line, which must move between two cores. Packed, several share
-//! a line, and the reader matches them in one pass. Frames of middling length make a record that is
-//! long enough to be written past the cache.
+//! a line, and the reader matches them in one pass.
 
-use super::caching::SHORTEST_BULK;
 use super::outbound::Outbound;
 
-/// A record of eight lines, for small frames.
-const SHORT_RECORD: usize = 8 * 64 - 8;
-/// A record for medium frames.
-const LONG_RECORD: usize = (8 << 10) + SHORT_RECORD;
-/// How many frames go straight into a ring between flushes, before the rest are packed. So a few
-/// sends are seen at once, even if their sender then computes.
-pub(super) const UNPACKED: u8 = 4;
-/// In the cache, longer frames would gain nothing for the second copy.
+/// A record of eight lines.
+const RECORD: usize = 8 * 64 - 8;
+/// Longer frames would gain nothing for the second copy.
 const SMALL: usize = 96;
-/// Past the cache, longer frames do as well alone.
-pub(super) const MEDIUM: usize = 3 << 10;
-/// The local link's slot, which no channel has.
+/// The local lane's slot, which no channel has.
 const NOBODY: u32 = 0;
 
 /// Frames that have room set aside in one channel's ring, and have yet to be written to it.
 pub(super) struct Burst {
     slot: u32,
     filled: usize,
-    /// How much room has been set aside.
-    room: usize,
-    /// Whether its frames would count as bulk in records of their own.
-    is_bulk: bool,
-    bytes: Box<[u8; LONG_RECORD]>,
+    bytes: [u8; RECORD],
 }
 
 impl Default for Burst {
@@ -37,9 +24,7 @@ impl Default for Burst {
         Burst {
             slot: NOBODY,
             filled: 0,
-            room: 0,
-            is_bulk: false,
-            bytes: Box::new([0; LONG_RECORD]),
+            bytes: [0; RECORD],
         }
     }
 }
@@ -59,24 +44,14 @@ impl Burst {
     /// Starts a burst of frames like one of `len` bytes, if there is none and the ring has room.
     #[inline(always)]
     pub fn begin(&mut self, slot: u32, outbound: &mut Outbound, len: usize) {
-        if self.slot != NOBODY {
-            return;
-        }
-        self.is_bulk = len >= SHORTEST_BULK;
-        if len <= SMALL && outbound.ring.has_room(SHORT_RECORD) {
-            outbound.ring.prefetch(SHORT_RECORD);
-            (self.slot, self.room) = (slot, SHORT_RECORD);
-        } else if len <= MEDIUM
-            && outbound.caching.may_bypass()
-            && outbound.ring.has_room(LONG_RECORD)
-        {
-            (self.slot, self.room) = (slot, LONG_RECORD);
+        if self.slot == NOBODY && len <= SMALL && outbound.prepare(RECORD) {
+            self.slot = slot;
         }
     }
 
     #[inline(always)]
     pub fn fits(&self, len: usize) -> bool {
-        self.filled + len <= self.room && len <= MEDIUM
+        self.filled + len <= RECORD
     }
 
     #[inline(always)]
@@ -86,16 +61,10 @@ impl Burst {
         &mut self.bytes[start..self.filled]
     }
 
-    /// Writes the frames, and returns how many of their bytes count as bulk.
-    pub fn end(&mut self, outbound: &mut Outbound) -> usize {
+    pub fn end(&mut self, outbound: &mut Outbound) {
         let frames = &self.bytes[..std::mem::take(&mut self.filled)];
         self.slot = NOBODY;
-        let len = frames.len();
-        let written = len == 0
-            || outbound.write(len, len >= SHORTEST_BULK, |out, stores| {
-                stores.copy(frames, out)
-            });
+        let written = frames.is_empty() || outbound.write_record(frames);
         assert!(written, "the room found at the start has gone");
-        if self.is_bulk { len } else { 0 }
     }
 }

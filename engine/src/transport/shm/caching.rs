@@ -2,12 +2,12 @@
 //!
 //! The dearest part of writing a line is taking it back from the reader's cache. For a lone record,
 //! that is done ahead, while the one before is on its way. Bulk leaves no time for that. It earns a
-//! ring so wide that its lines have left the reader's own cache when their turn comes again, and
+//! ring so large that its lines have left the reader's own cache when their turn comes again, and
 //! between cores that share no cache it goes past the cache altogether.
 
 use super::trial::Trial;
 use crate::memory::Stores;
-use crate::protocol::MAX_HEADER;
+use crate::wire::MAX_HEADER;
 
 /// Below this, waiting for the stores to reach memory costs more than it saves.
 pub(super) const SHORTEST_BULK: usize = 1536;
@@ -23,7 +23,7 @@ pub(super) struct Caching {
     /// `None` if nothing may go past the cache.
     trial: Option<Trial>,
     /// How many frames have been written since the last flush, and the longest of them.
-    pub written: u8,
+    written: u8,
     longest: usize,
     /// Whether one has found the ring full since then.
     refused: bool,
@@ -32,18 +32,21 @@ pub(super) struct Caching {
 }
 
 impl Caching {
-    pub fn allow_bypass(&mut self, allowed: bool) {
-        self.trial = allowed.then(Trial::default);
+    pub fn new(may_bypass: bool) -> Caching {
+        Caching {
+            trial: may_bypass.then(Trial::default),
+            ..Caching::default()
+        }
     }
 
     /// What was found on another ring does not hold.
     pub fn restart_trials(&mut self) {
-        self.allow_bypass(self.may_bypass());
+        self.trial = self.trial.take().map(|_| Trial::default());
     }
 
     #[inline(always)]
-    pub fn may_bypass(&self) -> bool {
-        self.trial.is_some()
+    pub fn written(&self) -> u8 {
+        self.written
     }
 
     /// Whether a frame of `len` bytes is too long to prepare for, or one of a stream.

@@ -4,11 +4,11 @@
 //! |---|---|
 //! | 0 | the layout's version, then the cookie |
 //! | 128, 256 | whether each side sleeps |
-//! | 4 KiB | each side's table of loans |
-//! | after them | each side's narrow ring, then each side's wide one |
+//! | 4 KiB | each side's table of exports |
+//! | after them | each side's small ring, then each side's large one |
 //!
-//! A side starts on its narrow ring, and may move to its wide one for good by writing an empty
-//! record. Until then the wide ring is never touched, and so takes no memory.
+//! A side starts on its small ring, and may move to its large one for good by writing an empty
+//! record. Until then the large ring is never touched, and so takes no memory.
 
 use std::fs::File;
 use std::io;
@@ -16,41 +16,40 @@ use std::sync::atomic::Ordering;
 
 use spinwire_rings::record::{self, Reader, Writer};
 
-use super::CHUNK;
-use super::caching::Caching;
-use super::loans::{self, Loans};
+use super::cma::{self, Cma};
 use super::outbound::Outbound;
 use super::process::Process;
+use super::{CHUNK, SMALL_RING_LOAD};
+use crate::Cause;
 use crate::memory::{Segment, SegmentName};
-use crate::protocol::wire::LinkId;
-use crate::protocol::{Core, MAX_HEADER, MAX_LONG};
+use crate::wire::{LaneId, MAX_EAGER, MAX_HEADER, Sink};
 
-const VERSION: u64 = u64::from_le_bytes(*b"channel1");
+const VERSION: u64 = u64::from_le_bytes(*b"channel2");
 const COOKIE: usize = 8;
 const LINE_PAIR: usize = 128;
 const PAGE: usize = 4096;
 const TABLES: usize = PAGE;
-const NARROW: Rings = Rings {
-    start: TABLES + 2 * loans::TABLE_BYTES,
+const SMALL: Rings = Rings {
+    start: TABLES + 2 * cma::TABLE_BYTES,
     capacity: 64 << 10,
 };
 /// Twice a Zen 4 core's own cache. Half as much is a third slower, and more is no faster.
-const WIDE: Rings = Rings {
+const LARGE: Rings = Rings {
     // On a page of any size, since `set_aside` works in whole ones.
-    start: NARROW.of(2).next_multiple_of(64 << 10),
+    start: SMALL.of(2).next_multiple_of(64 << 10),
     capacity: 2 << 20,
 };
-/// How much of a wide ring gets its pages at a time.
-const WIDE_STEP: usize = 32 << 10;
-const LEN: usize = WIDE.of(2);
-const _: () = assert!(WIDE.start <= 256 << 10);
-const _: () = assert!(super::FRAME + MAX_HEADER <= record::max_len(NARROW.capacity));
+/// How much of a large ring gets its pages at a time.
+const LARGE_STEP: usize = 32 << 10;
+const LEN: usize = LARGE.of(2);
+const _: () = assert!(LARGE.start <= 256 << 10);
+const _: () = assert!(super::FRAME + MAX_HEADER <= record::max_len(SMALL.capacity));
 // A drained ring has three quarters free. A frame's parts need that for a skip and their own lines.
-const _: () = assert!(super::LONG + CHUNK + 1024 <= NARROW.capacity * 3 / 4);
-const _: () = assert!(2 * MAX_LONG <= WIDE.capacity * 3 / 4);
+const _: () = assert!(SMALL_RING_LOAD + CHUNK + 1024 <= SMALL.capacity * 3 / 4);
+const _: () = assert!(2 * MAX_EAGER <= LARGE.capacity * 3 / 4);
 
 /// The most records that can be waiting.
-pub(super) const MOST_RECORDS: usize = (NARROW.capacity + WIDE.capacity) / 64;
+pub(super) const MOST_RECORDS: usize = (SMALL.capacity + LARGE.capacity) / 64;
 const RECORDS_PER_TURN: usize = 128;
 
 const AWAKE: u64 = 0;
@@ -94,6 +93,14 @@ pub(super) enum Side {
     Acceptor,
 }
 
+/// The settings of those names.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Options {
+    pub single_copy: bool,
+    pub split_copy: bool,
+    pub bypass_cache: bool,
+}
+
 pub(super) struct Channel {
     pub outbound: Outbound,
     pub reader: Reader,
@@ -101,20 +108,18 @@ pub(super) struct Channel {
     pub unfenced: bool,
     /// Whether this side has written a long message since it last read anything.
     pub spoke_last: bool,
-    /// How much bulk there has been since the last step toward a wide ring.
+    /// How much bulk there has been since the last step toward a large ring.
     pub bulk: usize,
-    /// Whether its last bulk followed that of many other links.
-    pub spread: bool,
-    pub writes_wide: bool,
-    /// How many bytes of its wide ring have pages.
+    writes_large: bool,
+    /// How many bytes of its large ring have pages.
     populated: usize,
-    reads_wide: bool,
+    reads_large: bool,
     /// How many turns in a row have found nothing.
     pub idle: u32,
     /// Whether records have been coming several at a time.
     streaming: bool,
     side: usize,
-    pub loans: Loans,
+    pub cma: Cma,
     /// Last, so that it outlives the ring ends that point into it.
     pub segment: Segment,
 }
@@ -123,7 +128,7 @@ impl Channel {
     pub fn create() -> io::Result<(Segment, SegmentName, File)> {
         let (segment, name, file) = Segment::create(LEN)?;
         // SAFETY: the segment is new.
-        unsafe { segment.set_aside(WIDE.start..LEN) };
+        unsafe { segment.set_aside(LARGE.start..LEN) };
         segment.word(0).store(VERSION, Ordering::Relaxed);
         segment.word(COOKIE).store(name.cookie, Ordering::Release);
         Ok((segment, name, file))
@@ -133,40 +138,38 @@ impl Channel {
     pub fn new(
         segment: Segment,
         side: Side,
-        pid: u32,
-        their_mapping: u64,
-        cookie: u64,
+        (pid, their_mapping, cookie): (u32, u64, u64),
+        options: Options,
     ) -> Option<Channel> {
         if segment.len() != LEN || segment.word(0).load(Ordering::Acquire) != VERSION {
             return None;
         }
         if let Side::Acceptor = side {
             // SAFETY: the dialler writes nothing until it has this side's answer.
-            unsafe { segment.set_aside(WIDE.start..LEN) };
+            unsafe { segment.set_aside(LARGE.start..LEN) };
         }
         let (mine, theirs) = (side as usize, 1 - side as usize);
-        let table = |side: usize| TABLES + side * loans::TABLE_BYTES;
+        let table = |side: usize| TABLES + side * cma::TABLE_BYTES;
         let peer = Process::new(pid, their_mapping.wrapping_add(COOKIE as u64), cookie);
         Some(Channel {
-            outbound: Outbound {
-                // SAFETY: the length was checked, and only this side writes that ring.
-                ring: unsafe { NARROW.writer(&segment, mine) },
-                caching: Caching::default(),
-            },
+            // SAFETY: the length was checked, and only this side writes that ring.
+            outbound: Outbound::new(
+                unsafe { SMALL.writer(&segment, mine) },
+                options.bypass_cache,
+            ),
             // SAFETY: likewise, and only this side reads that one.
-            reader: unsafe { NARROW.reader(&segment, theirs) },
+            reader: unsafe { SMALL.reader(&segment, theirs) },
             unsignalled: false,
             unfenced: false,
             spoke_last: false,
             bulk: 0,
-            spread: false,
-            writes_wide: false,
+            writes_large: false,
             populated: 0,
-            reads_wide: false,
+            reads_large: false,
             idle: 0,
             streaming: false,
             side: mine,
-            loans: Loans::new(table(mine), table(theirs), peer),
+            cma: Cma::new(table(mine), table(theirs), peer, options),
             segment,
         })
     }
@@ -192,80 +195,91 @@ impl Channel {
         }
     }
 
-    pub fn has_wide_pages(&self) -> bool {
+    #[inline(always)]
+    pub fn has_work(&self) -> bool {
+        self.reader.is_ready() | self.cma.is_exporting()
+    }
+
+    pub fn writes_large(&self) -> bool {
+        self.writes_large
+    }
+
+    pub fn has_large_pages(&self) -> bool {
         self.populated > 0
     }
 
-    /// Makes the next pages of the wide ring, if there is memory. Once it has them all it moves to
-    /// that ring, if the narrow one has room to say so.
-    pub fn widen(&mut self) {
-        let (start, end) = (WIDE.of(self.side), WIDE.of(self.side + 1));
-        let step = start + self.populated..end.min(start + self.populated + WIDE_STEP);
+    /// Makes the next pages of the large ring, if there is memory. Once it has them all it moves to
+    /// that ring, if the small one has room to say so.
+    pub fn grow(&mut self) {
+        let (start, end) = (LARGE.of(self.side), LARGE.of(self.side + 1));
+        let step = start + self.populated..end.min(start + self.populated + LARGE_STEP);
         if !step.is_empty() && self.segment.populate(step.clone()) {
             self.populated += step.len();
         }
-        if !self.writes_wide && start + self.populated == end && self.outbound.ring.write(0, |_| {})
-        {
-            self.outbound.caching.restart_trials();
-            self.writes_wide = true;
+        if !self.writes_large && start + self.populated == end {
             // SAFETY: as in `new`, and the flag keeps this from happening twice.
-            self.outbound.ring = unsafe { WIDE.writer(&self.segment, self.side) };
+            let ring = || unsafe { LARGE.writer(&self.segment, self.side) };
+            self.writes_large = self.outbound.move_to(ring);
         }
     }
 
-    /// The peer has moved to its wide ring.
+    /// The peer has moved to its large ring.
     #[cold]
     fn follow(&mut self) -> Result<(), record::Corrupt> {
-        if std::mem::replace(&mut self.reads_wide, true) {
+        if std::mem::replace(&mut self.reads_large, true) {
             return Err(record::Corrupt);
         }
         // SAFETY: as in `new`, and the flag keeps this from happening twice.
-        self.reader = unsafe { WIDE.reader(&self.segment, 1 - self.side) };
+        self.reader = unsafe { LARGE.reader(&self.segment, 1 - self.side) };
         Ok(())
     }
 
-    /// Reads a turn's worth of records, and helps with one chunk of a loan.
+    /// Reads a turn's worth of records, and helps with one chunk of an export.
     #[inline(always)]
-    pub fn serve(&mut self, link: LinkId, core: &mut Core, unsignalled: &mut Vec<u32>) -> bool {
+    pub fn serve<S: Sink>(
+        &mut self,
+        lane: LaneId,
+        sink: &mut S,
+        unsignalled: &mut Vec<u32>,
+    ) -> bool {
         // Looking past a lone record costs a cache miss just when its reply is most urgent.
         self.streaming |= std::mem::take(&mut self.idle) == 0;
         if !self.streaming {
-            // A reply is likely, and its line can be on the way while this record is handled.
-            self.outbound.ring.prefetch_next();
+            self.outbound.expect_reply();
         }
         // After the last receive has ended its caller may post the next, which spares that message a copy.
-        let awaited = self.streaming && core.awaits(link);
-        let is_sated = |core: &Core| awaited && !core.awaits(link) && core.has_completion();
+        let awaited = self.streaming && sink.awaits(lane);
+        let is_sated = |sink: &S| awaited && !sink.awaits(lane) && sink.has_completion();
         let most = if self.streaming { RECORDS_PER_TURN } else { 1 };
-        let records = self.read_until(link, core, most, is_sated);
+        let records = self.read_until(lane, sink, most, is_sated);
         self.streaming = records > 1;
         let mut moved = records > 0;
         self.spoke_last &= !moved;
         if self.reader.take_published() {
             // The writer may be asleep for lack of room.
-            self.note_unsignalled(link.slot, unsignalled);
+            self.note_unsignalled(lane.slot, unsignalled);
         }
-        if self.loans.is_lending() {
-            moved |= self.loans.help(&self.segment);
+        if self.cma.is_exporting() {
+            moved |= self.cma.help(&self.segment);
         }
         moved
     }
 
     /// Reads up to `most` records, or until it has had `enough`. Returns how many there were.
     #[inline(always)]
-    pub fn read_until(
+    pub fn read_until<S: Sink>(
         &mut self,
-        link: LinkId,
-        core: &mut Core,
+        lane: LaneId,
+        sink: &mut S,
         most: usize,
-        enough: impl Fn(&Core) -> bool,
+        enough: impl Fn(&S) -> bool,
     ) -> usize {
         for records in 0..most {
             let read = self.reader.read(
                 #[inline(always)]
                 |bytes| {
                     if !bytes.is_empty() {
-                        core.received(link, bytes);
+                        sink.received(lane, bytes);
                     }
                     bytes.len()
                 },
@@ -276,13 +290,19 @@ impl Channel {
                 other => other.map(drop),
             };
             if outcome.is_err() {
-                super::corrupt(link, core);
+                corrupt(lane, sink);
                 return records;
             }
-            if enough(core) {
+            if enough(sink) {
                 return records + 1;
             }
         }
         most
     }
+}
+
+#[cold]
+fn corrupt(lane: LaneId, sink: &mut impl Sink) {
+    crate::log::warn!("closing a shared-memory link: its ring holds a malformed record");
+    sink.lost(lane, Cause::Malformed);
 }

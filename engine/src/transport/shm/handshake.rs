@@ -1,7 +1,7 @@
 //! Agreeing on a segment: the dialler offers one, the acceptor answers, and the dialler confirms.
 
 use super::Shm;
-use super::channel::{Channel, Side};
+use super::channel::{Channel, Options, Side};
 use crate::Cause;
 use crate::memory::{Segment, SegmentName, uncached};
 
@@ -28,7 +28,7 @@ fn to_words<const N: usize>(bytes: &[u8]) -> Option<[u64; N]> {
 }
 
 impl Shm {
-    pub fn offer(&mut self, slot: u32) -> Option<Vec<u8>> {
+    pub(super) fn offer_segment(&mut self, slot: u32) -> Option<Vec<u8>> {
         let (segment, name, file) = Channel::create()
             .inspect_err(|error| crate::log::warn!("no shared memory for a link: {error}"))
             .ok()?;
@@ -38,7 +38,7 @@ impl Shm {
         Some(terms)
     }
 
-    pub fn answer(&mut self, slot: u32, offer: &[u8]) -> Option<Vec<u8>> {
+    pub(super) fn open_segment(&mut self, slot: u32, offer: &[u8]) -> Option<Vec<u8>> {
         let [place, cookie, their_mapping] = to_words(offer)?;
         let name = SegmentName::from_words([place, cookie]);
         let segment = Segment::open(name)
@@ -47,34 +47,41 @@ impl Shm {
         let terms = to_bytes(&[std::process::id().into(), segment.start().addr() as u64]);
         self.install(
             slot,
-            Channel::new(segment, Side::Acceptor, name.pid, their_mapping, cookie)?,
-        );
+            segment,
+            Side::Acceptor,
+            (name.pid, their_mapping, cookie),
+        )?;
         Some(terms)
     }
 
-    pub fn confirm(&mut self, slot: u32, answer: &[u8]) -> Option<()> {
+    pub(super) fn keep_segment(&mut self, slot: u32, answer: &[u8]) -> Option<()> {
         let (segment, name, _) = self.offered.remove(&slot)?;
         let [pid, their_mapping] = to_words(answer)?;
         self.install(
             slot,
-            Channel::new(
-                segment,
-                Side::Dialler,
-                pid as u32,
-                their_mapping,
-                name.cookie,
-            )?,
-        );
-        Some(())
+            segment,
+            Side::Dialler,
+            (pid as u32, their_mapping, name.cookie),
+        )
     }
 
-    fn install(&mut self, slot: u32, mut channel: Channel) {
-        channel.loans.allow(self.single_copy, self.split_copy);
-        let bypass = self.bypass_cache.get_or_insert_with(uncached::pays);
-        channel.outbound.caching.allow_bypass(*bypass);
+    fn install(
+        &mut self,
+        slot: u32,
+        segment: Segment,
+        side: Side,
+        peer: (u32, u64, u64),
+    ) -> Option<()> {
+        let options = Options {
+            single_copy: self.single_copy,
+            split_copy: self.split_copy,
+            bypass_cache: *self.bypass_cache.get_or_insert_with(uncached::pays),
+        };
+        let channel = Channel::new(segment, side, peer, options)?;
         self.channels
             .resize_with(self.channels.len().max(slot as usize + 1), || None);
         self.channels[slot as usize] = Some(Box::new(channel));
         self.hot.push(slot);
+        Some(())
     }
 }

@@ -13,8 +13,8 @@ use rustix::event::{PollFd, PollFlags, poll};
 use rustix::process::{Pid, PidfdFlags, pidfd_open};
 use rustix::time::Timespec;
 
-use crate::api::errno;
 use crate::memory::Piece;
+use crate::types::errno;
 
 /// A look at the cookie serves writes for this long. An interrupt between the two can last longer.
 const RECENT: Duration = Duration::from_micros(50);

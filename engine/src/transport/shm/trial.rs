@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use crate::memory::Stores;
 
-/// How many bytes pass before a new verdict is tried again. By then a wide ring has gone round once.
+/// How many bytes pass before a new verdict is tried again. By then a large ring has gone round once.
 /// Until it has, a cached store can look cheap only because the last lap went past the cache.
 const PROBATION: usize = 5 << 19;
 /// How many pass between other trials, which makes their cost less than a hundredth.

@@ -12,9 +12,9 @@ use std::time::{Duration, Instant};
 use super::driver::{Interest, Token};
 use super::sockets::{self, Health, cause_of};
 use super::{Phase, Tcp};
-use crate::api::errno;
-use crate::protocol::Core;
-use crate::protocol::wire::LinkId;
+use crate::types::errno;
+use crate::wire::LaneId;
+use crate::wire::Sink;
 use crate::{Cause, Transport};
 
 /// How long a first call waits for an answer. Each later one waits half as long again.
@@ -37,11 +37,11 @@ struct Answered {
 }
 
 impl Tcp {
-    pub fn dial(&mut self, to: SocketAddr) -> Result<LinkId, Cause> {
+    pub fn dial(&mut self, to: SocketAddr) -> Result<LaneId, Cause> {
         let socket =
             sockets::connect(to, &self.options).map_err(|error| cause_of(errno(&error), true))?;
-        let link = self.add(socket, to, Phase::Connecting);
-        let added = self.connections[link.slot as usize].iter();
+        let lane = self.add(socket, to, Phase::Connecting);
+        let added = self.connections[lane.slot as usize].iter();
         self.connecting.extend(added.map(|connection| Connecting {
             token: connection.token,
             to,
@@ -50,11 +50,11 @@ impl Tcp {
             answered: None,
         }));
         self.start_timer();
-        Ok(link)
+        Ok(lane)
     }
 
     /// A connecting socket's watch has ended.
-    pub(super) fn finish_connecting(&mut self, slot: u32, core: &mut Core) {
+    pub(super) fn finish_connecting(&mut self, slot: u32, sink: &mut impl Sink) {
         let Some(connection) = &mut self.connections[slot as usize] else {
             return;
         };
@@ -79,10 +79,7 @@ impl Tcp {
                 }
                 self.reading.push_back(slot);
                 self.sending.push_back(slot);
-                core.connected(LinkId {
-                    slot,
-                    transport: Transport::Tcp,
-                });
+                sink.connected(LaneId::new(slot, Transport::Tcp));
             }
         }
     }

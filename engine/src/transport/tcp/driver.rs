@@ -11,8 +11,8 @@ use std::os::fd::{BorrowedFd, RawFd};
 use super::epoll::{Epoll, Load};
 use super::outbox::MOST_PARTS;
 use super::uring::Uring;
-use crate::api::errno;
 use crate::memory::Piece;
+use crate::types::errno;
 use crate::{Driver as Choice, OpenError};
 
 /// The most transfers in one exchange.

@@ -8,9 +8,9 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use socket2::Socket;
 
 use super::sockets::{self, Options};
-use crate::api::errno;
-use crate::protocol::turned_away;
-use crate::runtime::config::Settings;
+use crate::config::Settings;
+use crate::types::errno;
+use crate::wire::TURNED_AWAY;
 use crate::{Cause, OpenError};
 
 pub(super) enum Call {
@@ -118,7 +118,7 @@ impl Listener {
         let told = self.accept().map(|(caller, _)| {
             // Unread input would turn the close into a reset.
             let _ = rustix::io::read(&caller, &mut [0; 2048]);
-            let _ = caller.send_with_flags(&turned_away(), libc::MSG_NOSIGNAL);
+            let _ = caller.send_with_flags(&TURNED_AWAY, libc::MSG_NOSIGNAL);
         });
         self.reserve = self.socket.try_clone().ok();
         told.map_or(Call::Starved, |()| Call::Dropped)

@@ -30,26 +30,31 @@ use socket2::Socket;
 use sockets::{Health, Options};
 use zero_copy::Pinned;
 
-use crate::protocol::wire::{Limits, LinkId, Parting};
-use crate::protocol::{Core, MAX_LONG, MAX_PAYLOAD};
-use crate::runtime::config::Settings;
-use crate::{Cause, OpenError, Transport, ZeroCopy};
+use crate::config::Settings;
+use crate::memory::Piece;
+use crate::wire::{
+    self, Hold, LaneId, Limits, MAX_EAGER, MAX_PAYLOAD, Parting, Release, Role, Sink,
+    SocketRequest, Turn,
+};
+use crate::{Cause, OpId, OpenError, Stats, Transport, ZeroCopy};
 
-pub(super) const LIMITS: Limits = Limits {
+const LIMITS: Limits = Limits {
     frame: MAX_PAYLOAD,
     // Past this, the copies into and out of a stage cost more than a send of its own.
-    eager: 48 << 10,
+    copied: 48 << 10,
     // Past this, they cost a lone message more than the second receive that replaces them.
     short: 16 << 10,
-    long: MAX_LONG,
+    attached: MAX_EAGER,
+    pipelined: MAX_PAYLOAD,
+    direct: None,
     chunk: 1 << 20,
     // One packet on loopback. After a longer send, the next gets pages that are still in the
     // receiver's cache, which cost a 640 KiB message a fifth more.
-    head: 60 << 10,
+    first_fragment: 60 << 10,
     attaches: true,
 };
 
-/// The local link has slot zero and no socket, so the listener's watch can use it.
+/// The local lane has slot zero and no socket, so the listener's watch can use it.
 const LISTENER: Token = Token {
     slot: 0,
     generation: 0,
@@ -70,7 +75,7 @@ fn next_tick(now: Instant) -> Instant {
 enum Phase {
     Connecting,
     Handshake,
-    /// It carries a link's frames, or only wake-ups if the link uses another transport.
+    /// It carries a lane's frames, or only wake-ups if the lane uses another transport.
     Linked(Transport),
     /// It has been reported lost, and waits to be closed.
     Lost,
@@ -124,8 +129,8 @@ pub(super) struct Tcp {
     sending: VecDeque<u32>,
     /// How many connections have something to send, whether or not the kernel has room.
     senders: usize,
-    /// Whether any link has ever been agreed on TCP itself.
-    has_carried_link: bool,
+    /// Whether any lane has ever been agreed on TCP itself.
+    has_carried_lane: bool,
     /// Whether this turn collects the driver's notices.
     collect: bool,
     /// Whether this turn has left them to the next.
@@ -139,7 +144,7 @@ pub(super) struct Tcp {
     /// The sockets of removed connections whose sends the kernel still holds.
     retired: Vec<(Token, Socket)>,
     zero_copy_sends: u64,
-    losses: Vec<(LinkId, Cause)>,
+    losses: Vec<(LaneId, Cause)>,
     due: Option<Instant>,
 }
 
@@ -168,7 +173,7 @@ impl Tcp {
             reading: VecDeque::new(),
             sending: VecDeque::new(),
             senders: 0,
-            has_carried_link: false,
+            has_carried_lane: false,
             collect: false,
             passed: false,
             notices: Vec::new(),
@@ -191,34 +196,16 @@ impl Tcp {
         self.listener.is_out_of_descriptors()
     }
 
-    pub fn descriptor(&self) -> BorrowedFd<'_> {
-        self.driver.descriptor()
-    }
-
-    pub fn driver(&self) -> crate::Driver {
-        self.driver.chosen()
-    }
-
-    pub fn zero_copy_sends(&self) -> u64 {
-        self.zero_copy_sends
-    }
-
-    pub fn fragments(&self) -> usize {
-        let connections = self.connections.iter().flatten();
-        let attached = connections.map(|connection| connection.outbox.attached().len());
-        self.pinned.len() + attached.sum::<usize>()
-    }
-
     #[inline(always)]
-    pub fn due(&self) -> Option<Instant> {
-        self.due
+    pub fn has_losses(&self) -> bool {
+        !self.losses.is_empty()
     }
 
-    pub fn next_loss(&mut self) -> Option<(LinkId, Cause)> {
+    pub fn next_loss(&mut self) -> Option<(LaneId, Cause)> {
         self.losses.pop()
     }
 
-    fn add(&mut self, socket: Socket, peer: SocketAddr, phase: Phase) -> LinkId {
+    fn add(&mut self, socket: Socket, peer: SocketAddr, phase: Phase) -> LaneId {
         let token = self.free.pop().unwrap_or_else(|| {
             self.connections.push(None);
             Token {
@@ -250,17 +237,14 @@ impl Tcp {
             next_serial: 0,
             unchecked: false,
         });
-        LinkId {
-            slot: token.slot,
-            transport: Transport::Tcp,
-        }
+        LaneId::new(token.slot, Transport::Tcp)
     }
 
-    fn accept(&mut self, core: &mut Core) {
+    fn accept(&mut self, sink: &mut impl Sink) {
         for _ in 0..ACCEPTS_PER_TURN {
             match self.listener.next_call() {
                 Call::Caller(socket, from) => {
-                    core.accepted(self.add(socket, from, Phase::Handshake), from)
+                    sink.accepted(self.add(socket, from, Phase::Handshake), from)
                 }
                 Call::Dropped => {}
                 Call::Nobody => break,
@@ -272,17 +256,16 @@ impl Tcp {
             .watch(LISTENER, self.listener.descriptor(), Interest::Read);
     }
 
-    /// The handshake has chosen `transport` for this connection's link.
-    pub fn establish(&mut self, slot: u32, transport: Transport) -> LinkId {
+    /// The handshake has chosen a transport for this connection's lane.
+    pub fn establish(&mut self, LaneId { slot, transport }: LaneId) {
         if let Some(connection) = self.connections[slot as usize]
             .as_mut()
             .filter(|connection| connection.phase == Phase::Handshake)
         {
             connection.phase = Phase::Linked(transport);
             connection.zero_copy = connection.zero_copy && zero_copy::enable(&connection.socket);
-            self.has_carried_link |= transport == Transport::Tcp;
+            self.has_carried_lane |= transport == Transport::Tcp;
         }
-        LinkId { slot, transport }
     }
 
     fn lose(&mut self, slot: u32, cause: Cause) {
@@ -297,13 +280,13 @@ impl Tcp {
         };
         connection.phase = Phase::Lost;
         self.losses.push((
-            LinkId { slot, transport },
+            LaneId { slot, transport },
             *connection.broken.get_or_insert(cause),
         ));
     }
 
-    pub fn close(&mut self, slot: u32, how: Parting) {
-        self.losses.retain(|(link, _)| link.slot != slot);
+    fn close_socket(&mut self, slot: u32, how: Parting) {
+        self.losses.retain(|(lane, _)| lane.slot != slot);
         let Some(connection) = &mut self.connections[slot as usize] else {
             return;
         };
@@ -313,10 +296,10 @@ impl Tcp {
         {
             return self.remove(slot, Parting::Reset);
         }
-        // A caller that never got a link keeps no descriptor. Its last message leaves at once.
+        // A caller that never got a lane keeps no descriptor. Its last message leaves at once.
         if connection.phase == Phase::Handshake {
             if connection.sending {
-                self.flush();
+                self.send_staged();
             }
             return self.remove(slot, Parting::Graceful);
         }
@@ -366,10 +349,15 @@ impl Tcp {
             .any(|connection| connection.is_delivering(self.options.peer_timeout))
     }
 
-    pub fn shut_down(&mut self) {
-        self.driver.forget(LISTENER, self.listener.descriptor());
-        self.listener.shut_down();
-        (0..self.connections.len() as u32).for_each(|slot| self.remove(slot, Parting::Graceful));
+    /// Does what the other transports have asked of their lanes' sockets.
+    #[cold]
+    fn serve(&mut self, requests: &mut Vec<SocketRequest>) {
+        for request in requests.drain(..) {
+            match request {
+                SocketRequest::Wake(slot) => _ = self.stage(slot, 1).map(|byte| byte.fill(0)),
+                SocketRequest::Close(slot) => self.close_socket(slot, Parting::Graceful),
+            }
+        }
     }
 
     fn start_timer(&mut self) {
@@ -405,5 +393,94 @@ impl Tcp {
             self.notices.push(Notice(LISTENER, Interest::Read));
         }
         self.due = again.then(|| next_tick(now));
+    }
+}
+
+impl wire::Transport for Tcp {
+    fn close(&mut self, slot: u32, how: Parting) -> bool {
+        self.close_socket(slot, how);
+        false
+    }
+
+    fn shut_down(&mut self, sockets: &mut Vec<SocketRequest>) {
+        self.serve(sockets);
+        self.driver.forget(LISTENER, self.listener.descriptor());
+        self.listener.shut_down();
+        (0..self.connections.len() as u32).for_each(|slot| self.remove(slot, Parting::Graceful));
+    }
+
+    fn limits(&self) -> Limits {
+        LIMITS
+    }
+
+    #[inline(always)]
+    fn reserve(&mut self, slot: u32, len: usize) -> Option<&mut [u8]> {
+        self.stage(slot, len)
+    }
+
+    fn attach(&mut self, slot: u32, header: &[u8], op: OpId, payload: Piece, role: Role) -> bool {
+        self.stage_payload(slot, header, op, payload, role)
+    }
+
+    #[inline(always)]
+    fn flush(&mut self, sockets: &mut Vec<SocketRequest>) {
+        if !sockets.is_empty() {
+            self.serve(sockets);
+        }
+        if !self.sending.is_empty() {
+            self.send_staged();
+        }
+    }
+
+    #[inline(always)]
+    fn has_staged(&self) -> bool {
+        self.senders > 0
+    }
+
+    fn unsent(&mut self, slot: u32) -> Option<u64> {
+        self.connections[slot as usize].as_ref()?.outbox.unsent()
+    }
+
+    fn release(&mut self, slot: u32, op: OpId, why: Release) -> Hold {
+        self.release_payload(slot, op, why.hurry)
+    }
+
+    #[inline(always)]
+    fn poll(&mut self, sink: &mut impl Sink, turn: &mut Turn, _: &mut Vec<SocketRequest>) {
+        if self.wants_turn(*turn) {
+            turn.moved |= self.turn(sink);
+        }
+    }
+
+    /// Only a caller or a peer's death could then give it anything to do.
+    #[inline(always)]
+    fn is_unused(&self) -> bool {
+        !self.has_carried_lane && self.reading.is_empty() && self.sending.is_empty()
+    }
+
+    #[inline(always)]
+    fn skimps(&self) -> bool {
+        self.driver.chosen() == crate::Driver::Epoll
+    }
+
+    #[inline(always)]
+    fn due(&self) -> Option<Instant> {
+        self.due
+    }
+
+    fn arm(&mut self, sockets: &mut Vec<SocketRequest>) -> bool {
+        self.flush(sockets);
+        self.watch_all()
+    }
+
+    fn descriptor(&self) -> Option<BorrowedFd<'_>> {
+        Some(self.driver.descriptor())
+    }
+
+    fn add_stats(&self, stats: &mut Stats) {
+        let connections = self.connections.iter().flatten();
+        let attached = connections.map(|connection| connection.outbox.attached().len());
+        stats.in_use.fragments += self.pinned.len() + attached.sum::<usize>();
+        (stats.driver, stats.zero_copy_sends) = (self.driver.chosen(), self.zero_copy_sends);
     }
 }

@@ -29,6 +29,8 @@ pub(super) struct Outbox {
     sent: usize,
     filled: usize,
     attachments: VecDeque<Attachment>,
+    /// How often it has become empty.
+    drains: u64,
 }
 
 impl Outbox {
@@ -41,6 +43,11 @@ impl Outbox {
     #[inline]
     pub fn filled(&self) -> usize {
         self.filled
+    }
+
+    /// Unless it is empty, a number that changes once it has been.
+    pub fn unsent(&self) -> Option<u64> {
+        (!self.is_empty()).then_some(self.drains)
     }
 
     /// The operations whose memory is attached, once for each payload.
@@ -82,7 +89,7 @@ impl Outbox {
     }
 
     /// Finishes the chosen operations' payloads from a private copy, so that their memory is free
-    /// and the link lives.
+    /// and the lane lives.
     pub fn detach(&mut self, chosen: impl Fn(OpId) -> bool) {
         while let Some(index) = self.attachments.iter().position(|it| chosen(it.op))
             && let Some(Attachment { payload, at, .. }) = self.attachments.remove(index)
@@ -132,7 +139,7 @@ impl Outbox {
         }
         self.sent += len;
         if self.sent == self.filled && self.attachments.is_empty() {
-            (self.sent, self.filled) = (0, 0);
+            (self.sent, self.filled, self.drains) = (0, 0, self.drains + 1);
         }
     }
 }

@@ -4,7 +4,7 @@ use proptest::collection::vec;
 use proptest::prelude::*;
 
 use super::outbox::{MOST_PARTS, Outbox};
-use crate::fuzzing::seeded;
+use crate::testing::seeded;
 use crate::{Memory, OpId, Pool};
 
 proptest! {

@@ -8,7 +8,7 @@ use std::time::Duration;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use socket2::{Domain, Socket, TcpKeepalive, Type};
 
-use crate::runtime::config::Settings;
+use crate::config::Settings;
 use crate::{Cause, OpenError};
 
 /// Caps the wait between retransmissions and window probes, from Linux 6.15.
@@ -98,7 +98,7 @@ fn bind(socket: &Socket, address: SocketAddr) -> io::Result<SocketAddr> {
     }
     socket.set_reuse_address(address.port() != 0)?;
     socket.bind(&address.into())?;
-    // The kernel cuts this down to `net.core.somaxconn`.
+    // The kernel cuts this down to `net.sink.somaxconn`.
     socket.listen(i32::MAX)?;
     // Connections inherit it, so that those in TIME_WAIT do not keep the port from a successor.
     socket.set_reuse_address(true)?;

@@ -11,9 +11,9 @@ use super::epoll::Load;
 use super::sockets::cause_of;
 use super::{Connection, LISTENER, Phase, Pinned, Tcp};
 use crate::memory::Piece;
-use crate::protocol::Core;
-use crate::protocol::wire::{Hold, Intake, LinkId, Parting, Role};
-use crate::{Cause, Driver, OpId, Transport};
+use crate::wire::Sink;
+use crate::wire::{Hold, Intake, LaneId, Parting, Role, Turn};
+use crate::{Cause, OpId, Transport};
 
 const READS_PER_TURN: usize = 8;
 const READ_SIZE: usize = 128 << 10;
@@ -32,45 +32,28 @@ const SPARE_STAGES: usize = 16;
 const ZERO_COPY_FROM: usize = 32 << 10;
 
 impl Tcp {
-    /// Whether a turn has anything to do. `elsewhere` is whether the other transports have moved
-    /// anything in it, if they have links.
+    /// Whether this turn has anything for it to do.
     #[inline(always)]
-    pub fn wants_turn(&mut self, thorough: bool, elsewhere: Option<bool>) -> bool {
-        let load = match elsewhere {
+    pub(super) fn wants_turn(&mut self, turn: Turn) -> bool {
+        let load = match turn {
             _ if !self.reading.is_empty() => Load::Reading,
-            None => Load::None,
-            Some(false) if self.has_carried_link => Load::WaitingOnAll,
-            Some(_) => Load::Elsewhere,
+            Turn { spins: false, .. } => Load::None,
+            Turn { moved: false, .. } if self.has_carried_lane => Load::WaitingOnAll,
+            _ => Load::Elsewhere,
         };
         // A caller may be waiting for what has just come, so the next turn looks in this one's place.
-        self.passed = (elsewhere == Some(true)) & !self.passed;
-        self.collect = thorough | (!self.passed && self.driver.may_have_notices(load));
+        self.passed = turn.spins & turn.moved & !self.passed;
+        self.collect = turn.thorough | (!self.passed && self.driver.may_have_notices(load));
         self.collect | (self.reading.len() + self.sending.len() > 0)
     }
 
-    /// Whether only a caller or a peer's death could give it anything to do.
-    #[inline(always)]
-    pub fn is_quiet(&self) -> bool {
-        !self.has_carried_link && self.reading.is_empty() && self.sending.is_empty()
-    }
-
-    #[inline(always)]
-    pub fn skimps(&self) -> bool {
-        self.driver.chosen() == Driver::Epoll
-    }
-
-    #[inline]
-    pub fn has_staged(&self) -> bool {
-        self.senders > 0
-    }
-
     /// Room for one frame, if the stage has any.
-    #[inline(never)]
-    pub fn reserve(&mut self, slot: u32, len: usize) -> Option<&mut [u8]> {
+    #[inline]
+    pub(super) fn stage(&mut self, slot: u32, len: usize) -> Option<&mut [u8]> {
         if self.connections[slot as usize].as_ref()?.outbox.filled() >= STAGE_LIMIT
             && self.sending.contains(&slot)
         {
-            self.flush();
+            self.send_staged();
         }
         let connection = self.connections[slot as usize].as_mut()?;
         if connection.outbox.filled() >= STAGE_LIMIT || connection.broken.is_some() {
@@ -86,7 +69,7 @@ impl Tcp {
         Some(connection.outbox.reserve(len))
     }
 
-    pub fn attach(
+    pub(super) fn stage_payload(
         &mut self,
         slot: u32,
         header: &[u8],
@@ -99,8 +82,8 @@ impl Tcp {
         };
         // Cancelling a send that has not matched must not take a reset.
         let pins = role == Role::Requested && connection.zero_copy && payload.len >= ZERO_COPY_FROM;
-        let takes = (connection.outbox).takes_payload(pins || role == Role::HeadStart);
-        let Some(room) = takes.then(|| self.reserve(slot, header.len())).flatten() else {
+        let takes = (connection.outbox).takes_payload(pins || role == Role::FirstFragment);
+        let Some(room) = takes.then(|| self.stage(slot, header.len())).flatten() else {
             return false;
         };
         room.copy_from_slice(header);
@@ -110,7 +93,7 @@ impl Tcp {
         true
     }
 
-    pub fn release(&mut self, slot: u32, op: OpId, hurry: bool) -> Hold {
+    pub(super) fn release_payload(&mut self, slot: u32, op: OpId, hurry: bool) -> Hold {
         if let Some(Connection { outbox, .. }) = &mut self.connections[slot as usize] {
             if hurry {
                 outbox.detach(|attached| attached == op);
@@ -136,17 +119,18 @@ impl Tcp {
     }
 
     /// Returns whether anything moved.
-    pub fn turn(&mut self, core: &mut Core) -> bool {
+    #[inline(never)]
+    pub(super) fn turn(&mut self, sink: &mut impl Sink) -> bool {
         if self.collect {
             self.driver.collect(&mut self.notices);
         }
         let mut moved = !self.notices.is_empty();
         while let Some(notice) = self.notices.pop() {
-            self.heed(notice, core);
+            self.heed(notice, sink);
         }
         self.plan_sends(BATCH - READS_PER_TURN);
         let sends = self.transfers.len();
-        self.plan_reads(core);
+        self.plan_reads(sink);
         self.exchange();
         for at in 0..self.transfers.len() {
             moved |= if at < sends {
@@ -154,14 +138,15 @@ impl Tcp {
             } else {
                 // A report of a zero-copy send ends a watch as input does.
                 let unpinned = !self.pinned.is_empty() && self.unpin(self.transfers[at].slot);
-                self.read(at, at - sends, core) | unpinned
+                self.read(at, at - sends, sink) | unpinned
             };
         }
         moved
     }
 
     /// Offers the kernel everything that is staged.
-    pub fn flush(&mut self) {
+    #[inline(never)]
+    pub(super) fn send_staged(&mut self) {
         // A zero-copy payload goes in a send after its header's, hence a second pass.
         let mut rounds = 2 * self.sending.len().div_ceil(BATCH);
         while rounds > 0 && !self.sending.is_empty() {
@@ -175,7 +160,7 @@ impl Tcp {
     }
 
     /// Gives every connection a watch. False if there is something to do already.
-    pub fn arm(&mut self) -> bool {
+    pub(super) fn watch_all(&mut self) -> bool {
         while let Some(slot) = self.reading.pop_front() {
             self.watch(slot, Interest::Read);
         }
@@ -196,9 +181,9 @@ impl Tcp {
         }
     }
 
-    fn heed(&mut self, Notice(token, interest): Notice, core: &mut Core) {
+    fn heed(&mut self, Notice(token, interest): Notice, sink: &mut impl Sink) {
         if token == LISTENER {
-            return self.accept(core);
+            return self.accept(sink);
         }
         let Some(connection) = self.connections[token.slot as usize]
             .as_mut()
@@ -208,7 +193,7 @@ impl Tcp {
         };
         match (connection.phase, interest) {
             (Phase::Lost, _) => {}
-            (Phase::Connecting, _) => self.finish_connecting(token.slot, core),
+            (Phase::Connecting, _) => self.finish_connecting(token.slot, sink),
             (_, Interest::Write) => self.sending.push_back(token.slot),
             (_, Interest::Read) => self.reading.push_back(token.slot),
         }
@@ -289,7 +274,7 @@ impl Tcp {
         len > 0
     }
 
-    fn plan_reads(&mut self, core: &Core) {
+    fn plan_reads(&mut self, sink: &impl Sink) {
         let scratch = Piece {
             start: self.scratch.as_mut_ptr(),
             len: SCRATCH,
@@ -306,10 +291,7 @@ impl Tcp {
                 scratch.skip(part * READ_SIZE),
             );
             let intake = match connection.phase {
-                Phase::Linked(Transport::Tcp) => core.intake(LinkId {
-                    slot,
-                    transport: Transport::Tcp,
-                }),
+                Phase::Linked(Transport::Tcp) => sink.intake(LaneId::new(slot, Transport::Tcp)),
                 Phase::Lingering(_) => Intake::Frames,
                 _ => Intake::Header,
             };
@@ -326,15 +308,9 @@ impl Tcp {
     }
 
     /// Returns whether anything came.
-    fn read(&mut self, at: usize, part: usize, core: &mut Core) -> bool {
+    fn read(&mut self, at: usize, part: usize, sink: &mut impl Sink) -> bool {
         let transfer = &self.transfers[at];
-        let (slot, link) = (
-            transfer.slot,
-            LinkId {
-                slot: transfer.slot,
-                transport: Transport::Tcp,
-            },
-        );
+        let (slot, lane) = (transfer.slot, LaneId::new(transfer.slot, Transport::Tcp));
         let Some(connection) = self.connections[slot as usize]
             .as_mut()
             .filter(|found| found.phase != Phase::Lost)
@@ -350,7 +326,7 @@ impl Tcp {
                     0
                 };
                 if direct > 0 {
-                    core.absorbed(link, direct);
+                    sink.absorbed(lane, direct);
                 }
                 if len > direct
                     && matches!(
@@ -358,7 +334,7 @@ impl Tcp {
                         Phase::Handshake | Phase::Linked(Transport::Tcp)
                     )
                 {
-                    core.received(link, &self.scratch[part * READ_SIZE..][..len - direct]);
+                    sink.received(lane, &self.scratch[part * READ_SIZE..][..len - direct]);
                 }
                 (connection.idle, connection.heard) = (0, true);
                 self.reading.push_back(slot);

@@ -32,7 +32,7 @@ impl Uring {
             slot.take_if(|made| made.is_err());
             match own_ring(slot) {
                 Ok(ring) => ring.check(),
-                Err(error) => Err(io::Error::from_raw_os_error(crate::api::errno(error))),
+                Err(error) => Err(io::Error::from_raw_os_error(crate::types::errno(error))),
             }
         };
         RING.try_with(probe).map_err(io::Error::other)??;

@@ -1,4 +1,4 @@
-//! The shared receive queue's buffers, and their division into the links' windows.
+//! The shared receive queue's buffers, and their division into the lanes' windows.
 //!
 //! A batch more is posted than the windows add up to. So a credit can go back as soon as its
 //! buffer is read, though buffers are reposted only a batch at a time.
@@ -14,7 +14,7 @@ use super::keys::with_room;
 /// Set in the id of a receive, and of nothing else.
 pub(super) const RECEIVE: u64 = 1 << 63;
 const BATCH: u32 = 16;
-/// The buffers that busy links share, beyond the least window that each link brings.
+/// The buffers that busy lanes share, beyond the least window that each lane brings.
 const SHARED: u32 = 128;
 const FIRST_WINDOW: u32 = 16;
 const WIDEST_WINDOW: u32 = 64;
@@ -31,7 +31,7 @@ pub(super) struct Inbox {
     /// The highest such number that has completed.
     newest_filled: u64,
     repost: ReceiveChain,
-    links: u32,
+    lanes: u32,
     /// How many of the shared buffers are in no window.
     unshared: u32,
 }
@@ -47,7 +47,7 @@ impl Inbox {
             posts: 0,
             newest_filled: 0,
             repost: ReceiveChain::default(),
-            links: 0,
+            lanes: 0,
             unshared: SHARED,
         };
         inbox.provide_for(1)?;
@@ -58,9 +58,9 @@ impl Inbox {
         self.order.len() as u32
     }
 
-    /// Posts enough buffers for `links` links.
-    pub fn provide_for(&mut self, links: u32) -> Result<(), Error> {
-        let wanted = (BATCH + SHARED + LEAST_WINDOW * links + self.lost()).next_multiple_of(BATCH);
+    /// Posts enough buffers for `lanes` lanes.
+    pub fn provide_for(&mut self, lanes: u32) -> Result<(), Error> {
+        let wanted = (BATCH + SHARED + LEAST_WINDOW * lanes + self.lost()).next_multiple_of(BATCH);
         if wanted > self.depth {
             return Err(Error::DeviceLimit {
                 what: "shared receives",
@@ -82,29 +82,29 @@ impl Inbox {
     }
 
     /// Soft-RoCE never returns the buffer of a message that a reset cut short. Such a buffer has
-    /// been overtaken by later ones, as has at most one for each link that is still receiving.
+    /// been overtaken by later ones, as has at most one for each lane that is still receiving.
     fn lost(&self) -> u32 {
         let overtaken = self
             .order
             .iter()
             .filter(|&&order| order < self.newest_filled);
-        (overtaken.count() as u32).saturating_sub(self.links)
+        (overtaken.count() as u32).saturating_sub(self.lanes)
     }
 
-    pub fn links(&self) -> u32 {
-        self.links
+    pub fn lanes(&self) -> u32 {
+        self.lanes
     }
 
-    /// Sets aside a window for a new link, which `provide_for` has made room for.
+    /// Sets aside a window for a new lane, which `provide_for` has made room for.
     pub fn open_window(&mut self) -> Credits {
-        self.links += 1;
+        self.lanes += 1;
         let mut credits = Credits::new(LEAST_WINDOW);
         self.set_window(&mut credits, FIRST_WINDOW);
         credits
     }
 
     pub fn close_window(&mut self, credits: &Credits) {
-        self.links -= 1;
+        self.lanes -= 1;
         self.unshared += credits.window - LEAST_WINDOW;
     }
 
@@ -118,7 +118,7 @@ impl Inbox {
     }
 
     fn set_window(&mut self, credits: &mut Credits, wanted: u32) {
-        let share = WIDEST_WINDOW.min(LEAST_WINDOW + SHARED / self.links);
+        let share = WIDEST_WINDOW.min(LEAST_WINDOW + SHARED / self.lanes);
         let available = credits.window + self.unshared;
         credits.window = wanted.min(share).min(available).max(credits.granted());
         self.unshared = available - credits.window;
@@ -154,7 +154,7 @@ impl Inbox {
         if self.repost.len() < BATCH as usize {
             return Ok(());
         }
-        // SAFETY: a buffer is read only once it completes, and the links go before the inbox.
+        // SAFETY: a buffer is read only once it completes, and the lanes go before the inbox.
         unsafe { self.queue.post(&mut self.repost) }
     }
 }

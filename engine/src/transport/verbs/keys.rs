@@ -1,4 +1,4 @@
-//! Registering operations' memory, and the words by which loans are shown to be valid.
+//! Registering operations' memory, and the words by which exports are shown to be valid.
 
 use std::hash::{BuildHasher, RandomState};
 use std::sync::Arc;
@@ -14,7 +14,7 @@ use crate::memory::{Piece, Pins};
 const WORDS_PER_PAGE: u32 = 512;
 
 /// Runs `pin`, which pins about `len` bytes. If kept registrations may be what stops it, it is
-/// run again without them: otherwise buffers that were used once could keep out a new link.
+/// run again without them: otherwise buffers that were used once could keep out a new lane.
 pub(super) fn with_room<T>(len: usize, pin: impl Fn() -> Result<T, Error>) -> Result<T, Error> {
     pin().or_else(|error| {
         let could_fit = locked_memory_limit().is_some_and(|limit| len as u64 <= limit / 2);
@@ -116,7 +116,7 @@ impl Keys {
         self.free.pop()
     }
 
-    /// A loan's word may be given back while a peer still reads it, since tokens never repeat.
+    /// An export's word may be given back while a peer still reads it, since tokens never repeat.
     pub fn give_word(&mut self, word: Word) {
         self.free.push(word);
     }

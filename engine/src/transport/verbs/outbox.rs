@@ -1,6 +1,6 @@
-//! A link's registered ring of outgoing frames, packed into packets of one work request each.
+//! A lane's registered ring of outgoing frames, packed into packets of one work request each.
 //!
-//! Positions count bytes since the link began. A packet holds whole frames and never wraps.
+//! Positions count bytes since the lane began. A packet holds whole frames and never wraps.
 
 use std::collections::VecDeque;
 use std::ops::Range;

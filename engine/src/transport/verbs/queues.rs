@@ -1,4 +1,4 @@
-//! Opening the device, and the queues that all of an endpoint's links share.
+//! Opening the device, and the queues that all of an endpoint's lanes share.
 
 use std::os::fd::{AsFd, BorrowedFd};
 
@@ -6,11 +6,11 @@ use spinwire_rdma::{CompletionQueue, Device, Error, Events, QueuePair, Selector}
 
 use super::inbox::Inbox;
 use super::keys::with_room;
-use super::link::{self, Link};
+use super::lane::{self, Lane};
 use super::outbox::Outbox;
-use crate::runtime::config::Settings;
+use crate::config::Settings;
 
-/// Enough for some thirty links before the first resize.
+/// Enough for some thirty lanes before the first resize.
 const FIRST_DEPTH: u32 = 4095;
 
 /// The port that the settings name, or else the best one for the calling thread.
@@ -60,12 +60,12 @@ impl Queues {
         [self.completions.as_fd(), device, mailbox]
     }
 
-    /// Makes an unconnected link, and room for all that it can have posted.
-    pub fn new_link(&mut self, slot: u32) -> Result<Link, Error> {
-        let links = self.inbox.links() + 1;
-        self.inbox.provide_for(links)?;
+    /// Makes an unconnected lane, and room for all that it can have posted.
+    pub fn new_lane(&mut self, slot: u32) -> Result<Lane, Error> {
+        let lanes = self.inbox.lanes() + 1;
+        self.inbox.provide_for(lanes)?;
         // A queue pair that fails reports every request, signalled or not.
-        let needed = self.inbox.buffers() + links * link::DEPTH;
+        let needed = self.inbox.buffers() + lanes * lane::DEPTH;
         if needed > self.depth {
             let depth = (2 * needed)
                 .min(self.device().limits().completion_depth)
@@ -73,8 +73,8 @@ impl Queues {
             with_room(0, || self.completions.resize(depth))?;
             self.depth = depth;
         }
-        let pair = with_room(0, || QueuePair::new(&self.inbox.queue, link::DEPTH))?;
+        let pair = with_room(0, || QueuePair::new(&self.inbox.queue, lane::DEPTH))?;
         let outbox = Outbox::new(self.device())?;
-        Ok(Link::new(slot, pair, outbox, self.inbox.open_window()))
+        Ok(Lane::new(slot, pair, outbox, self.inbox.open_window()))
     }
 }

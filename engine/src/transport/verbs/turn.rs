@@ -3,57 +3,44 @@
 use spinwire_rdma::{Completion, Error, Event, WorkError};
 
 use super::inbox::RECEIVE;
-use super::link::Phase;
+use super::lane::Phase;
 use super::{COMPLETIONS_PER_POLL, Verbs};
-use crate::protocol::Core;
-use crate::protocol::wire::LinkId;
+use crate::wire::LaneId;
+use crate::wire::Sink;
 use crate::{Cause, Transport};
 
-fn link_id(slot: u32) -> LinkId {
-    LinkId {
-        slot,
-        transport: Transport::Verbs,
-    }
+fn lane_id(slot: u32) -> LaneId {
+    LaneId::new(slot, Transport::Verbs)
 }
 
 impl Verbs {
-    #[inline(always)]
-    pub fn has_links(&self) -> bool {
-        !self.links.is_empty()
-    }
-
-    #[inline]
-    pub fn has_staged(&self) -> bool {
-        self.senders.len() + self.lingering.len() + self.parted.len() > 0
-    }
-
     /// Room for one frame, if the ring has any. A completion or a credit will make more.
     #[inline(never)]
-    pub fn reserve(&mut self, slot: u32, len: usize) -> Option<&mut [u8]> {
-        if self.links.open(slot)?.is_worth_posting() {
-            self.flush();
+    pub(super) fn stage(&mut self, slot: u32, len: usize) -> Option<&mut [u8]> {
+        if self.lanes.open(slot)?.is_worth_posting() {
+            self.post_staged();
         }
-        let link = self.links.open(slot)?;
-        if !std::mem::replace(&mut link.listed, true) {
+        let lane = self.lanes.open(slot)?;
+        if !std::mem::replace(&mut lane.listed, true) {
             self.senders.push(slot);
         }
-        link.outbox.reserve(len)
+        lane.outbox.reserve(len)
     }
 
-    /// Posts what is staged, with one doorbell for each link. Returns whether anything left.
+    /// Posts what is staged, with one doorbell for each lane. Returns whether anything left.
     #[inline]
-    pub fn flush(&mut self) -> bool {
+    pub(super) fn post_staged(&mut self) -> bool {
         let (mut moved, mut at) = (false, 0);
         while let Some(&slot) = self.senders.get(at) {
-            let link = self.links.get(slot).expect("a removed link is on no list");
-            let sent = match link.phase {
+            let lane = self.lanes.get(slot).expect("a removed link is on no list");
+            let sent = match lane.phase {
                 Phase::Open | Phase::Lingering(_) => {
-                    link.send(&mut self.bell, &mut self.queues.inbox)
+                    lane.send(&mut self.bell, &mut self.queues.inbox)
                 }
                 _ => Ok(false),
             };
-            link.listed = sent.is_ok() && link.phase != Phase::Lost && link.has_unsent();
-            if link.listed {
+            lane.listed = sent.is_ok() && lane.phase != Phase::Lost && lane.has_unsent();
+            if lane.listed {
                 at += 1;
             } else {
                 self.senders.swap_remove(at);
@@ -68,39 +55,39 @@ impl Verbs {
 
     /// Returns whether anything moved. Events cost a system call, so most turns leave them out.
     #[inline(never)]
-    pub fn turn(&mut self, core: &mut Core, thorough: bool) -> bool {
-        let mut moved = self.flush();
+    pub(super) fn turn(&mut self, sink: &mut impl Sink, thorough: bool) -> bool {
+        let mut moved = self.post_staged();
         if thorough || self.due.is_some() {
             self.heed_events();
         }
-        let reaped = self.reap(|slot, bytes| core.received(link_id(slot), bytes));
+        let reaped = self.reap(|slot, bytes| sink.received(lane_id(slot), bytes));
         if reaped > 0 {
-            self.flush();
+            self.post_staged();
             moved = true;
         }
         if self.due.is_some() {
             moved |= self.tend_closing(reaped < usize::from(COMPLETIONS_PER_POLL));
         }
         if !self.losses.is_empty() {
-            self.drain(core);
+            self.deliver_all(sink);
             self.losses
                 .drain(..)
-                .for_each(|(slot, cause)| core.lost(link_id(slot), cause));
+                .for_each(|(slot, cause)| sink.lost(lane_id(slot), cause));
             moved = true;
         }
         moved
     }
 
-    /// Passes on all that has arrived, since a link is about to be reported lost.
-    pub fn drain(&mut self, core: &mut Core) {
+    /// Passes on all that has arrived, since a lane is about to be reported lost.
+    pub(super) fn deliver_all(&mut self, sink: &mut impl Sink) {
         // Nothing is posted meanwhile, not even credits, so the completions run out.
-        let mut deliver = |slot, bytes: &[u8]| core.received(link_id(slot), bytes);
+        let mut deliver = |slot, bytes: &[u8]| sink.received(lane_id(slot), bytes);
         while self.reap(&mut deliver) > 0 {}
     }
 
     /// Has later traffic make the descriptor readable. False if there is something to do already.
-    pub fn arm(&mut self) -> bool {
-        if self.has_links() && !self.unread && !self.stale {
+    pub(super) fn arm_queue(&mut self) -> bool {
+        if !self.lanes.is_empty() && !self.unread && !self.stale {
             let armed = self.queues.completions.arm();
             match armed.and_then(|()| self.queues.completions.poll(&mut self.reaped)) {
                 Ok(found) => self.unread = found > 0,
@@ -136,9 +123,9 @@ impl Verbs {
 
     #[inline]
     fn request_ended(&mut self, done: &Completion) {
-        match self.links.numbered(done.queue_pair()) {
-            Some(link) if matches!(link.phase, Phase::Draining(_)) => link.flushed(done.id()),
-            Some(link) if done.result().is_ok() => link.finish(done.id()),
+        match self.lanes.numbered(done.queue_pair()) {
+            Some(lane) if matches!(lane.phase, Phase::Draining(_)) => lane.flushed(done.id()),
+            Some(lane) if done.result().is_ok() => lane.finish(done.id()),
             _ => {}
         }
     }
@@ -149,20 +136,20 @@ impl Verbs {
         done: &Completion,
         deliver: &mut impl FnMut(u32, &[u8]),
     ) -> Result<(), Error> {
-        let link = self.links.numbered(done.queue_pair());
-        let link =
-            link.filter(|link| done.result().is_ok() && !matches!(link.phase, Phase::Draining(_)));
+        let lane = self.lanes.numbered(done.queue_pair());
+        let lane =
+            lane.filter(|lane| done.result().is_ok() && !matches!(lane.phase, Phase::Draining(_)));
         self.queues
             .inbox
             .consume(done.id(), done.received(), |bytes| {
-                let Some(link) = link else { return };
-                link.unproven = None;
-                link.credits.arrived(done.immediate().unwrap_or(0));
-                if link.credits.are_due() && !std::mem::replace(&mut link.listed, true) {
-                    self.senders.push(link.slot);
+                let Some(lane) = lane else { return };
+                lane.unproven = None;
+                lane.credits.arrived(done.immediate().unwrap_or(0));
+                if lane.credits.are_due() && !std::mem::replace(&mut lane.listed, true) {
+                    self.senders.push(lane.slot);
                 }
-                if !bytes.is_empty() && matches!(link.phase, Phase::Open | Phase::Lost) {
-                    deliver(link.slot, bytes);
+                if !bytes.is_empty() && matches!(lane.phase, Phase::Open | Phase::Lost) {
+                    deliver(lane.slot, bytes);
                 }
             })
     }
@@ -170,7 +157,7 @@ impl Verbs {
     #[cold]
     fn work_failed(&mut self, number: u32, error: WorkError) {
         let silent = error == WorkError::RETRIES_EXHAUSTED;
-        let unproven = self.links.numbered(number).and_then(|link| link.unproven);
+        let unproven = self.lanes.numbered(number).and_then(|lane| lane.unproven);
         if silent && unproven.is_some_and(|machine| self.unreachable.insert(machine)) {
             crate::log::warn!(
                 "RDMA port {} does not reach a host that TCP does: check rdma_device and rdma_gid",
@@ -185,11 +172,11 @@ impl Verbs {
     }
 
     fn pair_failed(&mut self, number: u32, cause: Cause, why: &dyn std::fmt::Display) {
-        let link = self
-            .links
+        let lane = self
+            .lanes
             .numbered(number)
-            .filter(|link| !matches!(link.phase, Phase::Draining(_)));
-        if let Some(slot) = link.map(|link| link.slot) {
+            .filter(|lane| !matches!(lane.phase, Phase::Draining(_)));
+        if let Some(slot) = lane.map(|lane| lane.slot) {
             self.lose(slot, cause, why);
         }
     }
@@ -201,28 +188,28 @@ impl Verbs {
     }
 
     fn lose(&mut self, slot: u32, cause: Cause, why: &dyn std::fmt::Display) {
-        let Some(link) = self.links.get(slot) else {
+        let Some(lane) = self.lanes.get(slot) else {
             return;
         };
-        match link.phase {
+        match lane.phase {
             Phase::Open => {
                 crate::log::info!("an RDMA link has failed: {why}");
-                link.phase = Phase::Lost;
+                lane.phase = Phase::Lost;
                 self.losses.push((slot, cause));
             }
-            Phase::Offered => link.phase = Phase::Lost,
+            Phase::Offered => lane.phase = Phase::Lost,
             Phase::Lingering(_) => self.stop_lingering(slot),
             Phase::Lost | Phase::Draining(_) => {}
         }
     }
 
-    /// The port or the shared queues have failed, and every link with them.
+    /// The port or the shared queues have failed, and every lane with them.
     #[cold]
     fn break_down(&mut self, why: &dyn std::fmt::Display) {
         if !std::mem::replace(&mut self.stale, true) {
             crate::log::warn!("RDMA port {} has failed: {why}", self.queues.device());
         }
-        for slot in self.links.slots() {
+        for slot in self.lanes.slots() {
             self.lose(slot, Cause::PortDown, why);
         }
     }
@@ -236,8 +223,8 @@ impl Verbs {
                     self.pair_failed(number, Cause::Reset, &"its queue pair met an error");
                 }
                 Event::LastReceiveTaken(number) => {
-                    if let Some(link) = self.links.numbered(number) {
-                        link.receives_ended = true;
+                    if let Some(lane) = self.lanes.numbered(number) {
+                        lane.receives_ended = true;
                     }
                 }
             }

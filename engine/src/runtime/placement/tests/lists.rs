@@ -3,9 +3,9 @@
 use proptest::collection::{btree_set, vec};
 use proptest::prelude::*;
 
-pub(super) use crate::fuzzing::seeded;
 use crate::runtime::placement::cpu_list::{self, CpuSet};
 use crate::runtime::placement::slurm;
+pub(super) use crate::testing::seeded;
 
 proptest! {
     #![proptest_config(seeded())]

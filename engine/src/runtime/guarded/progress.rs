@@ -1,0 +1,269 @@
+//! The thread that drives an endpoint while its callers are away.
+//!
+//! While they poll, it only naps and looks at a count. Once the count stands still it takes the
+//! guard, polls, and sleeps on the endpoint's descriptor until a caller comes back.
+//!
+//! Each look takes the caller's core for tens of microseconds. So a caller that polls busily keeps
+//! putting off an alarm, and the helper sleeps until that goes off.
+
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU32};
+use std::time::{Duration, Instant};
+
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::time::{
+    Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, timerfd_create, timerfd_gettime,
+    timerfd_settime,
+};
+
+use super::Embedder;
+use super::lock::{self, Lock};
+use crate::bell::Bell;
+
+/// The nap while callers have lately left work staged.
+const TICK: Duration = Duration::from_micros(800);
+/// The nap while they have not. It bounds the wait of a peer that needs this side to move.
+const DOZE: Duration = Duration::from_millis(4);
+/// The alarm while they have not. It takes a `TICK` more to see that they have gone.
+const LATE_ALARM: Duration = Duration::from_millis(8);
+/// How long a caller has to poll once the helper has seen staged work.
+const GRACE: Duration = Duration::from_micros(200);
+/// The time slice that the helper asks for. A short one lets it preempt a computing thread.
+const SLICE: Duration = Duration::from_micros(100);
+
+/// Where threads wait their turn for a CPU, all those times are so much longer. A caller that has
+/// not polled is then more likely to be waiting than to be away.
+const CROWDED: u32 = 16;
+
+/// Staging sets [`Signals::pace`] to this. It falls by one with each tick.
+const NEEDED: u8 = 9;
+const DOZING: u8 = 0;
+
+/// What callers and the helper tell each other without the guard.
+#[derive(Debug)]
+pub(super) struct Signals {
+    /// Rises with each poll by a caller.
+    pub polls: AtomicU32,
+    /// Whether work is staged that needs a poll.
+    pub staged: AtomicBool,
+    /// Whether a caller sleeps until the helper has news.
+    pub awaited: AtomicBool,
+    pub crowded: AtomicBool,
+    pace: AtomicU8,
+    driving: AtomicBool,
+    summoned: AtomicBool,
+    stopping: AtomicBool,
+    bell: Bell,
+    /// Only the holder of the guard sets it.
+    alarm: OwnedFd,
+}
+
+impl Signals {
+    pub fn new() -> rustix::io::Result<Signals> {
+        Ok(Signals {
+            polls: AtomicU32::new(0),
+            staged: AtomicBool::new(false),
+            awaited: AtomicBool::new(false),
+            crowded: AtomicBool::new(false),
+            pace: AtomicU8::new(DOZING),
+            driving: AtomicBool::new(false),
+            summoned: AtomicBool::new(false),
+            stopping: AtomicBool::new(false),
+            bell: Bell::new()?,
+            alarm: timerfd_create(TimerfdClockId::Monotonic, TimerfdFlags::CLOEXEC)?,
+        })
+    }
+
+    #[inline(always)]
+    pub fn note_staged(&self) {
+        self.staged.store(true, Relaxed);
+        if self.pace.load(Relaxed) != NEEDED {
+            self.quicken();
+        }
+    }
+
+    #[cold]
+    fn quicken(&self) {
+        if self.pace.swap(NEEDED, AcqRel) == DOZING {
+            self.bell.ring();
+        }
+    }
+
+    /// Counts a tick. Returns whether nothing has been staged for long enough to doze.
+    fn slow_down(&self) -> bool {
+        let least = DOZING + u8::from(self.staged.load(Relaxed));
+        let slower = |pace: u8| pace.saturating_sub(1).max(least);
+        slower(self.pace.update(AcqRel, Acquire, slower)) == DOZING
+    }
+
+    fn stretch(&self, time: Duration) -> Duration {
+        match self.crowded.load(Relaxed) && !self.awaited.load(Relaxed) {
+            true => time * CROWDED,
+            false => time,
+        }
+    }
+
+    fn is_dozing(&self) -> bool {
+        self.pace.load(Acquire) == DOZING
+    }
+
+    /// Whether the alarm is set, and will do in place of a nap.
+    fn alarm_suffices(&self) -> bool {
+        let longest = self.stretch(if self.is_dozing() { LATE_ALARM } else { TICK });
+        let left = timerfd_gettime(&self.alarm).map(|set| Duration::try_from(set.it_value));
+        !self.awaited.load(Relaxed)
+            && matches!(left, Ok(Ok(left)) if !left.is_zero() && left <= longest)
+    }
+
+    /// A caller is back. Whatever it does undoes the helper's preparations for sleep.
+    pub fn relieve(&self) {
+        if self.driving.load(Relaxed) && self.driving.swap(false, AcqRel) {
+            self.pace.store(NEEDED, Relaxed);
+            self.bell.ring();
+        }
+    }
+
+    pub fn summon(&self) {
+        self.awaited.store(true, Relaxed);
+        self.summoned.store(true, Release);
+        self.bell.ring();
+    }
+
+    pub fn stop(&self) {
+        self.stopping.store(true, Release);
+        self.bell.ring();
+    }
+
+    /// Returns whether the bell rang.
+    fn sleep(&self, other: Option<&OwnedFd>, timeout: Option<Duration>) -> bool {
+        let bell = self.bell.as_fd();
+        let mut sources = [bell, other.map_or(bell, AsFd::as_fd)]
+            .map(|source| PollFd::from_borrowed_fd(source, PollFlags::IN));
+        let timeout = timeout.and_then(|timeout| Timespec::try_from(timeout).ok());
+        let _ = poll(&mut sources, timeout.as_ref());
+        !sources[0].revents().is_empty() && self.bell.silence()
+    }
+}
+
+/// The callers' side of the alarm.
+#[derive(Debug)]
+pub(super) struct Snooze {
+    again_at: Instant,
+    late: bool,
+}
+
+impl Snooze {
+    pub fn new() -> Snooze {
+        Snooze {
+            again_at: Instant::now(),
+            late: false,
+        }
+    }
+
+    /// Puts the alarm off if it is near, or brings it forward if work has been staged.
+    #[inline(never)]
+    pub fn press(&mut self, signals: &Signals) {
+        let now = Instant::now();
+        if now < self.again_at && self.late == signals.is_dozing() {
+            return;
+        }
+        self.late = signals.slow_down();
+        let wait = signals.stretch(if self.late { LATE_ALARM } else { TICK });
+        self.again_at = now + wait * 2 / 3;
+        let setting = Itimerspec {
+            it_interval: Timespec::default(),
+            it_value: Timespec {
+                tv_sec: 0,
+                tv_nsec: wait.subsec_nanos().into(),
+            },
+        };
+        // If it fails, the helper naps as it does for any other caller.
+        let _ = timerfd_settime(&signals.alarm, TimerfdTimerFlags::empty(), &setting);
+    }
+}
+
+pub(super) fn run<T: Embedder>(lock: &Lock<T>, signals: &Signals, descriptor: &OwnedFd) {
+    ask_for_short_slices();
+    lock::enable_favour();
+    let mut nap = TICK;
+    while !signals.stopping.load(Acquire) {
+        let polls = signals.polls.load(Relaxed);
+        let snoozed = signals.alarm_suffices();
+        let rang = match snoozed {
+            true => signals.sleep(Some(&signals.alarm), None),
+            false => signals.sleep(None, Some(signals.stretch(nap))),
+        };
+        let deserted = !snoozed && !rang && signals.polls.load(Relaxed) == polls;
+        let wanted = signals.summoned.swap(false, AcqRel) || deserted;
+        let drove = wanted && drive(lock, signals, descriptor);
+        let (awaited, staged) = (signals.awaited.load(Relaxed), signals.staged.load(Relaxed));
+        nap = if awaited || !drove && (wanted || staged && (snoozed || nap != GRACE)) {
+            GRACE
+        } else if drove || snoozed || !signals.slow_down() {
+            TICK
+        } else {
+            DOZE
+        };
+    }
+}
+
+/// Drives the endpoint until a caller comes back. False if one was there all along.
+fn drive<T: Embedder>(lock: &Lock<T>, signals: &Signals, descriptor: &OwnedFd) -> bool {
+    let Some(mut held) = lock.try_lock() else {
+        return false;
+    };
+    signals.driving.store(true, Release);
+    held.attended().note_desertion();
+    loop {
+        let endpoint = &mut held.attended().endpoint;
+        let may_sleep = !endpoint.poll() && endpoint.arm();
+        if signals.awaited.load(Relaxed) {
+            held.helped();
+        }
+        drop(held);
+        if may_sleep {
+            signals.sleep(Some(descriptor), None);
+        }
+        let stays = signals.driving.load(Acquire) && !signals.stopping.load(Acquire);
+        match stays.then(|| lock.try_lock()).flatten() {
+            Some(again) => held = again,
+            None => break,
+        }
+    }
+    signals.driving.store(false, Release);
+    // The ring of the caller's return must not cut the next nap short, but a summons must.
+    signals.bell.silence();
+    if signals.summoned.load(Acquire) {
+        signals.bell.ring();
+    }
+    true
+}
+
+/// Kernels before 6.12 ignore the request, and let a thread that slept preempt anyway.
+fn ask_for_short_slices() {
+    // SAFETY: zeroes are a valid value, and both calls stay within the size that they are given.
+    unsafe {
+        let mut attributes: libc::sched_attr = std::mem::zeroed();
+        let size = size_of_val(&attributes);
+        if libc::syscall(libc::SYS_sched_getattr, 0, &raw mut attributes, size, 0) == 0
+            && attributes.sched_policy == libc::SCHED_OTHER as u32
+        {
+            attributes.sched_runtime = SLICE.as_nanos() as u64;
+            libc::syscall(libc::SYS_sched_setattr, 0, &raw const attributes, 0);
+        }
+    }
+}
+
+/// Runs `start` with every signal blocked, so that a thread it starts takes none of the program's.
+pub(super) fn without_signals<R>(start: impl FnOnce() -> R) -> R {
+    // SAFETY: zeroes are a valid set, and the calls touch only the two sets.
+    unsafe {
+        let (mut all, mut before) = (std::mem::zeroed(), std::mem::zeroed());
+        libc::sigfillset(&mut all);
+        libc::pthread_sigmask(libc::SIG_SETMASK, &all, &mut before);
+        let started = start();
+        libc::pthread_sigmask(libc::SIG_SETMASK, &before, std::ptr::null_mut());
+        started
+    }
+}

@@ -1,0 +1,127 @@
+//! Counters, for seeing why a job is slow or stuck.
+
+use std::time::Duration;
+
+use crate::{Driver, Transport};
+
+/// What has passed between an endpoint and one peer, or all of them.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Traffic {
+    /// Messages sent, eagerly or by rendezvous.
+    pub messages_sent: u64,
+    /// The bytes of those messages.
+    pub bytes_sent: u64,
+    /// Messages that have arrived, matched or not.
+    pub messages_received: u64,
+    /// The bytes of those messages.
+    pub bytes_received: u64,
+    /// Messages sent by rendezvous: the header first, and the data once matched.
+    pub rendezvous_sent: u64,
+    /// Puts, gets and atomics started.
+    pub rma_started: u64,
+    /// The bytes of those, apart from the mapped ones, which are too quick to count for free.
+    pub rma_bytes: u64,
+    /// Puts and gets done as loads and stores in a shared mapping.
+    pub rma_mapped: u64,
+    /// Large transfers that this end moved directly, by a single copy or RDMA.
+    pub direct_transfers: u64,
+    /// Direct transfers that could not be done, and were streamed through the link instead.
+    pub direct_fallbacks: u64,
+    /// Acknowledgements received. One covers any number of puts.
+    pub acks_received: u64,
+    /// Submissions refused because the peer holds all the unmatched messages it will take.
+    pub credit_stalls: u64,
+    /// Connections dialled.
+    pub dials: u64,
+    /// Links made.
+    pub links: u64,
+}
+
+impl Traffic {
+    pub(crate) fn add(&mut self, other: &Traffic) {
+        self.messages_sent += other.messages_sent;
+        self.bytes_sent += other.bytes_sent;
+        self.messages_received += other.messages_received;
+        // A peer can offer a message of any length.
+        self.bytes_received = self.bytes_received.wrapping_add(other.bytes_received);
+        self.rendezvous_sent += other.rendezvous_sent;
+        self.rma_started += other.rma_started;
+        self.rma_bytes += other.rma_bytes;
+        self.rma_mapped += other.rma_mapped;
+        self.direct_transfers += other.direct_transfers;
+        self.direct_fallbacks += other.direct_fallbacks;
+        self.acks_received += other.acks_received;
+        self.credit_stalls += other.credit_stalls;
+        self.dials += other.dials;
+        self.links += other.links;
+    }
+}
+
+/// One peer's counters.
+#[derive(Clone, Copy, Debug, Default)]
+#[non_exhaustive]
+pub struct PeerStats {
+    /// What has passed so far.
+    pub traffic: Traffic,
+    /// The transport of the present link, if there is one.
+    pub transport: Option<Transport>,
+    /// Its messages that wait for a receive.
+    pub unexpected_messages: usize,
+    /// The bytes held for them.
+    pub unexpected_bytes: usize,
+}
+
+/// What is taken from an endpoint's pools. It equals `InUse::default()` when nothing is going on.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct InUse {
+    /// Operation slots, with completions not yet reaped and work done for peers.
+    pub operations: usize,
+    /// Messages that wait for a receive, claimed ones included.
+    pub unexpected_messages: usize,
+    /// The bytes held for them.
+    pub unexpected_bytes: usize,
+    /// The engine's own buffers.
+    pub copies: usize,
+    /// Fragments, loans and registrations that the transports hold.
+    pub fragments: usize,
+}
+
+/// What an endpoint has asked of its RDMA device. All zero if it has used none.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct VerbsStats {
+    /// Sends, reads and writes posted. One send may carry many messages.
+    pub work_requests: u64,
+    /// Calls that posted them.
+    pub doorbells: u64,
+    /// Those of them that asked for a completion.
+    pub signalled: u64,
+    /// Bytes copied into send buffers, headers included. The peer copies them out again.
+    pub bytes_copied: u64,
+    /// Bytes that this end read or wrote by RDMA, with no copy.
+    pub bytes_direct: u64,
+    /// Registrations made of buffers, regions and raw memory.
+    pub registrations: u64,
+}
+
+/// An endpoint's counters.
+#[derive(Clone, Copy, Debug, Default)]
+#[non_exhaustive]
+pub struct Stats {
+    /// The sum over all peers.
+    pub traffic: Traffic,
+    /// What is taken from the pools.
+    pub in_use: InUse,
+    /// What drives TCP. An endpoint never reports [`Driver::Auto`].
+    pub driver: Driver,
+    /// Sends handed to the kernel with zero copy.
+    pub zero_copy_sends: u64,
+    /// The work given to the RDMA device.
+    pub verbs: VerbsStats,
+    /// Connections dropped before they proved the token or key.
+    pub strangers: u64,
+    /// The longest poll turn, among those with parked work and a sample of the others.
+    pub longest_turn: Duration,
+}

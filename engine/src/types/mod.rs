@@ -1,0 +1,24 @@
+//! The plain values that every layer shares.
+
+mod address;
+mod atomic;
+mod counter;
+mod error;
+mod handles;
+mod kind;
+mod remote;
+mod route;
+mod transport;
+
+pub(crate) use address::Token;
+pub use address::{Address, AddressError};
+pub use atomic::{AtomicOp, Element, MAX_ATOMIC_BYTES};
+pub(crate) use counter::Counters;
+pub use counter::{Counter, CounterId};
+pub(crate) use error::errno;
+pub use error::{Cause, ConfigError, Error, Fate, OpenError};
+pub use handles::{Claim, MessageId, OpId, Peer, Tag};
+pub use kind::{Kind, Level};
+pub use remote::{RemoteAddress, RemoteRegion, Rights};
+pub use route::{Route, RouteCounts, RouteRule};
+pub use transport::{Transport, UnknownTransport};
