@@ -14,7 +14,7 @@ BUILD_PACKAGES += libhwloc-dev libudev-dev libfabric-dev libevent-dev xz-utils
 # openmpi-bin brings PMIx, whose package has another name in each Debian release.
 TEST_PACKAGES := iproute2 nftables hwloc-nox libfabric-bin mpich openmpi-bin
 MPI_PACKAGES := hpcc libfabric1 libopenmpi-dev openmpi-bin
-PYTHON_SOURCE := bench/apps/run $(wildcard bench/compare/*.py)
+PYTHON_SOURCE := tools/check-layers bench/apps/run $(wildcard bench/compare/*.py)
 PYTHON_FILES := $(PYTHON_SOURCE) bench/compare/tests
 PYTHON_LINTERS := $(TARGET)/python/bin
 
@@ -124,12 +124,13 @@ memcheck:
 lint: build-packages $(PYTHON_LINTERS)/ruff
 	@$(NEED) git shellcheck
 	$(CARGO) fmt --all --check
+	tools/check-layers
 	$(CARGO) clippy --locked --workspace --all-targets --all-features -- -D warnings
 	RUSTDOCFLAGS='-D warnings' $(CARGO) doc --locked --workspace --all-features --no-deps --lib
 	git grep -nE '^#!.*\b(ba|da)?sh\b' | sed -n 's/:1:#!.*//p' | xargs shellcheck
 	$(PYTHON_LINTERS)/ruff format --no-cache --check $(PYTHON_FILES)
 	$(PYTHON_LINTERS)/ruff check --no-cache $(PYTHON_FILES)
-	$(PYTHON_LINTERS)/mypy --strict --explicit-package-bases --cache-dir $(TARGET)/mypy $(PYTHON_SOURCE)
+	$(PYTHON_LINTERS)/mypy --strict --explicit-package-bases --scripts-are-modules --cache-dir $(TARGET)/mypy $(PYTHON_SOURCE)
 
 $(PYTHON_LINTERS)/ruff:
 	@$(NEED) python3-venv

@@ -16,7 +16,7 @@ pub struct End {
 impl End {
     pub fn open(config: Config, cpu: usize, idler: Idler) -> Result<End> {
         let mut endpoint = Endpoint::open(config.clone())?;
-        endpoint.leave_losses_unlogged();
+        endpoint.set_policy(|policy| policy.logs_losses = false);
         Ok(End {
             endpoint,
             config,

@@ -40,7 +40,7 @@ mod wire;
 struct Readme;
 
 pub use config::{Config, Driver, Idle, Poller, ZeroCopy};
-pub use endpoint::{Endpoint, Waker};
+pub use endpoint::{Endpoint, PutBack, Waker};
 pub use log::init as log_to_stderr;
 pub use memory::{Buffer, Deregistration, Domain, Memory, Packer, Pool, Region, Unregistered};
 pub use operation::{Completion, Event, Filter, Operation, Probed, Rejected};
@@ -54,6 +54,6 @@ pub use runtime::witness::bear_witness;
 pub use stats::{InUse, PeerStats, Stats, Traffic, VerbsStats};
 pub use types::{
     Address, AddressError, AtomicOp, Cause, Claim, ConfigError, Counter, CounterId, Element, Error,
-    Fate, Kind, Level, MAX_ATOMIC_BYTES, MessageId, OpId, OpenError, Peer, RemoteAddress,
+    Fate, Kind, Level, MAX_ATOMIC_BYTES, MessageId, OpId, OpenError, Peer, Policy, RemoteAddress,
     RemoteRegion, Rights, Route, RouteCounts, RouteRule, Tag, Transport, UnknownTransport,
 };

@@ -1,8 +1,9 @@
 //! Counters, for seeing why a job is slow or stuck.
 
+use std::fmt;
 use std::time::Duration;
 
-use crate::{Driver, Transport};
+use crate::{Driver, RouteCounts, Transport};
 
 /// What has passed between an endpoint and one peer, or all of them.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -36,6 +37,8 @@ pub struct Traffic {
     pub dials: u64,
     /// Links made.
     pub links: u64,
+    /// How many sends, puts, gets and atomics have started on each route.
+    pub routes: RouteCounts,
 }
 
 impl Traffic {
@@ -55,6 +58,7 @@ impl Traffic {
         self.credit_stalls += other.credit_stalls;
         self.dials += other.dials;
         self.links += other.links;
+        (other.routes.taken()).for_each(|(route, count)| self.routes.add(route, count));
     }
 }
 
@@ -124,4 +128,32 @@ pub struct Stats {
     pub strangers: u64,
     /// The longest poll turn, among those with parked work and a sample of the others.
     pub longest_turn: Duration,
+    /// By [`Transport`].
+    pub(crate) links: [u64; 4],
+}
+
+impl Stats {
+    /// How many links have been made over one transport.
+    pub fn links_over(&self, transport: Transport) -> u64 {
+        self.links[transport as usize]
+    }
+}
+
+/// One line of `name=count` pairs, for the file that [`counters_file`](crate::Config::counters_file)
+/// names. A route that was never taken is left out.
+impl fmt::Display for Stats {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        macro_rules! fields {
+            ($($name:ident)*) => { $(write!(f, concat!(stringify!($name), "={} "), self.traffic.$name)?;)* };
+        }
+        fields!(messages_sent bytes_sent messages_received bytes_received rma_started rma_bytes);
+        fields!(direct_transfers direct_fallbacks credit_stalls dials links);
+        for transport in [Transport::Tcp, Transport::Shm, Transport::Verbs] {
+            write!(f, "links.{transport}={} ", self.links_over(transport))?;
+        }
+        for (route, count) in self.traffic.routes.taken() {
+            write!(f, "route.{route}={count} ")?;
+        }
+        write!(f, "longest_turn_ns={}", self.longest_turn.as_nanos())
+    }
 }

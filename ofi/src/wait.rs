@@ -1,6 +1,6 @@
 //! Blocking on a queue or a counter, in one of our calls or on its descriptor.
 //!
-//! A sleeper hands its endpoints to their helper threads, which ring its bell when there is news.
+//! A sleeper hands its endpoints to their progress threads, which ring its bell when there is news.
 
 use std::ffi::{c_int, c_void};
 use std::os::fd::{AsRawFd, OwnedFd};

@@ -55,7 +55,7 @@ extern "C" fn spinwire_open(host: &Host, card: &mut MaybeUninit<Card>) -> Option
 
 #[unsafe(no_mangle)]
 extern "C" fn spinwire_close(engine: Box<Engine>) {
-    engine.dismiss_helper();
+    engine.stop_progress_thread();
     engine.lock().close();
 }
 
@@ -144,7 +144,7 @@ unsafe extern "C" fn spinwire_try_receive(
     engine.with(
         #[inline(always)]
         move |it| {
-            let found = it.try_directly(Envelope { comm, rank, tag }, Some(&mut raw), true);
+            let found = it.try_in_place(Envelope { comm, rank, tag }, Some(&mut raw), true);
             found.map(|found| *status = found).is_some()
         },
     )
@@ -162,7 +162,7 @@ extern "C" fn spinwire_try_probe(
     engine.with(
         #[inline(always)]
         move |it| {
-            let found = it.try_directly(Envelope { comm, rank, tag }, None, blocks);
+            let found = it.try_in_place(Envelope { comm, rank, tag }, None, blocks);
             found.map(|found| status.write(found)).is_some()
         },
     )

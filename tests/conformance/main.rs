@@ -23,6 +23,7 @@ mod promises;
 mod rdma;
 mod recalls;
 mod remote_memory;
+mod routes;
 mod servers;
 mod staging;
 mod store_buffer;
@@ -53,6 +54,7 @@ fn main() -> ExitCode {
         rdma::scenarios(),
         recalls::scenarios(),
         remote_memory::scenarios(),
+        routes::scenarios(),
         servers::scenarios(),
         staging::scenarios(),
         transfers::scenarios(),

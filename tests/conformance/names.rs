@@ -10,6 +10,7 @@ pub fn scenarios() -> Vec<Scenario> {
         scenario!(a_name_that_finds_a_known_endpoint_stays_usable),
         scenario!(a_name_that_may_not_dial_shares_the_next_link),
         scenario!(forbidding_either_handle_ends_the_dial_they_share),
+        scenario!(a_receive_by_a_second_name_waits_for_the_successor),
         scenario!(a_refused_name_does_not_spoil_the_address),
     ]
 }
@@ -138,4 +139,42 @@ fn a_refused_name_does_not_spoil_the_address(role: Role) {
         }
         me.barrier();
     }
+}
+
+/// The receive is posted before the name is known to be an alias, and after.
+fn a_receive_by_a_second_name_waits_for_the_successor(role: Role) {
+    let mut me = open(role);
+    if role.id == 1 {
+        let socket = me.address().sockets()[0];
+        role.tell_address(0, me.address());
+        receive_from_anyone(&mut me, 1);
+        me.barrier();
+        drop(me);
+        let mut me = role.open(role.config().key("the key of this job").listen(socket));
+        role.barrier();
+        let client = receive_from_anyone(&mut me, 1);
+        [2, 3]
+            .into_iter()
+            .for_each(|tag| me.send_pattern(client, Tag(tag), 8));
+        return me.barrier();
+    }
+    me.set_policy(|policy| policy.awaits_successors = true);
+    let address = role.hear_address(1);
+    let known = me.peer(&address).unwrap();
+    let named = me.peer(&address.sockets()[0].into()).unwrap();
+    let before = me.start_receive(named, Tag(2), 8);
+    me.send_pattern(named, Tag(1), 8);
+    assert_eq!(me.canonical(named), Ok(known));
+    let (after, own) = (
+        me.start_receive(named, Tag(3), 8),
+        me.start_receive(known, Tag(4), 8),
+    );
+    me.barrier();
+    assert_eq!([me.wait_goodbye(), me.wait_goodbye()], [known, named]);
+    assert_eq!(me.wait_err(own), Error::PeerClosed);
+    role.barrier();
+    me.send_pattern(named, Tag(1), 8);
+    me.wait_pattern(before, 2, 8);
+    me.wait_pattern(after, 3, 8);
+    me.barrier();
 }

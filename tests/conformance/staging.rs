@@ -1,11 +1,12 @@
 //! What has completed leaves with no further call, and a burst still leaves together.
 
 use spinwire::{Counter, Endpoint, Kind, Level, Operation, Peer, Tag};
-use spinwire_tests::{Role, Scenario, Variant, pattern, scenario};
+use spinwire_tests::{KIB, MIB, Role, Scenario, Variant, pattern, scenario};
 
 pub fn scenarios() -> Vec<Scenario> {
     vec![
         scenario!(what_has_completed_leaves_with_no_further_call),
+        scenario!(a_send_that_a_full_link_holds_has_not_completed),
         scenario!(a_reaped_receive_has_answered_its_sender),
         scenario!(a_burst_shares_one_packet)
             .namespaces()
@@ -110,4 +111,44 @@ fn a_burst_shares_one_packet(role: Role) {
     let before = packets();
     send_and_reap(&mut me, peer, 32);
     assert_eq!(packets() - before, 1);
+}
+
+/// The receiver reads nothing until the sender has reaped all that it can, and then gets each of
+/// those messages from a sender that makes no call.
+fn a_send_that_a_full_link_holds_has_not_completed(role: Role) {
+    const MESSAGES: u64 = 4000;
+    const LEN: usize = 4 * KIB;
+    let (mut me, peer) = role.linked_pair(role.config().unexpected_bytes(64 * MIB));
+    for counted in [false, true] {
+        me.barrier();
+        if role.id == 1 {
+            role.barrier();
+            let completed = role.hear::<u64>(0);
+            (0..completed).for_each(|tag| me.receive_pattern(peer, Tag(tag), LEN));
+            role.tell(0, ());
+            (completed..MESSAGES).for_each(|tag| me.receive_pattern(peer, Tag(tag), LEN));
+            continue;
+        }
+        role.barrier();
+        let (counter, mut reaped) = (Counter::new(), 0);
+        let id = me.attach_counter(&counter);
+        for tag in 0..MESSAGES {
+            let send = Operation::send(peer, Tag(tag), me.patterned(tag, LEN));
+            Endpoint::submit(&mut me, if counted { send.counter(id) } else { send }).unwrap();
+        }
+        let mut reap = |me: &mut Endpoint| {
+            me.poll();
+            while let Some(done) = me.next_completion() {
+                assert_eq!(done.result, Ok(()));
+                reaped += 1;
+            }
+            reaped
+        };
+        let completed = (0..100).map(|_| reap(&mut me)).max().unwrap();
+        assert!(completed < MESSAGES, "the link never filled");
+        assert_eq!(counter.succeeded(), if counted { completed } else { 0 });
+        role.tell(1, completed);
+        role.hear::<()>(1);
+        while reap(&mut me) < MESSAGES {}
+    }
 }

@@ -103,7 +103,6 @@ impl Config {
     }
 
     /// Whether `HOST:PORT` addresses can be used: there is a key, or [`open`](Self::open) is on.
-    #[doc(hidden)] // For the provider and `spinwire bench`.
     pub fn admits_by_port(&self) -> Result<bool, ConfigError> {
         self.resolve().map(|it| it.key.is_some() || it.open)
     }

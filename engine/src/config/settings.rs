@@ -3,6 +3,7 @@
 use std::fmt;
 use std::net::IpAddr;
 use std::ops::RangeInclusive;
+use std::path::PathBuf;
 use std::time::Duration;
 
 use super::key::KeySource;
@@ -147,6 +148,9 @@ settings! {
     rdma_port(port: u8 => Some(port)): Option<u8> = None, number::<u8>;
     /// The index of the RDMA port's GID. By default one is chosen.
     rdma_gid(index: u8 => Some(index)): Option<u8> = None, number::<u8>;
+    /// A file to which each endpoint appends a line with its counters, as it closes. By default none.
+    counters_file(path: impl Into<PathBuf> => Some(path.into())):
+        Option<PathBuf> = None, |text| Ok::<_, String>(PathBuf::from(text));
     /// What a poller does when it has no work, unless its own entry says otherwise.
     idle(policy: Idle => policy): Idle = Idle::default(), Idle::from_text;
     /// Where an engine's pollers run. By default there is one, placed automatically.
@@ -178,7 +182,9 @@ impl Layer {
             _ => {
                 self.parse(name, text.trim())
                     .map_err(|reason| origin.invalid(name, reason))?;
-                if name == "pollers" {
+                if name == "counters_file" {
+                    self.counters_file = Some(Some(origin.locate(text.trim())));
+                } else if name == "pollers" {
                     for entry in self.pollers.iter_mut().flatten() {
                         entry.origin = origin.clone();
                     }

@@ -1,9 +1,12 @@
 //! Closing an endpoint.
 
+use std::fs::File;
+use std::io::Write;
 use std::time::{Duration, Instant};
 
 use crate::{Endpoint, Error, Fate};
 
+/// # Closing
 impl Endpoint {
     /// Delivers the sends that have completed, exchanges goodbyes while still reading, and then
     /// ends everything else with [`Error::Closed`]. Completions can be reaped afterwards.
@@ -21,44 +24,45 @@ impl Endpoint {
         if self.process != std::process::id() {
             return Ok(());
         }
-        self.core.begin_close(&mut *self.wire);
+        self.protocol.begin_close(&mut *self.wire);
         let delivered = self.poll_until(deadline, |endpoint| {
-            endpoint.core.has_parted() && !endpoint.wire.is_delivering()
+            endpoint.protocol.has_parted() && !endpoint.wire.is_delivering()
         });
-        let mut result = self.core.finish_close(&mut *self.wire);
+        let mut result = self.protocol.finish_close(&mut *self.wire);
         if !delivered {
             result = result.and(Err(Error::TimedOut(Fate::MayHaveTakenEffect)));
         }
         self.wire.flush();
         self.wire.shut_down();
         while !self.poll_until(Instant::now() + self.cancel_grace, |endpoint| {
-            endpoint.core.is_drained()
-        }) && !self.core.can_leak_held_memory()
+            endpoint.protocol.is_drained()
+        }) && !self.protocol.can_leak_held_memory()
         {}
-        self.core.leak_held_memory();
+        self.protocol.leak_held_memory();
         self.closed = Some(result);
-        let stats = self.stats();
-        let traffic = stats.traffic;
-        crate::log::info!(
-            "closed: sent {} messages ({} bytes, {} by rendezvous), received {} ({} bytes), \
-             started {} RMA operations ({} bytes unmapped), {} links, {} credit stalls, longest turn {:?}",
-            traffic.messages_sent,
-            traffic.bytes_sent,
-            traffic.rendezvous_sent,
-            traffic.messages_received,
-            traffic.bytes_received,
-            traffic.rma_started,
-            traffic.rma_bytes,
-            traffic.links,
-            traffic.credit_stalls,
-            stats.longest_turn
-        );
+        self.report_counters();
         result
+    }
+
+    fn report_counters(&self) {
+        let stats = self.stats();
+        crate::log::info!("closed: {stats}");
+        let Some(path) = &self.counters_file else {
+            return;
+        };
+        // In one write, so that the lines of several ranks do not mix.
+        let line = format!("pid={} {stats}\n", self.process);
+        let file = File::options().append(true).create(true).open(path);
+        if let Err(error) = file.and_then(|mut file| file.write_all(line.as_bytes())) {
+            crate::log::error!(
+                "cannot write {} ({error}): change counters_file",
+                path.display()
+            );
+        }
     }
 
     /// As [`close`](Endpoint::close), but first waits for as long as a live peer has yet to take
     /// sends that count as complete. Only then does the `patience` for goodbyes start.
-    #[doc(hidden)] // For the provider.
     pub fn close_when_delivered(&mut self, patience: Duration) -> Result<(), Error> {
         while !self.deliver_until(Instant::now() + patience) {}
         self.close(Instant::now() + patience)
@@ -66,20 +70,25 @@ impl Endpoint {
 
     /// Starts closing. Returns whether, by `deadline`, no live peer has yet to take a send that
     /// counts as complete.
-    pub(crate) fn deliver_until(&mut self, deadline: Instant) -> bool {
+    pub fn deliver_until(&mut self, deadline: Instant) -> bool {
         if self.closed.is_some() || self.process != std::process::id() {
             return true;
         }
-        self.core.begin_close(&mut *self.wire);
+        self.protocol.begin_close(&mut *self.wire);
         self.poll_until(deadline, |it| {
-            !it.core.owes_data() && !it.wire.is_delivering()
+            !it.protocol.owes_data() && !it.wire.is_delivering()
         })
+    }
+
+    /// Whether [`close`](Endpoint::close) has returned.
+    pub fn is_closed(&self) -> bool {
+        self.closed.is_some()
     }
 
     /// Whether sends that count as complete still have data here, which [`close`](Endpoint::close)
     /// can deliver only as fast as their peers take it.
     pub fn owes_data(&self) -> bool {
-        self.core.owes_data() || self.wire.has_staged()
+        self.protocol.owes_data() || self.wire.has_staged()
     }
 
     /// Returns whether it was done in time.

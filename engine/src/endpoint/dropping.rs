@@ -34,21 +34,25 @@ impl Drop for Endpoint {
         if self.deliver_until(deadline) || thread::panicking() {
             let _ = self.close(deadline);
         } else {
-            heir = self.core.can_leak_held_memory().then(start_heir).flatten();
+            heir = self
+                .protocol
+                .can_leak_held_memory()
+                .then(start_heir)
+                .flatten();
             if heir.is_none() {
                 let _ = self.close_when_delivered(PATIENCE);
             }
         }
         // SAFETY: this is the only place that takes them, and `successor` uses neither field.
-        let (core, wire) = unsafe {
+        let (protocol, wire) = unsafe {
             (
-                ManuallyDrop::take(&mut self.core),
+                ManuallyDrop::take(&mut self.protocol),
                 ManuallyDrop::take(&mut self.wire),
             )
         };
         match heir {
-            Some(heir) => drop(heir.send(self.successor(core, wire))),
-            None => drop((core, wire)),
+            Some(heir) => drop(heir.send(self.successor(protocol, wire))),
+            None => drop((protocol, wire)),
         }
     }
 }

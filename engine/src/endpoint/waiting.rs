@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 
 use crate::bell::Bell;
 use crate::transport::Sleeper;
+use crate::wire::Sink;
 use crate::{Endpoint, OpenError};
 
 /// How often a sleeper looks at what cannot wake it: a region's closing, or a peer's copy.
@@ -22,6 +23,7 @@ impl Waker {
     }
 }
 
+/// # Sleeping
 impl Endpoint {
     fn sleeper(&mut self) -> Result<&mut Sleeper, OpenError> {
         Ok(match &mut self.sleeper {
@@ -45,14 +47,15 @@ impl Endpoint {
     /// the next call on this endpoint. False means that there is something to do: poll, reap and
     /// try again. Events do not count, since a user need not take them.
     pub fn prepare_to_sleep(&mut self) -> bool {
-        !self.core.has_completion() && self.arm() && !self.core.has_completion()
+        !self.protocol.has_completion() && self.arm() && !self.protocol.has_completion()
     }
 
-    /// As `prepare_to_sleep`, whatever completions wait to be reaped.
-    pub(crate) fn arm(&mut self) -> bool {
+    /// As [`prepare_to_sleep`](Endpoint::prepare_to_sleep), whatever completions wait to be reaped.
+    /// It is for a thread that polls on behalf of others.
+    pub fn arm(&mut self) -> bool {
         self.thorough = true;
         // Parked work is retried after arming, or room that appeared just before would wake nobody.
-        if !self.wire.arm() || self.core.has_work() && self.core.advance(&mut *self.wire) {
+        if !self.wire.arm() || self.protocol.has_work() && self.protocol.advance(&mut *self.wire) {
             return false;
         }
         let timer = self
@@ -60,7 +63,7 @@ impl Endpoint {
             .map(|due| due.saturating_duration_since(Instant::now()));
         let after = timer
             .into_iter()
-            .chain(self.core.needs_watching().then_some(WATCH_PERIOD))
+            .chain(self.protocol.needs_watching().then_some(WATCH_PERIOD))
             .min();
         self.sleeper().is_ok_and(|sleeper| sleeper.reset(after))
     }

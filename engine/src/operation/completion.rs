@@ -34,7 +34,7 @@ pub struct Completion {
     /// For a send of which anything has left, what a recall names it by.
     pub message: Option<MessageId>,
     /// Where a received message goes if it is given back.
-    pub(crate) place: u64,
+    pub(crate) sequence: u64,
     pub(crate) untagged: bool,
 }
 

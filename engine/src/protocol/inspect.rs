@@ -1,13 +1,13 @@
 //! The little of the protocol's insides that the simulator and the fuzz targets need.
 
 #[cfg(any(test, fuzzing))]
-use {super::Credit, super::Setup, std::time::Duration};
+use {super::context::Setup, super::session::Credit, std::time::Duration};
 
 /// Tells the model of matching of a step that no frame or completion shows in time.
 macro_rules! note {
-    ($core:expr, $($note:tt)+) => {
+    ($cx:expr, $($note:tt)+) => {
         #[cfg(test)]
-        $core.notes.push($crate::protocol::inspect::Note::$($note)+);
+        $cx.notes.push($crate::protocol::inspect::Note::$($note)+);
     };
 }
 pub(super) use note;
@@ -53,8 +53,7 @@ impl Setup {
             transfer_window: 4,
             connect_timeout: Duration::from_secs(4),
             cancel_grace: Duration::from_secs(1),
-            elastic: false,
-            redials: true,
+            policy: crate::Policy::default(),
         }
     }
 }
@@ -86,10 +85,10 @@ impl Meaning {
         use super::frame::{Frame, Lead, WORD};
         let lead = Lead::read(*bytes.first_chunk()?).ok()?;
         let (tag, id, whole) = match Frame::read(lead, &bytes[WORD..lead.header]).ok()? {
-            Frame::Message { envelope, id, .. } => (envelope.tag, id, true),
-            Frame::Offer { envelope, id, .. } => (envelope.tag, Some(id), false),
-            Frame::Long { envelope, .. } => return Some(Meaning::LongBegins(envelope.tag)),
-            Frame::End { transfer, .. } if !transfer.to_origin => {
+            Frame::Eager { envelope, id, .. } => (envelope.tag, id, true),
+            Frame::Rts(super::frame::Rts { envelope, id, .. }) => (envelope.tag, Some(id), false),
+            Frame::EagerLong { envelope, .. } => return Some(Meaning::LongBegins(envelope.tag)),
+            Frame::Fin { transfer, .. } if !transfer.to_origin => {
                 return Some(Meaning::Withdrawal(transfer.id));
             }
             Frame::Recall { envelope, id, .. } => {
@@ -104,17 +103,21 @@ impl Meaning {
 }
 
 #[cfg(test)]
-impl super::Core {
-    /// How far a peer's messages may pass the cap.
-    pub fn debt_of(&self, peer: crate::Peer) -> Credit {
-        self.peers[peer.index].debt
+impl super::Protocol {
+    pub fn notes(&self) -> &[Note] {
+        &self.cx.notes
     }
 
-    /// The peer whose link is in `slot`.
-    pub fn peer_in(&self, slot: u32) -> Option<crate::Peer> {
-        match *self.owners.get(slot as usize)? {
-            super::Owner::Peer(index) => Some(self.peers[index].handle),
-            _ => None,
-        }
+    pub fn take_notes(&mut self) -> Vec<Note> {
+        std::mem::take(&mut self.cx.notes)
+    }
+
+    /// How far a peer's messages may pass the cap.
+    pub fn debt_of(&self, peer: crate::Peer) -> Credit {
+        self.cx.sessions[peer.index].receive_credit.debt()
+    }
+
+    pub fn peer_on(&self, lane: crate::wire::LaneId) -> Option<crate::Peer> {
+        Some(self.cx.sessions[self.cx.lanes.get(lane)?.session()].handle())
     }
 }

@@ -1,344 +1,36 @@
-//! Who the peers are. A peer is known by its instance id, never by where it connects from.
+//! A session's life: its handle, its lanes as they come and go, and its end.
 
-use std::net::SocketAddr;
-use std::num::NonZeroU32;
-use std::ops::{Index, IndexMut};
-
-use foldhash::HashMap;
-
-use super::Core;
-use super::dial::Dial;
+use super::connect::{hello, may_dial};
 use super::frame::Frame;
-use super::gaps::History;
-use super::hello::instance_of;
-use super::link::{Credit, Link};
-use crate::wire::{Parting, Wire};
-use crate::{Address, Cause, Error, Peer, PeerStats, Traffic};
+use super::operations::{Op, State};
+use super::session::{SELF, SessionId, Standing};
+use super::{Protocol, emit};
+use crate::operation::flag;
+use crate::wire::{LaneId, Parting, Wire};
+use crate::{Address, Cause, Error, Kind, OpId, Peer};
 
-/// How a peer's last link or dial ended.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(super) enum Standing {
-    #[default]
-    Good,
-    Down(Cause),
-    Closed,
-}
-
-impl Standing {
-    /// What waiting for such a peer ends with.
-    pub fn error(self) -> Option<Error> {
-        match self {
-            Standing::Good => None,
-            Standing::Down(cause) => Some(Error::PeerDown(cause)),
-            Standing::Closed => Some(Error::PeerClosed),
-        }
-    }
-}
-
-#[derive(Debug)]
-pub(super) struct PeerState {
-    pub handle: Peer,
-    pub link: Link,
-    /// What is left of the room for its unexpected messages, which outlast a link.
-    pub room: Credit,
-    /// How much room it has been lent beyond the cap.
-    pub debt: Credit,
-    pub traffic: Traffic,
-    /// Whether it is on the list of peers with work to do.
-    pub dirty: bool,
-
-    pub live: bool,
-    /// The number of its last entry among the departed.
-    pub departure: u64,
-    /// How often its index has been freed.
-    reuses: u32,
-    /// How to dial it. An unknown sender has none.
-    pub address: Option<Address>,
-    /// The latest other address that has been given for this incarnation, for when that fails.
-    pub other_address: Option<Box<Address>>,
-    pub instance: Option<u64>,
-    /// The other handle of the same endpoint, while that has the link or the dial.
-    pub leader: Option<u32>,
-    /// The incarnation of its last leader, until it has another leader or an instance of its own.
-    pub once_followed: Option<u64>,
-    pub no_connect: bool,
-    pub firewalled: bool,
-    pub standing: Standing,
-    pub history: History,
-    pub dial: Option<Box<Dial>>,
-    /// Its dials numbered up to this were given up or already used.
-    pub void_dials: u64,
-    /// A write that was refused or lost, for the next flush to report.
-    pub unreported: Option<Error>,
-}
-
-impl PeerState {
-    /// Whether the handle means whoever listens at an address, rather than one incarnation.
-    pub fn is_named(&self) -> bool {
-        self.address
-            .as_ref()
-            .is_some_and(|address| address.token.is_none())
-    }
-
-    /// Whether the one incarnation that it names said goodbye, and no follower has reached it since.
-    pub fn has_left(&self) -> bool {
-        self.standing == Standing::Closed && !self.is_named() && self.dial.is_none()
-    }
-
-    /// What its unexpected messages take.
-    pub fn held(&self, cap: Credit) -> Credit {
-        cap + self.debt - self.room
-    }
-
-    #[inline(always)]
-    pub fn count_arrivals(&mut self, messages: Credit) {
-        self.link.arrived.count(messages.headers);
-        self.traffic.messages_received += messages.headers;
-        self.traffic.bytes_received = self.traffic.bytes_received.wrapping_add(messages.bytes);
-    }
-
-    /// Frees room for the peer. Returns whether it should be told now.
-    #[inline(always)]
-    pub fn owe_credit(&mut self, freed: Credit) -> bool {
-        self.link.owed.headers += freed.headers;
-        self.link.owed.bytes += freed.bytes;
-        self.owes_credit()
-    }
-
-    /// Credit goes back in batches, which shrink with the room so that the peer never starves.
-    #[inline(always)]
-    pub fn owes_credit(&self) -> bool {
-        self.link.owed.headers * 4 > self.room.headers || self.link.owed.bytes * 4 > self.room.bytes
-    }
-}
-
-#[derive(Debug)]
-pub(super) struct Peers {
-    states: Vec<PeerState>,
-    free: Vec<u32>,
-    pub by_instance: HashMap<u64, u32>,
-    /// Peers made from `HOST:PORT`, and callers that could be, by where they listen.
-    pub by_name: HashMap<SocketAddr, u32>,
-    /// The handles that have ever had a leader.
-    pub followers: Vec<u32>,
-    /// The peers with work to do.
-    pub dirty: Vec<u32>,
-    /// The room that each peer starts with.
-    pub cap: Credit,
-    /// The traffic of forgotten peers.
-    forgotten: Traffic,
-    /// The generation of a new handle.
-    brand: NonZeroU32,
-}
-
-impl Peers {
-    pub fn new(cap: Credit, brand: u32) -> Peers {
-        let (by_instance, by_name) = Default::default();
-        Peers {
-            states: Vec::new(),
-            free: Vec::new(),
-            by_instance,
-            by_name,
-            followers: Vec::new(),
-            dirty: Vec::new(),
-            cap,
-            forgotten: Traffic::default(),
-            brand: NonZeroU32::new(brand).unwrap_or(NonZeroU32::MIN),
-        }
-    }
-
-    pub fn add(&mut self) -> u32 {
-        let handle = match self.free.pop() {
-            Some(index) => self[index].handle,
-            None => Peer {
-                index: self.states.len() as u32,
-                generation: self.brand,
-            },
-        };
-        let state = PeerState {
-            handle,
-            link: Link::default(),
-            room: self.cap,
-            debt: Credit::default(),
-            traffic: Traffic::default(),
-            dirty: false,
-            live: true,
-            departure: 0,
-            reuses: self.states.get(handle.index()).map_or(0, |old| old.reuses),
-            address: None,
-            other_address: None,
-            instance: None,
-            leader: None,
-            once_followed: None,
-            no_connect: false,
-            firewalled: false,
-            standing: Standing::Good,
-            history: History::default(),
-            dial: None,
-            void_dials: 0,
-            unreported: None,
-        };
-        match self.states.get_mut(handle.index()) {
-            Some(place) => *place = state,
-            None => self.states.push(state),
-        }
-        handle.index
-    }
-
-    /// Makes a handle stale. Its messages keep it as their source.
-    pub fn retire(&mut self, index: u32) {
-        self.bind(index, None);
-        self.by_name.retain(|_, named| *named != index);
-        self.followers.retain(|&follower| follower != index);
-        let state = &mut self.states[index as usize];
-        self.forgotten.add(&std::mem::take(&mut state.traffic));
-        state.live = false;
-    }
-
-    /// Lets a retired peer's index be used again.
-    pub fn free(&mut self, index: u32) {
-        let state = &mut self.states[index as usize];
-        (state.departure, state.reuses) = (0, state.reuses.saturating_add(1));
-        state.handle.generation = state
-            .handle
-            .generation
-            .checked_add(1)
-            .unwrap_or(NonZeroU32::MIN);
-        self.free.push(index);
-    }
-
-    /// Whether this endpoint made the handle, even if it is stale now.
-    pub fn once_had(&self, peer: Peer) -> bool {
-        self.states.get(peer.index()).is_some_and(|state| {
-            let age = (state.handle.generation.get()).wrapping_sub(peer.generation.get());
-            age <= state.reuses
-        })
-    }
-
-    /// Records which incarnation a peer is.
-    pub fn bind(&mut self, index: u32, instance: Option<u64>) {
-        let state = &mut self.states[index as usize];
-        if state.instance != instance {
-            if let Some(old) = std::mem::replace(&mut state.instance, instance) {
-                self.by_instance.remove(&old);
-                (state.history, state.other_address) = (History::default(), None);
-            }
-            self.by_instance
-                .extend(instance.map(|instance| (instance, index)));
-            (state.void_dials, state.firewalled, state.once_followed) = (0, false, None);
-        }
-    }
-
-    #[inline(always)]
-    pub fn get(&self, peer: Peer) -> Option<&PeerState> {
-        self.states
-            .get(peer.index())
-            .filter(|state| state.handle == peer)
-    }
-
-    #[inline(always)]
-    pub fn get_mut(&mut self, peer: Peer) -> Option<&mut PeerState> {
-        self.states
-            .get_mut(peer.index())
-            .filter(|state| state.handle == peer)
-    }
-
-    /// The index that stands for `peer`: its leader's, or else its own.
-    #[inline]
-    pub fn resolve(&self, peer: Peer) -> Result<u32, Error> {
-        let state = self
-            .get(peer)
-            .filter(|state| state.live)
-            .ok_or(Error::StaleHandle)?;
-        Ok(state.leader.unwrap_or(peer.index))
-    }
-
-    pub fn iter(&self) -> impl Iterator<Item = &PeerState> {
-        self.states.iter().filter(|state| state.live)
-    }
-
-    #[inline]
-    pub fn mark_dirty(&mut self, index: u32) {
-        if !std::mem::replace(&mut self[index].dirty, true) {
-            self.dirty.push(index);
-        }
-    }
-
-    /// Queues a frame that needs no credit.
-    pub fn reply(&mut self, index: u32, frame: Frame) {
-        self[index].link.control.push_back(frame);
-        self.mark_dirty(index);
-    }
-
-    /// With those of forgotten peers.
-    pub fn unexpected_bytes(&self) -> usize {
-        let held = self.states.iter().map(|state| state.held(self.cap).bytes);
-        held.sum::<u64>() as usize
-    }
-
-    pub fn total_traffic(&self) -> Traffic {
-        let mut total = self.forgotten;
-        self.iter().for_each(|state| total.add(&state.traffic));
-        total
-    }
-}
-
-impl Index<u32> for Peers {
-    type Output = PeerState;
-
-    #[inline(always)]
-    fn index(&self, index: u32) -> &PeerState {
-        &self.states[index as usize]
-    }
-}
-
-impl IndexMut<u32> for Peers {
-    #[inline(always)]
-    fn index_mut(&mut self, index: u32) -> &mut PeerState {
-        &mut self.states[index as usize]
-    }
-}
-
-impl Core {
+/// What the user asks for.
+impl Protocol {
     /// The handle for an address. The same endpoint gives the same handle, even if it called first.
     pub fn peer(&mut self, address: &Address) -> Peer {
-        let instance = address.token.as_ref().map(instance_of);
-        let known = match instance {
-            Some(instance) => self.peers.by_instance.get(&instance),
-            None => address
-                .sockets
-                .iter()
-                .find_map(|socket| self.peers.by_name.get(socket)),
-        };
-        let index = known.copied().unwrap_or_else(|| self.peers.add());
-        match instance {
-            Some(_) => self.peers.bind(index, instance),
-            None => self
-                .peers
-                .by_name
-                .extend(address.sockets.iter().map(|&socket| (socket, index))),
-        }
-        let state = &mut self.peers[index];
-        state.firewalled |= address.firewalled;
-        if state.address.get_or_insert_with(|| address.clone()) != address && instance.is_some() {
-            state.other_address = Some(Box::new(address.clone()));
-        }
-        state.handle
+        let instance = address.token.as_ref().map(hello::instance_of);
+        let id = self.cx.sessions.for_address(address, instance);
+        self.cx.sessions[id].handle()
     }
 
     /// The handle that completions use for `peer`.
     pub fn canonical(&self, peer: Peer) -> Result<Peer, Error> {
-        Ok(self.peers[self.peers.resolve(peer)?].handle)
+        Ok(self.cx.sessions[self.cx.sessions.resolve(peer)?].handle())
     }
 
     pub fn connect(&mut self, wire: &mut impl Wire, peer: Peer) -> Result<(), Error> {
-        let index = self.peers.resolve(peer)?;
-        if self.closing {
+        let id = self.cx.sessions.resolve(peer)?;
+        if self.cx.is_closing() {
             return Err(Error::Closed);
         }
-        self.check_reachable(index, self.may_dial_peer(peer))?;
-        if self.peers[index].link.id.is_none() {
-            self.dial_now(wire, index);
+        self.check_reachable(id, may_dial(&self.cx, peer))?;
+        if self.cx.sessions[id].lane().is_none() {
+            self.connector.dial_now(&mut self.cx, wire, id);
         }
         Ok(())
     }
@@ -349,30 +41,286 @@ impl Core {
         peer: Peer,
         no_connect: bool,
     ) -> Result<(), Error> {
-        let leader = self.peers.resolve(peer)?;
-        self.peers[peer.index].no_connect = no_connect;
-        let dial = self.peers[leader].dial.as_ref();
-        if no_connect && dial.is_some_and(|dial| leader == peer.index || dial.begun_by == peer) {
-            match self.peers.handles_of(leader).len() {
-                1 => self.stop_dialling(wire, leader, Error::NotConnected),
-                // A follower's receives would wait on a handle that nothing dials for.
-                _ => self.end_link(wire, leader, Parting::Reset, Error::NotConnected),
+        let id = self.cx.sessions.resolve(peer)?;
+        self.cx.sessions[peer.index].name.set_no_connect(no_connect);
+        let dialled = self.connector.dialled_handle(id);
+        if no_connect && dialled.is_some_and(|dialled| id == peer.index || dialled == peer) {
+            match self.cx.sessions.aliases_of(id).is_empty() {
+                true => self.stop_dialling(wire, id, Error::NotConnected),
+                // An alias's receives would wait on a handle that nothing dials for.
+                false => self.unlink(wire, id, Parting::Reset, Error::NotConnected),
             }
         }
         Ok(())
     }
 
-    pub fn peers(&self) -> impl Iterator<Item = Peer> {
-        self.peers.iter().skip(1).map(|state| state.handle)
+    /// Ends everything to do with `peer`. If it has gone, its messages can still be received.
+    pub fn forget(&mut self, wire: &mut impl Wire, peer: Peer) -> Result<(), Error> {
+        match self.cx.sessions.resolve(peer) {
+            Ok(_) if peer.index != SELF => {}
+            // One that it once had may have been freed unasked.
+            Err(error) if !self.cx.sessions.once_had(peer) => return Err(error),
+            _ => return Ok(()),
+        }
+        let (id, lane) = (peer.index, self.cx.sessions[peer.index].lane());
+        lane.inspect(|&lane| _ = emit::header(wire, lane, Frame::Goodbye));
+        self.unlink(wire, id, Parting::Graceful, Error::StaleHandle);
+        if lane.is_none() && self.cx.sessions[id].counts.links > 0 {
+            self.cx.sessions.retire(id);
+            self.note_departure(id);
+        } else {
+            self.tagged.drop_messages(&mut self.cx, Some(id));
+            self.cx.sessions.free(id);
+        }
+        Ok(())
     }
 
-    pub fn peer_stats(&self, peer: Peer) -> Result<PeerStats, Error> {
-        let state = &self.peers[self.peers.resolve(peer)?];
-        Ok(PeerStats {
-            traffic: state.traffic,
-            transport: state.link.id.map(|link| link.transport),
-            unexpected_messages: state.held(self.peers.cap).headers as usize,
-            unexpected_bytes: state.held(self.peers.cap).bytes as usize,
-        })
+    /// Checks that a session has a lane that takes operations, or can be given one.
+    pub(super) fn check_reachable(&self, id: SessionId, dials: bool) -> Result<(), Error> {
+        let session = &self.cx.sessions[id];
+        if session.lane().is_none() && !dials {
+            let loss = session
+                .standing()
+                .error()
+                .filter(|_| !self.cx.setup.policy.redials);
+            Err(loss.unwrap_or(Error::NotConnected))
+        } else if session.has_heard_goodbye() || self.has_left(id) {
+            Err(Error::PeerClosed)
+        } else {
+            Ok(())
+        }
+    }
+
+    /// Whether the one instance that it names said goodbye, and no alias has reached it since.
+    pub(super) fn has_left(&self, id: SessionId) -> bool {
+        let session = &self.cx.sessions[id];
+        session.standing() == Standing::Closed
+            && !session.name.is_host_and_port()
+            && !self.connector.is_dialling(id)
+    }
+}
+
+/// A lane comes.
+impl Protocol {
+    pub(super) fn link(&mut self, wire: &mut impl Wire, id: SessionId, lane: LaneId) {
+        if self.cx.sessions[id].lane().is_some() {
+            // The peer has lost the old lane, and this side had not yet noticed.
+            self.unlink(wire, id, Parting::Reset, Error::LinkReset);
+        }
+        // They may not dial, and so would not find this session by themselves.
+        for alias in self.cx.sessions.former_aliases_of(id) {
+            if !self.connector.is_dialling(alias) {
+                self.make_alias(alias, id);
+            }
+        }
+        self.cx.sessions.set_standing(id, Standing::Good);
+        self.cx.lanes.open(lane, id);
+        self.lanes_made[lane.transport as usize] += 1;
+        let session = &mut self.cx.sessions[id];
+        session.attach(
+            lane,
+            wire.limits(lane),
+            self.connector
+                .instance()
+                .wrapping_add(self.lanes_made.iter().sum()),
+        );
+        if lane != LaneId::LOCAL {
+            crate::log::info!("{session}: linked over {}", lane.transport);
+        }
+        if let sent @ 1.. = session.sequence.sent_before() {
+            self.cx.sessions.reply(id, Frame::Resume { sent });
+        }
+        self.cx.sessions.ack_soon(id);
+        if self.cx.is_closing() {
+            self.part_with(id);
+        }
+    }
+
+    /// Gives a session all that another handle of its peer had queued and posted.
+    pub(super) fn make_alias(&mut self, alias: SessionId, id: SessionId) {
+        let (handle, cx) = (self.cx.sessions[id].handle(), &mut self.cx);
+        for op in cx.sessions[alias].backlog.to_vec() {
+            if cx.ops.is(op, State::Queued) {
+                cx.ops[op].redirect(handle);
+            }
+        }
+        cx.sessions.make_alias(alias, id);
+        self.tagged.redirect_all(cx, alias, handle);
+    }
+}
+
+/// A lane goes.
+impl Protocol {
+    /// A lane or a dial has failed.
+    pub(super) fn peer_lost(&mut self, wire: &mut impl Wire, id: SessionId, cause: Cause) {
+        if self.cx.sessions[id].has_heard_goodbye() {
+            return self.peer_left(wire, id);
+        }
+        if self.cx.is_closing() {
+            self.unconfirmed.get_or_insert(Error::PeerDown(cause));
+        }
+        self.cx.sessions.set_standing(id, Standing::Down(cause));
+        self.unlink(wire, id, Parting::Reset, Error::PeerDown(cause));
+        self.note_departure(id);
+    }
+
+    pub(super) fn peer_left(&mut self, wire: &mut impl Wire, id: SessionId) {
+        let error = if self.cx.is_closing() {
+            Error::Closed
+        } else {
+            Error::PeerClosed
+        };
+        self.cx.sessions.set_standing(id, Standing::Closed);
+        self.unlink(wire, id, Parting::Graceful, error);
+        self.note_departure(id);
+    }
+
+    /// Gives up a dial with no lane in its place, and ends what waited for it with `error`.
+    pub(super) fn stop_dialling(&mut self, wire: &mut impl Wire, id: SessionId, error: Error) {
+        self.connector.abandon_dial(&mut self.cx, wire, id);
+        self.fail_backlog(id, error);
+        self.cx.sessions.release_aliases(id);
+    }
+
+    /// Closes a session's lane or dial, and ends every operation toward its peer with `error`.
+    pub(super) fn unlink(
+        &mut self,
+        wire: &mut impl Wire,
+        id: SessionId,
+        how: Parting,
+        error: Error,
+    ) {
+        self.log_loss(id, error);
+        let cx = &mut self.cx;
+        self.connector.abandon_dial(cx, wire, id);
+        if matches!(error, Error::PeerDown(_) | Error::LinkReset) {
+            self.tagged.mark_losses(cx, id);
+        }
+        self.tagged.disown_all(cx, id, error, None);
+        cx.complete_sent(wire, id);
+        let started = cx
+            .ops
+            .select(|op| op.session() == id && op.state() != State::Queued);
+        // There is no lane to send a FIN on.
+        started.iter().for_each(|&op| cx.ops[op].leave_transfer());
+        started.into_iter().for_each(|op| self.cut_off(op, error));
+        self.fail_backlog(id, error);
+        // The next lane may come before the goodbyes are next looked at, and is owed none.
+        self.parting.retain(|&other| other != id);
+        let cx = &mut self.cx;
+        if let Some(lane) = cx.sessions[id].detach(error) {
+            cx.lanes.close(lane, &mut cx.spare);
+            self.connector.close(cx, wire, lane, how);
+        }
+        cx.sessions.release_aliases(id);
+        cx.note_moved();
+    }
+
+    /// An embedder that never dials again takes a loss for the peer's end, and reports it itself.
+    fn log_loss(&self, id: SessionId, error: Error) {
+        let (session, policy) = (&self.cx.sessions[id], self.cx.setup.policy);
+        let why: &dyn std::fmt::Display = match &error {
+            Error::PeerDown(cause) => cause,
+            Error::LinkReset => &"it was reset",
+            _ => return,
+        };
+        if session.lane().is_some() && !session.has_heard_goodbye() && policy.logs_losses {
+            crate::log::error!("lost the link to {session}, and any messages on their way: {why}");
+        }
+    }
+
+    fn cut_off(&mut self, id: OpId, error: Error) {
+        let cx = &mut self.cx;
+        let Some(op) = cx.ops.pending(id) else { return };
+        if self.tagged.fills_a_message(id) && op.state() != State::Releasing {
+            cx.sessions[op.session()].sequence.uncount_arrival();
+        }
+        let has_successors = |&peer: &Peer| {
+            let session = cx
+                .sessions
+                .get(peer)
+                .filter(|_| cx.sessions.is_live(peer.index));
+            cx.setup.policy.awaits_successors
+                && session.is_some_and(|it| it.name.is_host_and_port())
+        };
+        match (op.state(), error) {
+            (State::Posted, Error::PeerClosed)
+                if let Some(name) = op.addressee().filter(has_successors) =>
+            {
+                if name.index != op.session() {
+                    self.tagged.redirect(cx, id, name);
+                }
+            }
+            (State::Posted, _) => self.tagged.unpost(cx, id, error),
+            // A goodbye comes after the data that the peer asked for, though the kernel may not know.
+            (State::Releasing, Error::PeerClosed) if !op.is_leaving_unasked() => {}
+            (State::Releasing, _) if op.is_unsent() => cx.ops[id].note_error(error),
+            // The last two end with their pieces and their bounce receive.
+            (State::Releasing | State::Exhausted | State::Collecting, _) => {}
+            (State::Withdrawing, _) => cx.finish(id, Ok(()), None),
+            _ => cx.finish(id, Err(error), None),
+        }
+        self.tagged.settle(&mut self.cx);
+    }
+
+    fn fail_backlog(&mut self, id: SessionId, error: Error) {
+        let cx = &mut self.cx;
+        let session = &cx.sessions[id];
+        // A send that fails here leaves no gap if it only shows its user that a first lane cannot be
+        // had yet. But a program for MPI has no way to send it again.
+        let is_refused = matches!(error, Error::NotConnected | Error::PeerDown(Cause::Denied));
+        let has_started =
+            session.counts.links > 0 || cx.setup.policy.elastic && !session.name.is_host_and_port();
+        let is_lost = |op: &Op| {
+            op.kind() == Kind::Send
+                && (op.request().has(flag::INJECT) || has_started && !is_refused)
+        };
+        for queued in session.backlog.to_vec() {
+            if let Some(op) = cx
+                .ops
+                .pending(queued)
+                .filter(|op| op.state() == State::Queued)
+            {
+                let session = &mut cx.sessions[id];
+                session
+                    .acks
+                    .note_unreported(op.request().is_write().then_some(error));
+                session.sequence.count_unsent(is_lost(op).into());
+                cx.unqueue(queued, error);
+            }
+        }
+    }
+
+    /// A peer has lost its lane, or has been forgotten. It may push out the ones that went first.
+    pub(super) fn note_departure(&mut self, id: SessionId) {
+        if self.is_unwanted(id) {
+            self.cx.sessions.note_departure(id);
+        }
+        // Two for each, so that the list shrinks again once messages have been taken.
+        for _ in 0..2 {
+            let Some(id) = self
+                .cx
+                .sessions
+                .pop_departed()
+                .filter(|&id| self.is_unwanted(id))
+            else {
+                continue;
+            };
+            let is_in_use = self.cx.sessions[id].receive_credit.held().headers > 0
+                || self.cx.ops.all_pending().any(|(_, op)| op.session() == id);
+            match is_in_use {
+                true => self.cx.sessions.note_departure(id),
+                false => self.cx.sessions.free(id),
+            }
+        }
+    }
+
+    /// Whether it has no lane, and has been forgotten or only ever called this endpoint unasked.
+    fn is_unwanted(&self, id: SessionId) -> bool {
+        let session = &self.cx.sessions[id];
+        let is_unasked =
+            session.name.address().is_none() && self.cx.setup.policy.redials && id != SELF;
+        let is_gone = session.lane().is_none() && !self.connector.is_dialling(id);
+        is_gone && (is_unasked || !self.cx.sessions.is_live(id))
     }
 }

@@ -2,93 +2,123 @@
 
 use std::fmt::{self, Write};
 
-use super::Core;
-use super::arrivals::Body;
-use super::ops::{Op, State};
-use super::overdraft::Plea;
-use super::peers::{PeerState, Standing};
-use crate::{InUse, Kind, OpId, Stats};
+use super::Protocol;
+use super::operations::{Op, State};
+use super::session::{Request, Session, Standing};
+use super::tagged::Body;
+use crate::{Error, InUse, Kind, OpId, Peer, PeerStats, Stats};
 
 /// The most lines in each list of a dump.
 const LINES: usize = 50;
 
-impl Core {
+impl Protocol {
     /// The counters, but for those that the transports keep.
     pub fn stats(&self) -> Stats {
-        let gaps = self.arrivals.queues.iter().flat_map(|queue| queue.gaps());
         let in_use = InUse {
-            operations: self.ops.live(),
-            unexpected_messages: self.arrivals.len() - gaps.count(),
-            unexpected_bytes: self.peers.unexpected_bytes(),
-            copies: self.spare.in_use(),
+            operations: self.cx.ops.live(),
+            unexpected_messages: self.tagged.messages().count(),
+            unexpected_bytes: self.cx.sessions.unexpected_bytes(),
+            copies: self.cx.spare.in_use(),
             fragments: 0,
         };
         Stats {
-            traffic: self.peers.total_traffic(),
+            traffic: self.cx.sessions.total_traffic(),
             in_use,
-            strangers: self.connections.strangers,
+            strangers: self.connector.strangers(),
+            links: self.lanes_made,
             ..Stats::default()
         }
     }
 
+    pub fn peers(&self) -> impl Iterator<Item = Peer> {
+        self.cx.sessions.iter().skip(1).map(Session::handle)
+    }
+
+    pub fn peer_stats(&self, peer: Peer) -> Result<PeerStats, Error> {
+        let session = &self.cx.sessions[self.cx.sessions.resolve(peer)?];
+        let held = session.receive_credit.held();
+        Ok(PeerStats {
+            traffic: session.traffic(),
+            transport: session.lane().map(|lane| lane.transport),
+            unexpected_messages: held.headers as usize,
+            unexpected_bytes: held.bytes as usize,
+        })
+    }
+
     pub fn posted_receives(&self) -> impl Iterator<Item = (OpId, u64)> {
-        let posted = self
-            .ops
-            .all_pending()
-            .filter(|(_, op)| op.state == State::Posted);
-        posted.map(|(id, op)| (id, op.request.context))
+        let posted = (self.cx.ops.all_pending()).filter(|(_, op)| op.state() == State::Posted);
+        posted.map(|(id, op)| (id, op.request().context))
     }
 
     pub fn dump(&self, out: &mut impl Write) -> fmt::Result {
+        let (ops, messages) = (&self.cx.ops, self.tagged.messages());
+        let sessions = self.cx.sessions.iter().skip(1);
         list(
             out,
             "peers",
-            self.peers
-                .iter()
-                .skip(1)
-                .map(|peer| format!("{}: {}", name(peer), link_state(peer))),
+            sessions.map(|it| format!("{it}: {}", self.state_of(it))),
         )?;
-        let posted = self.posted.iter().flat_map(|posted| posted.slots());
+        let posted = self.tagged.posted().map(|slot| &ops[slot]);
         list(
             out,
             "posted receives",
-            (posted.map(|slot| &self.ops[slot]).chain(self.ops.fresh())).map(describe),
+            posted.chain(ops.fresh()).map(describe),
         )?;
-        let unexpected = self.arrivals.queues.iter().flat_map(|queue| queue.slots());
-        let claimed = self
-            .arrivals
-            .iter()
-            .filter(|(_, arrival)| arrival.claimed)
-            .map(|(slot, _)| slot);
-        let messages = unexpected.chain(claimed).map(|slot| {
-            let arrival = &self.arrivals[slot];
-            let data = match arrival.body {
-                Body::Eager(_) | Body::Kept(_) => "data here",
+        let queued = [false, true]
+            .into_iter()
+            .flat_map(|space| messages.queue(space).slots());
+        let claimed = (messages.select(|_| true).into_iter()).filter(|&it| messages.is_claimed(it));
+        let lines = queued.chain(claimed).map(|slot| {
+            let message = &messages[slot];
+            let data = match message.body {
+                Body::Here(_) => "data here",
                 Body::Arriving { .. } => "data on its way",
-                Body::Offer { .. } => "data with the sender",
+                Body::Rendezvous { .. } => "data with the sender",
                 Body::Lost(_) => "data lost",
                 Body::Gap => "in place of messages that were lost with a link",
             };
-            let (source, tag, claimed) = (
-                arrival.source,
-                arrival.envelope.tag,
-                if arrival.claimed { ", claimed" } else { "" },
-            );
-            format!(
-                "from peer {source}, tag {tag:#x}, {} bytes, {data}{claimed}",
-                arrival.len
-            )
+            let claimed = if messages.is_claimed(slot) {
+                ", claimed"
+            } else {
+                ""
+            };
+            let (source, tag, len) = (message.source, message.envelope.tag, message.len);
+            format!("from peer {source}, tag {tag:#x}, {len} bytes, {data}{claimed}")
         });
-        list(out, "unexpected messages", messages)?;
-        let unfinished = self
-            .ops
+        list(out, "unexpected messages", lines)?;
+        let unfinished = ops
             .all_pending()
-            .filter(|(_, op)| op.state != State::Posted);
+            .filter(|(_, op)| op.state() != State::Posted);
         list(
             out,
             "unfinished operations",
             unfinished.map(|(_, op)| describe(op)),
         )
+    }
+
+    fn state_of(&self, session: &Session) -> String {
+        let (credit, queued) = (session.send_credit.left(), session.backlog.len());
+        match (session.lane(), session.standing()) {
+            (Some(lane), _) => format!(
+                "linked over {}, credit for {} messages and {} bytes, {queued} queued, {} unacknowledged{}",
+                lane.transport,
+                credit.headers,
+                credit.bytes,
+                session.acks.unacknowledged(),
+                match session.send_credit.request() {
+                    Request::None => "",
+                    Request::DueAt(_) | Request::Sent =>
+                        "; sends wait until it receives earlier ones",
+                    Request::Denied => "; sends fail until it receives earlier ones",
+                }
+            ),
+            _ if self.connector.is_dialling(session.handle().index) => {
+                format!("dialling, {queued} queued")
+            }
+            (_, Standing::Down(cause)) => format!("down: {cause}"),
+            (_, Standing::Closed) => "closed".into(),
+            (_, Standing::Good) => "no link".into(),
+        }
     }
 }
 
@@ -106,39 +136,8 @@ fn list(out: &mut impl Write, title: &str, mut lines: impl Iterator<Item = Strin
     }
 }
 
-/// A peer that called this endpoint unasked has no address here.
-pub(super) fn name(peer: &PeerState) -> String {
-    match &peer.address {
-        Some(address) => format!("{} at {address:?}", peer.handle),
-        None => peer.handle.to_string(),
-    }
-}
-
-fn link_state(peer: &PeerState) -> String {
-    let link = &peer.link;
-    match (link.id, peer.standing) {
-        (Some(id), _) => format!(
-            "linked over {}, credit for {} messages and {} bytes, {} queued, {} unacknowledged{}",
-            id.transport,
-            link.credit.headers,
-            link.credit.bytes,
-            link.queued,
-            link.ledger.sent - link.ledger.acknowledged,
-            match link.plea {
-                Plea::None => "",
-                Plea::DueAt(_) | Plea::Unanswered => "; sends wait until it receives earlier ones",
-                Plea::Refused => "; sends fail until it receives earlier ones",
-            }
-        ),
-        _ if peer.dial.is_some() => format!("dialling, {} queued", link.queued),
-        (_, Standing::Down(cause)) => format!("down: {cause}"),
-        (_, Standing::Closed) => "closed".into(),
-        (_, Standing::Good) => "no link".into(),
-    }
-}
-
 fn describe(op: &Op) -> String {
-    let request = &op.request;
+    let request = op.request();
     let peer = request
         .peer
         .map_or("any peer".into(), |peer| peer.to_string());
@@ -149,20 +148,22 @@ fn describe(op: &Op) -> String {
         }
         _ => String::new(),
     };
-    let waits_for = match op.state {
+    let waits_for = match op.state() {
         State::Queued => "a link, credit, a fence or room on the link",
         State::Posted => "a message",
         State::Exhausted => "its pieces",
         State::Unacknowledged => "an acknowledgement",
         State::Waiting if request.kind == Kind::Send => "a matching receive",
         State::Waiting | State::Withdrawing => "the peer's reply",
-        State::Sending => "room on the link",
-        State::Receiving | State::Transferring | State::Collecting => "data",
+        State::Sending | State::Staged => "room on the link",
+        State::Receiving | State::Importing | State::Collecting => "data",
         State::Releasing => "the release of its memory",
         State::Done | State::Free => "nothing",
     };
     format!(
         "{:?}, {peer}{what}, {} bytes, context {:#x}: waits for {waits_for}",
-        request.kind, op.len, request.context
+        request.kind,
+        op.len(),
+        request.context
     )
 }

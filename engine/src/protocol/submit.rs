@@ -1,226 +1,308 @@
-//! Accepting an operation: the checks that can reject it, and the backlog.
+//! Accepting an operation: the short paths, the checks that can reject it, and the backlog.
+//!
+//! A short path does nothing unless it can do everything. They are inlined, so that a caller who
+//! builds an operation in place pays for one kind only and never stores it. Taking its address for any
+//! call would undo that, and so would a drop on unwinding. Check a change with callgrind.
 
-use super::Core;
-use super::frame::Envelope;
-use super::ops::State;
-use super::peers::{PeerState, Standing};
+use std::mem::ManuallyDrop;
+
+use super::connect::may_dial;
+use super::context::UNUSUAL;
+use super::frame::Frame;
+use super::operations::{Alarm, State};
+use super::session::{SessionId, Standing};
+use super::{Protocol, rma, tagged};
 use crate::operation::flag;
 use crate::wire::Wire;
-use crate::{Error, Kind, OpId, Operation, Peer, Rejected};
+use crate::{
+    Claim, Error, Filter, Kind, Memory, MessageId, OpId, Operation, Peer, Rejected, Route, Tag,
+};
 
 /// What even an empty inject is taken to cost while it waits.
 const LEAST_COPY: usize = 64;
 /// Waiting injects may take this many times the cap, since programs count on a burst never waiting.
 const CAPS_OF_COPIES: u64 = 8;
 
-impl Operation {
+/// The short paths.
+impl Protocol {
     #[inline(always)]
-    pub(super) fn envelope(&self) -> Envelope {
-        Envelope {
-            untagged: self.has(flag::UNTAGGED),
-            tag: self.tag,
-            data: self.side_data(),
+    pub fn submit(&mut self, wire: &mut impl Wire, operation: Operation) -> Result<OpId, Rejected> {
+        let mut operation = ManuallyDrop::new(operation);
+        if self.cx.ops.has_room() && self.check_options(&operation).is_ok() {
+            let sessions = &mut self.cx.sessions;
+            let route = match (operation.kind, operation.peer) {
+                (Kind::Send, Some(peer)) if let Some(session) = sessions.get_mut(peer) => {
+                    tagged::send_at_once(session, wire, &mut operation).then_some(Route::EagerCopy)
+                }
+                (Kind::Put | Kind::Get, Some(peer))
+                    if let Some(session) = sessions.get_mut(peer) =>
+                {
+                    rma::initiator::access_at_once(session, wire, &mut operation)
+                }
+                (Kind::Receive, _) if self.tagged.can_post_at_once(&self.cx, &operation) => {
+                    return Ok(self
+                        .cx
+                        .ops
+                        .insert_fresh(ManuallyDrop::into_inner(operation)));
+                }
+                _ => None,
+            };
+            if let Some(route) = route {
+                return Ok(self.ended_at_once(ManuallyDrop::into_inner(operation), route));
+            }
         }
+        std::hint::cold_path();
+        // A copy field by field is what keeps the original in registers.
+        let operation = ManuallyDrop::into_inner(operation);
+        self.submit_slowly(wire, Operation { ..operation })
     }
 
-    /// Whether the peer must keep something for it until its user looks.
-    pub(super) fn needs_header_credit(&self) -> bool {
-        self.kind == Kind::Send || self.has(flag::DATA)
+    #[inline(always)]
+    fn ended_at_once(&mut self, operation: Operation, route: Route) -> OpId {
+        if operation.flags & (flag::SILENT | flag::COUNTED) == flag::SILENT {
+            drop(operation.memory.into_buffer());
+            return OpId::OVER;
+        }
+        if !operation.has(UNUSUAL) {
+            let id = self.cx.ops.insert_done(operation);
+            if route != Route::Mapped {
+                self.cx.ops.note_unflushed(id.slot());
+            }
+            return id;
+        }
+        let id = self.cx.ops.insert(operation, State::Queued);
+        self.cx.complete(id);
+        id
     }
 
-    pub(super) fn is_write(&self) -> bool {
-        matches!(self.kind, Kind::Put | Kind::Atomic | Kind::FetchAtomic)
-    }
-}
-
-impl Core {
-    #[inline(never)]
-    pub(super) fn submit_slowly(
+    #[inline(always)]
+    pub fn try_send(
         &mut self,
         wire: &mut impl Wire,
-        mut operation: Operation,
-    ) -> Result<OpId, Rejected> {
-        let may_dial = self.may_dial(&operation);
-        if let Err(error) = self.admit(wire, &mut operation, may_dial) {
-            return Err(Rejected { error, operation });
+        peer: Peer,
+        tag: Tag,
+        data: Option<u64>,
+        raw: Memory,
+    ) -> Option<MessageId> {
+        let mut send = ManuallyDrop::new(Operation::send(peer, tag, raw));
+        if let Some(data) = data {
+            (send.data, send.flags) = (data, flag::DATA);
         }
-        let deadline = operation.deadline;
-        let id = match operation.kind {
-            Kind::Receive | Kind::Discard => self.receive(operation),
-            Kind::ReceiveMany => {
-                let id = self.receive(operation);
-                self.readmit(wire, id, may_dial);
-                id
-            }
-            Kind::Peek => self.peek(operation),
-            Kind::Recall => self.recall(operation),
-            _ => self.enqueue(wire, operation),
-        };
-        if let Some(deadline) = deadline {
-            self.set_deadline(id, deadline);
+        tagged::send_at_once(self.cx.sessions.get_mut(peer)?, wire, &mut send);
+        send.message_id()
+    }
+
+    #[inline(always)]
+    pub fn try_post(
+        &mut self,
+        filter: Filter,
+        memory: Memory,
+        context: u64,
+    ) -> Result<OpId, Memory> {
+        let mut receive = ManuallyDrop::new(Operation::receive(filter.from, filter.tag, memory));
+        (receive.mask, receive.context) = (filter.ignore, context);
+        let posts = self.cx.ops.has_room() && self.tagged.can_post_at_once(&self.cx, &receive);
+        match (posts, ManuallyDrop::into_inner(receive)) {
+            (true, receive) => Ok(self.cx.ops.insert_fresh(receive)),
+            (false, receive) => Err(receive.memory.out_of_sink()),
         }
-        Ok(id)
     }
 
     /// It costs nothing where the caller's options are known when it is compiled.
     #[inline(always)]
-    pub(super) fn check_options(&self, operation: &Operation) -> Result<(), Error> {
+    fn check_options(&self, operation: &Operation) -> Result<(), Error> {
         match operation.counter {
             _ if operation.has(flag::BAD_OPTION) => Err(Error::BadOption(operation.kind)),
-            Some(id) if self.counters.get(id).is_none() => Err(Error::StaleHandle),
+            Some(id) if self.cx.counters.get(id).is_none() => Err(Error::StaleHandle),
             _ => Ok(()),
         }
     }
+}
 
-    /// Makes every check that can reject an operation, and dials if it needs a link.
+/// The general path.
+impl Protocol {
+    #[inline(never)]
+    fn submit_slowly(
+        &mut self,
+        wire: &mut impl Wire,
+        mut operation: Operation,
+    ) -> Result<OpId, Rejected> {
+        let (given, deadline) = (operation.peer, operation.deadline);
+        let dials =
+            !operation.has(flag::NO_CONNECT) && given.is_some_and(|it| may_dial(&self.cx, it));
+        if let Err(error) = self.admit(wire, &mut operation, dials) {
+            return Err(Rejected { error, operation });
+        }
+        let peer = operation.peer;
+        let id = match (operation.kind, peer) {
+            (Kind::Peek, _) => {
+                let (id, has_missed) = self.tagged.peek(&mut self.cx, operation);
+                if has_missed {
+                    self.flow.note_miss(peer);
+                }
+                id
+            }
+            (Kind::Receive | Kind::ReceiveMany, _) | (_, None) => {
+                let id = self.tagged.receive(&mut self.cx, operation);
+                self.keep_posted(wire, id, given, dials);
+                id
+            }
+            (Kind::Recall, Some(peer)) => tagged::start_recall(&mut self.cx, peer.index, operation),
+            (_, Some(peer)) => self.enqueue(wire, peer.index, operation),
+        };
+        deadline.inspect(|&at| self.cx.set_alarm(id, at, Alarm::Deadline));
+        Ok(id)
+    }
+
+    /// Makes every check that can reject an operation, and dials if it needs a lane.
     fn admit(
         &mut self,
         wire: &mut impl Wire,
         operation: &mut Operation,
-        may_dial: bool,
+        dials: bool,
     ) -> Result<(), Error> {
-        if self.closing {
+        if self.cx.is_closing() {
             return Err(Error::Closed);
         }
         self.check_options(operation)?;
-        if !self.ops.has_room() {
+        if !self.cx.ops.has_room() {
             return Err(Error::QueueFull);
         }
         if operation.has(flag::CLAIM) && operation.kind != Kind::Peek {
-            return self
-                .arrivals
-                .claimed(operation.tag)
-                .map(drop)
-                .ok_or(Error::StaleHandle);
+            let claimed = self.tagged.messages().claimed(Claim(operation.tag));
+            return claimed.map(drop).ok_or(Error::StaleHandle);
         }
-        let (op, element) = operation.arithmetic;
         if matches!(operation.kind, Kind::Atomic | Kind::FetchAtomic) {
-            op.target_len(element, operation.memory.len())
-                .ok_or(Error::BadOperands)?;
+            let (op, element) = operation.arithmetic;
+            (op.target_len(element, operation.memory.len())).ok_or(Error::BadOperands)?;
         }
         let Some(given) = operation.peer else {
             return Ok(());
         };
-        let index = self.peers.resolve(given)?;
-        let resolved = self.peers[index].handle;
+        let id = self.cx.sessions.resolve(given)?;
         match operation.kind {
             Kind::Peek => {}
-            Kind::Recall => self.admit_recall(index, operation)?,
+            Kind::Recall => tagged::admit_recall(&self.cx.sessions[id], operation)?,
             Kind::Receive | Kind::ReceiveMany => {
-                self.admit_receive(wire, index, operation, may_dial)?
+                if self.cx.sessions[id].lane().is_none()
+                    && !self.tagged.has_message_for(operation, id)
+                {
+                    self.await_lane(wire, id, dials)?
+                }
             }
-            _ => self.admit_outbound(wire, index, operation, may_dial)?,
+            _ => self.admit_outbound(wire, id, operation, dials)?,
         }
-        operation.peer = Some(resolved);
+        operation.peer = Some(self.cx.sessions[id].handle());
         Ok(())
     }
 
-    fn may_dial(&self, operation: &Operation) -> bool {
-        !operation.has(flag::NO_CONNECT) && operation.peer.is_some_and(|it| self.may_dial_peer(it))
+    /// A receive from one peer must end if that peer is dead, and only a lane can tell.
+    fn await_lane(
+        &mut self,
+        wire: &mut impl Wire,
+        id: SessionId,
+        dials: bool,
+    ) -> Result<(), Error> {
+        let session = &self.cx.sessions[id];
+        let has_successors =
+            self.cx.setup.policy.awaits_successors && session.name.is_host_and_port();
+        match (session.standing(), dials) {
+            (Standing::Closed, false) if has_successors => {}
+            (Standing::Closed, _) if !dials || self.has_left(id) => return Err(Error::PeerClosed),
+            (Standing::Down(cause), false) => return Err(Error::PeerDown(cause)),
+            (Standing::Down(_), true) => self.connector.dial_now(&mut self.cx, wire, id),
+            (_, true) => self.connector.dial_later(&mut self.cx, wire, id),
+            (_, false) => {}
+        }
+        Ok(())
     }
 
-    /// It goes by the handle that was given, even if that follows another.
-    pub(super) fn may_dial_peer(&self, given: Peer) -> bool {
-        let allows = |peer: &PeerState| {
-            let lost = !self.setup.redials && peer.standing != Standing::Good;
-            peer.address.is_some() && !peer.no_connect && !peer.firewalled && !lost
-        };
-        self.peers.get(given).is_some_and(allows) && !self.setup.no_connect
-    }
-
-    /// Checks that the peer has a link that takes operations, or can be given one.
-    pub(super) fn check_reachable(&self, index: u32, may_dial: bool) -> Result<(), Error> {
-        let peer = &self.peers[index];
-        if peer.link.id.is_none() && !may_dial {
-            let lost = peer.standing.error().filter(|_| !self.setup.redials);
-            Err(lost.unwrap_or(Error::NotConnected))
-        } else if peer.link.goodbye_heard || peer.has_left() {
-            Err(Error::PeerClosed)
-        } else {
-            Ok(())
+    /// A receive has taken what had arrived, and may still be posted.
+    fn keep_posted(&mut self, wire: &mut impl Wire, id: OpId, given: Option<Peer>, dials: bool) {
+        if given.is_none() || !self.cx.ops.is(id, State::Posted) {
+            return;
+        }
+        let op = &mut self.cx.ops[id];
+        op.came_by(given);
+        // A buffer for many messages may have been admitted for those that it has now taken.
+        let (session, takes_many) = (op.session(), op.kind() == Kind::ReceiveMany);
+        if takes_many
+            && self.cx.sessions[session].lane().is_none()
+            && let Err(error) = self.await_lane(wire, session, dials)
+        {
+            self.tagged.unpost(&mut self.cx, id, error);
         }
     }
 
     fn admit_outbound(
         &mut self,
         wire: &mut impl Wire,
-        index: u32,
+        id: SessionId,
         operation: &Operation,
-        may_dial: bool,
+        dials: bool,
     ) -> Result<(), Error> {
-        self.check_reachable(index, may_dial)?;
-        let cap = self.peers.cap.headers;
-        let peer = &self.peers[index];
-        let unlinked = peer.link.id.is_none();
+        self.check_reachable(id, dials)?;
+        let (setup, session) = (&self.cx.setup, &mut self.cx.sessions[id]);
         // Until the peer says how much room it has, it is taken to have as much as this side.
-        let headers = if peer.link.granted {
-            peer.link.credit.headers
-        } else {
-            cap
+        let credit = match session.send_credit.is_granted() {
+            true => session.send_credit.left(),
+            false => setup.unexpected,
         };
-        if operation.needs_header_credit() && peer.link.reserved >= headers && !self.setup.elastic {
-            return Err(self.plead(wire, index));
+        if setup.policy.elastic {
+            // An inject that waits is a copy, and no completion holds its user back.
+            let copies = session
+                .backlog
+                .len()
+                .saturating_mul(operation.memory.len().max(LEAST_COPY));
+            let injects = operation.kind == Kind::Send && operation.has(flag::INJECT);
+            if injects && copies as u64 / CAPS_OF_COPIES > setup.unexpected.bytes {
+                return Err(Error::QueueFull);
+            }
+        } else if operation.needs_header_credit() && session.backlog.reserved() >= credit.headers {
+            session.counts.credit_stalls += 1;
+            let (error, asks) = session.send_credit.refuse(|| wire.now());
+            if asks {
+                self.cx.sessions.reply(id, Frame::CreditRequest);
+            }
+            return Err(error);
         }
-        // An inject that waits is a copy, and no completion holds its user back.
-        let copies = peer
-            .link
-            .queued
-            .saturating_mul(operation.memory.len().max(LEAST_COPY));
-        let injects = operation.kind == Kind::Send && operation.has(flag::INJECT);
-        if self.setup.elastic && injects && copies as u64 / CAPS_OF_COPIES > self.peers.cap.bytes {
-            return Err(Error::QueueFull);
-        }
-        if unlinked && !self.is_moot(index, operation) {
-            self.dial_now(wire, index);
+        if session.lane().is_none() && !self.is_moot(id, operation) {
+            self.connector.dial_now(&mut self.cx, wire, id);
         }
         Ok(())
     }
 
-    /// Whether this is a flush or fence with no link and nothing before it, which needs no dial.
-    fn is_moot(&self, index: u32, operation: &Operation) -> bool {
-        let link = &self.peers[index].link;
-        matches!(operation.kind, Kind::Flush | Kind::Fence) && link.id.is_none() && link.queued == 0
+    /// Whether this is a flush or fence with no lane and nothing before it, which needs no dial.
+    fn is_moot(&self, id: SessionId, operation: &Operation) -> bool {
+        let session = &self.cx.sessions[id];
+        matches!(operation.kind, Kind::Flush | Kind::Fence)
+            && session.lane().is_none()
+            && session.backlog.is_empty()
     }
 
-    fn enqueue(&mut self, wire: &mut impl Wire, operation: Operation) -> OpId {
-        let index = operation.peer.map_or(0, |peer| peer.index);
-        let (moot, needs_credit) = (
-            self.is_moot(index, &operation),
+    /// Starts a send, an access, a flush or a fence, or else has it wait in the backlog.
+    fn enqueue(&mut self, wire: &mut impl Wire, to: SessionId, operation: Operation) -> OpId {
+        let (is_moot, needs_credit) = (
+            self.is_moot(to, &operation),
             operation.needs_header_credit(),
         );
-        let id = self.ops.insert(operation, State::Queued);
-        if moot {
-            if self.ops[id.slot()].request.kind == Kind::Flush {
-                self.ops[id.slot()].error = self.peers[index].unreported.take();
+        let id = self.cx.ops.insert(operation, State::Queued);
+        let session = &mut self.cx.sessions[to];
+        if is_moot {
+            if self.cx.ops[id].kind() == Kind::Flush {
+                self.cx.ops[id].set_error(session.acks.take_unreported());
             }
-            self.complete(id.slot());
+            self.cx.complete(id);
             return id;
         }
         // Replies go first, which keeps the peer's count of open requests within the window.
-        let link = &self.peers[index].link;
-        if let Some(express) = link.express.filter(|_| link.control.is_empty())
-            && self.start(wire, index, express, id)
-        {
-            return id;
+        let lane = session.express().filter(|_| session.replies.queued() == 0);
+        if !lane.is_some_and(|lane| self.start(wire, lane, id)) {
+            self.cx.copy_if_injected(id);
+            self.cx.sessions[to].close_express();
+            self.cx.sessions[to].backlog.push(id, needs_credit);
+            self.cx.sessions.mark_dirty(to);
         }
-        self.copy_if_injected(id.slot());
-        let link = &mut self.peers[index].link;
-        link.express = None;
-        link.backlog.push_back(id);
-        link.queued += 1;
-        link.reserved += u64::from(needs_credit);
-        self.peers.mark_dirty(index);
         id
-    }
-
-    /// Replaces an injected operation's raw memory, which will not outlast the submission.
-    pub(super) fn copy_if_injected(&mut self, slot: u32) {
-        let request = &mut self.ops[slot].request;
-        if request.has(flag::INJECT) && request.memory.is_raw() {
-            let mut copy = self.spare.take(request.memory.len());
-            request.memory.read(0, &mut copy);
-            request.memory = copy.into();
-            request.flags |= flag::COPIED;
-        }
     }
 }

@@ -239,7 +239,7 @@ impl Drop for Engine {
 
 /// Fails if outgoing data may have been lost, and the closure has not been told.
 fn close_after_run(endpoint: &mut Endpoint) -> Result<(), Error> {
-    if endpoint.closed.is_some() {
+    if endpoint.is_closed() {
         return Ok(());
     }
     let closed = endpoint.close(Instant::now() + CLOSING);

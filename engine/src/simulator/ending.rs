@@ -71,10 +71,10 @@ impl World {
                     Life::Parting(until) | Life::Draining(until) => Some(until),
                     Life::Running | Life::Gone => None,
                 };
-                let core = &self.nodes[node].core;
-                let lends = core.has_starving() && closing.is_none();
+                let protocol = &self.nodes[node].protocol;
+                let lends = protocol.has_starving() && closing.is_none();
                 let next_poll = lends.then(|| self.network.now + Duration::from_millis(30));
-                [closing, core.due(), next_poll].into_iter().flatten()
+                [closing, protocol.due(), next_poll].into_iter().flatten()
             });
             match timers.chain(self.network.due()).min() {
                 Some(due) => self.network.now = self.network.now.max(due),
@@ -115,7 +115,7 @@ impl World {
         // Under a `HOST:PORT` handle, what a predecessor left unreceived still takes up the room.
         let from_here = |it: &&Message| self.nodes[self.records[it.send].node].site == node.site;
         let held = far.matcher.unexpected.iter().filter(from_here).count();
-        let at_cap = held as u64 >= far.setup.unexpected.headers && !far.setup.elastic;
+        let at_cap = held as u64 >= far.setup.unexpected.headers && !far.setup.policy.elastic;
         // A put with side data needs credit too, and holds up what follows it on the link.
         let needs_credit = |&it: &usize| {
             let other = &self.records[it];
@@ -164,7 +164,7 @@ impl World {
                 "prompt: operations have stalled"
             );
             assert_eq!(
-                self.nodes[node].core.stats().in_use,
+                self.nodes[node].protocol.stats().in_use,
                 InUse::default(),
                 "whole: node {node}"
             );
@@ -174,7 +174,7 @@ impl World {
     /// Cancels a node's receives, and the rest too if they leave no room for another.
     fn make_room(&mut self, node: usize) -> bool {
         let state = &self.nodes[node];
-        let full = state.core.stats().in_use.operations >= state.setup.queue_depth;
+        let full = state.protocol.stats().in_use.operations >= state.setup.queue_depth;
         let chosen = |&it: &usize| {
             full || matches!(self.records[it].kind, Kind::Receive | Kind::ReceiveMany)
         };

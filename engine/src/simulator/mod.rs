@@ -1,6 +1,6 @@
 //! A seeded simulation of several endpoints, which checks every promise against naive models.
 //!
-//! The protocol cores are the real ones; the wire and the clock are not. A seed picks the limits,
+//! The protocol protocols are the real ones; the wire and the clock are not. A seed picks the limits,
 //! the fault rates and every step, so a failure repeats exactly.
 //!
 //! | Variable | Effect |

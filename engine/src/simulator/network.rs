@@ -90,7 +90,7 @@ pub struct Host {
     pub emitted: u64,
 }
 
-/// What a core has asked of its wire, for the rules to judge.
+/// What a protocol has asked of its wire, for the rules to judge.
 pub enum Request {
     Dial {
         site: usize,

@@ -1,4 +1,4 @@
-//! Driving a core as its module says, and no more: a core that would sleep is left asleep.
+//! Driving a protocol as its module says, and no more: a protocol that would sleep is left asleep.
 
 use std::time::Duration;
 
@@ -7,7 +7,7 @@ use super::network::{EndId, Input, Phase, socket_of};
 use super::rules::send_of;
 use super::world::{Life, World};
 use crate::protocol::inspect::{Meaning, Note};
-use crate::wire::{Intake, LaneId};
+use crate::wire::{Intake, LaneId, Sink};
 use crate::{InUse, Level, Transport};
 
 impl World {
@@ -17,11 +17,12 @@ impl World {
         for end in self.network.ends_of(node) {
             moved |= self.listen(node, end);
         }
-        let (core, now) = (&self.nodes[node].core, self.network.now);
-        let awake = std::mem::take(&mut self.network.hosts[node].woken) || core.needs_watching();
-        if awake && core.has_work() || core.due().is_some_and(|due| due <= now) {
+        let (protocol, now) = (&self.nodes[node].protocol, self.network.now);
+        let awake =
+            std::mem::take(&mut self.network.hosts[node].woken) || protocol.needs_watching();
+        if awake && protocol.has_work() || protocol.due().is_some_and(|due| due <= now) {
             let before = self.network.hosts[node].emitted;
-            let advanced = self.call(node, |core, wire| core.advance(wire));
+            let advanced = self.call(node, |protocol, wire| protocol.advance(wire));
             let host = &mut self.network.hosts[node];
             assert!(
                 advanced || host.emitted == before,
@@ -30,13 +31,15 @@ impl World {
             host.woken |= advanced;
             self.observe(node);
             self.flush(node);
-            self.network.hosts[node].woken |= self.call(node, |core, wire| core.flushed(wire));
+            self.network.hosts[node].woken |=
+                self.call(node, |protocol, wire| protocol.flushed(wire));
             self.observe(node);
         }
-        if self.nodes[node].core.has_starving() && self.nodes[node].life == Life::Running {
+        if self.nodes[node].protocol.has_starving() && self.nodes[node].life == Life::Running {
             // Its user polls, and so is awake.
-            self.nodes[node].core.relieve(now);
-            self.network.hosts[node].woken |= self.call(node, |core, wire| core.advance(wire));
+            self.nodes[node].protocol.relieve(now);
+            self.network.hosts[node].woken |=
+                self.call(node, |protocol, wire| protocol.advance(wire));
             self.observe(node);
             self.network.count("turns with a starved peer");
         }
@@ -62,16 +65,16 @@ impl World {
             let from = socket_of(self.nodes[self.network.end(far).host].site);
             self.network.end(end).phase = Phase::Open;
             self.network.hosts[node].woken = true;
-            self.nodes[node].core.accepted(link, from);
+            self.nodes[node].protocol.accepted(link, from);
             return true;
         }
         let (link, mut moved) = (self.network.end(end).link, false);
         for _ in 0..1 + self.network.random.below(4) {
             match self.network.input(end) {
-                Some(Input::Connected) => self.nodes[node].core.connected(link),
+                Some(Input::Connected) => self.nodes[node].protocol.connected(link),
                 Some(Input::Lost(cause)) => {
                     trace!(self.network, "{node} loses connection {}", end.connection);
-                    self.nodes[node].core.lost(link, cause);
+                    self.nodes[node].protocol.lost(link, cause);
                 }
                 Some(Input::Bytes(bytes, meanings)) => {
                     trace!(
@@ -82,7 +85,7 @@ impl World {
                     );
                     self.pass_on(node, link, &bytes);
                     // A gap comes before every message of its link.
-                    if matches!(self.nodes[node].core.notes[..], [Note::Gap(..), ..]) {
+                    if matches!(self.nodes[node].protocol.notes()[..], [Note::Gap(..), ..]) {
                         self.follow_notes(node);
                     }
                     meanings
@@ -98,20 +101,20 @@ impl World {
     }
 
     fn pass_on(&mut self, node: usize, link: LaneId, mut bytes: &[u8]) {
-        let core = &mut self.nodes[node].core;
-        if let (Transport::Tcp, Intake::Payload(piece)) = (link.transport, core.intake(link)) {
+        let protocol = &mut self.nodes[node].protocol;
+        if let (Transport::Tcp, Intake::Payload(piece)) = (link.transport, protocol.intake(link)) {
             let direct = bytes
                 .split_off(..piece.len.min(bytes.len()))
                 .unwrap_or_default();
             write(piece, direct);
-            core.absorbed(link, direct.len());
+            protocol.absorbed(link, direct.len());
         }
         if !bytes.is_empty() {
-            core.received(link, bytes);
+            protocol.received(link, bytes);
         }
     }
 
-    /// Shows the model of matching what the core has just been shown.
+    /// Shows the model of matching what the protocol has just been shown.
     fn hear(&mut self, node: usize, end: EndId, meaning: Meaning) {
         let (matcher, on) = (&mut self.nodes[node].matcher, end.connection);
         match meaning {
@@ -156,22 +159,22 @@ impl World {
         self.nodes[node].matcher.unexpected.clear();
         self.parted.extend(self.pairs_of(node));
         self.network.hosts[node].woken = true;
-        self.call(node, |core, wire| core.begin_close(wire));
+        self.call(node, |protocol, wire| protocol.begin_close(wire));
     }
 
     /// The steps of `Endpoint::close`. Returns whether it took one.
     fn go_on_closing(&mut self, node: usize) -> bool {
-        let (core, now) = (&self.nodes[node].core, self.network.now);
+        let (protocol, now) = (&self.nodes[node].protocol, self.network.now);
         match self.nodes[node].life {
             Life::Parting(until)
-                if until <= now || core.has_parted() && !self.network.has_staged(node) =>
+                if until <= now || protocol.has_parted() && !self.network.has_staged(node) =>
             {
                 // Whoever is still linked, or in the middle of calling, is cut off.
-                if !core.has_parted() || !self.network.ends_of(node).is_empty() {
+                if !protocol.has_parted() || !self.network.ends_of(node).is_empty() {
                     self.broken.extend(self.pairs_of(node));
                 }
                 self.nodes[node].life = Life::Draining(now + self.nodes[node].setup.cancel_grace);
-                let result = self.call(node, |core, wire| core.finish_close(wire));
+                let result = self.call(node, |protocol, wire| protocol.finish_close(wire));
                 trace!(self.network, "{node} finishes closing: {result:?}");
                 (
                     self.network.hosts[node].listens,
@@ -185,13 +188,17 @@ impl World {
                 self.observe(node);
                 self.check_close(node, result);
             }
-            Life::Draining(until) if until <= now || core.is_drained() => {
-                if core.is_drained() {
+            Life::Draining(until) if until <= now || protocol.is_drained() => {
+                if protocol.is_drained() {
                     assert_eq!(
                         self.nodes[node].pending, [0_usize; 0],
                         "closed: operations never ended"
                     );
-                    assert_eq!(core.stats().in_use, InUse::default(), "whole: node {node}");
+                    assert_eq!(
+                        protocol.stats().in_use,
+                        InUse::default(),
+                        "whole: node {node}"
+                    );
                 }
                 self.network.kill(node);
                 self.nodes[node].life = Life::Gone;

@@ -66,7 +66,7 @@ impl World {
             return;
         };
         let pending = send.result.is_none();
-        let message = (self.nodes[node].core.message_id(send.id)).filter(|_| pending);
+        let message = (self.nodes[node].protocol.message_id(send.id)).filter(|_| pending);
         let (Some(message), Some(handle)) = (message.or(send.message), send.handle) else {
             return;
         };
@@ -124,7 +124,7 @@ impl World {
         if !self.submit(node, handle, &contents, None, build) {
             return;
         }
-        receive.source = from.and_then(|peer| self.nodes[node].core.canonical(peer).ok());
+        receive.source = from.and_then(|peer| self.nodes[node].protocol.canonical(peer).ok());
         match peek {
             Some(claims) => self.check_peek(node, &receive, claims),
             None => self.nodes[node].matcher.posted.push(receive),
@@ -152,8 +152,8 @@ impl World {
         self.nodes[node]
             .matcher
             .take(number, at, 0, len.unwrap_or(0));
-        let again = self.call(node, |core, wire| {
-            core.submit(wire, Operation::discard(claim))
+        let again = self.call(node, |protocol, wire| {
+            protocol.submit(wire, Operation::discard(claim))
         });
         assert!(again.is_err(), "peek: a claim was used twice");
         true
@@ -214,7 +214,7 @@ impl World {
         let linked = operation
             .peer
             .is_some_and(|peer| self.is_linked(node, peer));
-        let outcome = self.call(node, |core, wire| core.submit(wire, operation));
+        let outcome = self.call(node, |protocol, wire| protocol.submit(wire, operation));
         let outcome = outcome.map_err(Error::from);
         trace!(self.network, "  {outcome:?}");
         self.check_admission(&record, linked, outcome);
@@ -266,7 +266,7 @@ impl World {
         let counter =
             (operation.kind != Kind::ReceiveMany && random.percent(20)).then(Counter::new);
         if let Some(counter) = &counter {
-            operation = operation.counter(self.nodes[node].core.attach_counter(counter));
+            operation = operation.counter(self.nodes[node].protocol.attach_counter(counter));
             // Only its counter shows that a silent operation has ended, and its buffer is gone then.
             if writes && operation.memory.is_raw() && random.percent(60) {
                 operation = operation.silent();
@@ -286,7 +286,7 @@ impl World {
 
     pub fn is_linked(&self, node: usize, peer: Peer) -> bool {
         self.nodes[node]
-            .core
+            .protocol
             .peer_stats(peer)
             .is_ok_and(|stats| stats.transport.is_some())
     }
@@ -299,7 +299,7 @@ impl World {
         record.overdue = record.overdue.filter(|old| old.0 < due).or(Some((due, 0)));
         trace!(self.network, "{node} cancels {number}");
         self.network.hosts[node].woken = true;
-        let pending = self.call(node, |core, wire| core.cancel(wire, id));
+        let pending = self.call(node, |protocol, wire| protocol.cancel(wire, id));
         assert!(
             pending,
             "once: operation {number} has ended with no completion"
@@ -312,7 +312,9 @@ impl World {
         trace!(self.network, "{node} sets no-connect on {peer} to {forbid}");
         // A dial that is dropped may have got far enough to look like a link from the other side.
         self.broken.insert(self.pair_of(handle));
-        let result = self.call(node, |core, wire| core.set_no_connect(wire, peer, forbid));
+        let result = self.call(node, |protocol, wire| {
+            protocol.set_no_connect(wire, peer, forbid)
+        });
         assert_eq!(result, Ok(()));
         for twin in self
             .handles
@@ -333,12 +335,12 @@ impl World {
         self.broken.insert(self.pair_of(handle));
         for end in self.network.ends_of(node) {
             let end = self.network.end(end);
-            end.may_part |= self.nodes[node].core.peer_in(end.link.slot) == Some(peer);
+            end.may_part |= self.nodes[node].protocol.peer_on(end.link) == Some(peer);
         }
         // Only the messages of a peer that is still linked go with it.
         let linked = self.is_linked(node, peer);
         assert_eq!(
-            self.call(node, |core, wire| core.forget(wire, peer)),
+            self.call(node, |protocol, wire| protocol.forget(wire, peer)),
             Ok(())
         );
         self.nodes[node]

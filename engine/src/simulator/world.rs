@@ -9,7 +9,7 @@ use super::matching::Matcher;
 use super::network::{BLACK_HOLE, NOBODY, Network, Phase, socket_of};
 use super::scenario::{Action, Extras};
 use super::wire::Port;
-use crate::protocol::{Core, Setup};
+use crate::protocol::{Protocol, Setup};
 use crate::{Address, Counter, Domain, Error, Kind, Level, MessageId, OpId, Peer, Pool};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -23,7 +23,7 @@ pub enum Life {
 
 /// One life of one endpoint. Its number is also its host's.
 pub struct Node {
-    pub core: Core,
+    pub protocol: Protocol,
     pub setup: Setup,
     pub domain: Domain,
     pub site: usize,
@@ -173,15 +173,15 @@ impl World {
             network.scenario.setup(host, &mut network.random),
             Domain::new(),
         );
-        setup.elastic = self.extras.random.percent(self.extras.elastic);
+        setup.policy.elastic = self.extras.random.percent(self.extras.elastic);
         trace!(
             network,
             "{host} starts at site {site}, with room for {:?}, elastic: {}",
             setup.unexpected,
-            setup.elastic
+            setup.policy.elastic
         );
         self.nodes.push(Node {
-            core: Core::new(
+            protocol: Protocol::new(
                 setup.clone(),
                 domain.regions.clone(),
                 &mut Port { network, host },
@@ -199,10 +199,10 @@ impl World {
         });
     }
 
-    /// Calls a node's core.
-    pub fn call<R>(&mut self, node: usize, call: impl FnOnce(&mut Core, &mut Port) -> R) -> R {
+    /// Calls a node's protocol.
+    pub fn call<R>(&mut self, node: usize, call: impl FnOnce(&mut Protocol, &mut Port) -> R) -> R {
         let (network, host) = (&mut self.network, node);
-        call(&mut self.nodes[node].core, &mut Port { network, host })
+        call(&mut self.nodes[node].protocol, &mut Port { network, host })
     }
 
     /// One of a node's handles, which may be new.
@@ -232,7 +232,7 @@ impl World {
         if named && self.network.scenario.odd_endpoints > 0 {
             self.broken.insert(pair(self.nodes[node].site, site));
         }
-        let peer = self.nodes[node].core.peer(&address);
+        let peer = self.nodes[node].protocol.peer(&address);
         trace!(
             self.network,
             "{node} has {peer:?} for {address:?}, with the token of {token:?}"
@@ -301,7 +301,7 @@ impl World {
             .enumerate()
             .filter(|it| it.1.life != Life::Gone)
         {
-            let dump = std::fmt::from_fn(|f| node.core.dump(f));
+            let dump = std::fmt::from_fn(|f| node.protocol.dump(f));
             eprintln!("node {number}, {:?}:\n{dump}", node.life);
         }
     }

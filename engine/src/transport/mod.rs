@@ -173,8 +173,8 @@ impl Transports {
     }
 
     /// See [`Shm::defer_fences`].
-    pub fn defer_fences(&mut self) {
-        self.shm.defer_fences();
+    pub fn defer_fences(&mut self, defers: bool) {
+        self.shm.defer_fences(defers);
     }
 
     /// Whether a peer in shared memory has been given something that it may have to be woken for.

@@ -20,6 +20,12 @@ pub struct Peer {
 }
 
 impl Peer {
+    #[cfg(test)]
+    pub(crate) const EXAMPLE: Peer = Peer {
+        index: 1,
+        generation: NonZeroU32::MIN,
+    };
+
     /// A small number that no other live peer of the same endpoint has, for indexing tables.
     #[inline]
     pub fn index(self) -> usize {

@@ -9,7 +9,7 @@ fn a_lone_send_leaves_at_once_after_a_reap_with_no_poll() {
     on_each_transport(|transport| {
         let open = || Endpoint::open(config(transport, Idle::Spin, 1)).unwrap();
         let (sender, mut receiver) = (Guarded::new(open(), |it| it).unwrap(), open());
-        sender.dismiss_helper();
+        sender.stop_progress_thread();
         let (mut sender, pool) = (sender.lock(), receiver.domain().pool().clone());
         let peer = sender.as_mut().peer(receiver.address()).unwrap();
         let send = |tag| Operation::send(peer, Tag(tag), pool.copy_of(&[tag as u8]).unwrap());

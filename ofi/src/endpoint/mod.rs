@@ -170,7 +170,7 @@ impl Class for Endpoint {
         for members in queues.chain(counters).chain(vector) {
             members.remove(enabled);
         }
-        enabled.dismiss_helper();
+        enabled.stop_progress_thread();
         enabled.lock().close(GOODBYE);
         self.domain.endpoints.remove(enabled);
         locked(&ENABLED).retain(|other| other.as_ptr() != Arc::as_ptr(enabled));
@@ -198,7 +198,7 @@ impl Endpoint {
             (setup.counters.each_ref()).map(|bound| Some(bound.as_ref()?.counts.clone()));
         let reports = lanes.iter().any(Option::is_some) || counters.iter().any(Option::is_some);
         Errno(FI_ENOCQ as c_int).unless(reports)?;
-        setup.engine(&self.domain)?.await_successors();
+        setup.engine(&self.domain)?;
         let engine = setup.engine.take().ok_or(Errno::BAD_STATE)?;
         let enabled = Guarded::new(engine, |engine| {
             State::new(engine, setup.options, lanes, counters)

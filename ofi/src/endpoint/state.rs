@@ -55,7 +55,7 @@ impl Embedder for State {
         &mut self.engine
     }
 
-    fn helped(&mut self) {
+    fn progressed(&mut self) {
         self.reap();
         // What a sleeper waits for may lie behind that backlog, and only its own polls lend.
         if self.engine.has_starving() {
@@ -71,7 +71,9 @@ impl State {
         lanes: [Option<usize>; 2],
         counters: [Option<Arc<Counts>>; 4],
     ) -> State {
-        engine.make_elastic();
+        engine.as_mut().set_policy(|policy| {
+            (policy.elastic, policy.awaits_successors) = (true, true);
+        });
         let bound = COUNTED
             .iter()
             .zip(&counters)
@@ -104,7 +106,7 @@ impl State {
         }
     }
 
-    /// A call that polls keeps the helper away, so it must reap for the sleepers in its place.
+    /// A call that polls keeps the progress thread away, so it must reap for the sleepers in its place.
     #[inline(always)]
     pub(super) fn tend_sleepers(&mut self) {
         if !self.sleepers.is_empty() {

@@ -186,7 +186,7 @@ fn describe_endpoint(hints: &fi_ep_attr, endpoint: &mut fi_ep_attr) {
 fn describe_domain(hints: &fi_domain_attr, domain: &mut fi_domain_attr) {
     domain.threading = given_or(hints.threading, FI_THREAD_SAFE);
     domain.control_progress = given_or(hints.control_progress, FI_PROGRESS_AUTO);
-    // The helper thread makes progress automatic, but polling is much faster.
+    // The progress thread makes progress automatic, but polling is much faster.
     domain.set_data_progress(given_or(hints.data_progress(), FI_PROGRESS_MANUAL));
     domain.resource_mgmt = given_or(hints.resource_mgmt, FI_RM_ENABLED);
     // Left unspecified, it says that every type works.

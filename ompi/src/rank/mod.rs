@@ -49,8 +49,10 @@ impl Embedder for Rank {
 
 impl Rank {
     pub fn new(mut engine: Attended, host: Host) -> Rank {
-        engine.make_elastic();
-        engine.never_redial();
+        // Messages on a new link would follow a gap, and the error for a lost one names the rank.
+        engine.as_mut().set_policy(|policy| {
+            (policy.elastic, policy.redials, policy.logs_losses) = (true, false, false);
+        });
         Rank {
             engine,
             routes: Routes::new(host),
@@ -121,14 +123,14 @@ impl Rank {
 
     /// Probes, or with memory receives, straight from shared memory if it can.
     #[inline(always)]
-    pub fn try_directly(
+    pub fn try_in_place(
         &mut self,
         envelope: Envelope,
         into: Option<&mut Memory>,
         blocks: bool,
     ) -> Option<Status> {
         let filter = self.known_filter(envelope)?;
-        let message = (self.engine).try_directly(filter, into, blocks && !self.crowded)?;
+        let message = (self.engine).try_in_place(filter, into, blocks && !self.crowded)?;
         Some(message.into())
     }
 

@@ -4,6 +4,7 @@ mod host;
 mod open_mpi;
 mod provider;
 mod rdma;
+mod routes;
 
 use std::io::{self, Write};
 
@@ -51,15 +52,16 @@ pub fn run(args: Args) -> anyhow::Result<()> {
         ("provider", provider::finding()),
         ("open_mpi", open_mpi::finding()),
     ];
-    let mut out = io::stdout().lock();
+    let (mut out, rules) = (io::stdout().lock(), routes::rules());
     if args.json {
-        let object =
+        let mut object =
             serde_json::Map::from_iter(findings.map(|(name, Finding { detail, remedy })| {
                 (
                     name.into(),
                     json!({ "ok": remedy.is_none(), "detail": detail, "remedy": remedy }),
                 )
             }));
+        object.insert("routes".into(), routes::to_json(&rules));
         return Ok(writeln!(out, "{}", serde_json::Value::Object(object))?);
     }
     for (name, Finding { detail, remedy }) in findings {
@@ -69,5 +71,5 @@ pub fn run(args: Args) -> anyhow::Result<()> {
             writeln!(out, "{:<14} {:<8} {remedy}", "", "remedy:")?;
         }
     }
-    Ok(())
+    Ok(routes::print(&mut out, &rules)?)
 }

@@ -21,3 +21,18 @@ fn what_is_lacking_comes_with_a_remedy() {
         );
     }
 }
+
+#[test]
+fn the_route_table_follows_the_settings() {
+    let mut info = watched(SPINWIRE);
+    info.arg("info").env("SPINWIRE_TRANSPORTS", "tcp");
+    let found = json(info.env("SPINWIRE_EAGER_LIMIT", "100"));
+    let rows = found["routes"].as_array().unwrap().iter();
+    let rows =
+        rows.map(|row| format!("{} {} {}", row["transport"], row["route"], row["max_bytes"]));
+    let sends = [
+        r#""tcp" "eager-copy" 100"#,
+        r#""tcp" "rendezvous-stream" null"#,
+    ];
+    assert_eq!(Vec::from_iter(rows.take(2)), sends);
+}

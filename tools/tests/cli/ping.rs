@@ -63,7 +63,7 @@ fn the_log_names_the_transport_and_sums_up_at_close() {
     let log =
         String::from_utf8(serving(&mut endpoint, || command.output().unwrap()).stderr).unwrap();
     assert!(
-        log.contains("linked over tcp") && log.contains("started 6 RMA operations"),
+        log.contains("linked over tcp") && log.contains("rma_started=6 "),
         "{log}"
     );
     assert!(

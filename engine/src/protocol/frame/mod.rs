@@ -1,4 +1,4 @@
-//! The frames of a link. `docs/protocol.md` has the same in tables.
+//! The frames of a lane. `docs/protocol.md` has the same in tables.
 //!
 //! A frame is one lead word (kind, flags, code, count of words, payload length), that many more
 //! little-endian words, and the payload.
@@ -14,30 +14,30 @@ use crate::{AtomicOp, Element, Error};
 
 pub const WORD: usize = 8;
 const MAX_WORDS: usize = 8;
-pub use crate::wire::{MAX_EAGER, MAX_HEADER, MAX_PAYLOAD};
+const _: () = assert!(WORD + MAX_WORDS * WORD == crate::wire::MAX_HEADER);
 
 mod kind {
-    pub const MESSAGE: u8 = 1;
-    pub const OFFER: u8 = 2;
+    pub const EAGER: u8 = 1;
+    pub const RTS: u8 = 2;
     pub const PUT: u8 = 3;
-    pub const PUT_OFFER: u8 = 4;
+    pub const PUT_RTS: u8 = 4;
     pub const GET: u8 = 5;
     pub const ATOMIC: u8 = 6;
-    pub const ASK: u8 = 7;
-    pub const LEND: u8 = 8;
+    pub const CTS: u8 = 7;
+    pub const RKEY: u8 = 8;
     pub const DATA: u8 = 9;
-    pub const END: u8 = 10;
-    pub const REFUSE: u8 = 11;
-    pub const SYNC: u8 = 12;
-    pub const STATUS: u8 = 13;
-    pub const RESOLVE: u8 = 14;
-    pub const WINDOW: u8 = 15;
+    pub const FIN: u8 = 10;
+    pub const NACK: u8 = 11;
+    pub const ACK_REQUEST: u8 = 12;
+    pub const ACK: u8 = 13;
+    pub const MAP_REQUEST: u8 = 14;
+    pub const MAP_REPLY: u8 = 15;
     pub const GOODBYE: u8 = 16;
-    pub const LONG: u8 = 17;
+    pub const EAGER_LONG: u8 = 17;
     pub const RECALL: u8 = 18;
-    pub const STARVED: u8 = 19;
+    pub const CREDIT_REQUEST: u8 = 19;
     pub const RESUME: u8 = 20;
-    pub const FULL: u8 = 21;
+    pub const NO_CREDIT: u8 = 21;
 }
 
 /// Optional words follow a frame's fixed ones, in the order of their flags.
@@ -45,7 +45,7 @@ mod flag {
     pub const UNTAGGED: u8 = 1;
     pub const SIDE_DATA: u8 = 2;
     pub const ID: u8 = 4;
-    pub const LOAN: u8 = 8;
+    pub const RKEY: u8 = 8;
     pub const ACK: u8 = 16;
     pub const TO_ORIGIN: u8 = 32;
     /// Words that mean nothing follow all the others.
@@ -127,50 +127,63 @@ impl Outcome {
     }
 }
 
+/// Request to send: the header of a message whose bytes stay with the sender until it has matched.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Rts {
+    pub envelope: Envelope,
+    pub id: u64,
+    pub len: u64,
+    pub rkey: Option<Rkey>,
+    /// Whether a FIN must follow the last byte.
+    pub confirm: bool,
+}
+
+/// A get or a large put, which the target must check before any byte moves.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Access {
+    pub place: Place,
+    pub id: u64,
+    pub len: u64,
+    /// Whether the origin would like an rkey.
+    pub direct: bool,
+}
+
+/// A *numbered* frame is one that an `Ack` counts.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Frame {
-    /// A whole message. With `id`, an `End` follows its match; with `ack`, it is numbered.
-    Message {
+    /// A whole message. With `id`, a FIN follows its match; with `ack`, it is numbered.
+    Eager {
         envelope: Envelope,
         id: Option<u64>,
         ack: bool,
     },
     /// A whole message whose payload goes to its place as it comes. With `ack`, it is numbered,
     /// and counts once its last byte has come.
-    Long {
+    EagerLong {
         envelope: Envelope,
         ack: bool,
     },
-    /// The header of a message whose data stays with the sender until it is matched.
-    /// With `confirm`, an `End` follows its last byte. A payload is a head start: the message's
-    /// first bytes, which are dropped unless a receive is waiting.
-    Offer {
+    /// Any payload is the message's first fragment, which is dropped unless a receive is waiting.
+    Rts(Rts),
+    /// Takes back the lane's message at `place`, unless it has matched. A FIN answers it.
+    Recall {
         envelope: Envelope,
         id: u64,
-        len: u64,
-        loan: Option<Rkey>,
-        confirm: bool,
+        place: u64,
     },
+
     /// A whole put. It is numbered.
     Put {
         place: Place,
         data: Option<u64>,
         ack: bool,
     },
-    /// The header of a large put. It is numbered, and always answered by an `End`.
-    PutOffer {
-        place: Place,
-        id: u64,
-        len: u64,
+    /// The header of a large put. It is numbered, and always answered by a FIN.
+    PutRts {
+        access: Access,
         data: Option<u64>,
     },
-    /// Asks for a region's bytes; with `direct`, a loan will do.
-    Get {
-        place: Place,
-        id: u64,
-        len: u64,
-        direct: bool,
-    },
+    Get(Access),
     /// An atomic and its operands. It is numbered. With `fetch`, a `Data` frame answers it.
     Atomic {
         place: Place,
@@ -178,63 +191,58 @@ pub(crate) enum Frame {
         fetch: Option<u64>,
         ack: bool,
     },
-    /// Asks for the first `len` bytes as `Data` frames, but for those before `from`.
-    Ask {
+    /// Asks how to map a region.
+    MapRequest {
+        key: u64,
+    },
+    MapReply {
+        key: u64,
+        name: Option<SegmentName>,
+    },
+
+    /// Clear to send: asks for the first `len` bytes as `Data` frames, but for those before `from`.
+    Cts {
         transfer: Transfer,
         from: u64,
         len: u64,
     },
-    /// Answers a `PutOffer` or `Get`: the origin may move the bytes itself.
-    Lend {
+    /// Answers a `PutRts` or a `Get`: the origin may move the bytes itself.
+    Rkey {
         id: u64,
-        loan: Rkey,
+        rkey: Rkey,
     },
     Data {
         transfer: Transfer,
         offset: u64,
     },
     /// The sender of this frame is done with the transfer, and with the other side's memory.
-    End {
+    Fin {
         transfer: Transfer,
         outcome: Outcome,
     },
-    /// A numbered frame was refused. It comes before the `Status` that covers that number.
-    Refuse {
-        number: u64,
-        outcome: Outcome,
+
+    /// How many messages the sender has sent before this lane. It comes first, unless that is none.
+    Resume {
+        sent: u64,
     },
-    /// Asks for a `Status`.
-    Sync,
-    /// How many numbered frames have been applied, and more credit. It is a link's first frame.
-    /// With `elastic`, sends should wait for credit, and say so.
-    Status {
+    /// How many numbered frames have been applied, and more credit. Every lane starts with one.
+    /// With `elastic`, sends should wait for credit, and ask for it.
+    Ack {
         applied: u64,
         headers: u64,
         bytes: u64,
         elastic: bool,
     },
-    /// How many messages the sender has sent before this link, if any. It precedes even `Status`.
-    Resume {
-        sent: u64,
+    /// A numbered frame was refused. It comes before the `Ack` that covers that number.
+    Nack {
+        number: u64,
+        outcome: Outcome,
     },
+    AckRequest,
     /// A send waits for credit.
-    Starved,
-    /// No credit is to be expected: a receive waits, and none takes the messages that hold it all.
-    Full,
-    /// Takes back the link's message at `place`, unless it has matched. An `End` answers it.
-    Recall {
-        envelope: Envelope,
-        id: u64,
-        place: u64,
-    },
-    /// Asks how to map a region.
-    Resolve {
-        key: u64,
-    },
-    Window {
-        key: u64,
-        name: Option<SegmentName>,
-    },
+    CreditRequest,
+    /// None is to be expected: a receive waits, and none takes the messages that hold it all.
+    NoCredit,
     /// The sender starts nothing more.
     Goodbye,
 }

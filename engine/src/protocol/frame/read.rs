@@ -1,13 +1,25 @@
 //! Turning a peer's bytes into a frame.
 
 use super::{
-    Envelope, Frame, MAX_PAYLOAD, MAX_WORDS, OUTCOMES, Place, Transfer, Violation, WORD, flag, kind,
+    Access, Envelope, Frame, MAX_WORDS, OUTCOMES, Place, Rts, Transfer, Violation, WORD, flag, kind,
 };
 use crate::memory::SegmentName;
-use crate::wire::Rkey;
+use crate::wire::{MAX_PAYLOAD, Rkey};
 use crate::{AtomicOp, Element};
 
 impl Frame {
+    /// Reads a frame that is whole as far as [`Lead::extent`] goes. Also returns the length of its
+    /// payload, and as much of that as is there.
+    pub fn parse(bytes: &[u8]) -> Result<(Frame, usize, &[u8]), Violation> {
+        let lead = Lead::read(
+            *bytes
+                .first_chunk()
+                .ok_or(Violation("a frame with no header"))?,
+        )?;
+        let (header, payload) = bytes.split_at(lead.header);
+        Ok((Frame::read(lead, &header[WORD..])?, lead.payload, payload))
+    }
+
     /// Reads a header, given as the lead and the words that follow it.
     pub fn read(lead: Lead, words: &[u8]) -> Result<Frame, Violation> {
         let mut reader = Reader {
@@ -19,9 +31,9 @@ impl Frame {
             .ok_or(Violation("a frame of unknown kind or shape"))?;
         let carries = matches!(
             frame,
-            Frame::Message { .. }
-                | Frame::Long { .. }
-                | Frame::Offer { .. }
+            Frame::Eager { .. }
+                | Frame::EagerLong { .. }
+                | Frame::Rts(_)
                 | Frame::Put { .. }
                 | Frame::Atomic { .. }
                 | Frame::Data { .. }
@@ -51,7 +63,7 @@ impl Lead {
     pub fn read(word: [u8; WORD]) -> Result<Lead, Violation> {
         let [kind, flags, code, words, payload @ ..] = word;
         let payload = u32::from_le_bytes(payload) as usize;
-        if !(kind::MESSAGE..=kind::FULL).contains(&kind) {
+        if !(kind::EAGER..=kind::NO_CREDIT).contains(&kind) {
             return Err(Violation("a frame of unknown kind"));
         }
         if usize::from(words) > MAX_WORDS || (payload > MAX_PAYLOAD && !streams(kind)) {
@@ -76,14 +88,14 @@ impl Lead {
 /// Whether a frame's payload goes to its place as it comes.
 #[inline]
 fn streams(kind: u8) -> bool {
-    matches!(kind, kind::DATA | kind::OFFER | kind::LONG)
+    matches!(kind, kind::DATA | kind::RTS | kind::EAGER_LONG)
 }
 
 /// The short path: a whole tagged message that asks for no reply, its payload, and what follows.
 #[inline(always)]
 pub fn plain_message(bytes: &[u8]) -> Option<(Envelope, &[u8], &[u8])> {
-    const BARE: u32 = u32::from_le_bytes([kind::MESSAGE, 0, 0, 1]);
-    const WITH_DATA: u32 = u32::from_le_bytes([kind::MESSAGE, flag::SIDE_DATA, 0, 2]);
+    const BARE: u32 = u32::from_le_bytes([kind::EAGER, 0, 0, 1]);
+    const WITH_DATA: u32 = u32::from_le_bytes([kind::EAGER, flag::SIDE_DATA, 0, 2]);
     let mut reader = Reader {
         words: bytes,
         flags: 0,
@@ -106,7 +118,7 @@ pub fn plain_message(bytes: &[u8]) -> Option<(Envelope, &[u8], &[u8])> {
     ))
 }
 
-/// Likewise a whole put with no side data: its place, whether it asks for a `Status`, its payload,
+/// Likewise a whole put with no side data: its place, whether it asks for a `Ack`, its payload,
 /// and what follows.
 #[inline(always)]
 pub fn plain_put(bytes: &[u8]) -> Option<(Place, bool, &[u8], &[u8])> {
@@ -172,6 +184,15 @@ impl Reader<'_> {
         })
     }
 
+    fn access(&mut self) -> Option<Access> {
+        Some(Access {
+            place: self.place()?,
+            id: self.word()?,
+            len: self.word()?,
+            direct: self.has(flag::RKEY),
+        })
+    }
+
     fn transfer(&mut self) -> Option<Transfer> {
         Some(Transfer {
             id: self.word()?,
@@ -179,7 +200,7 @@ impl Reader<'_> {
         })
     }
 
-    fn loan(&mut self) -> Option<Rkey> {
+    fn rkey(&mut self) -> Option<Rkey> {
         Some(Rkey([
             self.word()?,
             self.word()?,
@@ -192,49 +213,42 @@ impl Reader<'_> {
         let ack = self.has(flag::ACK);
         let outcome = || Some(OUTCOMES.get(usize::from(lead.code))?.0);
         Some(match lead.kind {
-            kind::MESSAGE => {
+            kind::EAGER => {
                 let tag = self.word()?;
-                Frame::Message {
+                Frame::Eager {
                     envelope: self.envelope(tag)?,
                     id: self.optional(flag::ID, Self::word)?,
                     ack,
                 }
             }
-            kind::LONG => {
+            kind::EAGER_LONG => {
                 let tag = self.word()?;
-                Frame::Long {
+                Frame::EagerLong {
                     envelope: self.envelope(tag)?,
                     ack,
                 }
             }
-            kind::OFFER => {
+            kind::RTS => {
                 let (tag, id, len) = (self.word()?, self.word()?, self.word()?);
                 let envelope = self.envelope(tag)?;
-                Frame::Offer {
+                Frame::Rts(Rts {
                     envelope,
                     id,
                     len,
-                    loan: self.optional(flag::LOAN, Self::loan)?,
+                    rkey: self.optional(flag::RKEY, Self::rkey)?,
                     confirm: ack,
-                }
+                })
             }
             kind::PUT => Frame::Put {
                 place: self.place()?,
                 data: self.side_data()?,
                 ack,
             },
-            kind::PUT_OFFER => Frame::PutOffer {
-                place: self.place()?,
-                id: self.word()?,
-                len: self.word()?,
+            kind::PUT_RTS => Frame::PutRts {
+                access: self.access()?,
                 data: self.side_data()?,
             },
-            kind::GET => Frame::Get {
-                place: self.place()?,
-                id: self.word()?,
-                len: self.word()?,
-                direct: self.has(flag::LOAN),
-            },
+            kind::GET => Frame::Get(self.access()?),
             kind::ATOMIC => Frame::Atomic {
                 place: self.place()?,
                 arithmetic: (
@@ -244,37 +258,37 @@ impl Reader<'_> {
                 fetch: self.optional(flag::ID, Self::word)?,
                 ack,
             },
-            kind::ASK => Frame::Ask {
+            kind::CTS => Frame::Cts {
                 transfer: self.transfer()?,
                 from: self.word()?,
                 len: self.word()?,
             },
-            kind::LEND => Frame::Lend {
+            kind::RKEY => Frame::Rkey {
                 id: self.word()?,
-                loan: self.loan()?,
+                rkey: self.rkey()?,
             },
             kind::DATA => Frame::Data {
                 transfer: self.transfer()?,
                 offset: self.word()?,
             },
-            kind::END => Frame::End {
+            kind::FIN => Frame::Fin {
                 transfer: self.transfer()?,
                 outcome: outcome()?,
             },
-            kind::REFUSE => Frame::Refuse {
+            kind::NACK => Frame::Nack {
                 number: self.word()?,
                 outcome: outcome()?,
             },
-            kind::SYNC => Frame::Sync,
-            kind::STATUS => Frame::Status {
+            kind::ACK_REQUEST => Frame::AckRequest,
+            kind::ACK => Frame::Ack {
                 applied: self.word()?,
                 headers: self.word()?,
                 bytes: self.word()?,
                 elastic: ack,
             },
             kind::RESUME => Frame::Resume { sent: self.word()? },
-            kind::FULL => Frame::Full,
-            kind::STARVED => Frame::Starved,
+            kind::NO_CREDIT => Frame::NoCredit,
+            kind::CREDIT_REQUEST => Frame::CreditRequest,
             kind::RECALL => {
                 let (tag, id, place) = (self.word()?, self.word()?, self.word()?);
                 Frame::Recall {
@@ -283,10 +297,10 @@ impl Reader<'_> {
                     place,
                 }
             }
-            kind::RESOLVE => Frame::Resolve { key: self.word()? },
-            kind::WINDOW => Frame::Window {
+            kind::MAP_REQUEST => Frame::MapRequest { key: self.word()? },
+            kind::MAP_REPLY => Frame::MapReply {
                 key: self.word()?,
-                name: self.optional(flag::LOAN, |r| {
+                name: self.optional(flag::RKEY, |r| {
                     Some(SegmentName::from_words([r.word()?, r.word()?]))
                 })?,
             },

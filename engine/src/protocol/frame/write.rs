@@ -1,6 +1,6 @@
 //! Turning a frame into bytes.
 
-use super::{Envelope, Frame, WORD, flag, kind};
+use super::{Access, Envelope, Frame, Rts, WORD, flag, kind};
 use crate::memory::SegmentName;
 
 impl Envelope {
@@ -39,6 +39,18 @@ impl<F: FnMut(u64)> Words<F> {
         }
     }
 
+    fn access(
+        &mut self,
+        Access {
+            place,
+            id,
+            len,
+            direct,
+        }: Access,
+    ) -> &mut Self {
+        self.fixed([place.key, place.offset, id, len], when(direct, flag::RKEY))
+    }
+
     #[inline(always)]
     fn one(&mut self, word: Option<u64>, flag: u8) -> &mut Self {
         self.optional(word.map(|word| [word]), flag)
@@ -49,60 +61,45 @@ impl Frame {
     /// Gives `emit` each word after the lead, and returns the kind, flags and code.
     #[inline(always)]
     fn visit(&self, emit: impl FnMut(u64)) -> [u8; 3] {
-        use flag::{ACK, ID, LOAN, SIDE_DATA, TO_ORIGIN};
+        use flag::{ACK, ID, RKEY, SIDE_DATA, TO_ORIGIN};
         let mut words = Words { emit, flags: 0 };
         let (w, mut code) = (&mut words, 0);
         let (kind, w) = match *self {
-            Frame::Message {
+            Frame::Eager {
                 envelope: e,
                 id,
                 ack,
             } => (
-                kind::MESSAGE,
+                kind::EAGER,
                 w.fixed([e.tag], e.flags() | when(ack, ACK))
                     .one(e.data, SIDE_DATA)
                     .one(id, ID),
             ),
-            Frame::Long { envelope: e, ack } => (
-                kind::LONG,
+            Frame::EagerLong { envelope: e, ack } => (
+                kind::EAGER_LONG,
                 w.fixed([e.tag], e.flags() | when(ack, ACK))
                     .one(e.data, SIDE_DATA),
             ),
-            Frame::Offer {
+            Frame::Rts(Rts {
                 envelope: e,
                 id,
                 len,
-                loan,
+                rkey,
                 confirm,
-            } => {
+            }) => {
                 w.fixed([e.tag, id, len], e.flags() | when(confirm, ACK))
                     .one(e.data, SIDE_DATA);
-                (kind::OFFER, w.optional(loan.map(|loan| loan.0), LOAN))
+                (kind::RTS, w.optional(rkey.map(|rkey| rkey.0), RKEY))
             }
             Frame::Put { place, data, ack } => (
                 kind::PUT,
                 w.fixed([place.key, place.offset], when(ack, ACK))
                     .one(data, SIDE_DATA),
             ),
-            Frame::PutOffer {
-                place,
-                id,
-                len,
-                data,
-            } => (
-                kind::PUT_OFFER,
-                w.fixed([place.key, place.offset, id, len], 0)
-                    .one(data, SIDE_DATA),
-            ),
-            Frame::Get {
-                place,
-                id,
-                len,
-                direct,
-            } => (
-                kind::GET,
-                w.fixed([place.key, place.offset, id, len], when(direct, LOAN)),
-            ),
+            Frame::PutRts { access, data } => {
+                (kind::PUT_RTS, w.access(access).one(data, SIDE_DATA))
+            }
+            Frame::Get(access) => (kind::GET, w.access(access)),
             Frame::Atomic {
                 place,
                 arithmetic: (op, element),
@@ -116,15 +113,15 @@ impl Frame {
                         .one(fetch, ID),
                 )
             }
-            Frame::Ask {
+            Frame::Cts {
                 transfer: t,
                 from,
                 len,
             } => (
-                kind::ASK,
+                kind::CTS,
                 w.fixed([t.id, from, len], when(t.to_origin, TO_ORIGIN)),
             ),
-            Frame::Lend { id, loan } => (kind::LEND, w.fixed([id], 0).fixed(loan.0, 0)),
+            Frame::Rkey { id, rkey } => (kind::RKEY, w.fixed([id], 0).fixed(rkey.0, 0)),
             Frame::Data {
                 transfer: t,
                 offset,
@@ -132,30 +129,30 @@ impl Frame {
                 kind::DATA,
                 w.fixed([t.id, offset], when(t.to_origin, TO_ORIGIN)),
             ),
-            Frame::End {
+            Frame::Fin {
                 transfer: t,
                 outcome,
             } => {
                 code = outcome as u8;
-                (kind::END, w.fixed([t.id], when(t.to_origin, TO_ORIGIN)))
+                (kind::FIN, w.fixed([t.id], when(t.to_origin, TO_ORIGIN)))
             }
-            Frame::Refuse { number, outcome } => {
+            Frame::Nack { number, outcome } => {
                 code = outcome as u8;
-                (kind::REFUSE, w.fixed([number], 0))
+                (kind::NACK, w.fixed([number], 0))
             }
-            Frame::Sync => (kind::SYNC, w),
-            Frame::Status {
+            Frame::AckRequest => (kind::ACK_REQUEST, w),
+            Frame::Ack {
                 applied,
                 headers,
                 bytes,
                 elastic,
             } => (
-                kind::STATUS,
+                kind::ACK,
                 w.fixed([applied, headers, bytes], when(elastic, ACK)),
             ),
             Frame::Resume { sent } => (kind::RESUME, w.fixed([sent], 0)),
-            Frame::Full => (kind::FULL, w),
-            Frame::Starved => (kind::STARVED, w),
+            Frame::NoCredit => (kind::NO_CREDIT, w),
+            Frame::CreditRequest => (kind::CREDIT_REQUEST, w),
             Frame::Recall {
                 envelope: e,
                 id,
@@ -165,11 +162,11 @@ impl Frame {
                 w.fixed([e.tag, id, place], e.flags())
                     .one(e.data, SIDE_DATA),
             ),
-            Frame::Resolve { key } => (kind::RESOLVE, w.fixed([key], 0)),
-            Frame::Window { key, name } => (
-                kind::WINDOW,
+            Frame::MapRequest { key } => (kind::MAP_REQUEST, w.fixed([key], 0)),
+            Frame::MapReply { key, name } => (
+                kind::MAP_REPLY,
                 w.fixed([key], 0)
-                    .optional(name.map(SegmentName::to_words), LOAN),
+                    .optional(name.map(SegmentName::to_words), RKEY),
             ),
             Frame::Goodbye => (kind::GOODBYE, w),
         };

@@ -3,11 +3,12 @@
 use std::time::Duration;
 
 use super::Script;
-use crate::protocol::Core;
-use crate::protocol::frame::{Envelope, Frame, Lead, MAX_HEADER, WORD};
+use crate::protocol::Protocol;
+use crate::protocol::frame::{Envelope, Frame, Lead, WORD};
 use crate::protocol::fuzzing::stub::{ROOM, Stub};
 use crate::protocol::rma::MAX_SERVING;
-use crate::wire::LaneId;
+use crate::wire::MAX_HEADER;
+use crate::wire::{LaneId, Sink};
 use crate::{
     AtomicOp, Claim, Domain, Element, InUse, Kind, Level, OpId, Operation, Peer, Pool,
     RemoteRegion, Rights, Tag,
@@ -18,7 +19,7 @@ const FILL: u8 = 0x5a;
 const BYSTANDER_TAG: u64 = 0xb157_a2de;
 
 struct Victim {
-    core: Core,
+    protocol: Protocol,
     wire: Stub,
     pool: Pool,
     link: LaneId,
@@ -40,15 +41,15 @@ pub fn frames(input: &[u8]) {
             .expect("a new key")
     };
     let (mut writable, readable) = (Some(region(Rights::READ_WRITE, 1)), region(Rights::READ, 2));
-    let (mut core, mut wire) = Stub::start(&domain);
+    let (mut protocol, mut wire) = Stub::start(&domain);
     wire.mood = script.byte();
     let [(link, peer), bystander] = [(); 2].map(|()| {
-        let (link, index) = (wire.open(), core.peers.add());
-        core.establish(&mut wire, index, link);
-        (link, core.peers[index].handle)
+        let (link, index) = (wire.open(), protocol.cx.sessions.add());
+        protocol.link(&mut wire, index, link);
+        (link, protocol.cx.sessions[index].handle())
     });
     let mut victim = Victim {
-        core,
+        protocol,
         wire,
         pool: domain.pool().clone(),
         link,
@@ -83,18 +84,20 @@ impl Victim {
             8..=10 => self.submit(script),
             11 => {
                 if let Some(&(op, _)) = self.accepted.get(usize::from(script.byte() % 16)) {
-                    self.core.cancel(&mut self.wire, op);
+                    self.protocol.cancel(&mut self.wire, op);
                 }
             }
             12 => self.wire.mood = script.byte(),
-            13 => self.wire.run(&mut self.core, Duration::ZERO),
-            _ => self.wire.run(&mut self.core, Duration::from_millis(400)),
+            13 => self.wire.run(&mut self.protocol, Duration::ZERO),
+            _ => self
+                .wire
+                .run(&mut self.protocol, Duration::from_millis(400)),
         }
     }
 
     fn hear(&mut self, bytes: &[u8]) {
         if !bytes.is_empty() && !self.wire.closed.contains(&self.link.slot) {
-            self.core.received(self.link, bytes);
+            self.protocol.received(self.link, bytes);
         }
     }
 
@@ -111,7 +114,7 @@ impl Victim {
 
     /// A frame of the right shape for its kind, which is then `mutated` in one byte.
     fn frame(&self, script: &mut Script, mutated: bool) -> Vec<u8> {
-        let (kind, flags, code) = (script.byte() % 19 + 1, script.byte(), script.byte());
+        let (kind, flags, code) = (script.byte() % 21 + 1, script.byte(), script.byte());
         let lead = |words, len| [kind, flags, code, words, len, 0, 0, 0];
         let read = |lead, words: &[u8]| Frame::read(Lead::read(lead)?, words);
         let fits = |words, len| read(lead(words, len), &vec![0; WORD * usize::from(words)]).is_ok();
@@ -163,13 +166,13 @@ impl Victim {
         if options & 128 != 0 && matches!(kind, Kind::Send | Kind::Put) {
             operation = operation.data(1);
         }
-        if let Ok(op) = self.core.submit(&mut self.wire, operation) {
+        if let Ok(op) = self.protocol.submit(&mut self.wire, operation) {
             self.accepted.push((op, false));
         }
     }
 
     fn reap(&mut self) {
-        while let Some(done) = self.core.next_completion() {
+        while let Some(done) = self.protocol.next_completion() {
             self.claims.extend(done.claim);
             if !matches!(done.kind, Kind::Piece | Kind::RemotePut) {
                 let found = self.accepted.iter_mut().find(|op| **op == (done.op, false));
@@ -183,7 +186,7 @@ impl Victim {
                 );
             }
         }
-        let used = self.core.stats().in_use;
+        let used = self.protocol.stats().in_use;
         assert!(used.unexpected_messages as u64 <= ROOM.headers);
         assert!(used.unexpected_bytes as u64 <= ROOM.bytes);
         assert!(used.operations.max(used.copies) <= 2 * MAX_SERVING);
@@ -191,7 +194,7 @@ impl Victim {
 
     fn hear_from(&mut self, (link, peer): (LaneId, Peer)) {
         self.wire.mood = 0;
-        self.wire.run(&mut self.core, Duration::ZERO);
+        self.wire.run(&mut self.protocol, Duration::ZERO);
         self.reap();
         assert!(self.wire.closed.iter().all(|&slot| slot == self.link.slot));
         let envelope = Envelope {
@@ -201,23 +204,23 @@ impl Victim {
         };
         let (id, ack) = (None, false);
         let mut message = [9; 3 * WORD];
-        Frame::Message { envelope, id, ack }.write(WORD, &mut message);
-        self.core.received(link, &message);
+        Frame::Eager { envelope, id, ack }.write(WORD, &mut message);
+        self.protocol.received(link, &message);
         let into = self.pool.take(WORD).expect("memory");
         let receive = Operation::receive(peer, Tag(BYSTANDER_TAG), into);
-        if self.core.submit(&mut self.wire, receive).is_ok() {
-            let done = self.core.next_completion().expect("the message waits");
+        if self.protocol.submit(&mut self.wire, receive).is_ok() {
+            let done = self.protocol.next_completion().expect("the message waits");
             assert_eq!((done.result, done.bytes()), (Ok(()), &[9; WORD][..]));
         }
     }
 
     fn close(&mut self) {
-        self.core.begin_close(&mut self.wire);
-        self.wire.run(&mut self.core, Duration::ZERO);
-        _ = self.core.finish_close(&mut self.wire);
-        self.wire.run(&mut self.core, Duration::ZERO);
+        self.protocol.begin_close(&mut self.wire);
+        self.wire.run(&mut self.protocol, Duration::ZERO);
+        _ = self.protocol.finish_close(&mut self.wire);
+        self.wire.run(&mut self.protocol, Duration::ZERO);
         self.reap();
         assert!(self.accepted.iter().all(|&(_, ended)| ended));
-        assert_eq!(self.core.stats().in_use, InUse::default());
+        assert_eq!(self.protocol.stats().in_use, InUse::default());
     }
 }

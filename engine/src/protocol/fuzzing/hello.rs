@@ -4,10 +4,10 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use super::Script;
-use crate::protocol::Core;
+use crate::protocol::Protocol;
+use crate::protocol::connect::hello::{Greeting, Terms, wrap};
 use crate::protocol::fuzzing::stub::{KEY, Stub};
-use crate::protocol::hello::{Greeting, Terms, wrap};
-use crate::wire::LaneId;
+use crate::wire::{LaneId, Sink};
 use crate::{Cause, Domain, InUse, Operation, Tag, Transport};
 
 /// No handshake makes this side panic or keep a connection for ever, and only one that proves the
@@ -15,7 +15,7 @@ use crate::{Cause, Domain, InUse, Operation, Tag, Transport};
 pub fn hello(input: &[u8]) {
     let script = &mut Script(input);
     let domain = Domain::new();
-    let (mut core, mut wire) = Stub::start(&domain);
+    let (mut protocol, mut wire) = Stub::start(&domain);
     let (mut proven, mut unended) = (false, 0);
     while let Some(command) = script.next() {
         let choice = script.byte();
@@ -30,51 +30,51 @@ pub fn hello(input: &[u8]) {
                 transport: Transport::Tcp,
             });
         match (command % 16, link) {
-            (0, _) => core.accepted(wire.open(), place),
+            (0, _) => protocol.accepted(wire.open(), place),
             (1, _) => {
                 let send =
-                    Operation::send(core.peer(&place.into()), Tag(0), crate::Memory::empty());
-                unended += i32::from(core.submit(&mut wire, send).is_ok());
+                    Operation::send(protocol.peer(&place.into()), Tag(0), crate::Memory::empty());
+                unended += i32::from(protocol.submit(&mut wire, send).is_ok());
             }
             (2, _) => wire.now += Duration::from_millis(40) * choice.into(),
-            (3, Some(link)) => core.lost(link, Cause::Reset),
-            (4, Some(link)) => core.received(link, script.bytes()),
-            (5, Some(link)) => core.received(link, &wrap(script.bytes())),
-            (6, Some(link)) => core.connected(link),
-            (7..=11, Some(link)) => core.received(link, &greeting(&core, script)),
+            (3, Some(link)) => protocol.lost(link, Cause::Reset),
+            (4, Some(link)) => protocol.received(link, script.bytes()),
+            (5, Some(link)) => protocol.received(link, &wrap(script.bytes())),
+            (6, Some(link)) => protocol.connected(link),
+            (7..=11, Some(link)) => protocol.received(link, &greeting(&protocol, script)),
             (command, Some(link)) => {
                 proven |= command != 15;
                 let secret = if command == 15 { [0; 32] } else { KEY };
-                let terms = terms(&mut core, link, &secret, script);
-                core.received(link, &terms);
+                let terms = terms(&mut protocol, link, &secret, script);
+                protocol.received(link, &terms);
             }
             (_, None) => {}
         }
-        wire.run(&mut core, Duration::ZERO);
-        assert!(proven || core.stats().traffic.links == 0);
+        wire.run(&mut protocol, Duration::ZERO);
+        assert!(proven || protocol.stats().traffic.links == 0);
     }
-    wire.run(&mut core, Duration::from_secs(6));
-    assert!(core.connections.callers.is_empty());
-    core.begin_close(&mut wire);
-    _ = core.finish_close(&mut wire);
-    while core.next_completion().is_some() {
+    wire.run(&mut protocol, Duration::from_secs(6));
+    assert!(!protocol.connector.has_callers());
+    protocol.begin_close(&mut wire);
+    _ = protocol.finish_close(&mut wire);
+    while protocol.next_completion().is_some() {
         unended -= 1;
     }
-    assert_eq!((unended, core.stats().in_use), (0, InUse::default()));
+    assert_eq!((unended, protocol.stats().in_use), (0, InUse::default()));
     wire.closed.sort_unstable();
     assert_eq!(wire.closed, Vec::from_iter(0..wire.said.len() as u32));
 }
 
-fn greeting(core: &Core, script: &mut Script) -> Vec<u8> {
+fn greeting(protocol: &Protocol, script: &mut Script) -> Vec<u8> {
     let greeting = Greeting {
-        instance: [0, 1, u64::MAX, core.instance][usize::from(script.byte() % 4)],
+        instance: [0, 1, u64::MAX, protocol.connector.instance()][usize::from(script.byte() % 4)],
         nonce: [0; 16],
         abilities: &[],
     };
     wrap(&greeting.encode())
 }
 
-fn terms(core: &mut Core, link: LaneId, secret: &[u8; 32], script: &mut Script) -> Vec<u8> {
+fn terms(protocol: &mut Protocol, link: LaneId, secret: &[u8; 32], script: &mut Script) -> Vec<u8> {
     let (code, choice) = (script.byte() % 8, script.byte());
     let terms = Terms {
         code,
@@ -83,6 +83,5 @@ fn terms(core: &mut Core, link: LaneId, secret: &[u8; 32], script: &mut Script) 
         dials: (choice >> 3).into(),
         transports: if choice == u8::MAX { &[1] } else { &[] },
     };
-    let greetings = core.handshake_mut(link.slot).map(|it| &it.greetings[..]);
-    wrap(&terms.encode(secret, greetings.unwrap_or_default()))
+    wrap(&terms.encode(secret, protocol.connector.greetings_in(link.slot)))
 }

@@ -1,4 +1,4 @@
-//! A core that faces a peer who sends anything at all. The input is read as a script, so that
+//! A protocol that faces a peer who sends anything at all. The input is read as a script, so that
 //! most of it reaches past the first check.
 
 mod frames;

@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
 use crate::memory::{Mapping, Piece, SegmentName, Stores};
-use crate::protocol::{Core, Credit, Setup};
+use crate::protocol::{Credit, Protocol, Setup};
 use crate::wire::{
     Direction, Hold, Import, LaneId, Limits, Parting, Progress, Release, Rkey, Role, Wire,
 };
@@ -26,7 +26,7 @@ pub struct Stub {
 }
 
 impl Stub {
-    pub fn start(domain: &Domain) -> (Core, Stub) {
+    pub fn start(domain: &Domain) -> (Protocol, Stub) {
         let mut wire = Stub {
             now: Instant::now(),
             mood: 0,
@@ -39,7 +39,10 @@ impl Stub {
             unexpected: ROOM,
             ..Setup::example(0)
         };
-        (Core::new(setup, domain.regions.clone(), &mut wire), wire)
+        (
+            Protocol::new(setup, domain.regions.clone(), &mut wire),
+            wire,
+        )
     }
 
     pub fn open(&mut self) -> LaneId {
@@ -50,11 +53,11 @@ impl Stub {
         }
     }
 
-    /// Lets the core do all that it can.
-    pub fn run(&mut self, core: &mut Core, after: Duration) {
+    /// Lets the protocol do all that it can.
+    pub fn run(&mut self, protocol: &mut Protocol, after: Duration) {
         self.now += after;
-        let settled = (0..10_000).any(|_| !core.advance(self));
-        assert!(settled, "the core works for ever with no input");
+        let settled = (0..10_000).any(|_| !protocol.advance(self));
+        assert!(settled, "the protocol works for ever with no input");
     }
 
     fn is(&self, bit: u8) -> bool {

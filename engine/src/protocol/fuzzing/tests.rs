@@ -5,19 +5,19 @@ use std::time::Duration;
 use proptest::collection::vec;
 use proptest::prelude::*;
 
-use crate::protocol::Core;
-use crate::protocol::frame::{Envelope, Frame, Outcome, Place, Transfer};
+use crate::protocol::Protocol;
+use crate::protocol::connect::hello::{Terms, is_proven, unwrap, wrap};
+use crate::protocol::frame::{Access, Envelope, Frame, Outcome, Place, Rts, Transfer};
 use crate::protocol::fuzzing::stub::Stub;
-use crate::protocol::hello::{Terms, is_proven, unwrap, wrap};
 use crate::testing::seeded;
-use crate::wire::LaneId;
+use crate::wire::{LaneId, Sink};
 use crate::{Cause, Domain, Event, Rights};
 
-fn linked(domain: &Domain) -> (Core, Stub, LaneId, u32) {
-    let (mut core, mut wire) = Stub::start(domain);
-    let (link, index) = (wire.open(), core.peers.add());
-    core.establish(&mut wire, index, link);
-    (core, wire, link, index)
+fn linked(domain: &Domain) -> (Protocol, Stub, LaneId, u32) {
+    let (mut protocol, mut wire) = Stub::start(domain);
+    let (link, index) = (wire.open(), protocol.cx.sessions.add());
+    protocol.link(&mut wire, index, link);
+    (protocol, wire, link, index)
 }
 
 fn encoded(frame: Frame) -> Vec<u8> {
@@ -27,7 +27,7 @@ fn encoded(frame: Frame) -> Vec<u8> {
 }
 
 fn offer(id: u64, len: u64) -> Frame {
-    Frame::Offer {
+    Frame::Rts(Rts {
         envelope: Envelope {
             untagged: false,
             tag: 0,
@@ -35,41 +35,41 @@ fn offer(id: u64, len: u64) -> Frame {
         },
         id,
         len,
-        loan: None,
+        rkey: None,
         confirm: false,
-    }
+    })
 }
 
 fn get(id: u64) -> Frame {
-    Frame::Get {
+    Frame::Get(Access {
         place: Place { key: 1, offset: 0 },
         id,
         len: 8,
         direct: false,
-    }
+    })
 }
 
 #[test]
 fn a_flood_that_reads_no_replies_closes_its_link() {
     let domain = Domain::new();
     let _region = domain.register_with_key(domain.pool().take(8).unwrap(), Rights::READ, 1);
-    let floods: [fn(u64) -> Frame; 3] = [|id| offer(id, 1), get, |key| Frame::Resolve { key }];
+    let floods: [fn(u64) -> Frame; 3] = [|id| offer(id, 1), get, |key| Frame::MapRequest { key }];
     for flood in floods {
-        let (mut core, mut wire, link, _) = linked(&domain);
+        let (mut protocol, mut wire, link, _) = linked(&domain);
         wire.mood = 1;
         for id in 0..1 << 21 {
-            core.received(link, &encoded(flood(id)));
-            if core.connections.is_dirty() {
+            protocol.received(link, &encoded(flood(id)));
+            if protocol.connector.has_work() {
                 break;
             }
         }
-        wire.run(&mut core, Duration::ZERO);
+        wire.run(&mut protocol, Duration::ZERO);
         assert_eq!(wire.closed, [link.slot]);
         let cause = Cause::Malformed;
         assert!(
-            matches!(core.next_event(), Some(Event::PeerDown { cause: it, .. }) if it == cause)
+            matches!(protocol.next_event(), Some(Event::PeerDown { cause: it, .. }) if it == cause)
         );
-        assert_eq!(core.stats().in_use, Default::default());
+        assert_eq!(protocol.stats().in_use, Default::default());
     }
 }
 
@@ -77,31 +77,31 @@ fn a_flood_that_reads_no_replies_closes_its_link() {
 fn requests_that_are_withdrawn_at_once_leave_nothing_behind() {
     let domain = Domain::new();
     let _region = domain.register_with_key(domain.pool().take(8).unwrap(), Rights::READ, 1);
-    let (mut core, mut wire, link, index) = linked(&domain);
-    let withdrawal = Frame::End {
+    let (mut protocol, mut wire, link, index) = linked(&domain);
+    let withdrawal = Frame::Fin {
         transfer: Transfer {
             id: 0,
             to_origin: false,
         },
         outcome: Outcome::Withdrawn,
     };
-    core.received(
+    protocol.received(
         link,
         &[get(0), withdrawal].map(encoded).concat().repeat(1000),
     );
-    core.advance(&mut wire);
-    assert_eq!(core.peers[index].link.streams.len(), 0);
+    protocol.advance(&mut wire);
+    assert!(!protocol.cx.sessions[index].transfers.is_streaming());
 }
 
 #[test]
 fn lengths_that_peers_make_up_overflow_no_counter() {
-    let (mut core, mut wire, link, _) = linked(&Domain::new());
-    let (other, index) = (wire.open(), core.peers.add());
-    core.establish(&mut wire, index, other);
+    let (mut protocol, mut wire, link, _) = linked(&Domain::new());
+    let (other, index) = (wire.open(), protocol.cx.sessions.add());
+    protocol.link(&mut wire, index, other);
     for link in [link, other] {
-        core.received(link, &encoded(offer(0, u64::MAX)));
+        protocol.received(link, &encoded(offer(0, u64::MAX)));
     }
-    assert_eq!(core.stats().traffic.messages_received, 2);
+    assert_eq!(protocol.stats().traffic.messages_received, 2);
 }
 
 proptest! {

@@ -10,8 +10,8 @@ mod queue;
 mod tests;
 mod unexpected;
 
-pub(super) use posted::Posted;
-pub(super) use unexpected::Unexpected;
+pub use posted::Posted;
+pub use unexpected::Unexpected;
 
 /// How many entries a search looks at before it turns to the index.
 const FRONT: usize = 4;

@@ -1,204 +1,215 @@
 //! Starting puts, gets and atomics.
 
-use crate::memory::{Mapping, SegmentName};
+use crate::memory::Mapping;
 use crate::operation::flag;
-use crate::protocol::Core;
-use crate::protocol::frame::{Frame, Place};
-use crate::protocol::link::REQUEST_WINDOW;
-use crate::protocol::ops::{State, mark};
-use crate::protocol::peers::PeerState;
-use crate::protocol::transmit::{emit, emit_with};
+use crate::protocol::context::Context;
+use crate::protocol::frame::{Access, Frame, Place};
+use crate::protocol::operations::State;
+use crate::protocol::route::{Request, Routes};
+use crate::protocol::session::{Credit, Session};
+use crate::protocol::{emit, rendezvous};
 use crate::wire::{LaneId, Wire};
-use crate::{Kind, Level, OpId, Operation, Transport};
+use crate::{Kind, Level, OpId, Operation, Route, Transport};
 
-impl PeerState {
-    /// Does a put or get as a copy to or from a mapped region, if it can.
-    #[inline(always)]
-    pub(in crate::protocol) fn access_mapped(&mut self, operation: &mut Operation) -> bool {
-        let Some(Some(window)) = self.link.windows.get(&operation.tag) else {
-            return false;
-        };
-        let done = match operation.kind {
-            Kind::Put => {
-                !operation.has(flag::DATA) && window.put(operation.mask, &operation.memory)
-            }
-            Kind::Get => window.get(operation.mask, &mut operation.memory),
-            _ => false,
-        };
-        if operation.kind == Kind::Put && operation.level > Level::Reusable {
-            Mapping::settle();
-        }
-        self.traffic.rma_started += u64::from(done);
-        self.traffic.rma_mapped += u64::from(done);
-        done
+#[inline(always)]
+fn place_of(operation: &Operation) -> Place {
+    Place {
+        key: operation.tag,
+        offset: operation.mask,
     }
 }
 
-impl Core {
-    pub(in crate::protocol) fn start_access(
-        &mut self,
-        wire: &mut impl Wire,
-        index: u32,
-        link: LaneId,
-        id: OpId,
-    ) -> bool {
-        let (peer, request) = (&mut self.peers[index], &mut self.ops[id.slot()].request);
-        if request.has(flag::MAPPABLE) && link.transport == Transport::Shm {
-            if peer.access_mapped(request) {
-                self.complete(id.slot());
-                return true;
-            }
-            let key = request.tag;
-            if !peer.link.windows.contains_key(&key) && emit(wire, link, Frame::Resolve { key }) {
-                peer.link
-                    .windows
-                    .retain(|_, window| window.as_ref().is_none_or(Mapping::is_open));
-                peer.link.windows.insert(key, None);
-                self.steps += 1;
-            }
-        }
-        let len = request.memory.len();
-        let whole = match request.kind {
-            Kind::Put => len <= peer.link.limits.copied,
-            kind => kind == Kind::Atomic,
-        };
-        let started = if whole {
-            self.write_whole(wire, index, link, id)
-        } else {
-            self.request(wire, index, link, id)
-        };
-        if started {
-            let traffic = &mut self.peers[index].traffic;
-            traffic.rma_started += 1;
-            traffic.rma_bytes += len as u64;
-        }
-        started
+/// The short path: a put or get to a mapped region, or a small put that needs no answer, on a lane
+/// that is free. Returns the route that it took.
+#[inline(always)]
+pub fn access_at_once(
+    session: &mut Session,
+    wire: &mut impl Wire,
+    access: &mut Operation,
+) -> Option<Route> {
+    let lane = session.express().filter(|_| !access.has(flag::DATA))?;
+    if access.has(flag::MAPPABLE) && lane.transport == Transport::Shm {
+        return access_mapped(session, access).then_some(Route::Mapped);
     }
-
-    /// A put or atomic that is one frame, and needs no reply but the count.
-    fn write_whole(&mut self, wire: &mut impl Wire, index: u32, link: LaneId, id: OpId) -> bool {
-        let request = &self.ops[id.slot()].request;
-        let (place, ack) = (
-            Place {
-                key: request.tag,
-                offset: request.mask,
-            },
-            request.level > Level::Reusable,
-        );
-        let (memory, len) = (&request.memory, request.memory.len());
-        let sent = match request.kind {
-            Kind::Put => emit_with(
-                wire,
-                link,
-                Frame::Put {
-                    place,
-                    data: request.side_data(),
-                    ack,
-                },
-                memory,
-                0,
-                len,
-            ),
-            _ => {
-                let frame = Frame::Atomic {
-                    place,
-                    arithmetic: request.arithmetic,
-                    fetch: None,
-                    ack,
-                };
-                emit_with(wire, link, frame, memory, 0, len)
-            }
-        };
-        if sent {
-            self.number(index, id, ack);
-        }
-        sent
+    let (place, len) = (place_of(access), access.memory.len());
+    let frame = Frame::Put {
+        place,
+        data: None,
+        ack: false,
+    };
+    let sent = access.kind == Kind::Put
+        && access.level == Level::Reusable
+        && len <= session.limits().copied
+        && session.replies.queued() == 0
+        && emit::copied(wire, lane, frame, &access.memory, 0, len);
+    if sent {
+        session.acks.number(true);
+        session.count_access(Route::PutEager, len);
     }
+    sent.then_some(Route::PutEager)
+}
 
-    /// A get, a fetching atomic or a large put, for which the target keeps state.
-    fn request(&mut self, wire: &mut impl Wire, index: u32, link: LaneId, id: OpId) -> bool {
-        if self.peers[index].link.ledger.requests() >= REQUEST_WINDOW {
-            return false;
-        }
-        self.copy_if_injected(id.slot());
-        let (state, op) = (&mut self.peers[index].link, &mut self.ops[id.slot()]);
-        let request = &op.request;
-        let (place, len) = (
-            Place {
-                key: request.tag,
-                offset: request.mask,
-            },
-            op.len as u64,
-        );
-        let (kind, large) = (request.kind, op.len > state.limits.copied);
-        let (frame, payload) = match kind {
-            Kind::Put => (
-                Frame::PutOffer {
-                    place,
-                    id: id.0,
-                    len,
-                    data: request.side_data(),
-                },
-                0,
-            ),
-            Kind::Get => (
-                Frame::Get {
-                    place,
-                    id: id.0,
-                    len,
-                    direct: large,
-                },
-                0,
-            ),
-            _ => (
-                Frame::Atomic {
-                    place,
-                    arithmetic: request.arithmetic,
-                    fetch: Some(id.0),
-                    ack: false,
-                },
-                op.len,
-            ),
-        };
-        if !emit_with(wire, link, frame, &request.memory, 0, payload) {
-            return false;
-        }
-        let ledger = &mut state.ledger;
-        if kind != Kind::Get {
-            ledger.sent += 1;
-            ledger.last_write = ledger.sent;
-        }
-        if kind == Kind::Put {
-            ledger.large_puts.push_back((ledger.sent, id));
-            self.begin_transfer(id, State::Waiting);
+#[inline(always)]
+fn access_mapped(session: &mut Session, access: &mut Operation) -> bool {
+    let Some(mapping) = session.mappings.get(access.tag) else {
+        return false;
+    };
+    let done = match access.kind {
+        Kind::Put => mapping.put(access.mask, &access.memory),
+        _ => mapping.get(access.mask, &mut access.memory),
+    };
+    if access.kind == Kind::Put && access.level > Level::Reusable {
+        Mapping::settle();
+    }
+    if done {
+        session.count_access(Route::Mapped, 0);
+    }
+    done
+}
+
+/// The general path. False if the operation must wait, and nothing of it has left.
+pub fn start_access(cx: &mut Context, wire: &mut impl Wire, lane: LaneId, id: OpId) -> bool {
+    let (op, session) = (&cx.ops[id], cx.ops[id].session());
+    let (len, notifies) = (op.len(), op.request().needs_header_credit());
+    let request = Request {
+        operation: op.request(),
+        transport: lane.transport,
+        credit: 0,
+        is_streaming: false,
+    };
+    let mut routes = Routes::of(request, cx.sessions[session].limits());
+    let mut route = routes.next();
+    if route == Some(Route::Mapped) {
+        if try_mapping(cx, wire, lane, id) {
             return true;
         }
-        if kind == Kind::FetchAtomic {
-            op.len = request
-                .arithmetic
-                .0
-                .target_len(request.arithmetic.1, op.len)
-                .unwrap_or(0);
-        }
-        ledger.reads += 1;
-        state.expects_data |= large;
-        op.marks |= mark::REQUEST;
-        self.begin_transfer(id, State::Receiving);
-        true
+        route = routes.next();
     }
+    let route = route.expect("every operation has a route");
+    let started = match (route, cx.ops[id].kind()) {
+        (Route::PutEager, _) | (_, Kind::Atomic) => write_eagerly(cx, wire, lane, id),
+        _ => send_request(cx, wire, lane, id, route),
+    };
+    if started {
+        let session = &mut cx.sessions[session];
+        session.count_access(route, len);
+        session.send_credit.spend(Credit {
+            headers: notifies.into(),
+            bytes: 0,
+        });
+    }
+    started
+}
 
-    pub(in crate::protocol) fn on_window(
-        &mut self,
-        index: u32,
-        key: u64,
-        name: Option<SegmentName>,
-    ) {
-        let windows = &mut self.peers[index].link.windows;
-        match (windows.get_mut(&key), name) {
-            (Some(window), Some(name)) => *window = Mapping::open(name),
-            // The region is gone, and so keeping its key would only grow the map.
-            (Some(_), None) => drop(windows.remove(&key)),
-            (None, _) => {}
-        }
+/// If the region is not mapped yet, asks how to map it for next time.
+fn try_mapping(cx: &mut Context, wire: &mut impl Wire, lane: LaneId, id: OpId) -> bool {
+    let session = &mut cx.sessions[cx.ops[id].session()];
+    let access = cx.ops[id].request_mut();
+    let key = access.tag;
+    if access_mapped(session, access) {
+        cx.complete(id);
+        return true;
     }
+    if !session.mappings.has_asked(key) && emit::header(wire, lane, Frame::MapRequest { key }) {
+        session.mappings.note_asked(key);
+        cx.note_moved();
+    }
+    false
+}
+
+/// A put or atomic that is one frame, and needs no reply but the count.
+fn write_eagerly(cx: &mut Context, wire: &mut impl Wire, lane: LaneId, id: OpId) -> bool {
+    let op = &mut cx.ops[id];
+    let request = op.request();
+    let (place, ack) = (place_of(request), request.level > Level::Reusable);
+    let frame = match request.kind {
+        Kind::Put => Frame::Put {
+            place,
+            data: request.side_data(),
+            ack,
+        },
+        _ => Frame::Atomic {
+            place,
+            arithmetic: request.arithmetic,
+            fetch: None,
+            ack,
+        },
+    };
+    if !emit::copied(wire, lane, frame, &request.memory, 0, op.len()) {
+        return false;
+    }
+    let acks = &mut cx.sessions[op.session()].acks;
+    acks.number(true);
+    if ack {
+        acks.await_ack(id);
+        op.enter(State::Unacknowledged);
+    } else {
+        cx.complete(id);
+    }
+    true
+}
+
+/// A get, a fetching atomic or a large put, for which the target keeps state.
+fn send_request(
+    cx: &mut Context,
+    wire: &mut impl Wire,
+    lane: LaneId,
+    id: OpId,
+    route: Route,
+) -> bool {
+    let session = cx.ops[id].session();
+    if !cx.sessions[session].acks.has_room_for_request() {
+        return false;
+    }
+    cx.copy_if_injected(id);
+    let (state, op) = (&mut cx.sessions[session], &mut cx.ops[id]);
+    let (request, len) = (op.request(), op.len());
+    let (place, arithmetic) = (place_of(request), request.arithmetic);
+    let direct = matches!(route, Route::PutDirect | Route::GetDirect);
+    let access = Access {
+        place,
+        id: id.0,
+        len: len as u64,
+        direct,
+    };
+    let (frame, payload) = match request.kind {
+        Kind::Put => (
+            Frame::PutRts {
+                access,
+                data: request.side_data(),
+            },
+            0,
+        ),
+        Kind::Get => (Frame::Get(access), 0),
+        _ => (
+            Frame::Atomic {
+                place,
+                arithmetic,
+                fetch: Some(id.0),
+                ack: false,
+            },
+            len,
+        ),
+    };
+    if !emit::copied(wire, lane, frame, &request.memory, 0, payload) {
+        return false;
+    }
+    if direct {
+        op.await_rkey();
+    }
+    if op.kind() == Kind::Put {
+        state.acks.open_large_put(id);
+        op.originate(id, State::Waiting);
+        return true;
+    }
+    if op.kind() == Kind::FetchAtomic {
+        state.acks.number(true);
+        op.shorten(arithmetic.0.target_len(arithmetic.1, len).unwrap_or(0));
+    }
+    state.acks.open_read();
+    op.originate(id, State::Receiving);
+    if len > state.limits().copied {
+        rendezvous::expect_payload(cx, session);
+    }
+    true
 }

@@ -1,11 +1,11 @@
 //! Remote memory access. The target checks every key, bound and right, and applies every atomic.
 
-mod initiator;
-mod ledger;
+pub mod flush;
+pub mod initiator;
 mod target;
 
-use super::link::REQUEST_WINDOW;
+pub use target::Target;
 
 /// The most requests served for one peer. It is above the window because this side may still be
 /// releasing the memory of requests that have ended for the peer.
-pub(super) const MAX_SERVING: usize = 16 * REQUEST_WINDOW;
+pub const MAX_SERVING: usize = 16 * super::session::REQUEST_WINDOW;

@@ -1,204 +1,170 @@
 //! Serving a peer's puts, gets and atomics.
 
+use std::sync::Arc;
+
+use crate::memory::RegionTable;
 use crate::operation::flag;
-use crate::protocol::Core;
-use crate::protocol::frame::{Frame, Outcome, Place, Violation};
-use crate::protocol::ops::{State, mark};
+use crate::protocol::context::Context;
+use crate::protocol::frame::{self, Access, Frame, Outcome, Place, Violation};
+use crate::protocol::operations::{Operations, State};
+use crate::protocol::rendezvous;
+use crate::protocol::session::{Credit, SessionId};
 use crate::wire::{Direction, LaneId, Wire};
 use crate::{AtomicOp, Element, Error, Kind, Memory, OpId, Operation, Rights};
 
-impl Core {
-    /// Counts one of the peer's numbered frames.
-    pub(in crate::protocol) fn applied(
-        &mut self,
-        index: u32,
-        result: Result<(), Error>,
-        ack: bool,
-    ) {
-        let link = &mut self.peers[index].link;
-        link.applied += 1;
-        if let Err(error) = result {
-            let number = link.applied;
-            self.peers.reply(
-                index,
-                Frame::Refuse {
-                    number,
-                    outcome: Outcome::of(error),
-                },
-            );
-        }
-        if ack {
-            self.status_due(index);
+pub struct Target {
+    regions: Arc<RegionTable>,
+    /// The transfers that hold one of those regions. Some may have ended.
+    in_regions: Vec<OpId>,
+}
+
+impl Target {
+    pub fn new(regions: Arc<RegionTable>) -> Target {
+        Target {
+            regions,
+            in_regions: Vec::new(),
         }
     }
 
-    /// Checks a request that takes more than one step. A closing endpoint starts no more of them.
-    fn enter_for_long(&self, place: Place, len: u64, rights: Rights) -> Result<Memory, Error> {
-        if self.closing {
-            Err(Error::PeerClosed)
-        } else {
-            self.regions.enter(place.key, place.offset, len, rights)
+    /// Whether it must be asked for revoked transfers each turn, since no frame tells of those.
+    pub fn is_serving(&self) -> bool {
+        !self.in_regions.is_empty()
+    }
+
+    /// The transfers that keep a deregistration waiting.
+    pub fn take_revoked(&mut self, ops: &Operations) -> Vec<OpId> {
+        self.in_regions.retain(|&id| ops.pending(id).is_some());
+        let is_revoked = |id: &mut OpId| ops[*id].request().memory.is_revoked();
+        self.in_regions.extract_if(.., is_revoked).collect()
+    }
+
+    /// The short path: applies the whole puts at the start of `bytes` that one region allows,
+    /// entering it only once. Returns what follows them, if there were any.
+    pub fn apply_at_once<'a>(
+        &self,
+        cx: &mut Context,
+        source: SessionId,
+        mut bytes: &'a [u8],
+    ) -> Option<&'a [u8]> {
+        let key = frame::plain_put(bytes)?.0.key;
+        let mut region = self.regions.enter_whole(key, Rights::WRITE)?;
+        let (mut applied, mut wants_ack) = (0, false);
+        while let Some((place, ack, payload, rest)) = frame::plain_put(bytes)
+            && place.key == key
+            && place.offset.saturating_add(payload.len() as u64) <= region.len() as u64
+        {
+            region.write(place.offset as usize, payload);
+            (applied, wants_ack, bytes) = (applied + 1, wants_ack | ack, rest);
         }
+        cx.sessions[source].replies.count_applied(applied);
+        if wants_ack {
+            cx.sessions.ack_soon(source);
+        }
+        (applied > 0).then_some(bytes)
     }
 
-    /// The operation that stands for a peer's put here. With side data, its user hears of it.
-    fn remote_put(&mut self, index: u32, place: Place, data: Option<u64>, memory: Memory) -> OpId {
-        let mut put = Operation::new(
-            Kind::RemotePut,
-            Some(self.peers[index].handle),
-            place.key,
-            memory,
-        );
-        (put.mask, put.data) = (place.offset, data.unwrap_or(0));
-        self.ops.insert(
-            put.flagged(flag::BORROWED | if data.is_some() { flag::DATA } else { 0 }),
-            State::Queued,
-        )
-    }
-
-    pub(in crate::protocol) fn on_put(
-        &mut self,
-        index: u32,
-        place: Place,
-        data: Option<u64>,
-        ack: bool,
+    pub fn on_put(
+        &self,
+        cx: &mut Context,
+        source: SessionId,
+        (place, data, ack): (Place, Option<u64>, bool),
         payload: &[u8],
     ) -> Result<(), Violation> {
         let target =
-            self.regions
-                .enter(place.key, place.offset, payload.len() as u64, Rights::WRITE);
-        if data.is_some() {
-            self.charge_notification(index, target.is_ok())?;
-        }
+            (self.regions).enter(place.key, place.offset, payload.len() as u64, Rights::WRITE);
+        charge_notification(cx, source, data, target.is_ok())?;
         let result = target.map(|mut target| {
             target.write(0, payload);
             if data.is_some() {
-                let id = self.remote_put(index, place, data, target);
-                self.complete(id.slot());
+                let id = remote_put(cx, source, place, data, target);
+                cx.complete(id);
             }
         });
-        self.applied(index, result, ack);
+        cx.sessions.applied(source, result, ack);
         Ok(())
     }
 
-    /// Accounts for the header credit of a put with side data, which is `kept` unless it is refused.
-    fn charge_notification(&mut self, index: u32, kept: bool) -> Result<(), Violation> {
-        if kept {
-            return self.hold_credit(index, 0);
+    /// Checks a request that takes more than one step. A closing endpoint starts no more of them.
+    fn enter(&self, cx: &Context, access: Access, rights: Rights) -> Result<Memory, Error> {
+        match cx.is_closing() {
+            true => Err(Error::PeerClosed),
+            false => {
+                (self.regions).enter(access.place.key, access.place.offset, access.len, rights)
+            }
         }
-        self.owe_credit(index, 0);
-        Ok(())
     }
 
-    pub(in crate::protocol) fn on_put_offer(
+    pub fn on_put_rts(
         &mut self,
-        index: u32,
-        place: Place,
-        id: u64,
-        len: u64,
+        cx: &mut Context,
+        source: SessionId,
+        access: Access,
         data: Option<u64>,
     ) -> Result<(), Violation> {
-        let target = self.enter_for_long(place, len, Rights::WRITE);
-        if data.is_some() {
-            self.charge_notification(index, target.is_ok())?;
-        }
-        self.applied(index, Ok(()), false);
+        let target = self.enter(cx, access, Rights::WRITE);
+        charge_notification(cx, source, data, target.is_ok())?;
+        cx.sessions.applied(source, Ok(()), false);
         match target {
             Ok(target) => {
-                let op = self.remote_put(index, place, data, target);
-                self.serve_request(index, op, id, State::Receiving, mark::CONFIRM);
-                self.peers[index].link.to_lend.push_back(op);
+                let id = remote_put(cx, source, access.place, data, target);
+                rendezvous::respond(cx, id, access.id, State::Receiving, true);
+                self.serve(cx, id, access.direct);
             }
-            Err(error) => self.answer(index, id, Outcome::of(error)),
+            Err(error) => cx.sessions.answer(source, access.id, Outcome::of(error)),
         }
         Ok(())
     }
 
-    pub(in crate::protocol) fn on_get(
-        &mut self,
-        index: u32,
-        place: Place,
-        id: u64,
-        len: u64,
-        direct: bool,
-    ) {
-        match self.enter_for_long(place, len, Rights::READ) {
-            Ok(source) => {
-                let op = self.reply_with(index, id, source, flag::BORROWED);
-                if direct {
-                    self.peers[index].link.to_lend.push_back(op)
-                } else {
-                    self.push(op.slot())
-                }
+    pub fn on_get(&mut self, cx: &mut Context, source: SessionId, access: Access) {
+        match self.enter(cx, access, Rights::READ) {
+            Ok(bytes) => {
+                let id = reply(cx, source, access.id, bytes, flag::BORROWED);
+                self.serve(cx, id, access.direct);
             }
-            Err(error) => self.answer(index, id, Outcome::of(error)),
+            Err(error) => cx.sessions.answer(source, access.id, Outcome::of(error)),
         }
     }
 
-    /// The operation that returns `source` to the peer.
-    fn reply_with(&mut self, index: u32, id: u64, source: Memory, flags: u16) -> OpId {
-        let reply = Operation::new(Kind::Get, Some(self.peers[index].handle), 0, source);
-        let op = self
-            .ops
-            .insert(reply.flagged(flag::HIDDEN | flags), State::Queued);
-        self.serve_request(index, op, id, State::Waiting, 0);
-        op
-    }
-
-    fn serve_request(&mut self, index: u32, op: OpId, id: u64, state: State, marks: u16) {
-        self.join_transfer(op.slot(), id, state, mark::REQUEST | marks);
-        self.peers[index].link.serving += 1;
-        self.peers.mark_dirty(index);
-        if self.ops[op.slot()].request.has(flag::BORROWED) {
-            self.in_regions.push(op);
-            self.parked = true;
+    fn serve(&mut self, cx: &mut Context, id: OpId, direct: bool) {
+        self.in_regions.push(id);
+        cx.park();
+        let session = cx.ops[id].session();
+        if direct {
+            cx.sessions[session].transfers.queue_export(id);
+            cx.sessions.mark_dirty(session);
+        } else {
+            use_data_frames(cx, id);
         }
     }
 
-    /// Lends the region for each large request, or else has its data streamed.
-    pub(in crate::protocol) fn answer_requests(
-        &mut self,
-        wire: &mut impl Wire,
-        index: u32,
-        link: LaneId,
-    ) {
-        while let Some(id) = self.peers[index].link.to_lend.pop_front() {
-            let direction = match self.ops.pending(id).map(|op| op.state) {
-                Some(State::Receiving) => Direction::Write,
-                Some(State::Waiting) => Direction::Read,
-                _ => continue,
-            };
-            let direct = self.peers[index]
-                .link
-                .limits
-                .direct
-                .is_some_and(|it| self.ops[id.slot()].len > it);
-            match (
-                direct
-                    .then(|| self.lend(wire, link, id, direction))
-                    .flatten(),
-                direction,
-            ) {
-                (Some(loan), _) => self.peers.reply(
-                    index,
-                    Frame::Lend {
-                        id: self.ops[id.slot()].progress.transfer,
-                        loan,
+    /// Sends an rkey for each request that waits for one, or else has its data streamed.
+    pub fn export(cx: &mut Context, wire: &mut impl Wire, session: SessionId, lane: LaneId) {
+        while let Some(id) = cx.sessions[session].transfers.next_export() {
+            let (direction, transfer) =
+                match cx.ops.pending(id).map(|op| (op.state(), op.transfer())) {
+                    Some((State::Receiving, Some(transfer))) => (Direction::Write, transfer),
+                    Some((State::Waiting, Some(transfer))) => (Direction::Read, transfer),
+                    _ => continue,
+                };
+            match rendezvous::export(cx, wire, lane, id, direction) {
+                Some(rkey) => cx.sessions.reply(
+                    session,
+                    Frame::Rkey {
+                        id: transfer.id,
+                        rkey,
                     },
                 ),
-                (None, Direction::Write) => self.ask(id.slot(), 0),
-                (None, Direction::Read) => self.push(id.slot()),
+                None => use_data_frames(cx, id),
             }
         }
     }
 
-    pub(in crate::protocol) fn on_atomic(
-        &mut self,
-        index: u32,
-        place: Place,
-        arithmetic: (AtomicOp, Element),
-        fetch: Option<u64>,
-        ack: bool,
+    pub fn on_atomic(
+        &self,
+        cx: &mut Context,
+        source: SessionId,
+        (place, arithmetic): (Place, (AtomicOp, Element)),
+        (fetch, ack): (Option<u64>, bool),
         operands: &[u8],
     ) {
         let rights = match (arithmetic.0, fetch) {
@@ -207,52 +173,77 @@ impl Core {
             (_, None) => Rights::WRITE,
         };
         let len = arithmetic.0.target_len(arithmetic.1, operands.len());
-        let mut old = fetch.map(|_| self.spare.take(len.unwrap_or(0)));
+        let mut old = fetch.map(|_| cx.spare.take(len.unwrap_or(0)));
         let result = len.ok_or(Error::BadOperands).and_then(|len| {
-            let mut target = self
-                .regions
-                .enter(place.key, place.offset, len as u64, rights)?;
+            let mut target = (self.regions).enter(place.key, place.offset, len as u64, rights)?;
             target.apply(arithmetic, operands, old.as_deref_mut())
         });
-        self.applied(index, result, ack);
-        let (Some(id), Some(old)) = (fetch, old) else {
-            return;
-        };
-        match result {
-            Ok(()) => {
-                let op = self.reply_with(index, id, old.into(), flag::COPIED);
-                self.push(op.slot());
+        cx.sessions.applied(source, result, ack);
+        match (fetch.zip(old), result) {
+            (Some((transfer, old)), Ok(())) => {
+                let id = reply(cx, source, transfer, old.into(), flag::COPIED);
+                rendezvous::stream(cx, id);
             }
-            Err(error) => {
-                self.spare.give(old);
-                self.answer(index, id, Outcome::of(error));
+            (Some((transfer, old)), Err(error)) => {
+                cx.spare.give(old);
+                cx.sessions.answer(source, transfer, Outcome::of(error));
             }
+            (None, _) => {}
         }
     }
 
-    pub(in crate::protocol) fn on_resolve(&mut self, index: u32, key: u64) {
-        self.peers.reply(
-            index,
-            Frame::Window {
-                key,
-                name: self.regions.name_of(key),
-            },
-        );
+    pub fn on_map_request(&self, cx: &mut Context, source: SessionId, key: u64) {
+        let name = self.regions.name_of(key);
+        cx.sessions.reply(source, Frame::MapReply { key, name });
     }
+}
 
-    /// Stops the transfers that keep a deregistration waiting.
-    pub(in crate::protocol) fn leave_closed_regions(&mut self, wire: &mut impl Wire) {
-        let mut in_regions = std::mem::take(&mut self.in_regions);
-        in_regions.retain(|&id| {
-            let revoked = self
-                .ops
-                .pending(id)
-                .map(|op| op.request.memory.is_revoked());
-            if revoked == Some(true) {
-                self.stop(wire, id, Error::RegionClosed);
-            }
-            revoked == Some(false)
-        });
-        self.in_regions = in_regions;
+fn use_data_frames(cx: &mut Context, id: OpId) {
+    match cx.ops[id].kind() {
+        Kind::RemotePut => rendezvous::send_cts(cx, id, 0),
+        _ => rendezvous::stream(cx, id),
     }
+}
+
+/// A put with side data holds a header's credit until its completion is reaped, unless it is refused.
+fn charge_notification(
+    cx: &mut Context,
+    source: SessionId,
+    data: Option<u64>,
+    is_kept: bool,
+) -> Result<(), Violation> {
+    match data {
+        Some(_) if is_kept => return cx.sessions.hold_credit(source, 0),
+        Some(_) => _ = cx.sessions.pass_credit(source, Credit::one(0)),
+        None => {}
+    }
+    Ok(())
+}
+
+/// The operation that stands for a peer's put here. With side data, its user hears of it.
+fn remote_put(
+    cx: &mut Context,
+    source: SessionId,
+    place: Place,
+    data: Option<u64>,
+    memory: Memory,
+) -> OpId {
+    let peer = Some(cx.sessions[source].handle());
+    let put = Operation {
+        mask: place.offset,
+        data: data.unwrap_or(0),
+        flags: flag::BORROWED | data.map_or(0, |_| flag::DATA),
+        ..Operation::new(Kind::RemotePut, peer, place.key, memory)
+    };
+    cx.ops.insert(put, State::Queued)
+}
+
+/// The operation that returns `bytes` to the peer.
+fn reply(cx: &mut Context, source: SessionId, transfer: u64, bytes: Memory, flags: u16) -> OpId {
+    let reply = Operation::new(Kind::Get, Some(cx.sessions[source].handle()), 0, bytes);
+    let id = cx
+        .ops
+        .insert(reply.flagged(flag::HIDDEN | flags), State::Queued);
+    rendezvous::respond(cx, id, transfer, State::Waiting, false);
+    id
 }

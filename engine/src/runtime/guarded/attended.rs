@@ -14,14 +14,14 @@ use crate::{
 
 /// Past this size a message is likely to need further polls at both ends.
 const LARGE: usize = 16 << 10;
-/// While nothing is staged, one poll in this many reads the clock to see if the helper will wake.
+/// While nothing is staged, one poll in this many reads the clock to see if the progress thread will wake.
 const POLLS_PER_SNOOZE: u32 = 256;
 const GLANCES_PER_POLL: u32 = 16;
 /// That poll queues what it finds, which is then slower to receive.
 const DIRECT_PER_POLL: u32 = 2048;
 const DIRECT_LOOKS: u32 = 1024;
 
-/// The endpoint inside a [`Guarded`](crate::Guarded). It tells the helper what its callers leave
+/// The endpoint inside a [`Guarded`](crate::Guarded). It tells the progress thread what its callers leave
 /// undone.
 ///
 /// A lone send leaves at once. The sends of a burst are held back and leave together, at the next
@@ -43,8 +43,8 @@ pub struct Attended {
 
 impl Attended {
     pub(super) fn new(mut endpoint: Endpoint, signals: Arc<Signals>) -> Attended {
-        // If no caller polls, the helper does.
-        endpoint.wire.defer_fences();
+        // If no caller polls, the progress thread does.
+        endpoint.set_policy(|policy| policy.always_polled = true);
         Attended {
             endpoint,
             signals,
@@ -57,24 +57,7 @@ impl Attended {
         }
     }
 
-    /// Makes the caps on unexpected messages elastic, for programs that cannot answer
-    /// [`Error::QueueFull`]. Call it while the [`Guarded`](crate::Guarded) is being made.
-    ///
-    /// A send that has no credit then waits for some, so a slow receiver slows its sender. A cap
-    /// gives way only while callers here poll and take none of that peer's messages, since what they
-    /// wait for may lie behind the backlog. It then grows by its own size: after a millisecond if a
-    /// posted receive or a probe could be met by that peer, and otherwise after a tenth of a second.
-    pub fn make_elastic(&mut self) {
-        self.endpoint.core.setup.elastic = true;
-    }
-
-    /// Has a peer that is down or closed stay so: it is never dialled again, and operations toward it
-    /// are rejected with the same error. Messages on a new link would follow a gap.
-    pub fn never_redial(&mut self) {
-        self.endpoint.core.setup.redials = false;
-    }
-
-    /// Says whether the host has more busy threads than CPUs. The helper then waits sixteen times as
+    /// Says whether the host has more busy threads than CPUs. The progress thread then waits sixteen times as
     /// long before it takes over, since it would take a CPU from one of them.
     pub fn set_crowded(&mut self, crowded: bool) {
         self.signals.crowded.store(crowded, Relaxed);
@@ -121,20 +104,17 @@ impl Attended {
         Some(message)
     }
 
-    /// For a caller that is about to wait for a message: describes it while it is still in shared
-    /// memory, and receives it if there is memory to do so `into`. That is the cheapest way to do either.
+    /// As [`Endpoint::try_in_place`], for a caller that is about to wait for a message.
     ///
-    /// It sends what is held back, and if `patient` waits about a microsecond. It finds nothing while
-    /// any operation is under way or any message is queued, nor now and then for the sake of other
-    /// work. The caller then goes the usual way, and polls.
+    /// It sends what is held back, and if `patient` waits about a microsecond. Now and then it finds
+    /// nothing, for the sake of other work.
     #[inline(always)]
-    pub fn try_directly(
+    pub fn try_in_place(
         &mut self,
         filter: Filter,
         into: Option<&mut Memory>,
         patient: bool,
     ) -> Option<Probed> {
-        let pattern = self.endpoint.core.direct_pattern(filter)?;
         if self.pacer.has_run() {
             self.push();
             self.end_run();
@@ -143,18 +123,8 @@ impl Attended {
         if self.direct.is_multiple_of(DIRECT_PER_POLL) {
             return self.poll_instead();
         }
-        let Endpoint { core, wire, .. } = &mut self.endpoint;
-        let takes = into.is_some();
-        let message = wire.read_next(
-            takes,
-            if patient { DIRECT_LOOKS } else { 1 },
-            #[inline(always)]
-            |link, bytes| core.receive_directly(link, bytes, pattern, into),
-        )?;
-        if takes && core.has_new_replies() | wire.has_unsignalled() {
-            self.answer();
-        }
-        Some(message)
+        let looks = if patient { DIRECT_LOOKS } else { 1 };
+        self.endpoint.try_in_place(filter, into, looks)
     }
 
     #[cold]
@@ -191,10 +161,10 @@ impl Attended {
 
     #[inline(always)]
     fn sent(&mut self, len: usize) {
-        let wire = &self.endpoint.wire;
+        let endpoint = &self.endpoint;
         match self
             .pacer
-            .sent(len, || wire.holds_frames().then(Instant::now))
+            .sent(len, || endpoint.holds_frames().then(Instant::now))
         {
             Pace::Hold => {
                 self.holding = true;
@@ -219,20 +189,20 @@ impl Attended {
     /// A message that has just been taken may have a sender that waits to hear so, or for credit.
     #[inline(always)]
     fn received(&mut self) {
-        if self.endpoint.core.has_new_replies() {
+        if self.endpoint.has_replies() {
             self.answer();
         }
     }
 
     #[inline(never)]
     fn answer(&mut self) {
-        self.endpoint.advance();
+        self.endpoint.send_replies();
         self.note_unsent();
     }
 
     #[inline(always)]
     fn note_unsent(&mut self) {
-        if self.endpoint.has_unsent() {
+        if self.endpoint.needs_polling() {
             self.signals.note_staged();
         }
     }
@@ -265,16 +235,16 @@ impl Attended {
     #[inline(always)]
     pub fn spin(&mut self, more: u32) -> bool {
         self.end_run();
-        let moved = self.endpoint.poll() || more > 0 && self.endpoint.spin(more);
-        if self.endpoint.core.has_starving() {
-            self.relieve();
+        let moved = self.endpoint.poll() || self.endpoint.spin(more);
+        if self.endpoint.has_starving() {
+            self.endpoint.relieve_starving();
         }
         let signals = &*self.signals;
         let polls = signals.polls.load(Relaxed);
         signals.polls.store(polls.wrapping_add(1), Relaxed);
         self.skipped = false;
         if signals.staged.load(Relaxed) {
-            signals.staged.store(self.endpoint.has_unsent(), Relaxed);
+            signals.staged.store(self.endpoint.needs_polling(), Relaxed);
             self.snooze.press(signals);
         } else if polls.is_multiple_of(POLLS_PER_SNOOZE) && !moved {
             self.snooze.press(signals);
@@ -287,17 +257,9 @@ impl Attended {
     /// It says no now and then, so that timers fire and callers are answered.
     #[inline(always)]
     pub fn is_quiet(&mut self) -> bool {
-        let Endpoint { core, wire, .. } = &mut self.endpoint;
         self.glances = self.glances.wrapping_add(1);
-        let busy = core.has_work() | core.has_completion() | core.has_starving();
-        !(busy | self.pacer.has_run() | self.glances.is_multiple_of(GLANCES_PER_POLL))
-            && core.due().is_none()
-            && wire.is_quiet()
-    }
-
-    #[cold]
-    fn relieve(&mut self) {
-        self.endpoint.core.relieve(Instant::now());
+        !(self.pacer.has_run() | self.glances.is_multiple_of(GLANCES_PER_POLL))
+            && self.endpoint.is_quiet()
     }
 
     /// Whether a caller may reap with no poll: completions are ready, and no send waits for one.
@@ -305,7 +267,7 @@ impl Attended {
     pub fn skip_poll(&mut self) -> bool {
         // A caller that only sends and reaps still has to poll every other time.
         let must_poll = self.holding || self.skipped && self.pacer.has_run();
-        let skips = self.endpoint.core.has_completion() && !must_poll;
+        let skips = self.endpoint.has_completion() && !must_poll;
         if skips {
             self.skipped |= self.pacer.has_run();
             self.end_run();
@@ -313,24 +275,16 @@ impl Attended {
         skips
     }
 
-    /// As [`Endpoint::next_completion`], but it sends nothing: the helper stands behind what is held.
+    /// As [`Endpoint::next_completion`], but it sends nothing: the progress thread stands behind what is held.
     #[inline(always)]
     pub fn next_completion(&mut self) -> Option<Completion> {
-        self.endpoint.core.next_completion()
+        self.endpoint.take_completion()
     }
 
-    /// Whether there is a completion to reap.
-    #[inline(always)]
-    pub fn has_completion(&self) -> bool {
-        self.endpoint.core.has_completion()
-    }
-
-    /// The context and the message of the next completion, if that is of a receive into raw memory
-    /// that has succeeded. It costs half as much as [`next_completion`](Attended::next_completion),
-    /// which takes any other.
+    /// As [`Endpoint::take_received`].
     #[inline(always)]
     pub fn next_received(&mut self) -> Option<(u64, Probed)> {
-        self.endpoint.core.next_received()
+        self.endpoint.take_received()
     }
 
     /// As [`Endpoint::next_event`].
@@ -345,7 +299,7 @@ impl Attended {
         self.signals.awaited.store(false, Relaxed);
     }
 
-    /// The helper has had to take over.
+    /// The progress thread has had to take over.
     pub(super) fn note_desertion(&mut self) {
         self.end_run();
         self.signals.staged.store(false, Relaxed);

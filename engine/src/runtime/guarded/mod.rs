@@ -21,9 +21,9 @@ pub trait Embedder: Send + 'static {
     /// The endpoint.
     fn attended(&mut self) -> &mut Attended;
 
-    /// Runs on the helper thread after each of its polls, from [`Guarded::hand_over`] until
+    /// Runs on the progress thread after each of its polls, from [`Guarded::hand_over`] until
     /// [`Attended::nobody_waits`]. It can reap completions and wake whoever waits for them.
-    fn helped(&mut self) {}
+    fn progressed(&mut self) {}
 }
 
 impl Embedder for Attended {
@@ -34,7 +34,7 @@ impl Embedder for Attended {
 
 /// An endpoint that any thread may use, and that keeps moving when none does.
 ///
-/// A helper thread takes over an endpoint that is left unpolled: within about a millisecond if
+/// A progress thread takes over an endpoint that is left unpolled: within about a millisecond if
 /// sends are staged, and otherwise within ten. It uses no CPU while nothing arrives.
 ///
 /// ```
@@ -59,24 +59,24 @@ impl Embedder for Attended {
 pub struct Guarded<T = Attended> {
     lock: Arc<Lock<T>>,
     signals: Arc<Signals>,
-    helper: Mutex<Option<JoinHandle<()>>>,
-    /// A forked child has no helper to wait for.
+    progress: Mutex<Option<JoinHandle<()>>>,
+    /// A forked child has no progress thread to wait for.
     process: u32,
 }
 
 impl<T: Embedder> Guarded<T> {
-    /// Starts the helper thread. `embed` builds what the guard covers around the endpoint.
+    /// Starts the progress thread. `embed` builds what the guard covers around the endpoint.
     pub fn new(
         mut endpoint: Endpoint,
         embed: impl FnOnce(Attended) -> T,
     ) -> Result<Guarded<T>, OpenError> {
-        const ACTION: &str = "start the helper thread";
+        const ACTION: &str = "start the progress thread";
         let descriptor = endpoint.descriptor()?.try_clone_to_owned();
         let descriptor = descriptor.map_err(OpenError::system(ACTION))?;
         let signals = Arc::new(Signals::new().map_err(OpenError::system(ACTION))?);
         let lock = Arc::new(Lock::new(embed(Attended::new(endpoint, signals.clone()))));
         let shared = (lock.clone(), signals.clone());
-        let helper = progress::without_signals(|| {
+        let progress = progress::without_signals(|| {
             thread::Builder::new()
                 .name("spinwire-helper".into())
                 .spawn(move || progress::run(&shared.0, &shared.1, &descriptor))
@@ -84,7 +84,7 @@ impl<T: Embedder> Guarded<T> {
         Ok(Guarded {
             lock,
             signals,
-            helper: Mutex::new(Some(helper.map_err(OpenError::system(ACTION))?)),
+            progress: Mutex::new(Some(progress.map_err(OpenError::system(ACTION))?)),
             process: std::process::id(),
         })
     }
@@ -95,7 +95,7 @@ impl<T: Embedder> Guarded<T> {
     /// the guard, which the exiting thread itself may hold. In a forked child it does nothing.
     pub fn push_at_exit(&self) {
         if self.process == std::process::id() {
-            self.dismiss_helper();
+            self.stop_progress_thread();
             if let Some(mut held) = self.try_lock() {
                 held.attended().endpoint.push();
             }
@@ -134,33 +134,37 @@ impl<T> Guarded<T> {
     #[cold]
     #[inline(never)]
     fn lock_slowly(&self) -> Guard<'_, T> {
-        // Before, so that a busy helper lets go; after, in case it has only just begun.
+        // Before, so that a busy progress thread lets go; after, in case it has only just begun.
         self.signals.relieve();
         let guard = self.lock.lock();
         self.signals.relieve();
         guard
     }
 
-    /// Takes the guard unless some thread, this one or the helper included, holds it.
+    /// Takes the guard unless some thread, this one or the progress thread included, holds it.
     pub fn try_lock(&self) -> Option<Guard<'_, T>> {
         self.lock.try_lock().inspect(|_| self.signals.relieve())
     }
 
-    /// Has the helper take over now, because the caller is about to sleep until
-    /// [`Embedder::helped`] wakes it. Call it without the guard.
+    /// Has the progress thread take over now, because the caller is about to sleep until
+    /// [`Embedder::progressed`] wakes it. Call it without the guard.
     pub fn hand_over(&self) {
         self.signals.summon();
     }
 
-    /// Ends the helper thread, as dropping does. The endpoint then moves only when it is polled.
-    pub fn dismiss_helper(&self) {
-        let helper = self.helper.lock().ok().and_then(|mut helper| helper.take());
+    /// Ends the progress thread, as dropping does. The endpoint then moves only when it is polled.
+    pub fn stop_progress_thread(&self) {
+        let progress = self
+            .progress
+            .lock()
+            .ok()
+            .and_then(|mut progress| progress.take());
         if self.process != std::process::id() {
-            return std::mem::forget(helper);
+            return std::mem::forget(progress);
         }
         self.signals.stop();
-        if helper.is_some_and(|helper| helper.join().is_err()) {
-            crate::log::error!("the helper thread panicked");
+        if progress.is_some_and(|progress| progress.join().is_err()) {
+            crate::log::error!("the progress thread panicked");
         }
     }
 }
@@ -173,6 +177,6 @@ impl<T> fmt::Debug for Guarded<T> {
 
 impl<T> Drop for Guarded<T> {
     fn drop(&mut self) {
-        self.dismiss_helper();
+        self.stop_progress_thread();
     }
 }

@@ -4,7 +4,7 @@
 //! guard, polls, and sleeps on the endpoint's descriptor until a caller comes back.
 //!
 //! Each look takes the caller's core for tens of microseconds. So a caller that polls busily keeps
-//! putting off an alarm, and the helper sleeps until that goes off.
+//! putting off an alarm, and the progress thread sleeps until that goes off.
 
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
@@ -27,9 +27,9 @@ const TICK: Duration = Duration::from_micros(800);
 const DOZE: Duration = Duration::from_millis(4);
 /// The alarm while they have not. It takes a `TICK` more to see that they have gone.
 const LATE_ALARM: Duration = Duration::from_millis(8);
-/// How long a caller has to poll once the helper has seen staged work.
+/// How long a caller has to poll once the progress thread has seen staged work.
 const GRACE: Duration = Duration::from_micros(200);
-/// The time slice that the helper asks for. A short one lets it preempt a computing thread.
+/// The time slice that the progress thread asks for. A short one lets it preempt a computing thread.
 const SLICE: Duration = Duration::from_micros(100);
 
 /// Where threads wait their turn for a CPU, all those times are so much longer. A caller that has
@@ -40,14 +40,14 @@ const CROWDED: u32 = 16;
 const NEEDED: u8 = 9;
 const DOZING: u8 = 0;
 
-/// What callers and the helper tell each other without the guard.
+/// What callers and the progress thread tell each other without the guard.
 #[derive(Debug)]
 pub(super) struct Signals {
     /// Rises with each poll by a caller.
     pub polls: AtomicU32,
     /// Whether work is staged that needs a poll.
     pub staged: AtomicBool,
-    /// Whether a caller sleeps until the helper has news.
+    /// Whether a caller sleeps until the progress thread has news.
     pub awaited: AtomicBool,
     pub crowded: AtomicBool,
     pace: AtomicU8,
@@ -116,7 +116,7 @@ impl Signals {
             && matches!(left, Ok(Ok(left)) if !left.is_zero() && left <= longest)
     }
 
-    /// A caller is back. Whatever it does undoes the helper's preparations for sleep.
+    /// A caller is back. Whatever it does undoes the progress thread's preparations for sleep.
     pub fn relieve(&self) {
         if self.driving.load(Relaxed) && self.driving.swap(false, AcqRel) {
             self.pace.store(NEEDED, Relaxed);
@@ -178,7 +178,7 @@ impl Snooze {
                 tv_nsec: wait.subsec_nanos().into(),
             },
         };
-        // If it fails, the helper naps as it does for any other caller.
+        // If it fails, the progress thread naps as it does for any other caller.
         let _ = timerfd_settime(&signals.alarm, TimerfdTimerFlags::empty(), &setting);
     }
 }
@@ -219,7 +219,7 @@ fn drive<T: Embedder>(lock: &Lock<T>, signals: &Signals, descriptor: &OwnedFd) -
         let endpoint = &mut held.attended().endpoint;
         let may_sleep = !endpoint.poll() && endpoint.arm();
         if signals.awaited.load(Relaxed) {
-            held.helped();
+            held.progressed();
         }
         drop(held);
         if may_sleep {

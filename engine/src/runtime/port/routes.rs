@@ -258,7 +258,7 @@ impl Routes {
             offset: 0,
             claim: None,
             message: None,
-            place: 0,
+            sequence: 0,
             untagged: false,
         }
     }

@@ -9,7 +9,9 @@ use super::gate::{Closing, Gate, Request, Ticket};
 use super::parked::Parked;
 use super::routes::{Routes, Stage};
 use crate::operation::flag;
-use crate::{Endpoint, Error, Fate, Idle, Idler, OpId, OpenError, Operation, Placement, Rejected};
+use crate::{
+    Endpoint, Error, Fate, Idle, Idler, OpId, OpenError, Operation, Placement, PutBack, Rejected,
+};
 
 const REQUEST_SLOTS: usize = 1024;
 /// The requests taken in one turn, so that the links are served in between.
@@ -171,31 +173,33 @@ impl Work {
     fn cancel(&mut self, ticket: Ticket, endpoint: &mut Endpoint) {
         match self.routes.find(ticket) {
             Some(Stage::Submitted(op)) => drop(endpoint.cancel(*op)),
-            Some(parked) => {
-                *parked = Stage::Withdrawn;
-                self.sift_by(Instant::now());
-            }
-            None => {}
+            _ => self.withdraw(ticket),
+        }
+    }
+
+    /// Cancels an operation that is parked.
+    fn withdraw(&mut self, ticket: Ticket) {
+        if let Some(parked) = self.routes.find(ticket) {
+            *parked = Stage::Withdrawn;
+            self.sift_by(Instant::now());
         }
     }
 
     /// Stops operations that nobody waits for. What they had received is back in its place before
     /// the next request, which may be a receive for it.
     fn abandon(&mut self, tickets: &[Ticket], endpoint: &mut Endpoint) {
+        let mut put_back = endpoint.put_back();
         for &ticket in tickets {
             self.routes.abandon(ticket);
             match self.routes.find(ticket) {
-                Some(&mut Stage::Submitted(op)) if endpoint.core.abandon(op) => {
+                Some(&mut Stage::Submitted(op)) if !put_back.abandon(op) => {
                     self.routes.forget(ticket)
                 }
-                Some(&mut Stage::Submitted(op)) => {
-                    endpoint.core.cancel_one_of_many(&mut *endpoint.wire, op);
-                }
-                _ => self.cancel(ticket, endpoint),
+                Some(Stage::Submitted(_)) | None => {}
+                Some(_) => self.withdraw(ticket),
             }
         }
-        self.reap(endpoint);
-        endpoint.core.rematch();
+        self.route_completions(&mut put_back);
     }
 
     fn sift_by(&mut self, time: Instant) {
@@ -234,18 +238,18 @@ impl Work {
     }
 
     #[inline]
-    fn reap(&mut self, endpoint: &mut Endpoint) -> bool {
+    fn route_completions(&mut self, put_back: &mut PutBack) -> bool {
         let mut any = false;
-        // This thread goes on to send what is staged. To do so here could disturb messages that
-        // have been put back and not yet rematched.
-        while let Some(done) = endpoint.core.next_completion() {
+        while let Some(done) = put_back.take_completion() {
             self.routes.complete(done);
             any = true;
         }
-        if self.routes.unseen.give_back(endpoint) {
-            endpoint.core.rematch();
-            any = true;
-        }
+        self.routes.unseen.give_back(put_back) | any
+    }
+
+    #[inline]
+    fn reap(&mut self, endpoint: &mut Endpoint) -> bool {
+        let any = self.route_completions(&mut endpoint.put_back());
         while let Some(event) = endpoint.next_event() {
             self.routes.announce(event);
         }

@@ -1,6 +1,6 @@
 //! Completions that nobody will see, because their future or their port has been dropped.
 
-use crate::{Completion, Endpoint, Kind};
+use crate::{Completion, Kind, PutBack};
 
 #[derive(Default)]
 pub(super) struct Unseen {
@@ -20,24 +20,24 @@ impl Unseen {
 
     /// Returns their messages to the endpoint's queue. Says whether there were any to look at.
     #[inline]
-    pub fn give_back(&mut self, endpoint: &mut Endpoint) -> bool {
+    pub fn give_back(&mut self, put_back: &mut PutBack) -> bool {
         let any = std::mem::take(&mut self.is_news);
         if any {
-            self.give_all_back(endpoint);
+            self.give_all_back(put_back);
         }
         any
     }
 
     #[cold]
-    fn give_all_back(&mut self, endpoint: &mut Endpoint) {
+    fn give_all_back(&mut self, put_back: &mut PutBack) {
         let all = std::mem::take(&mut self.completions).into_iter();
         let (mut pieces, others): (Vec<_>, Vec<_>) = all.partition(|it| it.1.kind == Kind::Piece);
         for (port, done) in others {
             let buffer = done.buffer.as_deref();
-            endpoint.core.give_back(&done, buffer);
+            put_back.undo(&done, buffer);
             if done.kind == Kind::ReceiveMany {
                 for (_, piece) in pieces.extract_if(.., |it| (it.0, it.1.op) == (port, done.op)) {
-                    endpoint.core.give_back(&piece, buffer);
+                    put_back.undo(&piece, buffer);
                 }
             }
         }

@@ -19,7 +19,12 @@ impl World {
             .iter_mut()
             .flat_map(|it| &mut it.source)
         {
-            if let Some(merged) = state.core.canonical(*source).ok().filter(|it| it != source) {
+            if let Some(merged) = state
+                .protocol
+                .canonical(*source)
+                .ok()
+                .filter(|it| it != source)
+            {
                 *source = merged;
                 self.network.count("merged handles");
             }
@@ -27,9 +32,11 @@ impl World {
         self.pair_up(node);
     }
 
-    /// Has the model take the steps that the core has told of, and judges them.
+    /// Has the model take the steps that the protocol has told of, and judges them.
     pub fn follow_notes(&mut self, node: usize) {
-        let mut notes = std::mem::take(&mut self.nodes[node].core.notes)
+        let mut notes = self.nodes[node]
+            .protocol
+            .take_notes()
             .into_iter()
             .peekable();
         while let Some(note) = notes.next() {
@@ -97,14 +104,14 @@ impl World {
     pub(super) fn lose_offers(&mut self, node: usize, connection: usize) {
         let state = &mut self.nodes[node];
         let queue = &mut state.matcher.unexpected;
-        for note in &state.core.notes {
+        for note in state.protocol.notes() {
             let noted = |it: &&mut Message| matches!(*note, Note::Lost(tag) if tag == it.tag);
             queue.iter_mut().filter(noted).for_each(|it| it.id = None);
         }
         let vanishes = |it: &&Message| {
             it.connection == connection && it.id.is_some() && !it.whole && it.claim.is_none()
         };
-        let is_kept = |it: &&Message| state.core.canonical(it.source).is_ok();
+        let is_kept = |it: &&Message| state.protocol.canonical(it.source).is_ok();
         for offer in queue.iter().filter(vanishes).filter(is_kept) {
             let follows = |it: &Message| it.source == offer.source && it.place > offer.place;
             let behind = queue.iter().find(|it| it.whole && follows(it));
@@ -157,7 +164,7 @@ impl World {
                 tag: Tag(u64::MAX),
                 ignore: 0,
             };
-            let found = self.call(node, |core, wire| core.probe(wire, filter));
+            let found = self.call(node, |protocol, wire| protocol.probe(wire, filter));
             assert_eq!(
                 found,
                 Err(Error::MessagesLost),
@@ -215,7 +222,7 @@ impl World {
     }
 
     pub fn arrive(&mut self, node: usize, end: EndId, tag: u64, id: Option<u64>, whole: bool) {
-        let (send, slot) = (send_of(tag), self.network.end(end).link.slot);
+        let (send, lane) = (send_of(tag), self.network.end(end).link);
         let record = &mut self.records[send];
         let handle = &mut self.handles[record.handle.expect("a send has a peer")];
         assert_eq!(
@@ -243,8 +250,8 @@ impl World {
         );
         self.records[send].arrived = true;
         let source = self.nodes[node]
-            .core
-            .peer_in(slot)
+            .protocol
+            .peer_on(lane)
             .expect("a message came with no link");
         self.check_no_gap(node, source, send);
         let matcher = &mut self.nodes[node].matcher;
@@ -288,7 +295,7 @@ impl World {
 
     pub fn check_peek(&mut self, node: usize, receive: &Receive, claims: bool) {
         let done = self.nodes[node]
-            .core
+            .protocol
             .next_completion()
             .expect("peek: it has an outcome at once");
         match self.nodes[node].matcher.peek(receive) {

@@ -29,7 +29,7 @@ impl World {
             self.check_request(node, request);
         }
         self.follow_notes(node);
-        while let Some(done) = self.nodes[node].core.next_completion() {
+        while let Some(done) = self.nodes[node].protocol.next_completion() {
             trace!(self.network, "{node} reaps {done:?}");
             self.check_completion(node, done);
         }
@@ -40,7 +40,7 @@ impl World {
             }
         }
         let mut lost_link = None;
-        while let Some(event) = self.nodes[node].core.next_event() {
+        while let Some(event) = self.nodes[node].protocol.next_event() {
             trace!(self.network, "{node} hears {event:?}");
             self.check_event(node, event, lost_link);
             if let Event::PeerDown { peer, cause } = event
@@ -49,7 +49,7 @@ impl World {
                 lost_link = Some((peer, cause));
             }
         }
-        let peers = self.nodes[node].core.peers();
+        let peers = self.nodes[node].protocol.peers();
         self.nodes[node].linked = Vec::from_iter(peers.filter(|&it| self.is_linked(node, it)));
     }
 
@@ -127,26 +127,27 @@ impl World {
             Kind::Receive | Kind::ReceiveMany | Kind::Peek | Kind::Discard
         );
         let route = record.handle.map(|handle| self.pair_of(handle));
-        let excused =
-            match outcome {
-                Err(
-                    Error::LinkReset | Error::PeerClosed | Error::PeerDown(_) | Error::StaleHandle,
-                ) if record.kind == Kind::Recall => route.is_some_and(|route| !self.is_calm(route)),
-                Ok(_) => inbound || linked || record.may_dial,
-                Err(Error::QueueFull) => {
-                    let needs_credit = record.kind == Kind::Send || record.data.is_some();
-                    needs_credit || node.core.stats().in_use.operations >= node.setup.queue_depth
-                }
-                Err(Error::PeerFull) => linked && self.network.tally.contains_key("full peers"),
-                // A peer may also have said in its hello that it is firewalled.
-                Err(Error::NotConnected) => {
-                    !linked
-                        && (!record.may_dial
-                            || self.network.scenario.odd_endpoints > 0
-                            || route.is_some_and(|route| !self.is_calm(route)))
-                }
-                Err(error) => route.is_some_and(|route| self.explains(route, error)),
-            };
+        let excused = match outcome {
+            Err(Error::LinkReset | Error::PeerClosed | Error::PeerDown(_) | Error::StaleHandle)
+                if record.kind == Kind::Recall =>
+            {
+                route.is_some_and(|route| !self.is_calm(route))
+            }
+            Ok(_) => inbound || linked || record.may_dial,
+            Err(Error::QueueFull) => {
+                let needs_credit = record.kind == Kind::Send || record.data.is_some();
+                needs_credit || node.protocol.stats().in_use.operations >= node.setup.queue_depth
+            }
+            Err(Error::PeerFull) => linked && self.network.tally.contains_key("full peers"),
+            // A peer may also have said in its hello that it is firewalled.
+            Err(Error::NotConnected) => {
+                !linked
+                    && (!record.may_dial
+                        || self.network.scenario.odd_endpoints > 0
+                        || route.is_some_and(|route| !self.is_calm(route)))
+            }
+            Err(error) => route.is_some_and(|route| self.explains(route, error)),
+        };
         assert!(
             excused,
             "no-connect: a {:?} was met with {outcome:?}",
@@ -302,7 +303,7 @@ impl World {
             let joined = (handle.zip(lost_link))
                 .is_some_and(|(handle, (owner, why))| why == cause && self.may_join(handle, owner));
             let state = &mut self.nodes[node];
-            let news = (peer, state.core.stats().traffic.links);
+            let news = (peer, state.protocol.stats().traffic.links);
             assert!(
                 joined || !state.down.contains(&news),
                 "prompt: {event:?} came twice"
@@ -333,15 +334,19 @@ impl World {
         }
         let held = &state.matcher.unexpected;
         assert_eq!(
-            state.core.stats().in_use.unexpected_messages,
+            state.protocol.stats().in_use.unexpected_messages,
             held.len(),
             "ordered: {held:?}"
         );
-        for peer in state.core.peers() {
+        for peer in state.protocol.peers() {
             let theirs = held.iter().filter(|it| it.source == peer && !it.put_back);
             let bytes: usize = theirs.clone().filter(|it| it.whole).map(|it| it.len).sum();
             let ahead: usize = theirs.clone().filter_map(|it| it.kept).sum();
-            let lent = state.setup.elastic.then(|| state.core.debt_of(peer));
+            let lent = state
+                .setup
+                .policy
+                .elastic
+                .then(|| state.protocol.debt_of(peer));
             let room = state.setup.unexpected + lent.unwrap_or_default();
             assert!(
                 (bytes + ahead) as u64 <= 2 * room.bytes,

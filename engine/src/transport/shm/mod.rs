@@ -133,8 +133,8 @@ impl Shm {
 
     /// Has a flush leave its fence to a later turn. It then misses a peer that falls asleep at that
     /// very moment, so only an endpoint that is sure to be polled again may ask for this.
-    pub fn defer_fences(&mut self) {
-        self.defers_fences = true;
+    pub fn defer_fences(&mut self, defers: bool) {
+        self.defers_fences = defers;
     }
 
     /// Wakes the peers that a flush with no fence may have missed.

@@ -242,7 +242,7 @@ impl Transport for Verbs {
     }
 
     fn unsent(&mut self, slot: u32) -> Option<u64> {
-        self.lanes.open(slot)?.unsent()
+        self.lanes.get(slot)?.unsent()
     }
 
     fn export(&mut self, slot: u32, op: OpId, memory: &Memory, way: Direction) -> Option<Rkey> {

@@ -1,0 +1,100 @@
+//! The turn, in which the transports and the protocol each do what they can.
+
+use std::time::Instant;
+
+use crate::Endpoint;
+
+/// One turn in this many is timed even if it has no parked work.
+const TIMED_TURNS: u32 = 1 << 12;
+
+/// # Polling
+impl Endpoint {
+    /// Runs one bounded turn: sends what is staged, reads and matches what has arrived, retries
+    /// parked work and fires deadlines. Returns whether anything moved.
+    #[inline(never)]
+    pub fn poll(&mut self) -> bool {
+        self.turns = self.turns.wrapping_add(1);
+        if self.protocol.has_work() | self.thorough | self.turns.is_multiple_of(TIMED_TURNS)
+            || (self.protocol.due().is_some() | self.wire.needs_clock())
+                && self.clock.may_have_moved()
+        {
+            return self.full_turn();
+        }
+        self.quick_turns(1)
+    }
+
+    #[inline(never)]
+    pub(super) fn spin_at_least_once(&mut self, turns: u32) -> bool {
+        self.quick_turns(turns)
+    }
+
+    #[inline(always)]
+    fn quick_turns(&mut self, mut turns: u32) -> bool {
+        let moved = loop {
+            let moved = self.wire.turn(&mut *self.protocol, false);
+            turns -= 1;
+            if moved || turns == 0 || self.protocol.has_work() {
+                break moved;
+            }
+        };
+        if self.protocol.has_work() {
+            self.advance() | moved
+        } else {
+            moved
+        }
+    }
+
+    /// A turn that reads the clock.
+    #[inline(never)]
+    fn full_turn(&mut self) -> bool {
+        let (now, ticked) = self.clock.read();
+        let wire_due = self.wire.due().is_some_and(|due| due <= now);
+        if wire_due {
+            self.wire.fire_timers(now);
+        }
+        let thorough = std::mem::take(&mut self.thorough) | ticked | wire_due;
+        let mut moved = self.wire.turn(&mut *self.protocol, thorough);
+        if self.protocol.has_work() || self.protocol.due().is_some_and(|due| due <= now) {
+            moved |= self.advance();
+        }
+        self.clock.expect(self.due());
+        if moved {
+            self.longest_turn = self.longest_turn.max(now.elapsed());
+        }
+        moved
+    }
+
+    /// Replies leave in the turn that prompted them.
+    #[inline(never)]
+    pub(super) fn advance(&mut self) -> bool {
+        self.protocol.advance(&mut *self.wire) | self.send_staged()
+    }
+
+    /// A send that leaves whole ends here, before another turn can read its reply. Its caller then
+    /// has the time to post a receive for that.
+    #[inline(always)]
+    pub(super) fn send_staged(&mut self) -> bool {
+        self.wire.flush();
+        self.protocol.flushed(&mut *self.wire)
+    }
+
+    /// Sends the frames of the operations that have ended, and the answers that their peers wait for.
+    #[cold]
+    #[inline(never)]
+    pub(super) fn send_completed(&mut self) {
+        if self.protocol.has_new_replies() {
+            self.advance();
+        } else {
+            self.send_staged();
+        }
+    }
+
+    pub(super) fn due(&self) -> Option<Instant> {
+        self.protocol.due().into_iter().chain(self.wire.due()).min()
+    }
+
+    /// Sends what is staged, and reads nothing. For a caller that will neither poll nor reap soon.
+    pub fn push(&mut self) {
+        self.send_staged();
+    }
+}

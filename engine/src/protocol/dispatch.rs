@@ -1,0 +1,293 @@
+//! What the transports report, and which part each frame is for.
+
+use std::net::SocketAddr;
+
+use super::frame::{Access, Frame, Rts, Violation};
+use super::lane::{Expected, Parsed};
+use super::operations::State;
+use super::session::{Credit, SessionId};
+use super::{Protocol, rendezvous, rma};
+use crate::wire::{Intake, LaneId, Sink};
+use crate::{Cause, OpId, Transport};
+
+/// The most replies kept for a peer that does not read them. An honest peer's own queue is less.
+const MAX_REPLIES: usize = 1 << 20;
+
+impl Sink for Protocol {
+    fn accepted(&mut self, lane: LaneId, from: SocketAddr) {
+        self.connector.accepted(&mut self.cx, lane, from);
+    }
+
+    fn connected(&mut self, lane: LaneId) {
+        self.connector.connected(lane);
+    }
+
+    #[inline(always)]
+    fn received(&mut self, id: LaneId, mut bytes: &[u8]) {
+        let Some(lane) = self.cx.lanes.get_mut(id) else {
+            return self.connector.received(&mut self.cx, id, bytes);
+        };
+        if lane.is_at_boundary() {
+            let source = lane.session();
+            let rest = self.tagged.deliver_at_once(&mut self.cx, source, bytes);
+            self.skip_small_frames(id, &mut bytes, rest);
+        }
+        if !bytes.is_empty() {
+            self.parse(id, bytes);
+        }
+    }
+
+    #[inline]
+    fn intake(&self, lane: LaneId) -> Intake {
+        match self.cx.lanes.get(lane).map(|lane| lane.expected()) {
+            Some(Expected::Payload { op, remaining })
+                if self.cx.ops.is(op, State::Receiving)
+                    && let (op, memory) = (&self.cx.ops[op], &self.cx.ops[op].request().memory)
+                    && !memory.is_packed() =>
+            {
+                Intake::Payload(memory.piece(op.cursor()).first(remaining))
+            }
+            Some(Expected::Copy(piece)) => Intake::Payload(piece),
+            Some(Expected::Header) => Intake::Header,
+            Some(Expected::Frames | Expected::Payload { .. }) | None => Intake::Frames,
+        }
+    }
+
+    fn absorbed(&mut self, lane: LaneId, len: usize) {
+        if let Some(parsed) = self.cx.lanes.get_mut(lane).map(|it| it.advance(len, &[]))
+            && let Err(violation) = self.dispatch(lane, parsed)
+        {
+            self.violated(lane, violation);
+        }
+    }
+
+    fn lost(&mut self, lane: LaneId, cause: Cause) {
+        self.connector.lost(&mut self.cx, lane, cause);
+    }
+
+    #[inline(always)]
+    fn awaits(&self, lane: LaneId) -> bool {
+        self.tagged.has_posted(&self.cx)
+            || self.cx.lanes.get(lane).is_some_and(|it| it.is_in_payload())
+    }
+
+    #[inline(always)]
+    fn has_completion(&self) -> bool {
+        self.cx.ops.has_done()
+    }
+}
+
+impl Protocol {
+    #[cold]
+    fn violated(&mut self, lane: LaneId, Violation(what): Violation) {
+        let session = self.cx.lanes[lane].session();
+        crate::log::warn!("closing the link to peer {session}: it sent {what}");
+        self.cx.lanes[lane].break_off(&mut self.cx.spare);
+        self.lost(lane, Cause::Malformed);
+    }
+
+    #[inline(never)]
+    fn parse(&mut self, lane: LaneId, mut bytes: &[u8]) {
+        let source = self.cx.lanes[lane].session();
+        while !bytes.is_empty() {
+            if let Err(violation) = self.parse_some(lane, source, &mut bytes) {
+                return self.violated(lane, violation);
+            }
+            if !bytes.is_empty() && self.cx.lanes[lane].is_at_boundary() {
+                let rest = self.tagged.deliver_at_once(&mut self.cx, source, bytes);
+                self.skip_small_frames(lane, &mut bytes, rest);
+            }
+        }
+    }
+
+    /// A short path has left the `rest` of some bytes. Returns whether it took any.
+    #[inline(always)]
+    fn skip_small_frames<'a>(
+        &mut self,
+        lane: LaneId,
+        bytes: &mut &'a [u8],
+        rest: &'a [u8],
+    ) -> bool {
+        let any = rest.len() < std::mem::replace(bytes, rest).len();
+        // Only TCP asks where to read to.
+        if any && lane.transport == Transport::Tcp {
+            self.cx.lanes[lane].expect_payload(false);
+        }
+        any
+    }
+
+    /// Takes some bytes off the front.
+    #[inline(always)]
+    fn parse_some(
+        &mut self,
+        lane: LaneId,
+        source: SessionId,
+        bytes: &mut &[u8],
+    ) -> Result<(), Violation> {
+        let cx = &mut self.cx;
+        if cx.lanes[lane].is_at_boundary() {
+            let rest = match self.target.apply_at_once(cx, source, bytes) {
+                Some(rest) => rest,
+                None => self.tagged.on_plain_messages(cx, source, bytes)?,
+            };
+            if self.skip_small_frames(lane, bytes, rest) {
+                return Ok(());
+            }
+        }
+        let cx = &mut self.cx;
+        let parsed = cx.lanes[lane].parse(bytes, &mut cx.spare)?;
+        self.dispatch(lane, parsed)
+    }
+
+    #[inline(never)]
+    fn dispatch(&mut self, lane: LaneId, parsed: Parsed) -> Result<(), Violation> {
+        let source = self.cx.lanes[lane].session();
+        let result = match parsed {
+            Parsed::Frame(bytes) => self.on_frame(lane, source, bytes),
+            Parsed::Joined(bytes) => {
+                let result = self.on_frame(lane, source, &bytes);
+                self.cx.spare.give(bytes);
+                result
+            }
+            Parsed::Payload { op, len, bytes } => {
+                rendezvous::on_payload(&mut self.cx, op, len, bytes);
+                Ok(())
+            }
+            Parsed::Message(whole) => {
+                self.cx.sessions[source].transfers.note_data();
+                whole.map_or(Ok(()), |(envelope, copy)| {
+                    self.tagged
+                        .on_gathered(&mut self.cx, source, envelope, copy)
+                })
+            }
+            Parsed::Nothing => Ok(()),
+        };
+        if self.cx.lanes[lane].take_numbered() && result.is_ok() {
+            self.cx.sessions.applied(source, Ok(()), true);
+        }
+        self.tagged.settle(&mut self.cx);
+        result
+    }
+
+    fn on_frame(&mut self, lane: LaneId, source: SessionId, bytes: &[u8]) -> Result<(), Violation> {
+        let (frame, len, payload) = Frame::parse(bytes)?;
+        self.check_limits(source, &frame)?;
+        let (cx, tagged, target) = (&mut self.cx, &mut self.tagged, &mut self.target);
+        if len > 0 {
+            cx.lanes[lane].expect_payload(payload.is_empty());
+        }
+        match frame {
+            Frame::Eager { envelope, id, ack } => {
+                tagged.on_eager(cx, source, envelope, id, payload)?;
+                if ack {
+                    cx.sessions.applied(source, Ok(()), true);
+                }
+            }
+            Frame::EagerLong { envelope, ack } => {
+                match tagged.on_eager_long(cx, source, envelope, len)? {
+                    None => cx.lanes[lane].begin_message(envelope, cx.spare.take(len), ack),
+                    sink => self.begin_payload(lane, sink, len, ack),
+                }
+            }
+            Frame::Rts(rts) => {
+                let sink = tagged.on_rts(cx, source, rts, len)?;
+                self.begin_payload(lane, sink, len, false);
+            }
+            Frame::Recall {
+                envelope,
+                id,
+                place,
+            } => tagged.on_recall(cx, source, envelope, id, place),
+
+            Frame::Put { place, data, ack } => {
+                target.on_put(cx, source, (place, data, ack), payload)?
+            }
+            Frame::PutRts { access, data } => target.on_put_rts(cx, source, access, data)?,
+            Frame::Get(access) => target.on_get(cx, source, access),
+            Frame::Atomic {
+                place,
+                arithmetic,
+                fetch,
+                ack,
+            } => target.on_atomic(cx, source, (place, arithmetic), (fetch, ack), payload),
+            Frame::MapRequest { key } => target.on_map_request(cx, source, key),
+            Frame::MapReply { key, name } => {
+                cx.sessions[source].mappings.answered(key, name);
+                cx.sessions.mark_dirty(source);
+            }
+
+            Frame::Cts {
+                transfer,
+                from,
+                len,
+            } => rendezvous::on_cts(cx, source, transfer, from, len)?,
+            Frame::Rkey { id, rkey } => rendezvous::on_rkey(cx, source, id, rkey),
+            Frame::Data { transfer, offset } => {
+                let sink = rendezvous::on_data(cx, source, transfer, offset, len)?;
+                self.begin_payload(lane, sink, len, false);
+            }
+            Frame::Fin { transfer, outcome } => {
+                match transfer.to_origin {
+                    true => rma::flush::on_fin(cx, source, OpId(transfer.id), outcome),
+                    false => tagged.on_fin(cx, source, transfer.id),
+                }
+                rendezvous::on_fin(cx, source, transfer, outcome)?
+            }
+
+            Frame::Resume { sent } => tagged.on_resume(cx, source, sent),
+            Frame::Ack {
+                applied,
+                headers,
+                bytes,
+                elastic,
+            } => {
+                // A lane that starts with no `Resume` had no messages before it.
+                tagged.on_resume(cx, source, 0);
+                rma::flush::on_ack(cx, source, applied)?;
+                cx.sessions[source]
+                    .send_credit
+                    .grant(Credit { headers, bytes }, elastic);
+                self.retry_goodbye(source);
+            }
+            Frame::Nack { number, outcome } => rma::flush::on_nack(cx, source, number, outcome),
+            Frame::AckRequest => cx.sessions.ack_soon(source),
+            Frame::CreditRequest => self.flow.on_request(cx, source),
+            Frame::NoCredit => cx.sessions[source].send_credit.deny(),
+            Frame::Goodbye => self.on_goodbye(source),
+        }
+        Ok(())
+    }
+
+    fn begin_payload(&mut self, lane: LaneId, sink: Option<OpId>, len: usize, is_numbered: bool) {
+        self.cx.lanes[lane].begin_payload(sink, len, is_numbered);
+        // A sink with no room is full already.
+        sink.inspect(|&op| rendezvous::on_payload(&mut self.cx, op, 0, &[]));
+    }
+
+    /// The limits on what a peer can make this side keep.
+    fn check_limits(&self, source: SessionId, frame: &Frame) -> Result<(), Violation> {
+        let session = &self.cx.sessions[source];
+        let (id, is_request) = match *frame {
+            Frame::Eager { id, .. } => (id, false),
+            Frame::Rts(Rts { id, .. }) => (Some(id), false),
+            Frame::PutRts {
+                access: Access { id, .. },
+                ..
+            }
+            | Frame::Get(Access { id, .. }) => (Some(id), true),
+            Frame::Atomic { fetch, .. } => (fetch, fetch.is_some()),
+            _ => (None, false),
+        };
+        if id.is_some_and(|id| session.transfers.inbound(id).is_some()) {
+            Err(Violation("an id that is still in use"))
+        } else if is_request && session.transfers.serving() >= rma::MAX_SERVING {
+            Err(Violation("more requests than its window"))
+        } else if session.replies.queued()
+            > MAX_REPLIES.max(self.cx.setup.unexpected.headers as usize)
+        {
+            Err(Violation("requests without reading the replies"))
+        } else {
+            Ok(())
+        }
+    }
+}

@@ -1,0 +1,370 @@
+//! The protocol's side of each lane: whose it is, and where it stands in its stream of bytes.
+
+use std::mem;
+use std::ops::{Index, IndexMut};
+
+use super::frame::{Envelope, Lead, Violation, WORD};
+use crate::memory::{Piece, Spare};
+use crate::wire::LaneId;
+use crate::{Buffer, Memory, OpId};
+
+#[derive(Debug, Default)]
+enum Position {
+    #[default]
+    Boundary,
+    /// The start of a frame. The buffer is as long as the frame is so far known to be.
+    Frame { buffer: Buffer, filled: usize },
+    /// A payload that goes to an operation, and is skipped once that is no longer receiving.
+    Payload { op: OpId, remaining: usize },
+    /// A long eager message that no receive was waiting for. Matching sees it once it is whole.
+    Message {
+        envelope: Envelope,
+        copy: Memory,
+        filled: usize,
+    },
+    /// The peer has broken the protocol, so its bytes are ignored until the lane is closed.
+    Broken,
+}
+
+/// What some bytes of a lane turned out to be.
+#[derive(Debug)]
+pub enum Parsed<'a> {
+    /// A header, with its payload unless that is one that streams.
+    Frame(&'a [u8]),
+    /// The same, joined from several reads.
+    Joined(Buffer),
+    /// `len` more bytes for an operation. They are in place already if `bytes` is empty.
+    Payload {
+        op: OpId,
+        len: usize,
+        bytes: &'a [u8],
+    },
+    /// More of a message, and all of it once it is whole.
+    Message(Option<(Envelope, Buffer)>),
+    Nothing,
+}
+
+/// Where the next bytes belong.
+pub enum Expected {
+    Frames,
+    Header,
+    Payload { op: OpId, remaining: usize },
+    Copy(Piece),
+}
+
+#[derive(Debug)]
+pub struct Lane {
+    session: u32,
+    position: Position,
+    /// Whether the frame whose payload is coming is numbered, and counts at its last byte.
+    is_numbered: bool,
+    /// Whether the next frame is likely to have a payload that streams.
+    expects_payload: bool,
+    /// The operations whose frames the wire has yet to send, and what `Wire::unsent` said then.
+    staged: (Vec<OpId>, u64),
+}
+
+impl Lane {
+    #[inline(always)]
+    pub fn session(&self) -> u32 {
+        self.session
+    }
+
+    #[inline(always)]
+    pub fn is_at_boundary(&self) -> bool {
+        matches!(self.position, Position::Boundary)
+    }
+
+    #[inline(always)]
+    pub fn is_in_payload(&self) -> bool {
+        matches!(self.position, Position::Payload { .. })
+    }
+
+    #[inline(always)]
+    pub fn expect_payload(&mut self, expects: bool) {
+        self.expects_payload = expects;
+    }
+
+    #[inline]
+    pub fn expected(&self) -> Expected {
+        match self.position {
+            Position::Payload { op, remaining } => Expected::Payload { op, remaining },
+            Position::Message {
+                ref copy, filled, ..
+            } => Expected::Copy(copy.piece(filled)),
+            Position::Boundary if self.expects_payload => Expected::Header,
+            _ => Expected::Frames,
+        }
+    }
+
+    /// The header just parsed has `len` bytes of payload, which go to `op` or else nowhere.
+    pub fn begin_payload(&mut self, op: Option<OpId>, len: usize, is_numbered: bool) {
+        debug_assert!(self.is_at_boundary());
+        self.is_numbered = is_numbered;
+        if len > 0 {
+            let op = op.unwrap_or(OpId::OVER);
+            self.position = Position::Payload { op, remaining: len };
+        }
+    }
+
+    /// Likewise, but they go to `copy`.
+    pub fn begin_message(&mut self, envelope: Envelope, copy: Buffer, is_numbered: bool) {
+        debug_assert!(self.is_at_boundary() && !copy.is_empty());
+        self.is_numbered = is_numbered;
+        self.position = Position::Message {
+            envelope,
+            copy: copy.into(),
+            filled: 0,
+        };
+    }
+
+    /// Whether the payload of a numbered frame has just ended.
+    pub fn take_numbered(&mut self) -> bool {
+        self.is_at_boundary() && mem::take(&mut self.is_numbered)
+    }
+
+    /// Has the rest of a payload go to another operation.
+    pub fn replace(&mut self, old: OpId, new: OpId) {
+        if let Position::Payload { op, .. } = &mut self.position
+            && *op == old
+        {
+            *op = new;
+        }
+    }
+
+    /// Takes some bytes off the front.
+    #[inline]
+    pub fn parse<'a>(
+        &mut self,
+        bytes: &mut &'a [u8],
+        spare: &mut Spare,
+    ) -> Result<Parsed<'a>, Violation> {
+        let all = *bytes;
+        let mut take = |most: usize| bytes.split_off(..most.min(all.len())).unwrap_or_default();
+        Ok(match &mut self.position {
+            Position::Boundary => match extent_of(all)? {
+                extent if extent <= all.len() => Parsed::Frame(take(extent)),
+                extent => self.keep_start(take(extent), extent, spare),
+            },
+            Position::Frame { buffer, filled } => {
+                let taken = take(buffer.len() - *filled);
+                buffer[*filled..][..taken.len()].copy_from_slice(taken);
+                *filled += taken.len();
+                if *filled < buffer.len() {
+                    return Ok(Parsed::Nothing);
+                }
+                let extent = extent_of(buffer)?;
+                let buffer = self.take_buffer().expect("it was just filled");
+                if extent <= buffer.len() {
+                    return Ok(Parsed::Joined(buffer));
+                }
+                let nothing = self.keep_start(&buffer, extent, spare);
+                spare.give(buffer);
+                nothing
+            }
+            Position::Payload { remaining, .. } => {
+                let taken = take(*remaining);
+                self.advance(taken.len(), taken)
+            }
+            Position::Message { copy, filled, .. } => {
+                let taken = take(copy.len() - *filled);
+                copy.write(*filled, taken);
+                self.advance(taken.len(), &[])
+            }
+            Position::Broken => (take(usize::MAX), Parsed::Nothing).1,
+        })
+    }
+
+    /// Moves `len` bytes on in a payload.
+    pub fn advance<'a>(&mut self, len: usize, bytes: &'a [u8]) -> Parsed<'a> {
+        match &mut self.position {
+            Position::Payload { op, remaining } => {
+                let op = *op;
+                *remaining -= len;
+                if *remaining == 0 {
+                    self.position = Position::Boundary;
+                }
+                Parsed::Payload { op, len, bytes }
+            }
+            Position::Message {
+                envelope,
+                copy,
+                filled,
+            } => {
+                *filled += len;
+                let whole = (*filled == copy.len()).then_some(*envelope);
+                Parsed::Message(whole.and_then(|it| Some((it, self.take_buffer()?))))
+            }
+            _ => Parsed::Nothing,
+        }
+    }
+
+    fn keep_start(&mut self, start: &[u8], extent: usize, spare: &mut Spare) -> Parsed<'static> {
+        let mut buffer = spare.take(extent);
+        buffer[..start.len()].copy_from_slice(start);
+        self.position = Position::Frame {
+            buffer,
+            filled: start.len(),
+        };
+        Parsed::Nothing
+    }
+
+    fn take_buffer(&mut self) -> Option<Buffer> {
+        match mem::take(&mut self.position) {
+            Position::Frame { buffer, .. } => Some(buffer),
+            Position::Message { copy, .. } => copy.into_buffer(),
+            _ => None,
+        }
+    }
+
+    /// Ignores all later bytes.
+    pub fn break_off(&mut self, spare: &mut Spare) {
+        self.take_buffer().into_iter().for_each(|it| spare.give(it));
+        self.position = Position::Broken;
+    }
+
+    /// Keeps an operation until `Wire::unsent` says something else than `unsent`.
+    pub fn keep_staged(&mut self, op: OpId, unsent: u64) {
+        debug_assert!(self.staged.0.is_empty() || self.staged.1 == unsent);
+        self.staged.0.push(op);
+        self.staged.1 = unsent;
+    }
+
+    #[inline]
+    pub fn has_staged(&self) -> bool {
+        !self.staged.0.is_empty()
+    }
+
+    /// The operations whose frames have left, given what `Wire::unsent` says now.
+    pub fn take_sent(&mut self, unsent: Option<u64>) -> Vec<OpId> {
+        match unsent == Some(self.staged.1) {
+            true => Vec::new(),
+            false => mem::take(&mut self.staged.0),
+        }
+    }
+}
+
+/// How long the frame at the start of `bytes` is, as far as can be told yet.
+fn extent_of(bytes: &[u8]) -> Result<usize, Violation> {
+    (bytes.first_chunk()).map_or(Ok(WORD), |&lead| Ok(Lead::read(lead)?.extent()))
+}
+
+/// The lanes that have finished their handshakes, by slot.
+#[derive(Debug, Default)]
+pub struct Lanes(Vec<Option<Lane>>);
+
+impl Lanes {
+    pub fn open(&mut self, id: LaneId, session: u32) {
+        self.0
+            .resize_with(self.0.len().max(id.slot as usize + 1), || None);
+        let old = self.0[id.slot as usize].replace(Lane {
+            session,
+            position: Position::Boundary,
+            is_numbered: false,
+            expects_payload: false,
+            staged: Default::default(),
+        });
+        debug_assert!(old.is_none());
+    }
+
+    pub fn close(&mut self, id: LaneId, spare: &mut Spare) {
+        self[id].break_off(spare);
+        self.0[id.slot as usize] = None;
+    }
+
+    #[inline(always)]
+    pub fn get(&self, id: LaneId) -> Option<&Lane> {
+        self.0.get(id.slot as usize)?.as_ref()
+    }
+
+    #[inline(always)]
+    pub fn get_mut(&mut self, id: LaneId) -> Option<&mut Lane> {
+        self.0.get_mut(id.slot as usize)?.as_mut()
+    }
+}
+
+impl Index<LaneId> for Lanes {
+    type Output = Lane;
+
+    #[inline(always)]
+    fn index(&self, id: LaneId) -> &Lane {
+        self.get(id).expect("the lane is open")
+    }
+}
+
+impl IndexMut<LaneId> for Lanes {
+    #[inline(always)]
+    fn index_mut(&mut self, id: LaneId) -> &mut Lane {
+        self.get_mut(id).expect("the lane is open")
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::collection::vec;
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::protocol::frame::Frame;
+
+    const ENVELOPE: Envelope = Envelope {
+        untagged: false,
+        tag: 1,
+        data: None,
+    };
+
+    proptest! {
+        #![proptest_config(crate::testing::seeded())]
+
+        /// Each message is one frame, a payload for an operation, or a payload that is gathered.
+        #[test]
+        fn a_stream_gives_the_same_messages_however_it_is_cut(
+            messages in vec((0..3u8, vec(any::<u8>(), 1..40)), 0..12),
+            cuts in vec(1..50usize, 1..8),
+        ) {
+            let mut stream = Vec::new();
+            for (way, payload) in &messages {
+                let frame = match way {
+                    0 => Frame::Eager { envelope: ENVELOPE, id: None, ack: false },
+                    _ => Frame::EagerLong { envelope: ENVELOPE, ack: *way == 2 },
+                };
+                let mut header = vec![0; frame.header_len()];
+                frame.write(payload.len(), &mut header);
+                stream.extend(header.iter().chain(payload));
+            }
+            let (mut lanes, mut spare) = (Lanes::default(), Spare::default());
+            lanes.open(LaneId::LOCAL, 0);
+            let lane = &mut lanes[LaneId::LOCAL];
+            let (mut rest, mut cuts, mut seen) = (&stream[..], cuts.iter().cycle(), Vec::new());
+            while let Some(mut bytes) = rest.split_off(..rest.len().min(*cuts.next().unwrap())).filter(|it| !it.is_empty()) {
+                while !bytes.is_empty() {
+                    let frame = match lane.parse(&mut bytes, &mut spare).unwrap() {
+                        Parsed::Frame(frame) => frame.to_vec(),
+                        Parsed::Joined(buffer) => (buffer.to_vec(), spare.give(buffer)).0,
+                        Parsed::Payload { bytes, .. } => {
+                            let (_, payload): &mut (u8, Vec<u8>) = seen.last_mut().unwrap();
+                            payload.extend(bytes);
+                            continue;
+                        }
+                        Parsed::Message(Some((_, copy))) => {
+                            prop_assert!(lane.take_numbered());
+                            seen.push((2, copy.to_vec()));
+                            spare.give(copy);
+                            continue;
+                        }
+                        Parsed::Message(None) | Parsed::Nothing => continue,
+                    };
+                    match Frame::parse(&frame).unwrap() {
+                        (Frame::EagerLong { ack: true, .. }, len, _) => lane.begin_message(ENVELOPE, spare.take(len), true),
+                        (Frame::EagerLong { .. }, len, _) => {
+                            lane.begin_payload(Some(OpId(1)), len, false);
+                            seen.push((1, Vec::new()));
+                        }
+                        (_, _, payload) => seen.push((0, payload.to_vec())),
+                    }
+                }
+            }
+            prop_assert_eq!((seen, lane.is_at_boundary(), spare.in_use()), (messages, true, 0));
+        }
+    }
+}

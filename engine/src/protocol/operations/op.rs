@@ -1,0 +1,646 @@
+//! One operation, from its submission until its completion is reaped.
+
+use std::mem;
+
+use super::NONE;
+use crate::operation::flag;
+use crate::protocol::frame::{Envelope, Frame, Outcome, Transfer};
+use crate::wire::{LaneId, Release};
+use crate::{Error, Kind, Level, Memory, OpId, Operation, Peer};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum State {
+    Free,
+    /// In its session's backlog: nothing of it has left.
+    Queued,
+    /// A receive that waits for a message.
+    Posted,
+    /// A buffer for many messages that takes no more, and waits for its pieces.
+    Exhausted,
+    /// Copied to a lane that has yet to send it.
+    Staged,
+    /// Sent eagerly, and waiting for an `Ack` to cover it.
+    Unacknowledged,
+    /// Waiting for the peer's next frame about it.
+    Waiting,
+    /// A cancelled send, waiting to hear whether it had matched.
+    Withdrawing,
+    /// The source of data frames.
+    Sending,
+    /// The sink of a payload or of data frames.
+    Receiving,
+    /// Moving its bytes by CMA or RDMA.
+    Importing,
+    /// A receive that waits for its message to fill a bounce buffer.
+    Collecting,
+    /// Decided, and waiting for the wire to let go of its memory.
+    Releasing,
+    /// Its completion waits to be reaped.
+    Done,
+}
+
+impl State {
+    fn may_follow(self, old: State) -> bool {
+        use State::*;
+        match self {
+            Free | Queued => false,
+            Posted => matches!(old, Receiving | Importing | Collecting),
+            Exhausted | Collecting => old == Posted,
+            Staged => matches!(old, Queued | Sending | Waiting | Withdrawing | Done),
+            Unacknowledged => old == Queued,
+            Waiting => matches!(old, Queued | Waiting | Sending | Importing),
+            Withdrawing => old == Waiting,
+            Sending => matches!(old, Waiting | Importing),
+            Receiving => matches!(old, Queued | Posted | Receiving | Importing),
+            Importing => matches!(old, Waiting | Receiving),
+            Releasing => !matches!(old, Free | Releasing | Done),
+            Done => !matches!(old, Free | Done),
+        }
+    }
+}
+
+/// The wire may touch its memory.
+const HELD: u16 = 1;
+/// It succeeds only if what the wire still holds gets sent.
+const UNSENT: u16 = 1 << 1;
+/// The wire has nothing of it any more.
+const RELEASED: u16 = 1 << 2;
+/// It takes part in a transfer that it began, or that the peer began.
+const ORIGIN: u16 = 1 << 3;
+const RESPONDER: u16 = 1 << 4;
+const IMPORTER: u16 = 1 << 5;
+/// Its route is direct, and the peer has yet to answer.
+const AWAITS_RKEY: u16 = 1 << 6;
+/// The origin waits for a FIN after the last byte.
+const CONFIRMS: u16 = 1 << 7;
+const FIN_SENT: u16 = 1 << 8;
+/// The peer is done with its memory, by a FIN or by choosing data frames.
+const RETURNED: u16 = 1 << 9;
+/// It has been told to stop, and its grace is running.
+const STOPPING: u16 = 1 << 10;
+/// It has matched, and would have taken a message from any peer.
+const ANY_SOURCE: u16 = 1 << 11;
+const ALIASED: u16 = 1 << 12;
+
+/// The message that a receive has met.
+#[derive(Clone, Copy, Debug)]
+pub struct Match {
+    pub source: Peer,
+    pub envelope: Envelope,
+    pub len: usize,
+    /// Its place among its source's messages.
+    pub sequence: u64,
+}
+
+#[derive(Debug)]
+pub struct Op {
+    pub(super) request: Operation,
+    pub(super) state: State,
+    marks: u16,
+    pub(super) generation: u32,
+    /// The next free slot, or the next in its chain.
+    pub(super) next: u32,
+    error: Option<Error>,
+    /// How many bytes it moves.
+    len: usize,
+    /// A message's whole length.
+    pub(super) message_len: usize,
+
+    // A new operation leaves the rest as it finds it, and each is set before it is used.
+    pub(super) sequence: u64,
+    /// How many bytes have been streamed, or given to pieces.
+    cursor: usize,
+    /// The id of its transfer, or of the bounce receive that it waits for.
+    transfer: u64,
+    /// The lane that holds its memory.
+    holder: LaneId,
+    /// What to tell the peer once the wire has let go.
+    fin: Option<Outcome>,
+    /// For a piece, the slot of its buffer; for that buffer, how many pieces are unfinished.
+    pub(super) family: u32,
+    /// The handle that a receive was posted to, if that was an alias.
+    alias: Option<Peer>,
+}
+
+/// What it is.
+impl Op {
+    pub(super) fn free(generation: u32) -> Op {
+        Op {
+            request: Operation::new(Kind::Send, None, 0, Memory::empty()),
+            state: State::Free,
+            marks: 0,
+            generation,
+            next: NONE,
+            error: None,
+            len: 0,
+            message_len: 0,
+            sequence: 0,
+            cursor: 0,
+            transfer: 0,
+            holder: LaneId::LOCAL,
+            fin: None,
+            family: 0,
+            alias: None,
+        }
+    }
+
+    #[inline(always)]
+    pub(super) fn begin(&mut self, request: Operation, state: State) {
+        (self.state, self.marks, self.error) = (state, 0, None);
+        (self.len, self.message_len) = (request.memory.len(), request.memory.len());
+        // A free slot owns no memory, so there is nothing to drop.
+        mem::forget(mem::replace(&mut self.request, request));
+    }
+
+    #[inline(always)]
+    fn is(&self, marks: u16) -> bool {
+        self.marks & marks != 0
+    }
+
+    #[inline(always)]
+    pub fn request(&self) -> &Operation {
+        &self.request
+    }
+
+    /// What the wire holds must stay as it is.
+    #[inline(always)]
+    pub fn request_mut(&mut self) -> &mut Operation {
+        debug_assert!(!self.is(HELD));
+        &mut self.request
+    }
+
+    #[inline(always)]
+    pub fn kind(&self) -> Kind {
+        self.request.kind
+    }
+
+    #[inline(always)]
+    pub fn state(&self) -> State {
+        self.state
+    }
+
+    #[inline(always)]
+    pub fn enter(&mut self, state: State) {
+        debug_assert!(state.may_follow(self.state), "{state:?} after {self:?}");
+        debug_assert!(
+            state != State::Done || !self.is(HELD),
+            "the wire holds {self:?}"
+        );
+        self.state = state;
+    }
+
+    pub fn is_pending(&self) -> bool {
+        !matches!(self.state, State::Free | State::Done)
+    }
+
+    /// Only a receive from any source has none, until it matches.
+    #[inline(always)]
+    pub fn session(&self) -> u32 {
+        self.request.peer.map_or(NONE, |peer| peer.index)
+    }
+
+    #[inline(always)]
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    /// Has it move fewer bytes than its memory holds.
+    pub fn shorten(&mut self, len: usize) {
+        debug_assert!(len <= self.len);
+        self.len = len;
+    }
+
+    #[inline(always)]
+    pub fn error(&self) -> Option<Error> {
+        self.error
+    }
+
+    pub fn set_error(&mut self, error: Option<Error>) {
+        self.error = error;
+    }
+
+    /// Keeps an earlier error.
+    pub fn note_error(&mut self, error: Error) {
+        self.error.get_or_insert(error);
+    }
+
+    /// Its error, unless that is only that its memory was too short.
+    pub fn failure(&self) -> Option<Error> {
+        self.error.filter(|&error| error != Error::Truncated)
+    }
+
+    pub fn note_message_id(&mut self, id: u64) {
+        debug_assert_eq!(self.kind(), Kind::Send);
+        self.request.mask = id;
+    }
+
+    pub fn is_stopping(&self) -> bool {
+        self.is(STOPPING)
+    }
+
+    pub fn begin_stopping(&mut self) {
+        self.marks |= STOPPING;
+    }
+
+    /// Whether it has succeeded by copying its bytes to a lane, which may not have sent them yet.
+    pub fn may_be_staged(&self) -> bool {
+        matches!(self.kind(), Kind::Send | Kind::Put | Kind::Atomic)
+            && self.request.level == Level::Reusable
+            && !self.request.has(flag::HIDDEN)
+            && self.error.is_none()
+            && !self.is(RELEASED | STOPPING)
+    }
+}
+
+/// Who holds its memory.
+impl Op {
+    pub fn holder(&self) -> Option<LaneId> {
+        self.is(HELD).then_some(self.holder)
+    }
+
+    pub fn hold(&mut self, lane: LaneId) {
+        debug_assert!(self.holder().is_none_or(|holder| holder == lane));
+        (self.marks, self.holder) = (self.marks | HELD, lane);
+    }
+
+    /// A lane has taken a payload, to send from where it lies.
+    pub fn attach_to(&mut self, lane: LaneId) {
+        self.hold(lane);
+        self.marks |= UNSENT;
+    }
+
+    pub fn is_unsent(&self) -> bool {
+        self.is(UNSENT)
+    }
+
+    /// The peer has all of it, so losing the lane can no longer fail it.
+    pub fn note_delivered(&mut self) {
+        self.marks &= !UNSENT;
+    }
+
+    /// Whether the wire has yet to send bytes of it that the peer is not waiting for.
+    pub fn is_leaving_unasked(&self) -> bool {
+        self.state == State::Releasing && self.marks & (UNSENT | RETURNED) == UNSENT
+    }
+
+    /// Its frames have left the lane's stage.
+    pub fn note_sent(&mut self) {
+        self.marks |= RELEASED;
+    }
+
+    pub fn release(&self) -> Release {
+        Release {
+            hurry: self.failure().is_some() || self.is(STOPPING),
+            returned: self.is(RETURNED),
+        }
+    }
+
+    pub fn note_released(&mut self) {
+        debug_assert_eq!(self.state, State::Releasing);
+        self.marks = self.marks & !HELD | RELEASED;
+    }
+}
+
+/// Its part in a transfer.
+impl Op {
+    pub fn originate(&mut self, id: OpId, state: State) {
+        self.join(ORIGIN, id.0, state);
+    }
+
+    pub fn respond(&mut self, transfer: u64, state: State, confirms: bool) {
+        self.join(
+            RESPONDER | if confirms { CONFIRMS } else { 0 },
+            transfer,
+            state,
+        );
+    }
+
+    fn join(&mut self, marks: u16, transfer: u64, state: State) {
+        debug_assert!(self.transfer().is_none());
+        self.enter(state);
+        (self.marks, self.transfer, self.cursor) = (self.marks | marks, transfer, 0);
+    }
+
+    /// Its transfer, as a frame from this side names it.
+    pub fn transfer(&self) -> Option<Transfer> {
+        self.is(ORIGIN | RESPONDER).then_some(Transfer {
+            id: self.transfer,
+            to_origin: self.is(RESPONDER),
+        })
+    }
+
+    /// Whether it counts against the window of requests, or serves one that does.
+    pub fn is_request(&self) -> bool {
+        matches!(self.kind(), Kind::Get | Kind::FetchAtomic | Kind::RemotePut)
+    }
+
+    /// It has nothing more to say or to hear.
+    pub fn leave_transfer(&mut self) {
+        self.marks &= !(ORIGIN | RESPONDER);
+    }
+
+    pub fn cursor(&self) -> usize {
+        self.cursor
+    }
+
+    /// Returns whether all its bytes have now moved.
+    pub fn advance(&mut self, len: usize) -> bool {
+        debug_assert!(len <= self.len - self.cursor);
+        self.cursor += len;
+        self.cursor == self.len
+    }
+
+    /// Writes the next bytes of a payload, as far as it has room.
+    pub fn fill(&mut self, bytes: &[u8]) {
+        debug_assert_eq!(self.state, State::Receiving);
+        let room = self.len - self.cursor;
+        (self.request.memory).write(self.cursor, &bytes[..bytes.len().min(room)]);
+    }
+
+    pub fn confirms(&self) -> bool {
+        self.is(CONFIRMS)
+    }
+
+    pub fn await_rkey(&mut self) {
+        self.marks |= AWAITS_RKEY;
+    }
+
+    /// Whether it was still waiting for one.
+    pub fn forgo_rkey(&mut self) -> bool {
+        let awaited = self.is(AWAITS_RKEY);
+        self.marks &= !AWAITS_RKEY;
+        awaited
+    }
+
+    pub fn begin_import(&mut self) {
+        self.enter(State::Importing);
+        self.marks |= IMPORTER;
+    }
+
+    pub fn has_imported(&self) -> bool {
+        self.is(IMPORTER)
+    }
+
+    /// Whether the wire is moving its bytes, which needs nothing from the peer.
+    pub fn is_moving(&self) -> bool {
+        self.state == State::Importing && self.is(HELD)
+    }
+
+    pub fn note_returned(&mut self) {
+        self.marks |= RETURNED;
+    }
+
+    pub fn owe_fin(&mut self, outcome: Option<Outcome>) {
+        self.fin = outcome;
+    }
+
+    /// The FIN that it owes. It sends one at most.
+    pub fn take_fin(&mut self) -> Option<Frame> {
+        let outcome = self.fin.take().filter(|_| !self.is(FIN_SENT))?;
+        let transfer = self.transfer()?;
+        self.marks |= FIN_SENT;
+        Some(Frame::Fin { transfer, outcome })
+    }
+}
+
+/// A receive.
+impl Op {
+    /// Takes a whole message that fits.
+    #[inline(always)]
+    pub fn take_whole(&mut self, message: Match, payload: &[u8]) {
+        self.len = payload.len();
+        self.record(message);
+        self.request.memory.write(0, payload);
+    }
+
+    #[inline(always)]
+    fn record(
+        &mut self,
+        Match {
+            source,
+            envelope,
+            len,
+            sequence,
+        }: Match,
+    ) {
+        (self.request.peer, self.request.tag) = (Some(source), envelope.tag);
+        (self.message_len, self.sequence) = (len, sequence);
+        if let Some(data) = envelope.data {
+            self.request.data = data;
+            self.request.flags |= flag::DATA;
+        }
+    }
+
+    /// Records which message it has met.
+    pub fn meet(&mut self, message: Match) {
+        debug_assert_eq!(self.state, State::Posted);
+        let request = &self.request;
+        if request.peer.is_none() && request.kind == Kind::Receive && !request.has(flag::CLAIM) {
+            self.marks |= ANY_SOURCE;
+        }
+        self.record(message);
+        // A receive for a claim learns its space only now.
+        self.request.flags &= !flag::UNTAGGED;
+        self.request.flags |= u16::from(message.envelope.untagged) * flag::UNTAGGED;
+        if message.len <= self.len {
+            self.len = message.len;
+        } else if matches!(self.kind(), Kind::Receive | Kind::Piece) {
+            self.error = Some(Error::Truncated);
+        }
+        self.cursor = 0;
+    }
+
+    /// Takes the bytes of that message. They are fewer than all if an earlier receive cut it short.
+    pub fn take_copy(&mut self, bytes: &[u8]) {
+        if bytes.len() < self.len {
+            (self.len, self.error) = (bytes.len(), Some(Error::Truncated));
+        }
+        self.request.memory.write(0, &bytes[..self.len]);
+    }
+
+    /// Whether it is posted, and a message from `source` could be for it.
+    pub fn waits_for(&self, source: u32) -> bool {
+        self.state == State::Posted && self.request.peer.is_none_or(|peer| peer.index == source)
+    }
+
+    /// Records that messages from `source` are missing before the one at `sequence`.
+    pub fn meet_gap(&mut self, source: Peer, sequence: u64) {
+        (self.request.peer, self.sequence) = (Some(source), sequence);
+    }
+
+    /// The message that it has met.
+    pub fn matched(&self) -> Match {
+        Match {
+            source: self.request.peer.expect("a match gives it a peer"),
+            envelope: self.request.envelope(),
+            len: self.message_len,
+            sequence: self.sequence,
+        }
+    }
+
+    /// Whether this is a user's receive that has met its message, and waits for the bytes.
+    pub fn is_matched(&self) -> bool {
+        matches!(self.kind(), Kind::Receive | Kind::Piece)
+            && matches!(
+                self.state,
+                State::Receiving | State::Importing | State::Collecting
+            )
+            && !self.is_bounce()
+    }
+
+    pub fn took_any_source(&self) -> bool {
+        self.is(ANY_SOURCE)
+    }
+
+    /// It has taken no message.
+    pub fn forget_lengths(&mut self) {
+        (self.len, self.message_len) = (0, 0);
+    }
+
+    /// Makes a receive from any peer wait again, as if it had never matched.
+    pub fn unmatch(&mut self) {
+        debug_assert!(self.is(ANY_SOURCE) && !self.is(HELD));
+        // One client's bytes must not lie beyond the end of another's message.
+        const ZEROS: [u8; 4096] = [0; 4096];
+        for at in (0..self.cursor).step_by(ZEROS.len()) {
+            (self.request.memory).write(at, &ZEROS[..ZEROS.len().min(self.cursor - at)]);
+        }
+        self.enter(State::Posted);
+        (self.marks, self.error) = (0, None);
+        (self.request.peer, self.len) = (None, self.request.memory.len());
+        self.request.flags &= !flag::DATA;
+    }
+
+    /// Has a queued or posted operation go to another handle of the same endpoint.
+    pub fn redirect(&mut self, to: Peer) {
+        if !self.is(ALIASED) {
+            self.came_by(self.request.peer);
+        }
+        self.request.peer = Some(to);
+    }
+
+    pub fn came_by(&mut self, alias: Option<Peer>) {
+        (self.marks, self.alias) = (self.marks | ALIASED, alias);
+    }
+
+    /// The handle that it was submitted to.
+    pub fn addressee(&self) -> Option<Peer> {
+        if self.is(ALIASED) {
+            self.alias
+        } else {
+            self.request.peer
+        }
+    }
+
+    /// Whether it takes the bytes of a message that has no receive, with no completion.
+    pub fn is_bounce(&self) -> bool {
+        self.kind() == Kind::Receive && self.request.has(flag::HIDDEN)
+    }
+
+    pub fn become_bounce(&mut self) {
+        self.request.flags |= flag::HIDDEN;
+    }
+
+    /// Has a new bounce receive carry on where this receive is.
+    pub fn hand_over(&mut self, bounce: &mut Op) {
+        debug_assert!(self.is_matched() && !self.is_moving() && bounce.len == self.len);
+        let mut copy = (bounce.request.memory.take().into_buffer()).expect("it is a buffer");
+        self.request.memory.read(0, &mut copy[..self.cursor]);
+        (bounce.request.memory, bounce.state) = (copy.into(), self.state);
+        (bounce.cursor, bounce.transfer) = (self.cursor, self.transfer);
+        // The wire knows what it holds by the old id.
+        (bounce.marks, self.marks) = (self.marks & !HELD, self.marks & (HELD | ANY_SOURCE));
+    }
+
+    pub fn collect(&mut self, bounce: OpId) {
+        self.enter(State::Collecting);
+        self.transfer = bounce.0;
+    }
+
+    /// The bounce receive that it waits for.
+    pub fn collects(&self) -> Option<OpId> {
+        (self.state == State::Collecting).then_some(OpId(self.transfer))
+    }
+}
+
+/// A buffer for many messages.
+impl Op {
+    pub fn begin_pieces(&mut self) {
+        (self.cursor, self.family) = (0, 0);
+    }
+
+    /// Sets room aside for a message, unless it should go to the next buffer. Returns its receive.
+    pub fn cut_piece(&mut self, len: usize) -> Option<Operation> {
+        /// Even an empty piece takes as much, which bounds their number.
+        const ALIGNMENT: usize = 8;
+        let (offset, size) = (self.cursor, self.request.memory.len());
+        if offset > 0 && len > size - offset {
+            return None;
+        }
+        let len = len.min(size - offset);
+        self.cursor = (offset + len.max(1)).next_multiple_of(ALIGNMENT).min(size);
+        self.family += 1;
+        Some(Operation {
+            context: self.request.context,
+            mask: offset as u64,
+            counter: self.request.counter,
+            flags: flag::BORROWED | self.request.flags & (flag::SILENT | flag::UNTAGGED),
+            ..Operation::new(Kind::Piece, None, 0, self.request.memory.part(offset, len))
+        })
+    }
+
+    pub fn is_too_full(&self) -> bool {
+        ((self.request.memory.len() - self.cursor) as u64) < self.request.data.max(1)
+    }
+
+    pub fn has_pieces(&self) -> bool {
+        self.family > 0
+    }
+
+    /// For a piece, the slot of its buffer.
+    pub fn parent(&self) -> Option<u32> {
+        (self.kind() == Kind::Piece).then_some(self.family)
+    }
+
+    pub fn piece_ended(&mut self) {
+        self.family -= 1;
+    }
+
+    /// Readies its completion, if it takes no more and its last piece has ended.
+    pub fn sum_up_pieces(&mut self) -> bool {
+        let is_over = self.state == State::Exhausted && self.family == 0;
+        if is_over {
+            // The pieces were counted; the buffer itself is not one more.
+            (self.request.counter, self.len, self.message_len) = (None, self.cursor, 0);
+        }
+        is_over
+    }
+}
+
+/// What the protocol reads in a user's request.
+impl Operation {
+    #[inline(always)]
+    pub(in crate::protocol) fn envelope(&self) -> Envelope {
+        Envelope {
+            untagged: self.has(flag::UNTAGGED),
+            tag: self.tag,
+            data: self.side_data(),
+        }
+    }
+
+    /// Whether the peer must keep something for it until its user looks.
+    pub(in crate::protocol) fn needs_header_credit(&self) -> bool {
+        self.kind == Kind::Send || self.has(flag::DATA)
+    }
+
+    pub(in crate::protocol) fn is_write(&self) -> bool {
+        matches!(self.kind, Kind::Put | Kind::Atomic | Kind::FetchAtomic)
+    }
+
+    /// For a send that has started, the name of its message.
+    #[inline(always)]
+    pub(in crate::protocol) fn message_id(&self) -> Option<crate::MessageId> {
+        let number = std::num::NonZeroU64::new(self.mask).filter(|_| self.kind == Kind::Send);
+        number.map(crate::MessageId)
+    }
+}

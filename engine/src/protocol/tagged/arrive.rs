@@ -1,0 +1,290 @@
+//! A message comes from a lane.
+
+use super::Tagged;
+use super::messages::{Body, Message};
+use crate::protocol::context::Context;
+use crate::protocol::frame::{self, Envelope, Outcome, Rts, Violation};
+use crate::protocol::matching::Pattern;
+use crate::protocol::operations::{Match, Operations, State};
+use crate::protocol::rendezvous;
+use crate::protocol::session::{Credit, Session, SessionId};
+use crate::wire::MAX_EAGER;
+use crate::{Buffer, OpId};
+
+/// Counts a message.
+#[inline(always)]
+fn count(cx: &mut Context, source: SessionId, envelope: Envelope, len: usize) -> Match {
+    let session = &mut cx.sessions[source];
+    let sequence = session.count_arrivals(Credit::one(len));
+    Match {
+        source: session.handle(),
+        envelope,
+        len,
+        sequence,
+    }
+}
+
+impl Tagged {
+    /// The short path: delivers the whole messages at the start of `bytes`, for as long as each is
+    /// for the oldest fresh receive. Returns what follows them.
+    #[inline(always)]
+    pub fn deliver_at_once<'a>(
+        &mut self,
+        cx: &mut Context,
+        source: SessionId,
+        bytes: &'a [u8],
+    ) -> &'a [u8] {
+        if !cx.ops.has_fresh() || !self.watchlist.is_empty() {
+            return bytes;
+        }
+        let (ops, session, older) = (&mut cx.ops, &cx.sessions[source], &mut self.posted[0]);
+        let mut delivered = Credit::NONE;
+        let rest = match older.is_empty() {
+            true => fill_fresh(ops, session, bytes, &mut delivered, |_| false),
+            false => fill_fresh(ops, session, bytes, &mut delivered, |tag| {
+                older.has_match(source, tag)
+            }),
+        };
+        cx.sessions[source].count_arrivals(delivered);
+        cx.sessions.pass_credit(source, delivered);
+        rest
+    }
+
+    /// Takes the whole messages at the start of `bytes` that ask for no answer: one, or all of them
+    /// while no receive is posted. Returns what follows, if there were any.
+    #[inline(never)]
+    pub fn on_plain_messages<'a>(
+        &mut self,
+        cx: &mut Context,
+        source: SessionId,
+        mut bytes: &'a [u8],
+    ) -> Result<&'a [u8], Violation> {
+        let has_posted = self.has_posted(cx);
+        while let Some((envelope, payload, rest)) = frame::plain_message(bytes) {
+            if has_posted {
+                return self
+                    .on_eager(cx, source, envelope, None, payload)
+                    .map(|()| rest);
+            }
+            let message = count(cx, source, envelope, payload.len());
+            let copy = cx.spare.copy_of(payload);
+            self.keep_eager(cx, message, None, copy)?;
+            bytes = rest;
+        }
+        Ok(bytes)
+    }
+
+    pub fn on_eager(
+        &mut self,
+        cx: &mut Context,
+        source: SessionId,
+        envelope: Envelope,
+        id: Option<u64>,
+        payload: &[u8],
+    ) -> Result<(), Violation> {
+        let message = count(cx, source, envelope, payload.len());
+        let Some(receive) = self.find_receive(cx, source, envelope, payload.len()) else {
+            let copy = cx.spare.copy_of(payload);
+            return self.keep_eager(cx, message, id, copy);
+        };
+        cx.ops[receive].meet(message);
+        deliver(cx, receive, payload);
+        cx.sessions.pass_credit(source, Credit::one(payload.len()));
+        id.inspect(|&id| cx.sessions.answer(source, id, Outcome::Done));
+        Ok(())
+    }
+
+    /// The header of a long eager message has come. Returns the receive that takes its payload as
+    /// that arrives. With none, the message counts only from [`Tagged::on_gathered`] on.
+    pub fn on_eager_long(
+        &mut self,
+        cx: &mut Context,
+        source: SessionId,
+        envelope: Envelope,
+        len: usize,
+    ) -> Result<Option<OpId>, Violation> {
+        if !(1..=MAX_EAGER).contains(&len) || !cx.sessions[source].receive_credit.has_room(len) {
+            return Err(Violation("a long message past its limits or its credit"));
+        }
+        let receive = self.find_receive(cx, source, envelope, len);
+        if let Some(receive) = receive {
+            let message = count(cx, source, envelope, len);
+            cx.ops[receive].meet(message);
+            cx.ops[receive].enter(State::Receiving);
+            cx.sessions.pass_credit(source, Credit::one(len));
+            self.watch(cx, receive);
+        }
+        Ok(receive)
+    }
+
+    pub fn on_gathered(
+        &mut self,
+        cx: &mut Context,
+        source: SessionId,
+        envelope: Envelope,
+        copy: Buffer,
+    ) -> Result<(), Violation> {
+        let message = count(cx, source, envelope, copy.len());
+        let Some(receive) = self.find_receive(cx, source, envelope, copy.len()) else {
+            return self.keep_eager(cx, message, None, copy);
+        };
+        cx.ops[receive].meet(message);
+        deliver(cx, receive, &copy);
+        cx.sessions.pass_credit(source, Credit::one(copy.len()));
+        cx.spare.give(copy);
+        Ok(())
+    }
+
+    /// Returns the receive that takes the `first` bytes, which follow the header.
+    pub fn on_rts(
+        &mut self,
+        cx: &mut Context,
+        source: SessionId,
+        Rts {
+            envelope,
+            id,
+            len,
+            rkey,
+            confirm,
+        }: Rts,
+        first: usize,
+    ) -> Result<Option<OpId>, Violation> {
+        let message = count(cx, source, envelope, len as usize);
+        let Some(receive) = self.find_receive(cx, source, envelope, message.len) else {
+            let session = &mut cx.sessions[source];
+            // It would have been eager but for credit, which an elastic sender waits for instead.
+            // A confirmation must wait for the match.
+            let is_small = (1..=session.limits().longest_eager()).contains(&message.len);
+            if is_small && rkey.is_none() && !confirm && !cx.setup.policy.elastic {
+                session.transfers.note_small(id);
+            }
+            let body = Body::Rendezvous { rkey, confirm };
+            return self
+                .keep(cx, Message::new(message, body, Some(id)))
+                .map(|()| None);
+        };
+        cx.ops[receive].meet(message);
+        cx.sessions.pass_credit(source, Credit::one(0));
+        let takes_first = rkey.is_none() && (1..=cx.ops[receive].len()).contains(&first);
+        self.fetch(
+            cx,
+            receive,
+            (id, rkey, confirm),
+            if takes_first { first } else { 0 },
+        );
+        Ok(Some(receive).filter(|_| takes_first))
+    }
+
+    /// Starts moving the bytes of a rendezvous message that has matched, but for the `first`.
+    pub(super) fn fetch(
+        &mut self,
+        cx: &mut Context,
+        receive: OpId,
+        (id, rkey, confirm): (u64, Option<crate::wire::Rkey>, bool),
+        first: usize,
+    ) {
+        rendezvous::respond(cx, receive, id, State::Receiving, confirm);
+        self.watch(cx, receive);
+        match rkey {
+            _ if cx.ops[receive].len() == 0 => cx.finish(receive, Ok(()), Some(Outcome::Done)),
+            Some(rkey) => rendezvous::import(cx, receive, rkey),
+            None => rendezvous::send_cts(cx, receive, first),
+        }
+    }
+
+    #[inline(always)]
+    fn keep_eager(
+        &mut self,
+        cx: &mut Context,
+        message: Match,
+        id: Option<u64>,
+        copy: Buffer,
+    ) -> Result<(), Violation> {
+        self.keep(cx, Message::new(message, Body::Here(copy), id))
+    }
+
+    /// Takes back the message at `place` on the lane, unless it has matched.
+    pub fn on_recall(
+        &mut self,
+        cx: &mut Context,
+        source: SessionId,
+        envelope: Envelope,
+        id: u64,
+        place: u64,
+    ) {
+        let session = &cx.sessions[source];
+        let sequence = session.sequence.arrival_at(place);
+        let outcome = match self.find_recallable(source, envelope, sequence) {
+            Some(slot) => {
+                self.drop_as_unmatched(cx, slot);
+                Outcome::Done
+            }
+            None if self.dropped.remove(&(sequence, session.handle())) => Outcome::Done,
+            // Closing drops messages, so one that is gone need not have matched.
+            None if cx.is_closing() => Outcome::Closed,
+            None => Outcome::Matched,
+        };
+        cx.sessions.answer(source, id, outcome);
+    }
+
+    /// It looks at the oldest message with that tag, and then back from the newest. So recalling
+    /// many messages in the order sent, or in its reverse, takes constant time for each.
+    fn find_recallable(
+        &mut self,
+        source: SessionId,
+        envelope: Envelope,
+        sequence: u64,
+    ) -> Option<u32> {
+        let pattern = Pattern::new(Some(source), envelope.tag, 0);
+        let oldest = self.messages.find(envelope.untagged, pattern)?;
+        let newest_first = self.messages.queue(envelope.untagged).newest_first(pattern);
+        let is_it = |it: &Message| it.sequence == sequence && it.is_recallable;
+        let mut candidates = [oldest].into_iter().chain(newest_first);
+        candidates.find(|&slot| is_it(&self.messages[slot]))
+    }
+}
+
+/// Completes a receive that has met its message, with the bytes of that.
+pub(super) fn deliver(cx: &mut Context, receive: OpId, bytes: &[u8]) {
+    cx.ops[receive].take_copy(bytes);
+    cx.complete(receive);
+}
+
+/// The loop of [`Tagged::deliver_at_once`]. Inlined into a turn, it would run out of registers.
+#[inline(never)]
+fn fill_fresh<'a>(
+    ops: &mut Operations,
+    session: &Session,
+    mut bytes: &'a [u8],
+    delivered: &mut Credit,
+    mut is_for_an_older: impl FnMut(u64) -> bool,
+) -> &'a [u8] {
+    ops.complete_fresh(
+        #[inline(always)]
+        |op| {
+            let Some((envelope, payload, rest)) = frame::plain_message(bytes) else {
+                return false;
+            };
+            let (source, len) = (session.handle(), payload.len());
+            if !op.request().pattern().accepts(source.index, envelope.tag)
+                || len > op.request().memory.len()
+                || is_for_an_older(envelope.tag)
+            {
+                return false;
+            }
+            (*delivered, bytes) = (*delivered + Credit::one(len), rest);
+            let sequence = session.sequence.arrived() + delivered.headers;
+            op.take_whole(
+                Match {
+                    source,
+                    envelope,
+                    len,
+                    sequence,
+                },
+                payload,
+            );
+            true
+        },
+    );
+    bytes
+}

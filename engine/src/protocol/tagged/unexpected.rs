@@ -1,0 +1,193 @@
+//! Keeping a message that has no receive, on its sender's credit, and dropping it.
+
+use super::Tagged;
+use super::messages::{Body, Message};
+use crate::protocol::context::Context;
+use crate::protocol::frame::{Outcome, Violation};
+use crate::protocol::operations::Match;
+use crate::protocol::session::{Credit, Inbound, SessionId};
+use crate::{Error, Filter};
+
+/// How many dropped messages an endpoint remembers. A recall of another fails, as if it had matched.
+const MOST_DROPPED: usize = 1 << 16;
+
+impl Message {
+    #[inline(always)]
+    pub(super) fn new(
+        Match {
+            source,
+            envelope,
+            len,
+            sequence,
+        }: Match,
+        body: Body,
+        id: Option<u64>,
+    ) -> Message {
+        Message {
+            source: source.index,
+            envelope,
+            len,
+            sequence,
+            body,
+            id,
+            is_recallable: true,
+        }
+    }
+}
+
+impl Tagged {
+    /// A closing endpoint keeps nothing, since no receive will come.
+    #[inline(always)]
+    pub(super) fn keep(&mut self, cx: &mut Context, message: Message) -> Result<(), Violation> {
+        let (source, id, credit) = (message.source, message.id, message.credit());
+        if cx.is_closing() {
+            id.inspect(|&id| cx.sessions.answer(source, id, Outcome::Closed));
+            cx.sessions.pass_credit(source, credit);
+            self.drop_body(cx, message.body);
+            return Ok(());
+        }
+        if let Err(violation) = cx.sessions.hold_credit(source, credit.bytes as usize) {
+            self.drop_body(cx, message.body);
+            return Err(violation);
+        }
+        let slot = self.messages.push(message);
+        id.inspect(|&id| {
+            cx.sessions[source]
+                .transfers
+                .open(id, Inbound::Unexpected(slot), false)
+        });
+        self.note_rival(cx);
+        Ok(())
+    }
+
+    /// Gives a message its place in the queue, though its credit has gone back to the sender.
+    pub(super) fn keep_unpaid(&mut self, cx: &mut Context, message: Match, body: Body) -> u32 {
+        let message = Message {
+            is_recallable: false,
+            ..Message::new(message, body, None)
+        };
+        cx.sessions[message.source]
+            .receive_credit
+            .hold_unpaid(message.credit());
+        self.note_rival(cx);
+        self.messages.insert(message)
+    }
+
+    /// Takes a message out of the queue, and frees its credit.
+    #[inline(always)]
+    pub(super) fn take(&mut self, cx: &mut Context, slot: u32) -> Message {
+        let message = self.messages.remove(slot);
+        self.watchlist
+            .note_taken(&cx.ops, message.source, message.envelope);
+        let is_ack_due = cx.sessions.free_credit(message.source, message.credit());
+        if let Some(id) = message.id {
+            cx.sessions[message.source].transfers.close(id, false);
+        }
+        cx.note_replies(is_ack_due | message.id.is_some());
+        message
+    }
+
+    #[inline(always)]
+    pub(super) fn drop_body(&mut self, cx: &mut Context, body: Body) {
+        match body {
+            Body::Here(copy) => cx.spare.give(copy),
+            Body::Arriving { bounce, .. } => _ = self.heirs.remove(&bounce),
+            Body::Rendezvous { .. } | Body::Lost(_) | Body::Gap => {}
+        }
+    }
+
+    fn drop_message(&mut self, cx: &mut Context, slot: u32) {
+        let message = self.take(cx, slot);
+        self.drop_body(cx, message.body);
+    }
+
+    /// Drops all messages from one session, or from all.
+    pub fn drop_messages(&mut self, cx: &mut Context, from: Option<SessionId>) {
+        for slot in self
+            .messages
+            .select(|it| from.is_none_or(|from| it.source == from))
+        {
+            self.drop_message(cx, slot);
+        }
+    }
+
+    /// Its bytes will never come. If it is claimed it stays, to fail its receive with `error`.
+    pub(super) fn give_up(&mut self, cx: &mut Context, slot: u32, error: Error) {
+        match self.messages.is_claimed(slot) {
+            true => self.disown(cx, slot, error),
+            false => self.drop_message(cx, slot),
+        }
+    }
+
+    /// The sender no longer waits for this message: bytes that it still had are lost.
+    pub(super) fn disown(&mut self, cx: &mut Context, slot: u32, error: Error) {
+        let message = &mut self.messages[slot];
+        if let Some(id) = message.id.take() {
+            cx.sessions[message.source].transfers.close(id, false);
+        }
+        if let Body::Rendezvous { .. } | Body::Arriving { .. } = message.body {
+            (cx.sessions).free_credit(message.source, message.credit() - Credit::one(0));
+            let body = std::mem::replace(&mut message.body, Body::Lost(error));
+            self.drop_body(cx, body);
+        }
+    }
+
+    /// Gives up the messages whose sender waits for them. Whole ones can still be received.
+    pub fn disown_all(
+        &mut self,
+        cx: &mut Context,
+        source: SessionId,
+        error: Error,
+        fin: Option<Outcome>,
+    ) {
+        for (id, slot) in cx.sessions[source].transfers.unexpected() {
+            if matches!(self.messages[slot].body, Body::Here(_)) || self.messages.is_claimed(slot) {
+                self.disown(cx, slot, error);
+            } else {
+                cx.sessions[source].sequence.uncount_arrival();
+                self.drop_message(cx, slot);
+            }
+            fin.inspect(|&outcome| cx.sessions.answer(source, id, outcome));
+        }
+    }
+
+    /// A sender's FIN has come. If its message has not matched, that withdraws it.
+    pub fn on_fin(&mut self, cx: &mut Context, source: SessionId, id: u64) {
+        if let Some(Inbound::Unexpected(slot)) = cx.sessions[source].transfers.inbound(id) {
+            let outcome = match self.messages.is_claimed(slot) {
+                true => Outcome::Withdrawn,
+                false => Outcome::Unmatched,
+            };
+            self.give_up(cx, slot, Error::Withdrawn);
+            cx.sessions.answer(source, id, outcome);
+        }
+    }
+
+    pub(super) fn drop_as_unmatched(&mut self, cx: &mut Context, slot: u32) {
+        let Message { source, id, .. } = self.messages[slot];
+        self.drop_message(cx, slot);
+        id.inspect(|&id| cx.sessions.answer(source, id, Outcome::Unmatched));
+    }
+
+    pub fn drop_unmatched(&mut self, cx: &mut Context, filter: Filter) {
+        let mut gaps = Vec::new();
+        while let Ok(Some(slot)) = self.find(cx, filter) {
+            let message = &self.messages[slot];
+            if message.is_gap() {
+                gaps.push(self.remove_gap(cx, slot));
+                continue;
+            }
+            if message.is_recallable {
+                (self.dropped).insert((message.sequence, cx.sessions[message.source].handle()));
+            }
+            if self.dropped.len() > MOST_DROPPED {
+                self.dropped.pop_first();
+            }
+            self.drop_as_unmatched(cx, slot);
+        }
+        // What was lost may have had a tag that is still wanted.
+        for (source, sequence) in gaps.into_iter().filter(|_| filter.ignore != !0) {
+            self.report_gap(cx, source, sequence);
+        }
+    }
+}
