@@ -252,7 +252,7 @@ impl Transports {
         each!((&) self, |it| it.add_stats(stats));
     }
 
-    /// Apart from `emit`, so that its caller's code is inlined only twice.
+    /// Apart from `emit`, so that choosing a transport there takes no table of jumps.
     #[inline(never)]
     fn reserve(&mut self, lane: LaneId, len: usize) -> Option<&mut [u8]> {
         on!((&mut) self, lane.transport, |it| it.reserve(lane.slot, len))
@@ -320,9 +320,11 @@ impl Wire for Transports {
         if lane.transport == Transport::Shm {
             return self.shm.emit(lane.slot, len, fill);
         }
-        let Some(room) = self.reserve(lane, len) else {
-            return false;
+        let room = match lane.transport {
+            Transport::Tcp => self.tcp.reserve(lane.slot, len),
+            _ => self.reserve(lane, len),
         };
+        let Some(room) = room else { return false };
         fill(room, Stores::Cached);
         true
     }

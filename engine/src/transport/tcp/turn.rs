@@ -48,7 +48,7 @@ impl Tcp {
     }
 
     /// Room for one frame, if the stage has any.
-    #[inline]
+    #[inline(never)]
     pub(super) fn stage(&mut self, slot: u32, len: usize) -> Option<&mut [u8]> {
         if self.connections[slot as usize].as_ref()?.outbox.filled() >= STAGE_LIMIT
             && self.sending.contains(&slot)
