@@ -1,5 +1,5 @@
 //! Direct transfers. A shared-memory export can be revoked; an RDMA export lasts until it is returned
-//! or its link closes.
+//! or its lane closes.
 
 use super::bytes::{POISON, read, write};
 use super::network::{EndId, Network};
@@ -97,7 +97,7 @@ impl Network {
         works
     }
 
-    /// Ends the importer's claim. A pull from memory that has been taken back gets poison.
+    /// Ends the importer's claim. A read of memory that has been taken back gets poison.
     fn finish_chunk(&mut self, at: usize) {
         let export = &mut self.exports[at];
         let Some(importer) = export

@@ -1,6 +1,6 @@
 //! A seeded simulation of several endpoints, which checks every promise against naive models.
 //!
-//! The protocol protocols are the real ones; the wire and the clock are not. A seed picks the limits,
+//! Each endpoint runs the real protocol; the wire and the clock are simulated. A seed picks the limits,
 //! the fault rates and every step, so a failure repeats exactly.
 //!
 //! | Variable | Effect |
@@ -38,7 +38,7 @@ use world::World;
 const SEEDS: u64 = 5000;
 /// Faults that the first seeds do not reach.
 const RARE_SEEDS: &[u64] = &[
-    12948,  // A backlog joins a link after its goodbye.
+    12948,  // A backlog joins a lane after its goodbye.
     17148,  // A write is lost under another handle.
     23813,  // A deadline forces a reset.
     38820,  // A flush is cancelled while it holds a refusal, and an earlier one waits.

@@ -72,7 +72,7 @@ pub struct End {
     pub outbound: VecDeque<Segment>,
 }
 
-/// The dialler's end is first. A host's link to itself has only that one.
+/// The dialler's end is first. A host's lane to itself has only that one.
 pub struct Connection {
     pub ends: Vec<End>,
     pub reset: bool,

@@ -1,4 +1,4 @@
-//! Driving a protocol as its module says, and no more: a protocol that would sleep is left asleep.
+//! Driving a node's protocol as an endpoint does, and no more: a node that would sleep is left asleep.
 
 use std::time::Duration;
 
@@ -84,7 +84,7 @@ impl World {
                         end.connection
                     );
                     self.pass_on(node, link, &bytes);
-                    // A gap comes before every message of its link.
+                    // A gap comes before every message of its lane.
                     if matches!(self.nodes[node].protocol.notes()[..], [Note::Gap(..), ..]) {
                         self.follow_notes(node);
                     }

@@ -4,7 +4,7 @@
 //! guard, polls, and sleeps on the endpoint's descriptor until a caller comes back.
 //!
 //! Each look takes the caller's core for tens of microseconds. So a caller that polls busily keeps
-//! putting off an alarm, and the progress thread sleeps until that goes off.
+//! putting off an alarm, and this thread sleeps until the alarm goes off.
 
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};

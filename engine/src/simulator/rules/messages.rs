@@ -100,7 +100,7 @@ impl World {
         }
     }
 
-    /// A link has ended. None of its offers may vanish from before a whole message.
+    /// A lane has ended. Each of its rendezvous messages keeps its place if a whole one is behind it.
     pub(super) fn lose_offers(&mut self, node: usize, connection: usize) {
         let state = &mut self.nodes[node];
         let queue = &mut state.matcher.unexpected;
@@ -196,7 +196,7 @@ impl World {
         );
     }
 
-    /// A merge leaves no trace if the link ends in the same turn, but for a receive that it served.
+    /// An alias leaves no trace if its lane ends in the same turn, but for a receive that it served.
     fn follow_brief_merge(&mut self, node: usize, number: usize, done: &Completion) {
         let Some(handle) = self.records[number].handle.map(|it| &self.handles[it]) else {
             return;

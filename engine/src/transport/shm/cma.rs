@@ -1,7 +1,9 @@
 //! Direct transfers by cross-memory attach (CMA): one copy, of which both sides do a part at once.
 //!
-//! An export has one line in its exporter's table. The importer opens it by saying where its own memory
-//! is; then either side claims the next chunk, copies it, and ends its claim, all on one state word.
+//! Each export has one line in the exporter's table. The importer *opens* it for help by writing there
+//! where its own memory is. Then either side claims the next chunk, copies it, and ends its claim, all on
+//! the line's state word.
+//!
 //! Revoking stops new claims. A side gets its memory back once the other has no claim that could
 //! write it, or could put what it reads into a region.
 
@@ -17,7 +19,7 @@ use crate::wire::{Direction, Hold, Import, Progress, Rkey};
 
 const LINE: usize = 64;
 const LINES: u16 = 511;
-/// The exports' lines, and one that counts how many the importer has opened for help.
+/// A line for each export, and a last one that counts the exports that the importer has opened for help.
 pub(super) const TABLE_BYTES: usize = (LINES as usize + 1) * LINE;
 const OPENED: usize = LINES as usize * LINE;
 
@@ -49,7 +51,7 @@ impl Ticket {
         segment.word(self.offset + word)
     }
 
-    /// Changes the state, unless the line has been exported again. Returns the old state.
+    /// Changes the state, unless the line now serves another export. Returns the old state.
     fn update(self, segment: &Segment, change: impl Fn(u64) -> Option<u64>) -> Option<u64> {
         let current = |state: u64| ((state >> 32) as u32 == self.number).then_some(state);
         let (Ok(old) | Err(old)) = self
@@ -212,7 +214,7 @@ impl Cma {
             offset: self.their_table + line as usize * LINE,
             number: number as u32,
         };
-        // If the line has been exported again, its new export may be open already and must be left alone.
+        // If the line now serves another export, that may be open already and must be left alone.
         let splits = self.split_copy && memory.len > LONGEST_UNSPLIT;
         if splits && ticket.update(segment, |_| None).is_some() {
             for (word, value) in [(ADDRESS, memory.start as usize), (LENGTH, memory.len)] {
@@ -302,7 +304,7 @@ impl Cma {
         }
     }
 
-    /// `None` if `op` has no export here.
+    /// `None` if `op` has neither an export nor an import here.
     pub fn release(&mut self, segment: &Segment, op: OpId) -> Option<Hold> {
         let claimed = |part: &Part, busy: u64| {
             part.ticket
@@ -318,7 +320,7 @@ impl Cma {
         } else {
             let at = self.exported.iter().position(|part| part.op == op)?;
             let part = &self.exported[at];
-            // An importer that only reads finds the export revoked afterwards, and reports nothing good.
+            // An importer that only reads finds the export revoked afterwards, and its operation fails.
             if claimed(part, IMPORTER_BUSY)
                 && part.direction == Direction::Write
                 && !self.peer.is_gone()

@@ -1,4 +1,4 @@
-//! Registering operations' memory, and the words by which exports are shown to be valid.
+//! Registering operations' memory, and the words that show an importer that an export is still valid.
 
 use std::hash::{BuildHasher, RandomState};
 use std::sync::Arc;

@@ -1,8 +1,8 @@
 //! Large transfers: one side exports its memory, and the other reads or writes it by RDMA.
 //!
-//! An export to read comes with a word that holds a token for as long as the loan is valid. The
+//! An export for reading comes with a word that holds a token for as long as the export is valid. The
 //! importer reads that word last, so the exporter can take its memory back without the peer's help.
-//! An export to write ends only when the peer says so, or with the queue pair.
+//! An export for writing ends only when the peer says so, or with the queue pair.
 
 use std::sync::Arc;
 use std::sync::atomic::{Ordering, fence};
@@ -53,7 +53,7 @@ impl Held {
         }
     }
 
-    /// Makes an export to read invalid, before its owner can change the memory.
+    /// Revokes an export for reading, before its owner can change the memory.
     pub fn revoke(&self, keys: &Keys) {
         if let Held::Exported {
             word: Some(word), ..
