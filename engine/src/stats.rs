@@ -31,7 +31,7 @@ pub struct Traffic {
     pub direct_fallbacks: u64,
     /// Acknowledgements received. One covers any number of puts.
     pub acks_received: u64,
-    /// Submissions refused because the peer holds all the unmatched messages it will take.
+    /// Sends that were refused, or had to wait, because the peer held all the unmatched messages it takes.
     pub credit_stalls: u64,
     /// Connections dialled.
     pub dials: u64,
@@ -88,7 +88,7 @@ pub struct InUse {
     pub unexpected_bytes: usize,
     /// The engine's own buffers.
     pub copies: usize,
-    /// Fragments, loans and registrations that the transports hold.
+    /// Fragments, exported memory and registrations that the transports hold.
     pub fragments: usize,
 }
 

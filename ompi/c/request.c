@@ -149,12 +149,28 @@ RARE static void end_cancel(request_t *request) {
     release(request);
 }
 
+RARE static void end_in_full(request_t *request) { end_transfer(request); }
+
+/* A receive that has succeeded, and that its user still holds. It has no other end to wait for. */
+static inline bool is_plain(const request_t *request) {
+    return request->mode == RECEIVE && request->holders == 2 && !request->transfer.status.failure &&
+           !request->super.req_complete_cb && request->super.req_complete == REQUEST_PENDING;
+}
+
 HOT void report(const uint64_t *ended, int count) {
+    bool alone = !threaded();
     for (int i = 0; i < count; i++) {
         uintptr_t transfer = ended[i] & ~(uint64_t)SPINWIRE_CANCEL;
         request_t *request = (request_t *)(transfer - offsetof(request_t, transfer));
-        if (OPAL_LIKELY(transfer == ended[i])) end_transfer(request);
-        else end_cancel(request);
+        if (OPAL_LIKELY(alone && is_plain(request))) {
+            set_status(request);
+            request->super.req_complete = REQUEST_COMPLETED;
+            request->holders = 1;
+        } else if (transfer == ended[i]) {
+            end_in_full(request);
+        } else {
+            end_cancel(request);
+        }
     }
 }
 

@@ -94,6 +94,8 @@ const _: () = assert!(size_of::<Transfer>() == 88 && size_of::<Option<MessageId>
 pub enum Stage {
     Over = 0,
     Submitted(OpId),
+    /// A receive that was posted with no id.
+    Posted,
     Claimed(Claim),
     /// Its peer has finalized. A receive stays until it is cancelled. A send has failed, unless it is.
     Orphaned,

@@ -1,8 +1,9 @@
 //! The calls that do all of their job at once, or nothing.
 
+use std::collections::BTreeMap;
 use std::time::Instant;
 
-use spinwire::{Error, Event, Fate, Filter, Level, Memory, Operation, Peer, Tag};
+use spinwire::{Endpoint, Error, Event, Fate, Filter, Level, Memory, Operation, Peer, Tag};
 use spinwire_tests::{KIB, MIB, Node, Role, Scenario, pattern, scale, scenario};
 
 pub fn scenarios() -> Vec<Scenario> {
@@ -10,6 +11,7 @@ pub fn scenarios() -> Vec<Scenario> {
         scenario!(try_send_keeps_the_order_and_the_caps),
         scenario!(try_receive_takes_only_what_is_whole),
         scenario!(try_post_never_passes_a_message),
+        scenario!(a_receive_with_no_id_ends_with_its_peer_or_its_endpoint),
         scenario!(probe_and_claim_see_what_a_receive_would),
         scenario!(connect_links_ahead_of_any_message),
         scenario!(cancel_unstarted_leaves_the_started_alone),
@@ -113,36 +115,92 @@ fn try_receive_takes_only_what_is_whole(role: Role) {
     me.wait_pattern(untagged, 4, 8);
 }
 
+/// Posts a receive into memory that is never freed, and gives that.
+fn try_post(me: &mut Endpoint, filter: Filter, len: usize, context: u64) -> Option<*mut [u8]> {
+    let room = Box::into_raw(vec![0xee; len].into_boxed_slice());
+    // SAFETY: it is read only after the receive has ended.
+    let memory = unsafe { Memory::from_raw(room.cast(), len) };
+    me.try_post(filter, memory, context).ok().map(|()| room)
+}
+
+/// Waits for that many receives, and gives the tag and the length of each by its context.
+fn ends(me: &mut Endpoint, count: usize) -> BTreeMap<u64, Result<(Tag, usize), Error>> {
+    let mut ends = BTreeMap::new();
+    while ends.len() < count {
+        me.poll();
+        let (context, end) = match me.take_received() {
+            Some((context, message)) => (context, Ok((message.tag, message.len))),
+            None if let Some(done) = me.next_completion() => {
+                (done.context, done.result.map(|()| (done.tag, done.len)))
+            }
+            None => continue,
+        };
+        assert_eq!(ends.insert(context, end), None, "it ended twice");
+    }
+    ends
+}
+
 fn try_post_never_passes_a_message(role: Role) {
     let (mut me, peer) = role.pair(role.config());
-    let try_post = |me: &mut Node, filter, len| me.try_post(filter, me.poisoned(len).into(), 7);
-    assert!(
-        try_post(&mut me, filter(peer, 1, 0), 8).is_err(),
-        "there is no link"
-    );
+    assert_eq!(try_post(&mut me, filter(peer, 1, 0), 8, 0), None, "no link");
     role.barrier();
     me.greet(peer, role.id == 0);
-    let lengths = [0, 100, 40 * KIB, MIB];
+    // The first passes the other receives, and the third has them all named.
+    let messages = [(5, 16), (3, 0), (3, MIB), (3, 100), (3, 40 * KIB)];
     if role.id == 0 {
         me.send_pattern(peer, Tag(1), 8);
         me.barrier();
-        return lengths
-            .into_iter()
-            .for_each(|len| me.send_pattern(peer, Tag(3), len));
+        return (messages.into_iter()).for_each(|(tag, len)| me.send_pattern(peer, Tag(tag), len));
     }
     await_unexpected(&mut me, 1);
-    let memory = try_post(&mut me, filter(None, 0, 1), 8).unwrap_err();
-    let posted = lengths.map(|_| try_post(&mut me, filter(peer, 2, 1), MIB).unwrap());
-    let spare = try_post(&mut me, filter(None, 3, 0), 8).unwrap();
-    me.barrier();
-    for (op, len) in posted.into_iter().zip(lengths) {
-        let done = me.wait_pattern(op, 3, len);
-        assert_eq!((done.context, done.tag), (7, Tag(3)));
+    assert_eq!(try_post(&mut me, filter(None, 0, 1), 8, 0), None);
+    me.receive_pattern(peer, Tag(1), 8);
+    let buffer = me.poisoned(8).into();
+    assert!(me.try_post(filter(peer, 1, 0), buffer, 0).is_err());
+
+    let mut me = me.into_endpoint();
+    let mut rooms = [1, 2, 3, 4]
+        .map(|it| try_post(&mut me, filter(peer, 2, 1), MIB, it))
+        .to_vec();
+    rooms.insert(0, try_post(&mut me, filter(None, 5, 0), MIB, 0));
+    try_post(&mut me, filter(None, 3, 0), 8, 5).unwrap();
+    assert!(me.dump().contains("posted receives: 6"));
+    role.barrier();
+    let ended = ends(&mut me, 5);
+    for (context, (room, (tag, len))) in rooms.into_iter().zip(messages).enumerate() {
+        assert_eq!(ended[&(context as u64)], Ok((Tag(tag), len)));
+        // SAFETY: the receive has ended.
+        let room = unsafe { &*room.unwrap() };
+        assert_eq!(
+            (&room[..len], room.get(len)),
+            (&pattern::bytes(tag, len)[..], (len < MIB).then_some(&0xee))
+        );
     }
-    assert!(me.cancel(spare));
-    assert_eq!(me.wait_err(spare), NEVER_STARTED);
-    let receive = me.start(Operation::receive(peer, Tag(1), memory));
-    me.wait_pattern(receive, 1, 8);
+    try_post(&mut me, filter(None, 3, 0), 8, 6).unwrap();
+    let posted = Vec::from_iter(me.posted_receives());
+    assert_eq!(Vec::from_iter(posted.iter().map(|it| it.1)), [6, 5]);
+    assert!(posted.into_iter().all(|(id, _)| me.cancel(id)));
+    assert!(
+        ends(&mut me, 2)
+            .values()
+            .all(|end| *end == Err(NEVER_STARTED))
+    );
+    assert_eq!(me.stats().in_use.operations, 0);
+}
+
+fn a_receive_with_no_id_ends_with_its_peer_or_its_endpoint(role: Role) {
+    let (me, peer) = role.linked_pair(role.config());
+    let mut me = me.into_endpoint();
+    if role.id == 1 {
+        try_post(&mut me, filter(peer, 1, 0), 8, 0).unwrap();
+    }
+    role.barrier();
+    if role.id == 1 {
+        assert_eq!(ends(&mut me, 1)[&0], Err(Error::PeerClosed));
+    }
+    try_post(&mut me, filter(None, 1, 0), 8, 1).unwrap();
+    me.close(Instant::now() + scale::seconds(30)).unwrap();
+    assert_eq!(ends(&mut me, 1)[&1], Err(Error::Closed));
 }
 
 fn probe_and_claim_see_what_a_receive_would(role: Role) {

@@ -246,7 +246,7 @@ fn a_killed_lender_is_down_and_is_relinked(role: Role) {
     me.receive_pattern(None, Tag(1), MIB);
 }
 
-/// A writer holds a loan and says nothing, so only the queue pair's end takes the region back.
+/// A writer holds an rkey and says nothing, so only the queue pair's end takes the region back.
 fn a_lent_region_is_taken_back_by_a_reset(role: Role) {
     let grace = scale::millis(400);
     let (mut me, peer) = role.linked_pair(role.config().cancel_grace(grace));

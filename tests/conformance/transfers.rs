@@ -89,7 +89,7 @@ fn sizes_around_every_threshold(role: Role) {
         let short = short.into_iter().filter(|_| power <= 128 * KIB);
         every_way(&mut me, peer, &around(short.chain([power])));
     }
-    // The largest whole messages, and TCP's head start with one chunk more.
+    // The largest whole messages, and TCP's first fragment with one chunk more.
     every_way(
         &mut me,
         peer,
@@ -132,7 +132,7 @@ fn long_pipeline_without_single_copy(role: Role) {
     }
 }
 
-/// More than a link has loans or open requests for.
+/// More than a link has rkeys or open requests for.
 fn more_transfers_than_slots(role: Role) {
     let (mut me, peer) = role.linked_pair(role.config().eager_limit(64));
     every_way(&mut me, peer, &vec![3000; scale::count(1200)]);

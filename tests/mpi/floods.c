@@ -124,7 +124,7 @@ void spread(void) {
         MPI_Alltoall(out, BYTES, MPI_BYTE, in, BYTES, MPI_BYTE, WORLD);
         for (int from = 0; from < ranks; from++) CHECK(holds(in + from * BYTES, BYTES, round + from + 3 * rank));
     }
-    /* One wide ring takes 2 MiB. */
+    /* One large ring takes 2 MiB. */
     CHECK(peak_kib() - before < 2000);
     free(out);
     free(in);

@@ -7,8 +7,8 @@ use std::time::{Duration, Instant};
 
 use serde::de::DeserializeOwned;
 use spinwire::{
-    Completion, Driver, Endpoint, Error, Event, Filter, InUse, Memory, OpId, Operation, Peer,
-    Rejected, Tag, Transport,
+    Completion, Driver, Endpoint, Error, Event, InUse, OpId, Operation, Peer, Rejected, Tag,
+    Transport,
 };
 
 use crate::channel::{Request, Stage};
@@ -219,18 +219,6 @@ impl Node {
     pub fn submit_silent(&mut self, operation: Operation) -> Result<OpId, Rejected> {
         let op = self.watched[0].endpoint.submit(operation.silent())?;
         self.ledger().accept_silent();
-        Ok(op)
-    }
-
-    /// As [`Endpoint::try_post`].
-    pub fn try_post(
-        &mut self,
-        filter: Filter,
-        memory: Memory,
-        context: u64,
-    ) -> Result<OpId, Memory> {
-        let op = self.watched[0].endpoint.try_post(filter, memory, context)?;
-        self.ledger().accept(op);
         Ok(op)
     }
 

@@ -76,16 +76,20 @@ impl Endpoint {
         self.protocol.has_unexpected()
     }
 
-    /// Posts a receive with this `context`, if its source is linked and no message that has arrived
-    /// fits it. Otherwise it gives the memory back. It is the cheapest way to post one.
+    /// Posts a receive with this `context`, if its memory is one [raw](Memory::from_raw) range, its
+    /// source is linked and no message that has arrived fits it. Otherwise it gives the memory back.
+    ///
+    /// It is the cheapest way to post one, because the receive gets no id. Its end is reported once:
+    /// usually by [`take_received`](Endpoint::take_received), and otherwise as a completion. To cancel
+    /// it, find it among the [`posted_receives`](Endpoint::posted_receives).
     #[inline(always)]
-    pub fn try_post(
-        &mut self,
-        filter: Filter,
-        memory: Memory,
-        context: u64,
-    ) -> Result<OpId, Memory> {
+    pub fn try_post(&mut self, filter: Filter, memory: Memory, context: u64) -> Result<(), Memory> {
         self.protocol.try_post(filter, memory, context)
+    }
+
+    /// The id and the context of each receive that has yet to match, newest first.
+    pub fn posted_receives(&mut self) -> impl Iterator<Item = (OpId, u64)> {
+        self.protocol.posted_receives()
     }
 
     /// Describes the message that a receive would take. It does not poll.
@@ -142,15 +146,14 @@ impl Endpoint {
         self.protocol.next_completion()
     }
 
-    /// The context and the message of the next completion, if that is of a receive into raw memory
-    /// that has succeeded. It costs half as much as [`take_completion`](Endpoint::take_completion),
-    /// which takes any other.
+    /// The context and the message of a receive from [`try_post`](Endpoint::try_post) that has
+    /// succeeded, and that will have no completion.
     #[inline(always)]
     pub fn take_received(&mut self) -> Option<(u64, Probed)> {
         self.protocol.next_received()
     }
 
-    /// Whether there is a completion to take.
+    /// Whether there is a completion to take, or a [received](Endpoint::take_received) message.
     #[inline(always)]
     pub fn has_completion(&self) -> bool {
         self.protocol.has_completion()

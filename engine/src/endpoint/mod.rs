@@ -20,8 +20,8 @@ pub use waiting::Waker;
 use crate::protocol::{Credit, Protocol, Setup, route_table};
 use crate::transport::{Sleeper, Transports, loopback_id};
 use crate::{
-    Address, Buffer, Config, Counter, CounterId, Domain, Error, OpId, OpenError, Peer, PeerStats,
-    Policy, RouteRule, Stats,
+    Address, Buffer, Config, Counter, CounterId, Domain, Error, OpenError, Peer, PeerStats, Policy,
+    RouteRule, Stats,
 };
 
 /// One end of any number of links, driven by whoever calls [`poll`](Endpoint::poll).
@@ -227,11 +227,6 @@ impl Endpoint {
     /// Every peer that has a handle, but for the endpoint itself.
     pub fn peers(&self) -> impl Iterator<Item = Peer> {
         self.protocol.peers()
-    }
-
-    /// The id and the context of each receive that has yet to match.
-    pub fn posted_receives(&self) -> impl Iterator<Item = (OpId, u64)> {
-        self.protocol.posted_receives()
     }
 
     /// One peer's counters, and the transport that reaches it.

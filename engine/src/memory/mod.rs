@@ -13,6 +13,7 @@ mod packer;
 mod pins;
 mod pool;
 mod racy;
+mod raw;
 mod region;
 mod segment;
 mod span;
@@ -29,6 +30,7 @@ pub use packer::Packer;
 #[cfg(feature = "verbs")]
 pub(crate) use pins::Pins;
 pub use pool::Pool;
+pub(crate) use raw::RawSink;
 pub(crate) use region::{Backing, RegionState};
 pub(crate) use segment::{Segment, SegmentName};
 pub use span::Memory;

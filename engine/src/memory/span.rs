@@ -194,26 +194,6 @@ impl Memory {
         }
     }
 
-    /// Undoes [`Memory::into_sink`].
-    #[inline(always)]
-    pub(crate) fn out_of_sink(self) -> Memory {
-        let (len, owner) = match self.owner {
-            Owner::Sink { lease, len } => (
-                len,
-                Owner::Buffer {
-                    lease,
-                    room: self.len,
-                },
-            ),
-            other => (self.len, other),
-        };
-        Memory {
-            start: self.start,
-            len,
-            owner,
-        }
-    }
-
     /// Does what a receive of `message` would, if it fits. Returns whether it does.
     #[inline(always)]
     pub(crate) fn receive(&mut self, message: &[u8]) -> bool {

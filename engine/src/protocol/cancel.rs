@@ -185,7 +185,7 @@ impl Protocol {
         }
     }
 
-    fn pieces_of(&self, buffer: OpId) -> Vec<OpId> {
+    fn pieces_of(&mut self, buffer: OpId) -> Vec<OpId> {
         self.cx.ops.select(|op| op.parent() == Some(buffer.slot()))
     }
 

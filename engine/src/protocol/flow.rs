@@ -93,7 +93,7 @@ impl FlowControl {
     fn may_wait_for(&self, cx: &Context, id: SessionId) -> bool {
         let credit = &cx.sessions[id].send_credit;
         credit.is_elastic() && credit.request() == Request::Sent
-            || cx.ops.all_pending().any(|(_, op)| op.waits_for(id))
+            || cx.ops.any_waits_for(id)
             || (self.last_miss).is_some_and(|from| from.is_none_or(|peer| peer.index == id))
     }
 

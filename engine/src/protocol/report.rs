@@ -6,7 +6,7 @@ use super::Protocol;
 use super::operations::{Op, State};
 use super::session::{Request, Session, Standing};
 use super::tagged::Body;
-use crate::{Error, InUse, Kind, OpId, Peer, PeerStats, Stats};
+use crate::{Error, InUse, Kind, OpId, Operation, Peer, PeerStats, Stats};
 
 /// The most lines in each list of a dump.
 const LINES: usize = 50;
@@ -45,9 +45,9 @@ impl Protocol {
         })
     }
 
-    pub fn posted_receives(&self) -> impl Iterator<Item = (OpId, u64)> {
-        let posted = (self.cx.ops.all_pending()).filter(|(_, op)| op.state() == State::Posted);
-        posted.map(|(id, op)| (id, op.request().context))
+    pub fn posted_receives(&mut self) -> impl Iterator<Item = (OpId, u64)> {
+        let (slots, ops) = (self.tagged.name_posted(&mut self.cx), &self.cx.ops);
+        slots.map(|slot| (ops.id(slot), ops[slot].request().context))
     }
 
     pub fn dump(&self, out: &mut impl Write) -> fmt::Result {
@@ -59,11 +59,10 @@ impl Protocol {
             sessions.map(|it| format!("{it}: {}", self.state_of(it))),
         )?;
         let posted = self.tagged.posted().map(|slot| &ops[slot]);
-        list(
-            out,
-            "posted receives",
-            posted.chain(ops.fresh()).map(describe),
-        )?;
+        let unnamed = ops.unnamed().waiting();
+        let unnamed = unnamed.map(|it| describe_request(&it, State::Posted, it.memory.len()));
+        let posted = posted.chain(ops.fresh()).map(describe).chain(unnamed);
+        list(out, "posted receives", posted)?;
         let queued = [false, true]
             .into_iter()
             .flat_map(|space| messages.queue(space).slots());
@@ -137,7 +136,10 @@ fn list(out: &mut impl Write, title: &str, mut lines: impl Iterator<Item = Strin
 }
 
 fn describe(op: &Op) -> String {
-    let request = op.request();
+    describe_request(op.request(), op.state(), op.len())
+}
+
+fn describe_request(request: &Operation, state: State, len: usize) -> String {
     let peer = request
         .peer
         .map_or("any peer".into(), |peer| peer.to_string());
@@ -148,7 +150,7 @@ fn describe(op: &Op) -> String {
         }
         _ => String::new(),
     };
-    let waits_for = match op.state() {
+    let waits_for = match state {
         State::Queued => "a link, credit, a fence or room on the link",
         State::Posted => "a message",
         State::Exhausted => "its pieces",
@@ -161,9 +163,7 @@ fn describe(op: &Op) -> String {
         State::Done | State::Free => "nothing",
     };
     format!(
-        "{:?}, {peer}{what}, {} bytes, context {:#x}: waits for {waits_for}",
-        request.kind,
-        op.len(),
-        request.context
+        "{:?}, {peer}{what}, {len} bytes, context {:#x}: waits for {waits_for}",
+        request.kind, request.context
     )
 }

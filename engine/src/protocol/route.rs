@@ -45,8 +45,8 @@ const fn rule(
 #[rustfmt::skip]
 const SENDS: [Rule; 6] = [
     rule(Route::EagerCopy,        |it| 0..=it.short,                has_credit,    "credit"),
-    rule(Route::EagerAttached,    |it| it.short + 1..=it.attached,  can_attach,    "ample credit, contiguous, not injected, below Applied"),
-    rule(Route::EagerPipelined,   |it| it.short + 1..=it.pipelined, can_pipeline,  "ample credit, room on the lane, below Applied"),
+    rule(Route::EagerAttached,    |it| it.short + 1..=it.attached,  can_attach,    "ample credit, no stream ahead, below Applied, contiguous, not injected"),
+    rule(Route::EagerPipelined,   |it| it.short + 1..=it.pipelined, can_pipeline,  "ample credit, no stream ahead, below Applied, room in the ring"),
     rule(Route::EagerCopy,        |it| it.short + 1..=it.copied,    has_credit,    "credit"),
     rule(Route::RendezvousDirect, direct,                           is_contiguous, "contiguous"),
     rule(Route::RendezvousStream, any,                              always,        ""),

@@ -12,6 +12,7 @@ use super::frame::Frame;
 use super::operations::{Alarm, State};
 use super::session::{SessionId, Standing};
 use super::{Protocol, rma, tagged};
+use crate::memory::RawSink;
 use crate::operation::flag;
 use crate::wire::Wire;
 use crate::{
@@ -93,19 +94,14 @@ impl Protocol {
     }
 
     #[inline(always)]
-    pub fn try_post(
-        &mut self,
-        filter: Filter,
-        memory: Memory,
-        context: u64,
-    ) -> Result<OpId, Memory> {
-        let mut receive = ManuallyDrop::new(Operation::receive(filter.from, filter.tag, memory));
-        (receive.mask, receive.context) = (filter.ignore, context);
-        let posts = self.cx.ops.has_room() && self.tagged.can_post_at_once(&self.cx, &receive);
-        match (posts, ManuallyDrop::into_inner(receive)) {
-            (true, receive) => Ok(self.cx.ops.insert_fresh(receive)),
-            (false, receive) => Err(receive.memory.out_of_sink()),
+    pub fn try_post(&mut self, filter: Filter, memory: Memory, context: u64) -> Result<(), Memory> {
+        let memory = RawSink::new(memory)?;
+        let Filter { from, tag, ignore } = filter;
+        if !self.cx.ops.has_room() || !self.tagged.would_only_wait(&self.cx, from, tag.0, ignore) {
+            return Err(memory.into_memory());
         }
+        self.cx.ops.insert_unnamed(filter, memory, context);
+        Ok(())
     }
 
     /// It costs nothing where the caller's options are known when it is compiled.

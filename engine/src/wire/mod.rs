@@ -193,7 +193,7 @@ pub trait Wire {
     fn attach(&mut self, lane: LaneId, header: &[u8], op: OpId, payload: Piece, role: Role)
     -> bool;
 
-    /// Whether any lane has a [backlog](Wire::unsent).
+    /// Whether any lane holds [frames that it could not send](Wire::unsent).
     fn is_congested(&self) -> bool;
 
     fn unsent(&mut self, lane: LaneId) -> Option<u64>;

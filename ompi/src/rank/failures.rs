@@ -84,7 +84,7 @@ impl Rank {
             return;
         }
         self.routes.note_loss(peer, cause);
-        for (id, context) in Vec::from_iter(self.engine.posted_receives()) {
+        for (id, context) in Vec::from_iter(self.engine.as_mut().posted_receives()) {
             // SAFETY: a posted receive has a transfer's token.
             let receive = unsafe { Token(context).transfer() };
             if self.fails_for_any_source(receive) {

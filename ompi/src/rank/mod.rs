@@ -140,8 +140,8 @@ impl Rank {
             // SAFETY: the caller's promise.
             let memory = unsafe { Memory::from_raw(receive.start, receive.len) };
             match (self.engine).try_post(filter, memory, Token::of(receive).0) {
-                Ok(id) => {
-                    receive.stage = Stage::Submitted(id);
+                Ok(()) => {
+                    receive.stage = Stage::Posted;
                     return Outcome::Pending;
                 }
                 // Raw memory has nothing to drop.
@@ -291,7 +291,7 @@ impl Rank {
         let moved = self.engine.skip_poll() || self.engine.spin(looks);
         let mut count = 0;
         while let Some(place) = ended.get_mut(count) {
-            let Some((context, message)) = self.engine.next_received() else {
+            let Some((context, message)) = self.engine.take_received() else {
                 if self.engine.has_completion() {
                     count += self.reap(&mut ended[count..]);
                 }

@@ -63,6 +63,10 @@ impl Posted {
         self.queue.iter().map(|(slot, _)| slot)
     }
 
+    pub fn newest_first(&self) -> impl Iterator<Item = u32> {
+        self.queue.backwards().map(|(slot, _)| slot)
+    }
+
     fn search(&mut self, source: u32, tag: u64) -> Option<u32> {
         let mut front = self.queue.iter();
         for _ in 0..FRONT {

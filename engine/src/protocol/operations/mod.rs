@@ -5,15 +5,19 @@ mod op;
 #[cfg(test)]
 mod tests;
 mod timers;
+mod unnamed;
 
 use std::mem::{self, ManuallyDrop};
 use std::ops::{Index, IndexMut};
 
 pub use op::{Match, Op, State};
 pub use timers::{Alarm, Timers};
+pub use unnamed::Unnamed;
 
+use crate::memory::RawSink;
 use crate::operation::flag;
-use crate::{Claim, Completion, Error, Kind, Memory, OpId, Operation, Probed, Tag};
+use crate::protocol::frame::Envelope;
+use crate::{Claim, Completion, Error, Filter, Kind, Memory, OpId, Operation, Peer, Probed, Tag};
 
 const NONE: u32 = u32::MAX;
 /// No slot, and not the start of an empty chain either.
@@ -61,6 +65,8 @@ pub struct Operations {
     /// Plain receives, newer than any in the matching queues. Messages that come in the order of
     /// their receives take them from here, and they never enter those queues.
     fresh: Chain,
+    /// Newer still than the fresh ones. They count as live.
+    unnamed: Unnamed,
     live: usize,
     depth: usize,
     /// The generation of a new slot.
@@ -75,6 +81,7 @@ impl Operations {
             done: Chain::EMPTY,
             unflushed: ALL_FLUSHED,
             fresh: Chain::EMPTY,
+            unnamed: Unnamed::default(),
             live: 0,
             depth,
             brand,
@@ -164,14 +171,15 @@ impl Operations {
         self.pending(id).is_some_and(|op| op.state == state)
     }
 
-    /// Every operation that has not ended.
+    /// Every operation that has not ended, but for the unnamed receives.
     pub fn all_pending(&self) -> impl Iterator<Item = (OpId, &Op)> {
         let slots = self.slots.iter().zip(0..).filter(|(op, _)| op.is_pending());
         slots.map(|(op, slot)| (OpId::new(slot, op.generation), op))
     }
 
     /// The ids of those that are `chosen`.
-    pub fn select(&self, chosen: impl Fn(&Op) -> bool) -> Vec<OpId> {
+    pub fn select(&mut self, chosen: impl Fn(&Op) -> bool) -> Vec<OpId> {
+        self.name_receives();
         let chosen = self.all_pending().filter(|(_, op)| chosen(op));
         chosen.map(|(id, _)| id).collect()
     }
@@ -188,6 +196,7 @@ impl Operations {
 impl Operations {
     #[inline(always)]
     pub fn insert_fresh(&mut self, request: Operation) -> OpId {
+        debug_assert!(!self.unnamed.has_waiting(), "it would pass older receives");
         let id = self.insert(request, State::Posted);
         self.fresh.append(&mut self.slots, id.slot(), id.slot());
         id
@@ -225,6 +234,50 @@ impl Operations {
     pub fn fresh(&self) -> impl Iterator<Item = &Op> {
         let at = |slot: u32| self.slots.get(slot as usize);
         std::iter::successors(at(self.fresh.first), move |op| at(op.next))
+    }
+}
+
+/// Unnamed receives.
+impl Operations {
+    #[inline(always)]
+    pub fn insert_unnamed(&mut self, filter: Filter, memory: RawSink, context: u64) {
+        self.live += 1;
+        self.unnamed.post(filter, memory, context);
+    }
+
+    #[inline(always)]
+    pub fn unnamed(&self) -> &Unnamed {
+        &self.unnamed
+    }
+
+    /// As [`Unnamed::deliver`].
+    #[inline(always)]
+    pub fn deliver_unnamed(&mut self, source: Peer, envelope: Envelope, payload: &[u8]) -> bool {
+        debug_assert!(!self.has_fresh(), "it would pass older receives");
+        self.unnamed.deliver(source, envelope, payload)
+    }
+
+    #[inline(always)]
+    pub fn pop_received(&mut self) -> Option<(u64, Probed)> {
+        self.unnamed.reap().inspect(|_| self.live -= 1)
+    }
+
+    /// Makes fresh receives of those that wait. Whatever looks for posted receives does this first.
+    #[inline]
+    pub fn name_receives(&mut self) {
+        if self.unnamed.has_waiting() {
+            let mut unnamed = mem::take(&mut self.unnamed);
+            for receive in unnamed.drain_waiting() {
+                self.live -= 1;
+                self.insert_fresh(receive);
+            }
+            self.unnamed = unnamed;
+        }
+    }
+
+    /// Whether a posted receive would take a message from this session.
+    pub fn any_waits_for(&self, source: u32) -> bool {
+        self.unnamed.waits_for(source) || self.all_pending().any(|(_, op)| op.waits_for(source))
     }
 }
 
@@ -288,7 +341,7 @@ impl Operations {
 
     #[inline(always)]
     pub fn has_done(&self) -> bool {
-        self.done.first != NONE
+        (self.done.first != NONE) | self.unnamed.has_matched()
     }
 
     #[inline(always)]
@@ -324,27 +377,6 @@ impl Operations {
             untagged: request.has(flag::UNTAGGED),
             buffer: self.free(slot).take_buffer(received),
         })
-    }
-
-    /// As `pop_done`, if that is a receive into the caller's memory that has succeeded.
-    #[inline(always)]
-    pub fn pop_received(&mut self) -> Option<(u64, Probed)> {
-        let slot = self.done.first;
-        let op = self.slots.get(slot as usize)?;
-        let request = &op.request;
-        if request.kind != Kind::Receive || op.error().is_some() || !request.memory.is_callers() {
-            return None;
-        }
-        let message = Probed {
-            peer: request.peer?,
-            tag: Tag(request.tag),
-            data: request.side_data(),
-            len: op.len(),
-        };
-        let context = request.context;
-        self.done.first = op.next;
-        self.free(slot);
-        Some((context, message))
     }
 }
 

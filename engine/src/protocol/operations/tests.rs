@@ -17,6 +17,39 @@ fn send() -> Operation {
 proptest! {
     #![proptest_config(seeded())]
 
+    /// The model is a list in the order posted. No receive has room for a message with any bytes.
+    #[test]
+    fn a_message_takes_the_oldest_unnamed_receive_or_none(steps in vec((0..9u8, 0..4u64), 0..400)) {
+        let mut ops = Operations::new(usize::MAX, 0);
+        let (mut posted, mut matched) = (Vec::<(Filter, u64)>::new(), VecDeque::new());
+        for ((step, tag), context) in steps.into_iter().zip(0..) {
+            let envelope = Envelope { untagged: false, tag, data: Some(context) };
+            let place = posted.iter().position(|(it, _)| (it.tag.0 ^ tag) & !it.ignore == 0);
+            match step {
+                0..4 => {
+                    let from = (step < 2).then_some(Peer::EXAMPLE);
+                    let filter = Filter { from, tag: Tag(tag), ignore: u64::from(step % 2) };
+                    ops.insert_unnamed(filter, RawSink::new(Memory::empty()).unwrap(), context);
+                    posted.push((filter, context));
+                }
+                4..7 if ops.deliver_unnamed(Peer::EXAMPLE, envelope, &[]) => {
+                    matched.push_back((posted.remove(place.unwrap()).1, Tag(tag), envelope.data));
+                }
+                4..7 => prop_assert!(place.is_none_or(|place| place >= 32)),
+                7 => prop_assert!(!ops.deliver_unnamed(Peer::EXAMPLE, envelope, &[1])),
+                _ => {
+                    let reaped = ops.pop_received().map(|(context, it)| (context, it.tag, it.data));
+                    prop_assert_eq!(reaped, matched.pop_front());
+                }
+            }
+            prop_assert_eq!(ops.live(), posted.len() + matched.len());
+            prop_assert_eq!(ops.has_done(), !matched.is_empty());
+        }
+        ops.name_receives();
+        prop_assert!(ops.fresh().map(|op| op.request().context).eq(posted.iter().map(|it| it.1)));
+        prop_assert_eq!(ops.live(), posted.len() + matched.len());
+    }
+
     /// The model is three plain lists.
     #[test]
     fn each_operation_is_reaped_once_in_the_order_that_they_ended(steps in vec(any::<(u8, u8)>(), 0..200)) {

@@ -26,7 +26,7 @@ fn count(cx: &mut Context, source: SessionId, envelope: Envelope, len: usize) ->
 
 impl Tagged {
     /// The short path: delivers the whole messages at the start of `bytes`, for as long as each is
-    /// for the oldest fresh receive. Returns what follows them.
+    /// for the oldest fresh receive, or with none for an unnamed one. Returns what follows them.
     #[inline(always)]
     pub fn deliver_at_once<'a>(
         &mut self,
@@ -34,16 +34,18 @@ impl Tagged {
         source: SessionId,
         bytes: &'a [u8],
     ) -> &'a [u8] {
-        if !cx.ops.has_fresh() || !self.watchlist.is_empty() {
+        let has_fresh = cx.ops.has_fresh();
+        if !(has_fresh || cx.ops.unnamed().has_waiting()) || !self.watchlist.is_empty() {
             return bytes;
         }
         let (ops, session, older) = (&mut cx.ops, &cx.sessions[source], &mut self.posted[0]);
         let mut delivered = Credit::NONE;
-        let rest = match older.is_empty() {
-            true => fill_fresh(ops, session, bytes, &mut delivered, |_| false),
-            false => fill_fresh(ops, session, bytes, &mut delivered, |tag| {
-                older.has_match(source, tag)
-            }),
+        let (is_alone, is_for_older) = (older.is_empty(), |tag| older.has_match(source, tag));
+        let rest = match (has_fresh, is_alone) {
+            (true, true) => fill_fresh(ops, session, bytes, &mut delivered, |_| false),
+            (true, false) => fill_fresh(ops, session, bytes, &mut delivered, is_for_older),
+            (false, true) => fill_unnamed(ops, session, bytes, &mut delivered, |_| false),
+            (false, false) => fill_unnamed(ops, session, bytes, &mut delivered, is_for_older),
         };
         cx.sessions[source].count_arrivals(delivered);
         cx.sessions.pass_credit(source, delivered);
@@ -286,5 +288,24 @@ fn fill_fresh<'a>(
             true
         },
     );
+    bytes
+}
+
+/// Likewise.
+#[inline(never)]
+fn fill_unnamed<'a>(
+    ops: &mut Operations,
+    session: &Session,
+    mut bytes: &'a [u8],
+    delivered: &mut Credit,
+    mut is_for_an_older: impl FnMut(u64) -> bool,
+) -> &'a [u8] {
+    let source = session.handle();
+    while let Some((envelope, payload, rest)) = frame::plain_message(bytes)
+        && !is_for_an_older(envelope.tag)
+        && ops.deliver_unnamed(source, envelope, payload)
+    {
+        (*delivered, bytes) = (*delivered + Credit::one(payload.len()), rest);
+    }
     bytes
 }

@@ -38,7 +38,7 @@ use crate::operation::flag;
 use crate::{Error, Kind, OpId, Operation, Peer};
 
 pub struct Tagged {
-    /// Tagged, then untagged. The newest plain receives are not here yet, but *fresh*.
+    /// Tagged, then untagged. The newest plain receives are not here yet, but *fresh* or *unnamed*.
     posted: [Posted; 2],
     messages: Messages,
     /// What each bounce receive's bytes are for, unless nothing wants them any more.
@@ -85,18 +85,25 @@ impl Tagged {
         self.posted.iter().flat_map(Posted::slots)
     }
 
+    /// Gives every posted receive an id, and lists them, newest first.
+    pub fn name_posted(&mut self, cx: &mut Context) -> impl Iterator<Item = u32> + use<'_> {
+        self.queue_fresh(cx);
+        self.posted.iter().flat_map(Posted::newest_first)
+    }
+
     /// Whether any receive waits for a tagged message.
     #[inline(always)]
     pub fn has_posted(&self, cx: &Context) -> bool {
-        cx.ops.has_fresh() || !self.posted[0].is_empty()
+        cx.ops.has_fresh() || cx.ops.unnamed().has_waiting() || !self.posted[0].is_empty()
     }
 
     fn queue_of(&mut self, receive: &Operation) -> &mut Posted {
         &mut self.posted[usize::from(receive.is_untagged())]
     }
 
-    /// Moves the fresh receives to the matching queue. Returns whether there were any.
+    /// Moves the fresh and unnamed receives to the matching queue. Returns whether there were any.
     fn queue_fresh(&mut self, cx: &mut Context) -> bool {
+        cx.ops.name_receives();
         let any = cx.ops.has_fresh();
         while let Some(slot) = cx.ops.pop_fresh() {
             self.posted[0].push(slot, cx.ops[slot].request().pattern());

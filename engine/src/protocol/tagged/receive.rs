@@ -9,20 +9,34 @@ use crate::protocol::frame::Outcome;
 use crate::protocol::matching::Pattern;
 use crate::protocol::operations::{Match, State};
 use crate::protocol::session::{SessionId, Standing};
-use crate::{Claim, Error, Filter, Kind, Memory, OpId, Operation, Probed, Tag};
+use crate::{Claim, Error, Filter, Kind, Memory, OpId, Operation, Peer, Probed, Tag};
 
 impl Tagged {
     /// Whether a receive may take the short path, and be posted as a fresh one.
     #[inline(always)]
     pub fn can_post_at_once(&mut self, cx: &Context, receive: &Operation) -> bool {
-        let is_linked = match receive.peer {
+        !receive.has(UNUSUAL | flag::CLAIM | flag::UNTAGGED)
+            && !cx.ops.unnamed().has_waiting()
+            && self.would_only_wait(cx, receive.peer, receive.tag, receive.mask)
+    }
+
+    /// Whether a receive needs no dial, and would find no message.
+    #[inline(always)]
+    pub fn would_only_wait(
+        &mut self,
+        cx: &Context,
+        from: Option<Peer>,
+        tag: u64,
+        ignore: u64,
+    ) -> bool {
+        let is_linked = match from {
             Some(peer) => (cx.sessions.get(peer)).is_some_and(|it| it.express().is_some()),
             None => !cx.is_closing(),
         };
+        let pattern = || Pattern::new(from.map(|peer| peer.index), tag, ignore);
         is_linked
-            && !receive.has(UNUSUAL | flag::CLAIM | flag::UNTAGGED)
             && (self.messages.queue(false).is_empty()
-                || self.messages.find(false, receive.pattern()).is_none())
+                || self.messages.find(false, pattern()).is_none())
     }
 
     /// Whether a receive would find a message from this session.

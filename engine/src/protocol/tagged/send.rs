@@ -142,6 +142,7 @@ fn send_rts(cx: &mut Context, wire: &mut impl Wire, lane: LaneId, mut id: OpId, 
     });
     let state = &mut cx.sessions[session];
     state.count_sent(rkey.map_or(Route::RendezvousStream, |_| route), len);
+    state.counts.direct_fallbacks += u64::from(route == Route::RendezvousDirect && rkey.is_none());
     let (first, credit) = (
         state.limits().first_fragment,
         state.send_credit.left().bytes,

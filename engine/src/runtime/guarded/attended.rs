@@ -67,7 +67,7 @@ impl Attended {
     #[inline(always)]
     pub fn submit(&mut self, operation: Operation) -> Result<OpId, Rejected> {
         let inbound = matches!(
-            operation.kind,
+            operation.kind(),
             Kind::Receive | Kind::ReceiveMany | Kind::Peek | Kind::Discard
         );
         let len = operation.memory.len();
@@ -136,16 +136,13 @@ impl Attended {
 
     /// As [`Endpoint::try_post`].
     #[inline(always)]
-    pub fn try_post(
-        &mut self,
-        filter: Filter,
-        memory: Memory,
-        context: u64,
-    ) -> Result<OpId, Memory> {
-        if memory.len() > LARGE {
+    pub fn try_post(&mut self, filter: Filter, memory: Memory, context: u64) -> Result<(), Memory> {
+        let len = memory.len();
+        self.endpoint.try_post(filter, memory, context)?;
+        if len > LARGE {
             self.signals.note_staged();
         }
-        self.endpoint.try_post(filter, memory, context)
+        Ok(())
     }
 
     /// As [`Endpoint::probe`].
@@ -275,7 +272,8 @@ impl Attended {
         skips
     }
 
-    /// As [`Endpoint::next_completion`], but it sends nothing: the progress thread stands behind what is held.
+    /// As [`Endpoint::next_completion`], but it sends nothing: the progress thread stands behind
+    /// what is held.
     #[inline(always)]
     pub fn next_completion(&mut self) -> Option<Completion> {
         self.endpoint.take_completion()
@@ -283,7 +281,7 @@ impl Attended {
 
     /// As [`Endpoint::take_received`].
     #[inline(always)]
-    pub fn next_received(&mut self) -> Option<(u64, Probed)> {
+    pub fn take_received(&mut self) -> Option<(u64, Probed)> {
         self.endpoint.take_received()
     }
 
