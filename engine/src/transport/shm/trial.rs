@@ -15,8 +15,9 @@ const PROBATION: usize = 5 << 19;
 const PAUSE: usize = 16 << 20;
 /// How many records are timed each way. The middle one counts, so an interrupt does not.
 const SAMPLES: usize = 3;
-/// Past the cache the reader pays too, so the writer must gain by this factor.
-const GAIN: f32 = 2.0;
+/// Past the cache the reader pays too, so the writer must gain by this factor. Between cores that
+/// share no cache it gains 1.5 or more.
+const GAIN: f32 = 1.4;
 
 #[derive(Debug)]
 pub(super) struct Trial {
@@ -124,7 +125,7 @@ fn a_new_verdict_is_tried_again_after_one_lap() {
         }
         trial.pause
     };
-    let pauses = [3000, 900, 3000, 3000, 400, 400].map(&mut pause_after);
+    let pauses = [3000, 650, 3000, 3000, 400, 400].map(&mut pause_after);
     assert_eq!(
         pauses,
         [PAUSE, PROBATION, PROBATION, PAUSE, PROBATION, PAUSE]
