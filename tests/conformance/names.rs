@@ -149,7 +149,7 @@ fn a_receive_by_a_second_name_waits_for_the_successor(role: Role) {
         role.tell_address(0, me.address());
         receive_from_anyone(&mut me, 1);
         me.barrier();
-        drop(me);
+        drop(me.into_endpoint());
         let mut me = role.open(role.config().key("the key of this job").listen(socket));
         role.barrier();
         let client = receive_from_anyone(&mut me, 1);
