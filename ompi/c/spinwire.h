@@ -23,6 +23,15 @@ typedef struct {
     int (*finalize)(void);
 } spinwire_build_t;
 
+/* Offers the component of a framework whose layout depends on the version. Open MPI gets a copy of its
+ * framework's version, and of all that follows its base and its data. */
+typedef struct {
+    const void *start;
+    size_t len;
+} spinwire_component_t;
+#define SPINWIRE_COMPONENT(framework, component) \
+    __attribute__((visibility("default"))) const spinwire_component_t spinwire_##framework##_1 = {&component, sizeof component}
+
 /* These are called with the engine's guard held, so they must not call it. */
 typedef struct {
     spinwire_name_t (*name)(void *communicator, int rank);

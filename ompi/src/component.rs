@@ -1,8 +1,10 @@
-//! The two components that Open MPI finds in this library, and the choice of a build.
+//! The components that Open MPI finds in this library, and the choice of a build.
 //!
-//! Their layouts have been the same since Open MPI 2.0. The `hook` runs before Open MPI chooses its
+//! The layouts of these two have been the same since Open MPI 2.0. The `hook` runs before Open MPI chooses its
 //! transports. It loads the build for that exact version, which checks the layouts that it uses and
 //! then selects the `pml`. If nothing fits, the job runs on Open MPI alone.
+
+mod versioned;
 
 use std::ffi::{CStr, OsStr, c_char, c_int, c_void};
 use std::os::unix::ffi::OsStrExt;
@@ -121,8 +123,12 @@ fn hide_the_provider() {
 }
 
 fn build() -> Option<&'static Build> {
-    static BUILD: OnceLock<Option<&Build>> = OnceLock::new();
-    *BUILD.get_or_init(|| load().inspect_err(|reason| explain(reason)).ok())
+    loaded().map(|(_, build)| build)
+}
+
+fn loaded() -> Option<(&'static Library, &'static Build)> {
+    static LOADED: OnceLock<Option<(&Library, &Build)>> = OnceLock::new();
+    *LOADED.get_or_init(|| load().inspect_err(|reason| explain(reason)).ok())
 }
 
 /// One line for the whole job.
@@ -135,7 +141,7 @@ fn explain(reason: &str) {
     spinwire::bear_witness("explained");
 }
 
-fn load() -> Result<&'static Build, String> {
+fn load() -> Result<(&'static Library, &'static Build), String> {
     let home = own_folder().ok_or("the component cannot tell where it is")?;
     let remedy = format!("run {} to make one", home.join("build-component").display());
     let version = open_mpi_version().ok_or("its version cannot be told")?;
@@ -152,13 +158,14 @@ fn load() -> Result<&'static Build, String> {
         format!("the build for Open MPI {version} does not fit this one ({why}); {remedy}")
     };
     // SAFETY: a build runs nothing as it loads, and has this symbol. It is never unloaded.
-    let build: &'static Build = unsafe {
+    let (library, build): (&Library, &Build) = unsafe {
         let library = Library::open(Some(&path), RTLD_NOW).map_err(|error| unfit(&error))?;
-        let library = Box::leak(Box::new(library));
-        *(library.get(b"spinwire_build_1")).map_err(|error| unfit(&error))?
+        let library = &*Box::leak(Box::new(library));
+        let build = library.get(b"spinwire_build_1");
+        (library, *build.map_err(|error| unfit(&error))?)
     };
     match (build.misfit)() {
-        reason if reason.is_null() => Ok(build),
+        reason if reason.is_null() => Ok((library, build)),
         // SAFETY: it is a static C string.
         reason => match unsafe { CStr::from_ptr(reason) }.to_string_lossy() {
             // No other build would do better.
