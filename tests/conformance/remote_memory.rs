@@ -27,6 +27,7 @@ pub fn scenarios() -> Vec<Scenario> {
         #[cfg(target_arch = "x86_64")]
         crate::store_buffer::scenario(),
         scenario!(mapped_regions),
+        scenario!(a_dynamic_region_holds_only_what_is_attached),
         scenario!(one_region_through_two_endpoints),
     ]
 }
@@ -467,4 +468,47 @@ fn one_region_through_two_endpoints(role: Role) {
         first.until(|_| role.try_hear::<()>(0).is_some());
         over.store(true, Relaxed);
     });
+}
+
+/// Its two ranges touch, so one access may cross from the first to the second.
+fn a_dynamic_region_holds_only_what_is_attached(role: Role) {
+    const HALF: usize = 200 * KIB;
+    let (mut me, peer) = role.linked_pair(role.config());
+    if role.id == 1 {
+        let memory = Vec::leak(vec![0u64; 3 * HALF / 8])
+            .as_mut_ptr()
+            .cast::<u8>();
+        let region = me.domain().register_dynamic(Rights::READ_WRITE).unwrap();
+        let halves = [memory, memory.wrapping_add(HALF)];
+        // SAFETY: the memory is never freed.
+        assert!(
+            halves
+                .iter()
+                .all(|&half| unsafe { region.attach(half, HALF) })
+        );
+        me.announce(&region);
+        role.tell(0, memory.addr() as u64);
+        me.barrier();
+        pattern::check(1, &contents(&region, memory.addr(), 2 * HALF));
+        assert!(region.detach(halves[1]) && !region.detach(halves[1]));
+        me.barrier();
+        return me.barrier();
+    }
+    let (remote, start) = (me.hear_region(1), me.hear::<u64>(1));
+    let put = |me: &mut Node, offset, len| {
+        let put = me.start(Operation::put(
+            peer,
+            me.patterned(1, len),
+            remote.at(start + offset as u64),
+        ));
+        me.wait(put).result
+    };
+    assert_eq!(put(&mut me, 0, 2 * HALF), Ok(()));
+    assert_eq!(put(&mut me, 1, 2 * HALF), Err(Error::OutOfBounds));
+    assert_eq!(put(&mut me, 2 * HALF, 8), Err(Error::OutOfBounds));
+    me.barrier();
+    me.barrier();
+    assert_eq!(put(&mut me, HALF - 8, 8), Ok(()));
+    assert_eq!(put(&mut me, HALF - 7, 8), Err(Error::OutOfBounds));
+    me.barrier();
 }

@@ -4,8 +4,8 @@ use std::time::Instant;
 
 use crate::wire::Sink;
 use crate::{
-    Claim, Completion, Endpoint, Error, Filter, Kind, Memory, MessageId, OpId, Operation, Peer,
-    Policy, Probed, Rejected, Tag,
+    AtomicOp, Claim, Completion, Element, Endpoint, Error, Filter, Kind, Level, Memory, MessageId,
+    OpId, Operation, Peer, Policy, Probed, Rejected, RemoteAddress, Tag,
 };
 
 /// # Embedding
@@ -59,6 +59,26 @@ impl Endpoint {
         let memory = unsafe { Memory::from_raw(bytes.as_ptr().cast_mut(), bytes.len()) };
         self.protocol
             .try_send(&mut *self.wire, peer, tag, data, memory)
+    }
+
+    /// Stages a small put, or with `arithmetic` an atomic that fetches nothing, if that can be done at
+    /// once. It has no completion, and the next [flush](Operation::flush) covers it. Otherwise it does
+    /// nothing and returns false, and the caller submits an operation.
+    #[inline(always)]
+    pub fn try_stage_write(
+        &mut self,
+        peer: Peer,
+        bytes: &[u8],
+        to: RemoteAddress,
+        arithmetic: Option<(AtomicOp, Element)>,
+    ) -> bool {
+        // SAFETY: the memory is only read, and only during the call.
+        let memory = unsafe { Memory::from_raw(bytes.as_ptr().cast_mut(), bytes.len()) };
+        let write = match arithmetic {
+            None => Operation::put(peer, memory, to),
+            Some((op, element)) => Operation::atomic(peer, op, element, memory, to),
+        };
+        (self.protocol).try_write(&mut *self.wire, peer, write.level(Level::Reusable))
     }
 
     /// Receives the message that a receive would take, if it has arrived whole, fits, and its sender

@@ -2,27 +2,79 @@
 
 use std::sync::Mutex;
 
-use super::{Memory, lock};
+use super::{Memory, Piece, lock};
 use crate::{AtomicOp, Element, Error};
 
 /// Keeps atomics on unaligned elements apart. Only the region's own process applies them.
 static UNALIGNED: Mutex<()> = Mutex::new(());
 
+impl AtomicOp {
+    /// Does to `target` what an [atomic](crate::Operation::atomic) does to a region.
+    #[inline]
+    pub fn apply(self, element: Element, target: &mut [u8], operands: &[u8]) -> Result<(), Error> {
+        if self.target_len(element, operands.len()) != Some(target.len()) {
+            return Err(Error::BadOperands);
+        }
+        let (size, expected) = (element.size(), &operands[operands.len() - target.len()..]);
+        let operands = operands.chunks(size).zip(expected.chunks(size));
+        for (place, (operand, expected)) in target.chunks_mut(size).zip(operands) {
+            if let Some(new) = combine(self, element, widen(place), widen(operand), widen(expected))
+            {
+                place.copy_from_slice(&new.to_le_bytes()[..size]);
+            }
+        }
+        Ok(())
+    }
+}
+
 impl Memory {
-    /// Combines `operands` with all of this memory, and leaves the old values in `old` if given.
+    /// Combines `operands` with the part of this memory that starts at `offset`, and leaves the old
+    /// values in `old` if given.
+    #[inline(always)]
     pub(crate) fn apply(
         &mut self,
+        offset: usize,
+        (op, element): (AtomicOp, Element),
+        operands: &[u8],
+        old: Option<&mut [u8]>,
+    ) -> Result<(), Error> {
+        let len = (op.target_len(element, operands.len())).ok_or(Error::BadOperands)?;
+        let whole = self.contiguous().ok_or(Error::Misaligned)?;
+        if offset > whole.len || len > whole.len - offset {
+            return Err(Error::OutOfBounds);
+        }
+        let target = whole.skip(offset).first(len);
+        if !self.is_serial() {
+            self.apply_to_each(offset, target, (op, element), operands, old);
+            return Ok(());
+        }
+        old.into_iter().for_each(|old| self.read(offset, old));
+        match op {
+            _ if len == 0 => {}
+            AtomicOp::Read => {}
+            // This stores each byte once, so it never raises a flag that has just been taken.
+            AtomicOp::Swap => self.write(offset, operands),
+            _ => {
+                // SAFETY: it lies in the region, whose owner has promised that nothing else touches it.
+                let target = unsafe { std::slice::from_raw_parts_mut(target.start, len) };
+                op.apply(element, target, operands)?;
+            }
+        }
+        Ok(())
+    }
+
+    #[inline(never)]
+    fn apply_to_each(
+        &mut self,
+        offset: usize,
+        target: Piece,
         (op, element): (AtomicOp, Element),
         operands: &[u8],
         mut old: Option<&mut [u8]>,
-    ) -> Result<(), Error> {
-        let target = self.contiguous().ok_or(Error::Misaligned)?;
+    ) {
         let (size, cells) = (element.size(), self.cells());
         let aligned = target.start.addr().is_multiple_of(size);
         let _apart = (!aligned).then(|| lock(&UNALIGNED));
-        if op.target_len(element, operands.len()) != Some(target.len) {
-            return Err(Error::BadOperands);
-        }
         // The expected values of a compare-and-swap are the second half; others never use them.
         let expected = &operands[operands.len() - target.len..];
         for at in (0..target.len).step_by(size) {
@@ -35,13 +87,12 @@ impl Memory {
                 // SAFETY: the element is aligned and lies in this memory, which peers may write.
                 unsafe { cells.update(target.start.wrapping_add(at), size, change) }
             } else {
-                self.update_in_parts(at, size, change)
+                self.update_in_parts(offset + at, size, change)
             };
             if let Some(old) = &mut old {
                 old[at..at + size].copy_from_slice(&before.to_le_bytes()[..size]);
             }
         }
-        Ok(())
     }
 
     #[cold]

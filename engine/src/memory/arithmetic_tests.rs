@@ -3,9 +3,9 @@
 use proptest::collection::vec;
 use proptest::prelude::*;
 
-use super::{Memory, Pool};
+use super::Memory;
 use crate::testing::seeded;
-use crate::{AtomicOp, Element, Error};
+use crate::{AtomicOp, Domain, Element, Error, Rights};
 
 /// An `i128` holds every integer. An `f64` holds every float, and rounding its sum or product of
 /// two `f32` gives what `f32` arithmetic does.
@@ -73,16 +73,21 @@ proptest! {
     #![proptest_config(seeded())]
 
     #[test]
-    fn atomics_agree_with_plain_arithmetic(old in array(), new in array(), expected in array()) {
-        let pool = Pool::new();
+    fn atomics_agree_with_plain_arithmetic(old in array(), new in array(), expected in array(), is_serial: bool) {
+        let domain = Domain::new();
         let elements = (0..).map_while(Element::from_code);
         let ops = (0..).map_while(AtomicOp::from_code);
         for (op, element) in ops.flat_map(|op| elements.clone().map(move |it| (op, it))) {
             let second = if op == AtomicOp::CompareSwap { &expected[..] } else { &[] };
             let (operands, mut fetched) = ([&new, second].concat(), [0; 16]);
-            let mut target = Memory::from(pool.copy_of(&old).unwrap());
-            let result = target.apply((op, element), &operands, Some(&mut fetched));
-            let after = target.into_buffer().unwrap();
+            let region = domain.register(domain.pool().copy_of(&old).unwrap(), Rights::WRITE).unwrap();
+            if is_serial {
+                // SAFETY: only this thread touches it.
+                unsafe { region.serialize_atomics() };
+            }
+            let mut target = domain.regions.enter_whole(region.remote().key(), Rights::WRITE).unwrap();
+            let (result, mut after) = (target.apply(0, (op, element), &operands, Some(&mut fetched)), [0; 16]);
+            region.read(0, &mut after).unwrap();
             if !op.supports(element) {
                 prop_assert_eq!((result, &after[..]), (Err(Error::BadOperands), &old[..]));
                 continue;
@@ -112,7 +117,7 @@ fn unaligned_atomics_from_several_threads_lose_nothing() {
         let mut target = domain.regions.enter(1, 7, 8, crate::Rights::WRITE).unwrap();
         for _ in 0..EACH {
             target
-                .apply((AtomicOp::Sum, Element::U64), &1u64.to_le_bytes(), None)
+                .apply(0, (AtomicOp::Sum, Element::U64), &1u64.to_le_bytes(), None)
                 .unwrap();
         }
     };

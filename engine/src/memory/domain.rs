@@ -57,6 +57,12 @@ impl Domain {
         self.insert(Backing::Given(memory.into()), rights, key)
     }
 
+    /// Makes a region that holds only what is [attached](Region::attach) to it. An offset in it is
+    /// an address in this process.
+    pub fn register_dynamic(&self, rights: Rights) -> Result<Region, Error> {
+        Ok(self.insert(Backing::Dynamic, rights, random_key()?)?)
+    }
+
     fn insert(&self, backing: Backing, rights: Rights, key: u64) -> Result<Region, Unregistered> {
         let state = Arc::new(RegionState::new(key, rights, backing));
         if let Err(error) = self.regions.insert(state.clone()) {
@@ -151,6 +157,34 @@ impl Region {
     ) -> Result<R, Error> {
         let memory = self.state.enter(offset as u64, 8, Rights::NONE)?;
         memory.as_atomic().map(access).ok_or(Error::Misaligned)
+    }
+
+    /// Opens a range to peers. It returns false, and does nothing, unless the region is
+    /// [dynamic](Domain::register_dynamic).
+    ///
+    /// # Safety
+    /// The range, and the aligned words that hold its ends, must stay valid to read and write until it
+    /// has been detached and no access to it is in flight, or until deregistration is done.
+    pub unsafe fn attach(&self, start: *mut u8, len: usize) -> bool {
+        let attached = self.state.attached();
+        attached
+            .map(|mut it| it.add(start.expose_provenance(), len))
+            .is_some()
+    }
+
+    /// Refuses new access to the range that was attached at `start`. False if there is none.
+    pub fn detach(&self, start: *const u8) -> bool {
+        (self.state.attached()).is_some_and(|mut it| it.remove(start.addr()))
+    }
+
+    /// Has the atomics on this region applied with plain vector instructions, which is many times
+    /// faster for an array. Each is then atomic as a whole, with respect to the other atomics.
+    ///
+    /// # Safety
+    /// Only one endpoint may serve the region, and nothing else may touch the elements of an atomic
+    /// while it is applied.
+    pub unsafe fn serialize_atomics(&self) {
+        self.state.make_serial();
     }
 
     /// Refuses new access, and starts waiting for the access in flight.

@@ -3,6 +3,7 @@
 mod arithmetic;
 #[cfg(test)]
 mod arithmetic_tests;
+mod attached;
 mod buffer;
 mod copy;
 mod domain;

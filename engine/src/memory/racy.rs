@@ -224,7 +224,7 @@ mod tests {
             let mut element = domain.regions.enter(1, 9, 2, Rights::WRITE).unwrap();
             for _ in 0..ROUNDS {
                 element
-                    .apply((AtomicOp::Sum, Element::U16), &[1, 0], None)
+                    .apply(0, (AtomicOp::Sum, Element::U16), &[1, 0], None)
                     .unwrap();
                 region
                     .with_atomic(7, |word| word.fetch_or(0, Relaxed))

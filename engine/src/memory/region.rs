@@ -1,8 +1,9 @@
 //! One region: its bounds and rights, and the count of accesses that keeps its memory alive.
 
-use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Arc, Mutex};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard};
 
+use super::attached::Attached;
 use super::racy::Cells;
 use super::{Memory, SegmentName, SharedPages, lock};
 use crate::{Error, Rights};
@@ -14,6 +15,8 @@ const CLOSED: usize = 1 << (usize::BITS - 1);
 pub(crate) enum Backing {
     Given(Memory),
     Shared(SharedPages),
+    /// Whatever is attached, anywhere in the address space.
+    Dynamic,
 }
 
 #[derive(Debug)]
@@ -25,6 +28,10 @@ pub(crate) struct RegionState {
     /// How many accesses are in flight, and [`CLOSED`].
     accesses: AtomicUsize,
     name: Option<SegmentName>,
+    /// Only these parts of the view may be entered, if it is dynamic.
+    attached: Option<Mutex<Attached>>,
+    /// Whether its owner has promised that nothing races with an atomic.
+    serial: AtomicBool,
     #[cfg(feature = "verbs")]
     pins: super::Pins,
     backing: Mutex<Option<Backing>>,
@@ -38,6 +45,11 @@ impl RegionState {
         let (view, name) = match &backing {
             Backing::Given(memory) => (memory.part(0, memory.len()), None),
             Backing::Shared(pages) => (pages.view(), Some(pages.name())),
+            // SAFETY: `enter` hands out only parts that have been attached.
+            Backing::Dynamic => (
+                unsafe { Memory::from_raw(std::ptr::null_mut(), usize::MAX) },
+                None,
+            ),
         };
         RegionState {
             key,
@@ -45,6 +57,8 @@ impl RegionState {
             view,
             accesses: AtomicUsize::new(0),
             name,
+            attached: matches!(backing, Backing::Dynamic).then(Mutex::default),
+            serial: AtomicBool::new(false),
             #[cfg(feature = "verbs")]
             pins: super::Pins::default(),
             backing: Mutex::new(Some(backing)),
@@ -68,6 +82,19 @@ impl RegionState {
         self.name
     }
 
+    pub(super) fn attached(&self) -> Option<MutexGuard<'_, Attached>> {
+        self.attached.as_ref().map(lock)
+    }
+
+    pub(super) fn make_serial(&self) {
+        self.serial.store(true, Ordering::Relaxed);
+    }
+
+    #[inline(never)]
+    fn is_attached(&self, offset: u64, len: u64) -> bool {
+        (self.attached()).is_some_and(|it| it.covers(offset as usize, (offset + len) as usize))
+    }
+
     /// A range of the region, once its bounds and rights are checked.
     #[inline]
     pub fn enter(self: &Arc<Self>, offset: u64, len: u64, wanted: Rights) -> Result<Memory, Error> {
@@ -77,6 +104,7 @@ impl RegionState {
         if offset
             .checked_add(len)
             .is_none_or(|end| end > self.len() as u64)
+            || self.attached.is_some() && !self.is_attached(offset, len)
         {
             return Err(Error::OutOfBounds);
         }
@@ -111,7 +139,7 @@ impl RegionState {
     pub fn take_memory(&self) -> Option<Memory> {
         match lock(&self.backing).take_if(|_| self.is_idle())? {
             Backing::Given(memory) => Some(memory),
-            Backing::Shared(_) => None,
+            Backing::Shared(_) | Backing::Dynamic => None,
         }
     }
 }
@@ -142,7 +170,16 @@ impl Access {
     }
 
     pub fn can_be_leaked(&self) -> bool {
-        !matches!(&*lock(&self.0.backing), Some(Backing::Given(memory)) if memory.is_raw())
+        match &*lock(&self.0.backing) {
+            Some(Backing::Given(memory)) => !memory.is_raw(),
+            Some(Backing::Dynamic) => false,
+            Some(Backing::Shared(_)) | None => true,
+        }
+    }
+
+    #[inline(always)]
+    pub fn is_serial(&self) -> bool {
+        self.0.serial.load(Ordering::Relaxed)
     }
 
     pub fn is_revoked(&self) -> bool {

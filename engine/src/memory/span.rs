@@ -255,6 +255,12 @@ impl Memory {
         self.owner = Owner::Caller;
     }
 
+    /// Whether this is part of a region whose atomics race with nothing.
+    #[inline(always)]
+    pub(super) fn is_serial(&self) -> bool {
+        matches!(&self.owner, Owner::Region(access) if access.is_serial())
+    }
+
     /// Whether this is part of a region that has since been closed.
     pub(crate) fn is_revoked(&self) -> bool {
         matches!(&self.owner, Owner::Region(access) if access.is_revoked())

@@ -35,7 +35,7 @@ impl Protocol {
                 (Kind::Send, Some(peer)) if let Some(session) = sessions.get_mut(peer) => {
                     tagged::send_at_once(session, wire, &mut operation).then_some(Route::EagerCopy)
                 }
-                (Kind::Put | Kind::Get, Some(peer))
+                (Kind::Put | Kind::Get | Kind::Atomic, Some(peer))
                     if let Some(session) = sessions.get_mut(peer) =>
                 {
                     rma::initiator::access_at_once(session, wire, &mut operation)
@@ -91,6 +91,15 @@ impl Protocol {
         }
         tagged::send_at_once(self.cx.sessions.get_mut(peer)?, wire, &mut send);
         send.message_id()
+    }
+
+    /// Whether a put or an atomic from raw memory has been staged.
+    #[inline(always)]
+    pub fn try_write(&mut self, wire: &mut impl Wire, peer: Peer, write: Operation) -> bool {
+        let mut write = ManuallyDrop::new(write);
+        (self.cx.sessions.get_mut(peer))
+            .and_then(|session| rma::initiator::access_at_once(session, wire, &mut write))
+            .is_some()
     }
 
     #[inline(always)]

@@ -12,6 +12,7 @@ macro_rules! coded {
         pub enum $name { $($(#[$each])* $variant,)* }
 
         impl $name {
+            #[inline]
             pub(crate) fn from_code(code: u8) -> Option<$name> {
                 [$($name::$variant),*].get(usize::from(code)).copied()
             }
@@ -47,6 +48,7 @@ coded! {
 
 impl Element {
     /// The size of one element in bytes. A target that is aligned to it is faster.
+    #[inline]
     pub fn size(self) -> usize {
         match self {
             Element::I8 | Element::U8 => 1,
@@ -92,12 +94,14 @@ coded! {
 
 impl AtomicOp {
     /// Whether this operation is defined on `element`.
+    #[inline]
     pub fn supports(self, element: Element) -> bool {
         let bitwise = matches!(self, AtomicOp::And | AtomicOp::Or | AtomicOp::Xor);
         !(bitwise && matches!(element, Element::F32 | Element::F64))
     }
 
     /// How many bytes of the target `operands` bytes act on, if they are valid operands.
+    #[inline]
     pub(crate) fn target_len(self, element: Element, operands: usize) -> Option<usize> {
         let arrays = if self == AtomicOp::CompareSwap { 2 } else { 1 };
         let whole = operands.is_multiple_of(arrays * element.size());

@@ -6,7 +6,7 @@
 mod read;
 mod write;
 
-pub(super) use read::{Lead, plain_message, plain_put};
+pub(super) use read::{Lead, plain_message, plain_write};
 
 use crate::memory::SegmentName;
 use crate::wire::Rkey;

@@ -118,21 +118,43 @@ pub fn plain_message(bytes: &[u8]) -> Option<(Envelope, &[u8], &[u8])> {
     ))
 }
 
-/// Likewise a whole put with no side data: its place, whether it asks for a `Ack`, its payload,
-/// and what follows.
+/// A put with no side data, or an atomic that fetches nothing.
+pub struct Write {
+    pub place: Place,
+    pub arithmetic: Option<(AtomicOp, Element)>,
+    pub ack: bool,
+}
+
+/// Likewise a whole write, its payload, and what follows.
 #[inline(always)]
-pub fn plain_put(bytes: &[u8]) -> Option<(Place, bool, &[u8], &[u8])> {
-    const BARE: u32 = u32::from_le_bytes([kind::PUT, 0, 0, 2]);
-    const WITH_ACK: u32 = u32::from_le_bytes([kind::PUT, flag::ACK, 0, 2]);
+pub fn plain_write(bytes: &[u8]) -> Option<(Write, &[u8], &[u8])> {
+    const ACK: u32 = u32::from_le_bytes([0, flag::ACK, 0, 0]);
+    const CODE: u32 = u32::from_le_bytes([0, 0, u8::MAX, 0]);
+    const PUT: u32 = u32::from_le_bytes([kind::PUT, 0, 0, 2]);
+    const ATOMIC: u32 = u32::from_le_bytes([kind::ATOMIC, 0, 0, 2]);
     let mut reader = Reader {
         words: bytes,
         flags: 0,
     };
-    let lead = (reader.word()).filter(|&lead| matches!(lead as u32, BARE | WITH_ACK))?;
+    let lead = reader.word()?;
+    let arithmetic = match lead as u32 & !ACK {
+        PUT => None,
+        head if head & !CODE == ATOMIC => Some(arithmetic((head >> 16) as u8)?),
+        _ => return None,
+    };
     let (key, offset) = (reader.word()?, reader.word()?);
     let (payload, rest) = reader.words.split_at_checked((lead >> 32) as usize)?;
-    let place = Place { key, offset };
-    (payload.len() <= MAX_PAYLOAD).then_some((place, lead as u32 == WITH_ACK, payload, rest))
+    let write = Write {
+        place: Place { key, offset },
+        arithmetic,
+        ack: lead as u32 & ACK != 0,
+    };
+    (payload.len() <= MAX_PAYLOAD).then_some((write, payload, rest))
+}
+
+#[inline(always)]
+fn arithmetic(code: u8) -> Option<(AtomicOp, Element)> {
+    AtomicOp::from_code(code >> 4).zip(Element::from_code(code & 15))
 }
 
 struct Reader<'a> {
@@ -251,10 +273,7 @@ impl Reader<'_> {
             kind::GET => Frame::Get(self.access()?),
             kind::ATOMIC => Frame::Atomic {
                 place: self.place()?,
-                arithmetic: (
-                    AtomicOp::from_code(lead.code >> 4)?,
-                    Element::from_code(lead.code & 15)?,
-                ),
+                arithmetic: arithmetic(lead.code)?,
                 fetch: self.optional(flag::ID, Self::word)?,
                 ack,
             },

@@ -19,8 +19,8 @@ fn place_of(operation: &Operation) -> Place {
     }
 }
 
-/// The short path: a put or get to a mapped region, or a small put that needs no answer, on a lane
-/// that is free. Returns the route that it took.
+/// The short path: a put or get to a mapped region, or a small put or atomic that needs no answer, on
+/// a lane that is free. Returns the route that it took.
 #[inline(always)]
 pub fn access_at_once(
     session: &mut Session,
@@ -28,25 +28,43 @@ pub fn access_at_once(
     access: &mut Operation,
 ) -> Option<Route> {
     let lane = session.express().filter(|_| !access.has(flag::DATA))?;
-    if access.has(flag::MAPPABLE) && lane.transport == Transport::Shm {
-        return access_mapped(session, access).then_some(Route::Mapped);
-    }
-    let (place, len) = (place_of(access), access.memory.len());
-    let frame = Frame::Put {
-        place,
-        data: None,
-        ack: false,
+    let (place, len, ack) = (place_of(access), access.memory.len(), false);
+    let arithmetic @ (op, element) = access.arithmetic;
+    let (route, frame) = match access.kind {
+        Kind::Atomic => {
+            op.target_len(element, len)?;
+            (
+                Route::Atomic,
+                Frame::Atomic {
+                    place,
+                    arithmetic,
+                    fetch: None,
+                    ack,
+                },
+            )
+        }
+        _ if access.has(flag::MAPPABLE) && lane.transport == Transport::Shm => {
+            return access_mapped(session, access).then_some(Route::Mapped);
+        }
+        Kind::Put => (
+            Route::PutEager,
+            Frame::Put {
+                place,
+                data: None,
+                ack,
+            },
+        ),
+        _ => return None,
     };
-    let sent = access.kind == Kind::Put
-        && access.level == Level::Reusable
+    let sent = access.level == Level::Reusable
         && len <= session.limits().copied
         && session.replies.queued() == 0
         && emit::copied(wire, lane, frame, &access.memory, 0, len);
     if sent {
         session.acks.number(true);
-        session.count_access(Route::PutEager, len);
+        session.count_access(route, len);
     }
-    sent.then_some(Route::PutEager)
+    sent.then_some(route)
 }
 
 #[inline(always)]

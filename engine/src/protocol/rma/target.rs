@@ -38,23 +38,29 @@ impl Target {
         self.in_regions.extract_if(.., is_revoked).collect()
     }
 
-    /// The short path: applies the whole puts at the start of `bytes` that one region allows,
-    /// entering it only once. Returns what follows them, if there were any.
+    /// The short path: applies the whole puts and atomics at the start of `bytes` that one region
+    /// allows, entering it only once. Returns what follows them, if there were any.
     pub fn apply_at_once<'a>(
         &self,
         cx: &mut Context,
         source: SessionId,
         mut bytes: &'a [u8],
     ) -> Option<&'a [u8]> {
-        let key = frame::plain_put(bytes)?.0.key;
+        let key = frame::plain_write(bytes)?.0.place.key;
         let mut region = self.regions.enter_whole(key, Rights::WRITE)?;
         let (mut applied, mut wants_ack) = (0, false);
-        while let Some((place, ack, payload, rest)) = frame::plain_put(bytes)
-            && place.key == key
-            && place.offset.saturating_add(payload.len() as u64) <= region.len() as u64
+        while let Some((write, payload, rest)) = frame::plain_write(bytes)
+            && write.place.key == key
+            && write.place.offset.saturating_add(payload.len() as u64) <= region.len() as u64
         {
-            region.write(place.offset as usize, payload);
-            (applied, wants_ack, bytes) = (applied + 1, wants_ack | ack, rest);
+            let offset = write.place.offset as usize;
+            match write.arithmetic {
+                None => region.write(offset, payload),
+                Some((AtomicOp::Read, _)) => break,
+                Some(how) if region.apply(offset, how, payload, None).is_err() => break,
+                Some(_) => {}
+            }
+            (applied, wants_ack, bytes) = (applied + 1, wants_ack | write.ack, rest);
         }
         cx.sessions[source].replies.count_applied(applied);
         if wants_ack {
@@ -176,7 +182,7 @@ impl Target {
         let mut old = fetch.map(|_| cx.spare.take(len.unwrap_or(0)));
         let result = len.ok_or(Error::BadOperands).and_then(|len| {
             let mut target = (self.regions).enter(place.key, place.offset, len as u64, rights)?;
-            target.apply(arithmetic, operands, old.as_deref_mut())
+            target.apply(0, arithmetic, operands, old.as_deref_mut())
         });
         cx.sessions.applied(source, result, ack);
         match (fetch.zip(old), result) {

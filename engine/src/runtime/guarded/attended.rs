@@ -8,8 +8,8 @@ use std::time::Instant;
 use super::pacer::{Pace, Pacer};
 use super::progress::{Signals, Snooze};
 use crate::{
-    Claim, Completion, Endpoint, Error, Event, Filter, Kind, Memory, MessageId, OpId, Operation,
-    Peer, Probed, Rejected, Tag,
+    AtomicOp, Claim, Completion, Element, Endpoint, Error, Event, Filter, Kind, Memory, MessageId,
+    OpId, Operation, Peer, Probed, Rejected, RemoteAddress, Tag,
 };
 
 /// Past this size a message is likely to need further polls at both ends.
@@ -94,6 +94,22 @@ impl Attended {
         let message = self.endpoint.try_stage(peer, tag, data, bytes)?;
         self.sent(bytes.len());
         Some(message)
+    }
+
+    /// As [`Endpoint::try_stage_write`], but it leaves when a send would.
+    #[inline(always)]
+    pub fn try_write(
+        &mut self,
+        peer: Peer,
+        bytes: &[u8],
+        to: RemoteAddress,
+        arithmetic: Option<(AtomicOp, Element)>,
+    ) -> bool {
+        let is_staged = self.endpoint.try_stage_write(peer, bytes, to, arithmetic);
+        if is_staged {
+            self.sent(bytes.len());
+        }
+        is_staged
     }
 
     /// As [`Endpoint::try_receive`].
