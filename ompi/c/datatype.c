@@ -80,6 +80,17 @@ static inline void next_run(cursor_t *cursor) {
     }
 }
 
+char *next_block(void *cursor, size_t *len) {
+    blocks_t *run = &((cursor_t *)cursor)->run;
+    if (!run->count) next_run(cursor);
+    char *block = run->next;
+    size_t blocks = run->stride == (ptrdiff_t)run->len ? run->count : 1;
+    *len = blocks * run->len;
+    run->count -= blocks;
+    run->next += run->stride;
+    return block;
+}
+
 typedef enum { PACK, UNPACK, SKIP } way_t;
 
 #define INLINE static inline __attribute__((always_inline))

@@ -13,6 +13,9 @@ static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 
 RARE int error_code(int failure) {
     if (failure == SPINWIRE_TRUNCATED) return MPI_ERR_TRUNCATE;
+    if (failure == SPINWIRE_OUT_OF_RANGE) return MPI_ERR_RMA_RANGE;
+    if (failure == SPINWIRE_UNDEFINED) return MPI_ERR_OP;
+    if (failure == SPINWIRE_NO_MEMORY) return MPI_ERR_NO_MEM;
     if (failure >= MOST_CODES) return MPI_ERR_OTHER;
     char text[MPI_MAX_ERROR_STRING];
     spinwire_describe(engine, failure, text, sizeof text);

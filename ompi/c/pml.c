@@ -101,8 +101,8 @@ static void *init(int *priority, bool progress_threads, bool mpi_threads) {
 #endif
     };
     add_message_calls(&module);
-    /* Windows need the btls, which up to 5.0.8 only ob1 would start. */
-    if (mca_bml_base_init(progress_threads, mpi_threads) != OMPI_SUCCESS) return NULL;
+    /* Up to 5.0.8 only ob1 would start them. */
+    if (needs_btls && mca_bml_base_init(progress_threads, mpi_threads) != OMPI_SUCCESS) return NULL;
     if (!(engine = spinwire_open(&host, &own_card))) return NULL;
     replace_waits();
     snprintf(own_key, sizeof own_key, "%s.%u", LATEST_KEY, starts++);
@@ -129,4 +129,4 @@ static __attribute__((destructor)) void exit_without_finalize(void) {
     if (engine) spinwire_exit(engine);
 }
 
-__attribute__((visibility("default"))) const spinwire_build_t spinwire_build_1 = {misfit, select_components, init, finalize};
+__attribute__((visibility("default"))) const spinwire_build_t spinwire_build_2 = {misfit, select_components, init, finalize};

@@ -46,6 +46,8 @@ static inline uint16_t index_of(const ompi_communicator_t *comm) {
 /* select.c */
 const char *misfit(void);
 bool select_components(void);
+/* Whether the user has chosen Open MPI's own windows, which need its btls. */
+extern bool needs_btls;
 
 /* datatype.c */
 static inline bool is_contiguous(const ompi_datatype_t *type, size_t count) {
@@ -57,8 +59,15 @@ static inline bool is_contiguous(const ompi_datatype_t *type, size_t count) {
 /* A cursor retains its type. It is null if there is no memory. */
 void *new_cursor(const void *buffer, size_t count, ompi_datatype_t *type);
 void free_cursor(void *cursor);
+/* The next bytes that lie together, for a caller that neither packs nor unpacks. There must be some. */
+char *next_block(void *cursor, size_t *len);
 void pack(void *cursor, size_t offset, char *part, size_t len);
 void unpack(void *cursor, size_t offset, char *part, size_t len);
+
+/* arithmetic.c */
+uint8_t integer_element(size_t size, bool is_signed);
+/* Gives the engine's codes for an operation on a predefined type. False if it has none. */
+bool name_arithmetic(MPI_Op op, const ompi_datatype_t *basic, uint8_t *code, uint8_t *element);
 
 /* errors.c */
 int error_code(int failure);

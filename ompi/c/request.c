@@ -18,10 +18,6 @@ static pthread_mutex_t lists = PTHREAD_MUTEX_INITIALIZER;
 static int start_all(size_t count, ompi_request_t **handles);
 static int cancel(ompi_request_t *handle, int unused);
 
-static inline int add(int *count, int change) {
-    return threaded() ? __atomic_add_fetch(count, change, __ATOMIC_ACQ_REL) : (*count += change);
-}
-
 RARE static request_t *make_request(void) {
     request_t *request = calloc(1, sizeof *request);
     if (!request) return NULL;
@@ -162,7 +158,9 @@ HOT void report(const uint64_t *ended, int count) {
     for (int i = 0; i < count; i++) {
         uintptr_t transfer = ended[i] & ~(uint64_t)SPINWIRE_CANCEL;
         request_t *request = (request_t *)(transfer - offsetof(request_t, transfer));
-        if (OPAL_LIKELY(alone && is_plain(request))) {
+        if (OPAL_UNLIKELY(ended[i] & SPINWIRE_ACCESS)) {
+            end_access((spinwire_tally_t *)(ended[i] - SPINWIRE_ACCESS));
+        } else if (OPAL_LIKELY(alone && is_plain(request))) {
             set_status(request);
             request->super.req_complete = REQUEST_COMPLETED;
             request->holders = 1;
@@ -189,6 +187,21 @@ void start_sent(request_t *request, uint64_t message) {
     request->transfer.message = message;
     request->transfer.stage[0] = 0;
     set_status(request);
+}
+
+request_t *start_outside(ompi_communicator_t *comm) {
+    request_t *request = new_request(MCA_PML_BASE_SEND_STANDARD, MPI_PROC_NULL, MPI_ANY_TAG, comm);
+    if (!request) return NULL;
+    activate(request, 1);
+    request->holders++;
+    /* So a cancel finds nothing to take back. */
+    request->transfer.message = request->transfer.stage[0] = request->transfer.len = 0;
+    return request;
+}
+
+void end_outside(request_t *request, int failure) {
+    request->transfer.status.failure = failure;
+    end_in_full(request);
 }
 
 static inline int start_transfer(request_t *request) {

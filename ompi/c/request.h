@@ -25,6 +25,11 @@ typedef struct request {
 
 extern bool any_request_failed;
 
+/* Changes a count that threads may share, and returns the new value. */
+static inline int add(int *count, int change) {
+    return threaded() ? __atomic_add_fetch(count, change, __ATOMIC_ACQ_REL) : (*count += change);
+}
+
 /* An inactive request, or null if there is no memory. */
 request_t *new_request(int mode, int rank, int tag, ompi_communicator_t *comm);
 /* Says where its bytes are. False if there is no memory. */
@@ -32,11 +37,17 @@ bool set_buffer(request_t *request, const void *buffer, size_t count, ompi_datat
 int start_request(request_t *request);
 /* Starts a send that spinwire_try_send has already made. */
 void start_sent(request_t *request, uint64_t message);
+/* An active request that is no message's, or null. It ends by the second call. */
+request_t *start_outside(ompi_communicator_t *comm);
+void end_outside(request_t *request, int failure);
 int free_request(ompi_request_t **handle);
 void free_all(size_t count, ompi_request_t **handles, ompi_status_public_t *statuses);
 /* The engine has reported these. */
 void report(const uint64_t *ended, int count);
 void delete_requests(void);
+
+/* access.c */
+void end_access(spinwire_tally_t *tally);
 
 /* wait.c */
 void take_turn(unsigned *idle_turns), take_glance(void);

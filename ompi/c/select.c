@@ -3,6 +3,7 @@
 
 #include "ompi/message/message.h"
 #include "ompi/runtime/params.h"
+#include "ompi/win/win.h"
 #include "opal/mca/base/mca_base_var.h"
 #include "opal/runtime/opal_params.h"
 #include "opal/util/argv.h"
@@ -21,6 +22,7 @@ const char *misfit(void) {
     CHECK(ompi_communicator_t);
     CHECK(ompi_request_t);
     CHECK(ompi_message_t);
+    CHECK(ompi_win_t);
     if (ompi_have_sparse_group_storage != OMPI_GROUP_SPARSE) return "its groups are stored another way";
 #if OMPI_SERIES == 401
     if (opal_cuda_support)
@@ -80,34 +82,29 @@ static void write_choice(choice_t *choice) {
     opal_argv_free(choice->names);
 }
 
-bool select_components(void) {
-    choice_t pml = read_choice("ompi", "pml");
-    bool chosen = pml.from_a_file || (place_of(&pml, "spinwire") < 0) == pml.excludes;
-    opal_argv_free(pml.names);
-    if (!chosen) return false;
-    /* Named alone, it spares the start of the job the others' search for hardware. */
-    setenv("OMPI_MCA_pml", "spinwire", true);
+/* Whether spinwire's component may serve the framework. Only the job's own choice can forbid that. */
+static bool is_wanted(const char *framework) {
+    choice_t choice = read_choice("ompi", framework);
+    bool wanted = choice.from_a_file || (place_of(&choice, "spinwire") < 0) == choice.excludes;
+    opal_argv_free(choice.names);
+    return wanted;
+}
 
-    /* The btls serve only windows. btl/ofi would find spinwire's provider, and it sleeps for a second
-     * as it closes. */
-    choice_t btl = read_choice("opal", "btl");
-    if (btl.excludes) {
-        allow(&btl, "ofi", false);
-        const char *shared_memory[] = {"sm", "vader", "smcuda"};
-        /* Without them 4.1 makes windows with osc/pt2pt, which refuses threads. */
-        bool kept = spinwire_may_share_memory() || (OMPI_SERIES == 401 && threaded());
-        for (int i = 0; i < 3 && !kept; i++) allow(&btl, shared_memory[i], false);
+bool needs_btls;
+
+bool select_components(void) {
+    if (!is_wanted("pml")) return false;
+    /* Named alone, they spare the start of the job the others' search for hardware. */
+    setenv("OMPI_MCA_pml", "spinwire", true);
+    if (!(needs_btls = !is_wanted("osc"))) {
+        /* osc/sm only allocates the memory that a host's ranks share. */
+        setenv("OMPI_MCA_osc", "spinwire,sm", true);
+        setenv("OMPI_MCA_btl", "self", false);
+        return true;
     }
+    /* btl/ofi would find spinwire's provider, and it sleeps for a second as it closes. */
+    choice_t btl = read_choice("opal", "btl");
+    if (btl.excludes) allow(&btl, "ofi", false);
     write_choice(&btl);
-    /* Through the btls' own atomics, 4.1 fetches zeros for 32-bit integers, and 5.0 skips the logical
-     * operations. Compare-and-swap is right, but for several elements a get and a put are faster. */
-    setenv("OMPI_MCA_osc_rdma_acc_use_amo", "0", false);
-    setenv("OMPI_MCA_osc_rdma_network_max_amo", "1", false);
-#if OMPI_SERIES == 401
-    /* Nothing else makes a window across hosts without RDMA, yet Debian's parameter file leaves it out. */
-    choice_t osc = read_choice("ompi", "osc");
-    if (osc.from_a_file) allow(&osc, "pt2pt", true);
-    write_choice(&osc);
-#endif
     return true;
 }

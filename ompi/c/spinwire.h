@@ -1,5 +1,5 @@
 /* The boundary between this part, which knows Open MPI's layouts, and ../src, which knows the engine.
- * Any thread may make any call. A change here takes a new number in `spinwire_build_1`. */
+ * Any thread may make any call. A change here takes a new number in `spinwire_build_2`. */
 #ifndef SPINWIRE_H
 #define SPINWIRE_H
 
@@ -40,12 +40,14 @@ typedef struct {
     void (*unpack)(void *cursor, size_t offset, char *part, size_t len);
 } spinwire_host_t;
 
-enum { SPINWIRE_TRUNCATED = -1, SPINWIRE_CANCELLED = -2 };
+enum { SPINWIRE_TRUNCATED = -1, SPINWIRE_CANCELLED = -2, SPINWIRE_OUT_OF_RANGE = -3 };
+/* Only this part finds these. */
+enum { SPINWIRE_UNDEFINED = -4, SPINWIRE_NO_MEMORY = -5 };
 
 typedef struct {
     size_t len;
     int source, tag;
-    /* Zero, one of the two above, or a positive number for spinwire_describe. */
+    /* Zero, one of those above, or a positive number for spinwire_describe. */
     int failure;
 } spinwire_status_t;
 
@@ -111,9 +113,51 @@ void spinwire_push(spinwire_t *engine);
 /* Whether a poll may be left out this time. It costs much less than one. */
 bool spinwire_is_quiet(spinwire_t *engine);
 /* Lists the addresses of transfers that have ended, with SPINWIRE_CANCEL added if it is the cancel of a
- * send that has. Returns how many, or -1 if nothing at all has moved, even after `looks` more. */
-enum { SPINWIRE_BATCH = 64, SPINWIRE_CANCEL = 1 };
+ * send that has. For an access it lists the address of its tally, with SPINWIRE_ACCESS added. Returns
+ * how many, or -1 if nothing at all has moved, even after `looks` more. */
+enum { SPINWIRE_BATCH = 64, SPINWIRE_CANCEL = 1, SPINWIRE_ACCESS = 4 };
 int spinwire_poll(spinwire_t *engine, uint32_t looks, uint64_t ended[SPINWIRE_BATCH]);
+
+/* Windows. A region is memory that other ranks reach by its key. It is null if it cannot be made. */
+typedef struct spinwire_region spinwire_region_t;
+spinwire_region_t *spinwire_expose(spinwire_t *engine, void *start, size_t len, uint64_t *key);
+spinwire_region_t *spinwire_expose_dynamic(spinwire_t *engine, uint64_t *key);
+bool spinwire_attach(const spinwire_region_t *region, void *start, size_t len);
+bool spinwire_detach(const spinwire_region_t *region, const void *start);
+/* Frees a region, which may be null, and returns once nothing will touch its memory. */
+void spinwire_withdraw(spinwire_t *engine, spinwire_region_t *region);
+
+/* An atomic that fetches leaves the old values in the place of its operands. */
+typedef enum { SPINWIRE_PUT, SPINWIRE_GET, SPINWIRE_ATOMIC, SPINWIRE_FETCH, SPINWIRE_FLUSH } spinwire_kind_t;
+enum {
+    SPINWIRE_SUM, SPINWIRE_PRODUCT, SPINWIRE_MIN, SPINWIRE_MAX, SPINWIRE_AND, SPINWIRE_OR, SPINWIRE_XOR,
+    SPINWIRE_LOGICAL_AND, SPINWIRE_LOGICAL_OR, SPINWIRE_LOGICAL_XOR, SPINWIRE_SWAP, SPINWIRE_READ, SPINWIRE_COMPARE_SWAP,
+};
+enum { SPINWIRE_I8, SPINWIRE_U8, SPINWIRE_I16, SPINWIRE_U16, SPINWIRE_I32, SPINWIRE_U32, SPINWIRE_I64, SPINWIRE_U64, SPINWIRE_F32, SPINWIRE_F64 };
+/* The most bytes that one atomic takes. */
+enum { SPINWIRE_MOST_OPERANDS = 8192 };
+
+typedef struct {
+    void *start;
+    size_t len;
+    uint64_t key, offset;
+    uint8_t kind, op, element;
+} spinwire_access_t;
+
+/* Whom some accesses are for, and the failure of one. It lies at a multiple of 8. */
+typedef struct {
+    int failure, rank;
+    uint16_t comm;
+} spinwire_tally_t;
+
+/* Stages a put or an atomic that fetches nothing, or does nothing and returns false. */
+bool spinwire_try_write(spinwire_t *engine, const spinwire_tally_t *tally, const spinwire_access_t *access);
+/* While it is pending, the tally and the access's memory must stay. A put ends when its memory is free. */
+spinwire_outcome_t spinwire_access(spinwire_t *engine, spinwire_tally_t *tally, const spinwire_access_t *access);
+/* Does an atomic's arithmetic on `len` bytes that nothing else touches. False if it is not defined. */
+bool spinwire_apply(const spinwire_access_t *access, void *target, size_t len);
+/* The failure of some rank of the communicator that is down, or zero. */
+int spinwire_loss_in(spinwire_t *engine, uint16_t comm);
 
 void spinwire_describe(spinwire_t *engine, int failure, char *text, size_t room);
 void spinwire_dump(spinwire_t *engine);

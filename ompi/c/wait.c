@@ -6,7 +6,7 @@
 #include "ompi/win/win.h"
 #include "opal/runtime/opal_progress.h"
 
-/* Windows and non-blocking collectives need opal_progress too: always after this many turns, and more
+/* Open MPI's own windows and non-blocking collectives need opal_progress too: always after this many turns, and more
  * often once a wait has outlasted a round trip over shared memory. A rank with a window may be another's
  * target, so it keeps only the first turn to itself. */
 enum { MOST_TURNS = 256, SHORT_WAIT = 16, TURNS_IN_A_LONG_WAIT = 2, LOOKS_IN_A_TURN = 16 };
@@ -34,7 +34,7 @@ int progress_for_open_mpi(void) {
 }
 
 /* MPI_WIN_NULL has the first place. */
-static inline bool has_windows(void) { return ompi_mpi_windows.size - ompi_mpi_windows.number_free > 1; }
+static inline bool has_windows(void) { return needs_btls && ompi_mpi_windows.size - ompi_mpi_windows.number_free > 1; }
 
 void take_turn(unsigned *turns_waited) {
     static unsigned turns;

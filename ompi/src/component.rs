@@ -161,7 +161,7 @@ fn load() -> Result<(&'static Library, &'static Build), String> {
     let (library, build): (&Library, &Build) = unsafe {
         let library = Library::open(Some(&path), RTLD_NOW).map_err(|error| unfit(&error))?;
         let library = &*Box::leak(Box::new(library));
-        let build = library.get(b"spinwire_build_1");
+        let build = library.get(b"spinwire_build_2");
         (library, *build.map_err(|error| unfit(&error))?)
     };
     match (build.misfit)() {

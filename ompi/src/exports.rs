@@ -1,5 +1,7 @@
 //! The functions of `c/spinwire.h`, which says what each does and what its caller promises.
 
+mod windows;
+
 use std::ffi::{c_char, c_int};
 use std::mem::{ManuallyDrop, MaybeUninit};
 use std::{ptr, slice};
@@ -218,6 +220,11 @@ extern "C" fn spinwire_poll(
         (0, false) => -1,
         (count, _) => count as c_int,
     }
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn spinwire_loss_in(engine: &Engine, comm: u16) -> c_int {
+    engine.lock().loss_in(comm)
 }
 
 #[unsafe(no_mangle)]

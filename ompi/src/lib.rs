@@ -4,6 +4,7 @@
 //! that fits that Open MPI, and that calls back through `c/spinwire.h`. A panic here ends the
 //! process at the boundary, since every entry is `extern "C"`.
 
+mod access;
 mod component;
 mod exports;
 mod host;

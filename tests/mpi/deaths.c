@@ -87,3 +87,27 @@ void dead_stranger(void) {
     raise_flag("started");
     later_calls_fail();
 }
+
+/* Rank 1 dies while it holds rank 0's lock. */
+void dead_target(void) {
+    static int cell;
+    MPI_Win win;
+    MPI_Win_create(&cell, sizeof cell, 1, MPI_INFO_NULL, WORLD, &win);
+    MPI_Win_set_errhandler(win, MPI_ERRORS_RETURN);
+    MPI_Win_lock(MPI_LOCK_EXCLUSIVE, 1 - rank, 0, win);
+    if (rank == 1) {
+        tell(0);
+        hear(0);
+        die();
+    }
+    hear(1);
+    tell(1);
+    CHECK(names_the_dead(MPI_Win_lock(MPI_LOCK_SHARED, 0, 0, win)));
+    MPI_Put(&rank, 1, MPI_INT, 1, 0, 1, MPI_INT, win);
+    CHECK(names_the_dead(MPI_Win_flush(1, win)));
+    MPI_Get(&cell, 1, MPI_INT, 1, 0, 1, MPI_INT, win);
+    CHECK(names_the_dead(MPI_Win_unlock(1, win)));
+    CHECK(names_the_dead(MPI_Win_free(&win)));
+    puts("every call named the dead rank");
+    exit(1);
+}

@@ -1,5 +1,5 @@
-/* One-sided calls. Windows come from MPI_Win_create, because on one host Open MPI maps those of
- * MPI_Win_allocate into every rank and uses no transport. */
+/* One-sided calls that MPICH passes too. Windows come from MPI_Win_create, because on one host those of
+ * MPI_Win_allocate are mapped into every rank and use no transport. */
 #include <stdint.h>
 #include <stdlib.h>
 #include <string.h>

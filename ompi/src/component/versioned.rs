@@ -41,6 +41,7 @@ macro_rules! export {
 }
 
 export!("coll");
+export!("osc");
 
 /// Declines if no build fits, or if the build offers no such component.
 ///

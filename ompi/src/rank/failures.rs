@@ -45,9 +45,24 @@ impl Rank {
             .is_some()
     }
 
+    /// The number of the failure of a rank of the communicator that is down, or zero.
+    pub fn loss_in(&mut self, comm: u16) -> c_int {
+        let lost = (self.routes.has_losses()).then(|| self.routes.lost_in(&mut self.engine, comm));
+        (lost.flatten()).map_or(0, |(rank, cause)| {
+            self.number_failure(comm, rank, Error::PeerDown(cause))
+        })
+    }
+
     #[cold]
     pub(super) fn fail(&mut self, transfer: &mut Transfer, rank: i32, error: Error) -> Outcome {
-        let who = match self.routes.name_of(transfer.comm, rank) {
+        let failure = self.number_failure(transfer.comm, rank, error);
+        transfer.stage = Stage::Over;
+        transfer.status = Status::new(0, (rank, transfer.tag), failure);
+        Outcome::Ended
+    }
+
+    pub(super) fn number_failure(&mut self, comm: u16, rank: i32, error: Error) -> c_int {
+        let who = match self.routes.name_of(comm, rank) {
             Some(name) if name.rank != rank as u32 => {
                 format!("rank {rank} (rank {} of its job)", name.rank)
             }
@@ -63,9 +78,7 @@ impl Rank {
             self.failures.push(text);
             self.failures.len() - 1
         });
-        transfer.stage = Stage::Over;
-        transfer.status = Status::new(0, (rank, transfer.tag), place as c_int + 1);
-        Outcome::Ended
+        place as c_int + 1
     }
 
     pub fn failure(&self, number: c_int) -> &str {

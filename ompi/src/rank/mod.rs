@@ -3,6 +3,7 @@
 mod cancel;
 mod failures;
 mod meeting;
+mod windows;
 
 use std::mem::{ManuallyDrop, MaybeUninit};
 use std::time::{Duration, Instant};
@@ -317,7 +318,15 @@ impl Rank {
             && let Some(done) = self.engine.next_completion()
         {
             let token = Token(done.context);
-            // SAFETY: every operation that is reported has a transfer's token. A discard cannot fail.
+            // SAFETY: this is the report of its operation.
+            if let Some(tally) = unsafe { token.tally() } {
+                done.result
+                    .unwrap_or_else(|error| self.fail_access(tally, error));
+                place.write(token);
+                count += 1;
+                continue;
+            }
+            // SAFETY: any other operation that is reported has a transfer's token. A discard cannot fail.
             let transfer = unsafe { token.transfer() };
             if self.settle(transfer, &done) == Outcome::Ended && transfer.flags & WATCHED == 0 {
                 place.write(token);
