@@ -1,7 +1,7 @@
 //! The calls that do all of their job at once, or nothing.
 
 use std::collections::BTreeMap;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use spinwire::{Endpoint, Error, Event, Fate, Filter, Level, Memory, Operation, Peer, Tag};
 use spinwire_tests::{KIB, MIB, Node, Role, Scenario, pattern, scale, scenario};
@@ -12,6 +12,7 @@ pub fn scenarios() -> Vec<Scenario> {
         scenario!(try_receive_takes_only_what_is_whole),
         scenario!(try_post_never_passes_a_message),
         scenario!(a_receive_with_no_id_ends_with_its_peer_or_its_endpoint),
+        scenario!(a_dropped_endpoint_leaves_a_raw_receive_alone),
         scenario!(probe_and_claim_see_what_a_receive_would),
         scenario!(connect_links_ahead_of_any_message),
         scenario!(cancel_unstarted_leaves_the_started_alone),
@@ -201,6 +202,29 @@ fn a_receive_with_no_id_ends_with_its_peer_or_its_endpoint(role: Role) {
     try_post(&mut me, filter(None, 1, 0), 8, 1).unwrap();
     me.close(Instant::now() + scale::seconds(30)).unwrap();
     assert_eq!(ends(&mut me, 1)[&1], Err(Error::Closed));
+}
+
+/// The inject keeps the endpoint delivering, and so open to messages, for longer than a drop would wait.
+fn a_dropped_endpoint_leaves_a_raw_receive_alone(role: Role) {
+    let (mut me, peer) = role.linked_pair(role.config());
+    if role.id == 1 {
+        me.hear::<()>(0);
+        me.poll_for(Duration::from_millis(400));
+        me.send_pattern(peer, Tag(1), 8);
+        me.receive_pattern(peer, Tag(2), MIB);
+        me.wait_goodbye();
+        return role.tell(0, ());
+    }
+    let mut me = me.into_endpoint();
+    me.inject(peer, Tag(2), &pattern::bytes(2, MIB)).unwrap();
+    let room = try_post(&mut me, filter(peer, 1, 0), 8, 0).unwrap();
+    role.tell(1, ());
+    drop(me);
+    // SAFETY: a dropped endpoint touches no raw memory.
+    let look = || unsafe { (*room).to_vec() };
+    let after_the_drop = look();
+    role.hear::<()>(1);
+    assert_eq!(look(), after_the_drop);
 }
 
 fn probe_and_claim_see_what_a_receive_would(role: Role) {

@@ -3,6 +3,7 @@
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::thread;
+use std::time::Duration;
 
 use spinwire::{
     AtomicOp, Counter, Domain, Element, Endpoint, Error, Kind, Level, Operation, Peer, Region,
@@ -17,6 +18,7 @@ pub fn scenarios() -> Vec<Scenario> {
     vec![
         scenario!(put_with_side_data),
         scenario!(fence_orders_puts_gets_and_sends),
+        scenario!(a_fence_waits_for_a_send_that_lacks_credit),
         scenario!(put_levels),
         scenario!(counters_and_silent_operations),
         scenario!(flush_costs_one_acknowledgement),
@@ -102,6 +104,35 @@ fn fence_orders_puts_gets_and_sends(role: Role) {
     let [put, fence, get, rest @ ..] = second.map(|operation| me.start(operation));
     me.wait_pattern(get, 2, LEN);
     me.wait_all(first.into_iter().chain([put, fence]).chain(rest));
+    me.barrier();
+}
+
+fn a_fence_waits_for_a_send_that_lacks_credit(role: Role) {
+    const SENDS: u64 = 20;
+    let (mut me, peer) = role.pair(role.config().unexpected_headers(16));
+    me.set_policy(|policy| policy.elastic = true);
+    role.barrier();
+    me.greet(peer, role.id == 0);
+    if role.id == 1 {
+        let region = me.expose(me.poisoned(16));
+        me.barrier();
+        assert_eq!(contents(&region, 8, 8), [POISON; 8]);
+        (0..SENDS).for_each(|tag| me.receive_pattern(peer, Tag(tag), 8));
+        me.barrier();
+        return pattern::check(2, &contents(&region, 8, 8));
+    }
+    let remote = me.hear_region(1);
+    let mut all = Vec::from_iter(
+        (0..SENDS).map(|tag| me.start(Operation::send(peer, Tag(tag), me.patterned(tag, 8)))),
+    );
+    // With no fence before it, a put passes those sends.
+    let passing = me.start(Operation::put(peer, me.patterned(1, 8), remote.at(0)));
+    all.push(me.start(Operation::fence(peer).level(Level::Applied)));
+    all.push(me.start(Operation::put(peer, me.patterned(2, 8), remote.at(8))));
+    me.wait_all([passing]);
+    me.poll_for(Duration::from_millis(20));
+    me.barrier();
+    me.wait_all(all);
     me.barrier();
 }
 

@@ -33,8 +33,13 @@ fn send_and_reap(endpoint: &mut Endpoint, peer: Peer, count: u64) {
 /// After each way of sending, the sender blocks outside the library until the receiver, which
 /// sleeps, has every message. Six are enough for shared memory to pack, and fit an RDMA window.
 fn what_has_completed_leaves_with_no_further_call(role: Role) {
-    let ways: [fn(&mut Endpoint, Peer, u64); 5] = [
+    let ways: [fn(&mut Endpoint, Peer, u64); 6] = [
         send_and_reap,
+        |me, peer, count| {
+            (0..count).for_each(|tag| _ = me.submit(message(me, peer, tag)).unwrap());
+            (1..count).for_each(|_| _ = me.take_completion().unwrap());
+            assert_eq!(me.next_completion().unwrap().result, Ok(()));
+        },
         |me, peer, count| {
             (0..count).for_each(|tag| {
                 me.inject(peer, Tag(tag), &pattern::bytes(tag, LEN))

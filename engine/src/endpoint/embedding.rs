@@ -163,7 +163,7 @@ impl Endpoint {
     /// As [`next_completion`](Endpoint::next_completion), but it sends nothing.
     #[inline(always)]
     pub fn take_completion(&mut self) -> Option<Completion> {
-        self.protocol.next_completion()
+        self.protocol.take_completion()
     }
 
     /// The context and the message of a receive from [`try_post`](Endpoint::try_post) that has

@@ -18,6 +18,8 @@ impl Protocol {
     /// Accepts no more operations, and starts saying goodbye.
     pub fn begin_close(&mut self, wire: &mut impl Wire) {
         self.cx.begin_close();
+        // Closing looks through the table for raw memory that a message could still fill.
+        self.cx.ops.name_receives();
         for id in self.cx.sessions.ids() {
             let session = &mut self.cx.sessions[id];
             session.close_express();

@@ -117,6 +117,13 @@ impl Protocol {
         Some(ManuallyDrop::into_inner(done))
     }
 
+    /// As [`Protocol::next_completion`], for a caller that will not flush first.
+    #[inline(always)]
+    pub fn take_completion(&mut self) -> Option<Completion> {
+        self.cx.ops.pass_unflushed_on();
+        self.next_completion()
+    }
+
     #[inline(always)]
     pub fn next_received(&mut self) -> Option<(u64, Probed)> {
         self.cx.ops.pop_received()

@@ -8,7 +8,7 @@ use super::operations::State;
 use super::session::SessionId;
 use super::{Protocol, emit, rendezvous, rma, tagged};
 use crate::wire::{LaneId, Sink, Wire};
-use crate::{Error, Kind, OpId};
+use crate::{Error, Kind, Level, OpId};
 
 impl Protocol {
     /// Whether [`Protocol::advance`] has something to try.
@@ -186,6 +186,9 @@ impl Protocol {
             if is_starved && session.backlog.has_unreserved() {
                 self.cx.sessions.stall(id);
                 at += 1;
+            } else if at > 0 && request.kind == Kind::Fence && request.level == Level::Applied {
+                // It waits for the sends that have been passed over, too.
+                return;
             } else if self.start(wire, lane, op) {
                 self.cx.leave_backlog(id, needs_credit);
                 self.cx.note_moved();

@@ -60,7 +60,8 @@ pub struct Operations {
     slots: Vec<Op>,
     free: u32,
     done: Chain,
-    /// The first to end since the wire was last flushed. Its frames, and later ones', may be staged.
+    /// The first completion since the wire was last flushed. Its frames, and later ones', may be
+    /// staged, so reaping it takes a flush.
     unflushed: u32,
     /// Plain receives, newer than any in the matching queues. Messages that come in the order of
     /// their receives take them from here, and they never enter those queues.
@@ -177,7 +178,7 @@ impl Operations {
         slots.map(|(op, slot)| (OpId::new(slot, op.generation), op))
     }
 
-    /// The ids of those that are `chosen`.
+    /// The ids of those that are `chosen`. It names the unnamed receives first, so it misses none.
     pub fn select(&mut self, chosen: impl Fn(&Op) -> bool) -> Vec<OpId> {
         self.name_receives();
         let chosen = self.all_pending().filter(|(_, op)| chosen(op));
@@ -315,6 +316,15 @@ impl Operations {
     #[inline(always)]
     pub fn is_next_unflushed(&self) -> bool {
         self.done.first == self.unflushed
+    }
+
+    /// The next completion is about to be reaped with no flush, so the one after it needs that instead.
+    #[inline(always)]
+    pub fn pass_unflushed_on(&mut self) {
+        if self.is_next_unflushed() {
+            let next = self[self.unflushed].next;
+            self.unflushed = if next == NONE { ALL_FLUSHED } else { next };
+        }
     }
 
     #[inline(always)]
