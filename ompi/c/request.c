@@ -147,7 +147,8 @@ RARE static void end_cancel(request_t *request) {
 
 RARE static void end_in_full(request_t *request) { end_transfer(request); }
 
-/* A receive that has succeeded, and that its user still holds. It has no other end to wait for. */
+/* A receive that has succeeded, and that its user still holds. It has no other end to wait for,
+ * so `awaited` is left for `activate` to reset. */
 static inline bool is_plain(const request_t *request) {
     return request->mode == RECEIVE && request->holders == 2 && !request->transfer.status.failure &&
            !request->super.req_complete_cb && request->super.req_complete == REQUEST_PENDING;

@@ -107,7 +107,8 @@ impl Endpoint {
         self.protocol.try_post(filter, memory, context)
     }
 
-    /// The id and the context of each receive that has yet to match, newest first.
+    /// The id and the context of each receive that has yet to match: the tagged ones, newest first, and
+    /// then the untagged ones likewise.
     pub fn posted_receives(&mut self) -> impl Iterator<Item = (OpId, u64)> {
         self.protocol.posted_receives()
     }
@@ -167,7 +168,7 @@ impl Endpoint {
     }
 
     /// The context and the message of a receive from [`try_post`](Endpoint::try_post) that has
-    /// succeeded, and that will have no completion.
+    /// succeeded, and that will have no completion. These are in no order with the completions.
     #[inline(always)]
     pub fn take_received(&mut self) -> Option<(u64, Probed)> {
         self.protocol.next_received()

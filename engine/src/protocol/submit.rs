@@ -38,7 +38,7 @@ impl Protocol {
                 (Kind::Put | Kind::Get | Kind::Atomic, Some(peer))
                     if let Some(session) = sessions.get_mut(peer) =>
                 {
-                    rma::initiator::access_at_once(session, wire, &mut operation)
+                    rma::origin::access_at_once(session, wire, &mut operation)
                 }
                 (Kind::Receive, _) if self.tagged.can_post_at_once(&self.cx, &operation) => {
                     return Ok(self
@@ -53,7 +53,7 @@ impl Protocol {
             }
         }
         std::hint::cold_path();
-        // A copy field by field is what keeps the original in registers.
+        // It passes a copy, since passing the original would force that onto the stack on the short paths too.
         let operation = ManuallyDrop::into_inner(operation);
         self.submit_slowly(wire, Operation { ..operation })
     }
@@ -89,8 +89,8 @@ impl Protocol {
         if let Some(data) = data {
             (send.data, send.flags) = (data, flag::DATA);
         }
-        tagged::send_at_once(self.cx.sessions.get_mut(peer)?, wire, &mut send);
-        send.message_id()
+        let is_sent = tagged::send_at_once(self.cx.sessions.get_mut(peer)?, wire, &mut send);
+        send.message_id().filter(|_| is_sent)
     }
 
     /// Whether a put or an atomic from raw memory has been staged.
@@ -98,7 +98,7 @@ impl Protocol {
     pub fn try_write(&mut self, wire: &mut impl Wire, peer: Peer, write: Operation) -> bool {
         let mut write = ManuallyDrop::new(write);
         (self.cx.sessions.get_mut(peer))
-            .and_then(|session| rma::initiator::access_at_once(session, wire, &mut write))
+            .and_then(|session| rma::origin::access_at_once(session, wire, &mut write))
             .is_some()
     }
 

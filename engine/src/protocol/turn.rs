@@ -210,7 +210,7 @@ impl Protocol {
             Kind::Send => tagged::start_send(cx, wire, lane, id),
             Kind::Flush => rma::flush::start_flush(cx, wire, lane, id),
             Kind::Fence => rma::flush::start_fence(cx, wire, lane, id),
-            _ => rma::initiator::start_access(cx, wire, lane, id),
+            _ => rma::origin::start_access(cx, wire, lane, id),
         }
     }
 }

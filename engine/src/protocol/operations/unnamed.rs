@@ -12,7 +12,7 @@ const REACH: usize = 32;
 
 const ANY_SOURCE: u32 = u32::MAX;
 
-/// The message takes the filter's place when it matches.
+/// On a match, `peer`, `tag`, `word` and the memory's length are overwritten with the message's.
 #[derive(Clone, Copy, Debug)]
 struct Receive {
     peer: Option<Peer>,

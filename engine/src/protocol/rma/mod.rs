@@ -1,7 +1,7 @@
 //! Remote memory access. The target checks every key, bound and right, and applies every atomic.
 
 pub mod flush;
-pub mod initiator;
+pub mod origin;
 mod target;
 
 pub use target::Target;

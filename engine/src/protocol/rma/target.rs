@@ -244,7 +244,7 @@ fn remote_put(
     cx.ops.insert(put, State::Queued)
 }
 
-/// The operation that returns `bytes` to the peer.
+/// The operation that returns `bytes` to the peer. It is a hidden `Get` that responds to the peer's own.
 fn reply(cx: &mut Context, source: SessionId, transfer: u64, bytes: Memory, flags: u16) -> OpId {
     let reply = Operation::new(Kind::Get, Some(cx.sessions[source].handle()), 0, bytes);
     let id = cx

@@ -116,6 +116,7 @@ impl Session {
         self.lane
     }
 
+    /// Its lane, unless an operation must wait behind a backlog, or the session is closing.
     #[inline(always)]
     pub fn express(&self) -> Option<LaneId> {
         self.express

@@ -26,7 +26,7 @@ fn count(cx: &mut Context, source: SessionId, envelope: Envelope, len: usize) ->
 
 impl Tagged {
     /// The short path: delivers the whole messages at the start of `bytes`, for as long as each is
-    /// for the oldest fresh receive, or with none for an unnamed one. Returns what follows them.
+    /// for the oldest fresh receive or, if no receive is fresh, for an unnamed one. Returns what follows.
     #[inline(always)]
     pub fn deliver_at_once<'a>(
         &mut self,

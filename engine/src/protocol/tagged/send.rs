@@ -27,6 +27,7 @@ pub fn send_at_once(session: &mut Session, wire: &mut impl Wire, send: &mut Oper
         && session.send_credit.covers(len)
         && emit::copied(wire, lane, frame, &send.memory, 0, len);
     if sent {
+        // A send has no mask, and keeps its message's id there.
         send.mask = session.count_sent(Route::EagerCopy, len);
     }
     sent

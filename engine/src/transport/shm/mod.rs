@@ -131,8 +131,8 @@ impl Shm {
         }
     }
 
-    /// Has a flush leave its fence to a later turn. It then misses a peer that falls asleep at that
-    /// very moment, so only an endpoint that is sure to be polled again may ask for this.
+    /// Has a flush leave its memory fence to a later turn. It then misses a peer that falls asleep at
+    /// that very moment, so only an endpoint that is sure to be polled again may ask for this.
     pub fn defer_fences(&mut self, defers: bool) {
         self.defers_fences = defers;
     }
