@@ -7,6 +7,12 @@ uint8_t integer_element(size_t size, bool is_signed) {
     return SPINWIRE_I8 + 2 * __builtin_ctzl(size) + !is_signed;
 }
 
+/* The flag that the layer below has for that is missing from Fortran's parameterised types. */
+bool is_scalar(const ompi_datatype_t *basic) {
+    uint16_t id = basic->super.id;
+    return id >= OPAL_DATATYPE_FIRST_TYPE && id < OPAL_DATATYPE_UNAVAILABLE && basic->super.nbElems == 1;
+}
+
 static inline int op_of(MPI_Op op) {
     const MPI_Op ops[] = {
         [SPINWIRE_SUM] = MPI_SUM, [SPINWIRE_PRODUCT] = MPI_PROD, [SPINWIRE_MIN] = MPI_MIN, [SPINWIRE_MAX] = MPI_MAX,
@@ -20,7 +26,7 @@ static inline int op_of(MPI_Op op) {
 
 bool name_arithmetic(MPI_Op op, const ompi_datatype_t *basic, uint8_t *code, uint8_t *element) {
     int found = OPAL_LIKELY(op == MPI_SUM) ? SPINWIRE_SUM : op_of(op);
-    if (found < 0 || !(basic->super.flags & OPAL_DATATYPE_FLAG_PREDEFINED)) return false;
+    if (found < 0 || !is_scalar(basic)) return false;
     *code = found;
     switch (basic->super.id) {
     case OPAL_DATATYPE_INT1: case OPAL_DATATYPE_INT2: case OPAL_DATATYPE_INT4: case OPAL_DATATYPE_INT8: case OPAL_DATATYPE_LONG:

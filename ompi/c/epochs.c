@@ -3,6 +3,7 @@
 
 enum { POST_TAG, COMPLETE_TAG };
 #define EPOCHS offsetof(control_t, epochs)
+#define WHOLE offsetof(control_t, whole)
 
 static inline void memory_fence(void) { __atomic_thread_fence(__ATOMIC_SEQ_CST); }
 
@@ -19,33 +20,23 @@ static void make_ready(window_t *window, target_t *target) {
     __atomic_store_n(&target->ready, true, __ATOMIC_RELEASE);
 }
 
-static int acquire(window_t *window, target_t *target, hold_t hold) {
-    uint8_t unlocked = UNLOCKED;
-    if (!__atomic_compare_exchange_n(&target->hold, &unlocked, LOCKING, false, __ATOMIC_ACQUIRE, __ATOMIC_ACQUIRE))
-        return MPI_ERR_RMA_SYNC;
-    int error = hold == UNCHECKED ? OMPI_SUCCESS : take_lock(window, target, EPOCHS, hold);
-    if (!error) make_ready(window, target);
-    __atomic_store_n(&target->hold, error ? UNLOCKED : hold, __ATOMIC_RELEASE);
+/* A rank holds the whole window's lock once for all its exclusive locks, or a second would wait behind a
+ * MPI_Win_lock_all that waits for the first. */
+static int count_exclusive(window_t *window, int change) {
+    int error = OMPI_SUCCESS;
+    for (unsigned turns = 0; __atomic_test_and_set(&window->counting, __ATOMIC_ACQUIRE);) take_turn(&turns);
+    if (!window->exclusive_locks) error = take_lock(window, window->targets, WHOLE, AGAINST_READERS);
+    if (!error && !(window->exclusive_locks += change)) return_lock(window, window->targets, WHOLE, AGAINST_READERS);
+    __atomic_clear(&window->counting, __ATOMIC_RELEASE);
     return error;
 }
 
-static void release(window_t *window, target_t *target) {
-    target->ready = false;
-    if (target->hold == SHARED || target->hold == EXCLUSIVE) return_lock(window, target, EPOCHS, target->hold);
-    __atomic_store_n(&target->hold, UNLOCKED, __ATOMIC_RELEASE);
-}
+/* Programs leave out the epochs of shared memory, since osc/sm never asks for one. */
+static inline bool is_lenient(const window_t *window) { return window->controls; }
 
-/* MPI_Win_lock_all takes each rank's lock at the first access to it, so it costs nothing for the rest. */
 RARE int enter_epoch(window_t *window, target_t *target) {
-    if (window->hold_on_all == UNLOCKED) {
-        if (!window->fenced) return MPI_ERR_RMA_SYNC;
-        make_ready(window, target);
-    }
-    for (unsigned turns = 0; !__atomic_load_n(&target->ready, __ATOMIC_ACQUIRE); take_turn(&turns)) {
-        /* That error means that another thread is taking it. */
-        int error = acquire(window, target, window->hold_on_all);
-        if (error != MPI_ERR_RMA_SYNC) return error;
-    }
+    if (window->hold_on_all == UNLOCKED && !window->fenced && !is_lenient(window)) return MPI_ERR_RMA_SYNC;
+    make_ready(window, target);
     return OMPI_SUCCESS;
 }
 
@@ -68,8 +59,7 @@ static int complete_touched(window_t *window, bool at_targets) {
 static void forget_touched(window_t *window) {
     for (int i = 0; i < window->touched_count; i++) {
         target_t *target = &window->targets[window->touched[i]];
-        release(window, target);
-        target->listed = target->written = false;
+        target->ready = target->listed = target->written = false;
     }
     window->touched_count = 0;
 }
@@ -80,11 +70,11 @@ static inline bool is_passive(const window_t *window) {
 
 static int fence(int assertion, ompi_win_t *win) {
     window_t *window = window_of(win);
-    if (is_passive(window) || window->started) return MPI_ERR_RMA_SYNC;
+    if ((is_passive(window) && !is_lenient(window)) || window->started) return MPI_ERR_RMA_SYNC;
     int error = complete_touched(window, true);
     forget_touched(window);
     window->fenced = !(assertion & MPI_MODE_NOSUCCEED);
-    return first_of(error, PMPI_Barrier(window->comm));
+    return first_of(error, barrier(window));
 }
 
 /* The window's rank for one of a group's. */
@@ -156,6 +146,7 @@ static int start(ompi_group_t *group, int assertion, ompi_win_t *win) {
             error = first_of(error, PMPI_Recv(NULL, 0, MPI_BYTE, target, POST_TAG, window->comm, MPI_STATUS_IGNORE));
         make_ready(window, &window->targets[target]);
     }
+    window->started_count = window->touched_count;
     return error;
 }
 
@@ -163,7 +154,7 @@ static int complete(ompi_win_t *win) {
     window_t *window = window_of(win);
     if (!window->started) return MPI_ERR_RMA_SYNC;
     int error = complete_touched(window, true);
-    for (int i = 0; i < window->touched_count; i++)
+    for (int i = 0; i < window->started_count; i++)
         error = first_of(error, PMPI_Send(NULL, 0, MPI_BYTE, window->touched[i], COMPLETE_TAG, window->comm));
     spinwire_push(engine);
     forget_touched(window);
@@ -173,11 +164,19 @@ static int complete(ompi_win_t *win) {
 
 static int lock(int type, int rank, int assertion, ompi_win_t *win) {
     window_t *window = window_of(win);
-    if (window->hold_on_all != UNLOCKED || window->started) return MPI_ERR_RMA_SYNC;
+    target_t *target = &window->targets[rank];
+    if (window->hold_on_all != UNLOCKED || window->started || target->hold != UNLOCKED) return MPI_ERR_RMA_SYNC;
     hold_t hold = assertion & MPI_MODE_NOCHECK ? UNCHECKED : type == MPI_LOCK_SHARED ? SHARED : EXCLUSIVE;
-    int error = acquire(window, &window->targets[rank], hold);
-    if (!error) add(&window->locks, 1);
-    return error;
+    int error = hold == EXCLUSIVE ? count_exclusive(window, 1) : OMPI_SUCCESS;
+    if (error) return error;
+    if (hold != UNCHECKED && (error = take_lock(window, target, EPOCHS, hold))) {
+        if (hold == EXCLUSIVE) count_exclusive(window, -1);
+        return error;
+    }
+    target->hold = hold;
+    make_ready(window, target);
+    add(&window->locks, 1);
+    return OMPI_SUCCESS;
 }
 
 /* A program may spin on these calls while it waits for another rank's access, so each makes progress. */
@@ -191,7 +190,11 @@ static int unlock(int rank, ompi_win_t *win) {
     target_t *target = &window->targets[rank];
     if (window->hold_on_all != UNLOCKED || target->hold == UNLOCKED) return MPI_ERR_RMA_SYNC;
     int error = flush_target(target);
-    release(window, target);
+    hold_t hold = target->hold;
+    target->hold = UNLOCKED;
+    target->ready = false;
+    if (hold != UNCHECKED) return_lock(window, target, EPOCHS, hold);
+    if (hold == EXCLUSIVE) count_exclusive(window, -1);
     add(&window->locks, -1);
     return after_progress(error);
 }
@@ -199,12 +202,9 @@ static int unlock(int rank, ompi_win_t *win) {
 static int lock_all(int assertion, ompi_win_t *win) {
     window_t *window = window_of(win);
     if (is_passive(window) || window->started) return MPI_ERR_RMA_SYNC;
-    int error = complete_touched(window, true);
-    forget_touched(window);
-    window->hold_on_all = assertion & MPI_MODE_NOCHECK ? UNCHECKED : SHARED;
-    /* Loads and stores are accesses too, and no call comes before them. */
-    for (int rank = 0; rank < window->ranks && !error; rank++)
-        if (rank == window->rank || win->w_flavor == MPI_WIN_FLAVOR_SHARED) error = enter_epoch(window, &window->targets[rank]);
+    hold_t hold = assertion & MPI_MODE_NOCHECK ? UNCHECKED : SHARED;
+    int error = hold == SHARED ? take_lock(window, window->targets, WHOLE, SHARED) : OMPI_SUCCESS;
+    if (!error) window->hold_on_all = hold;
     return error;
 }
 
@@ -213,6 +213,7 @@ static int unlock_all(ompi_win_t *win) {
     if (window->hold_on_all == UNLOCKED) return MPI_ERR_RMA_SYNC;
     int error = complete_touched(window, true);
     forget_touched(window);
+    if (window->hold_on_all == SHARED) return_lock(window, window->targets, WHOLE, SHARED);
     window->hold_on_all = UNLOCKED;
     return after_progress(error);
 }
@@ -220,7 +221,7 @@ static int unlock_all(ompi_win_t *win) {
 static int flush_one(window_t *window, int rank, bool at_target) {
     if (rank == MPI_PROC_NULL) return OMPI_SUCCESS;
     if (rank < 0 || rank >= window->ranks) return MPI_ERR_RANK;
-    if (!is_passive(window)) return MPI_ERR_RMA_SYNC;
+    if (!is_passive(window) && !is_lenient(window)) return MPI_ERR_RMA_SYNC;
     target_t *target = &window->targets[rank];
     bool waits = __atomic_load_n(&target->tally.open, __ATOMIC_RELAXED) || (at_target && target->written);
     int error = at_target ? flush_target(target) : await_tally(&target->tally);
@@ -228,7 +229,8 @@ static int flush_one(window_t *window, int rank, bool at_target) {
 }
 
 static int flush_every(window_t *window, bool at_targets) {
-    return is_passive(window) ? after_progress(complete_touched(window, at_targets)) : MPI_ERR_RMA_SYNC;
+    if (!is_passive(window) && !is_lenient(window)) return MPI_ERR_RMA_SYNC;
+    return after_progress(complete_touched(window, at_targets));
 }
 
 static int flush(int rank, ompi_win_t *win) { return flush_one(window_of(win), rank, true); }

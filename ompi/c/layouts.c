@@ -127,7 +127,9 @@ int read_data(window_t *window, target_t *target, spinwire_access_t how, buffer_
     ptrdiff_t low, high;
     span_of(remote, &low, &high);
     bool with_gaps = how.kind == SPINWIRE_GET && is_dense(window, remote, high - low);
-    size_t room = with_gaps ? (size_t)(high - low) : is_whole(result) ? 0 : len;
+    /* Operands may wait to be sent, and programs give many calls one result that they never read. */
+    bool in_place = is_whole(result) && (!operands.type || window->controls);
+    size_t room = with_gaps ? (size_t)(high - low) : in_place ? 0 : len;
     task_t *task = NULL;
     if ((room || request) && !(task = open_task(window, target, room, request))) return MPI_ERR_NO_MEM;
     how.start = room ? task->room : first_byte(result);

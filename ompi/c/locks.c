@@ -1,7 +1,8 @@
 /* A fair lock for readers and writers, made of atomics on a target's control words.
  *
  * One atomic takes a ticket and reads how many have been returned, so a free lock costs one round trip.
- * A reader waits for the writers that came before it, and a writer for everyone who did. */
+ * A reader waits for the writers that came before it, and a writer for everyone who did. Writers that
+ * are only against readers do not wait for each other. */
 #include "window.h"
 
 /* A waiter looks again after this many turns for each rank that is ahead of it. */
@@ -19,12 +20,12 @@ static int fetch(window_t *window, target_t *target, size_t place, uint8_t op, t
 }
 
 int take_lock(window_t *window, target_t *target, size_t place, hold_t hold) {
-    ticket_lock_t seen = {.taken = {hold == SHARED, hold == EXCLUSIVE}};
+    ticket_lock_t seen = {.taken = {hold == SHARED, hold != SHARED}};
     int error = fetch(window, target, place, SPINWIRE_SUM, &seen);
     const tickets_t before = seen.taken;
     for (unsigned turns = 0; !error;) {
-        uint32_t writers = before.writers - seen.returned.writers;
-        uint32_t readers = hold == EXCLUSIVE ? before.readers - seen.returned.readers : 0;
+        uint32_t writers = hold == AGAINST_READERS ? 0 : before.writers - seen.returned.writers;
+        uint32_t readers = hold == SHARED ? 0 : before.readers - seen.returned.readers;
         if (!writers && !readers) break;
         for (uint32_t left = writers * TURNS_PER_RANK + 1; left && !error; left--) error = wait_for_others(window, &turns);
         if (!error) error = fetch(window, target, place, SPINWIRE_READ, &seen);

@@ -65,6 +65,8 @@ void pack(void *cursor, size_t offset, char *part, size_t len);
 void unpack(void *cursor, size_t offset, char *part, size_t len);
 
 /* arithmetic.c */
+/* Whether a predefined type is one number, and no pair. */
+bool is_scalar(const ompi_datatype_t *basic);
 uint8_t integer_element(size_t size, bool is_signed);
 /* Gives the engine's codes for an operation on a predefined type. False if it has none. */
 bool name_arithmetic(MPI_Op op, const ompi_datatype_t *basic, uint8_t *code, uint8_t *element);

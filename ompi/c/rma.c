@@ -25,7 +25,10 @@ static inline int locate(window_t *window, REMOTE, size_t len, buffer_t *remote)
     span_of(*remote, &low, &high);
     overflows |= __builtin_add_overflow(offset, high, &high);
     bool fits = !overflows && offset + low >= 0 && (size_t)high <= target->part.size;
-    return OPAL_LIKELY(fits) || window->dynamic || !len ? OMPI_SUCCESS : MPI_ERR_RMA_RANGE;
+    if (OPAL_LIKELY(fits) || window->dynamic || !len) return OMPI_SUCCESS;
+    fits = !overflows && window->first && target->base && offset + low >= window->first - target->base &&
+           high <= window->end - target->base;
+    return fits ? OMPI_SUCCESS : MPI_ERR_RMA_RANGE;
 }
 
 static inline int write_to(window_t *window, int rank, spinwire_access_t how, buffer_t remote, buffer_t origin,
@@ -63,8 +66,8 @@ static inline ompi_datatype_t *basic_type(ompi_datatype_t *type) {
 
 /* False if the engine has no such arithmetic. */
 static inline bool find_arithmetic(MPI_Op op, ompi_datatype_t *basic, spinwire_access_t *how) {
-    /* Only a pair is not basic to the layer below. Its two parts must change together. */
-    if (basic && !(basic->super.flags & OPAL_DATATYPE_FLAG_PREDEFINED)) return false;
+    /* The two parts of a pair must change together. */
+    if (basic && !is_scalar(basic)) return false;
     if (op == MPI_REPLACE || op == MPI_NO_OP) {
         how->op = op == MPI_REPLACE ? SPINWIRE_SWAP : SPINWIRE_READ;
         how->element = SPINWIRE_U8;
@@ -89,7 +92,9 @@ RARE static int accumulate_under_lock(window_t *window, target_t *target, MPI_Op
     if (!error && !late && operands.type) {
         error = copy_data(new, operands, len);
         if (!error && op != MPI_REPLACE) error = mca_coll_base_reduce_local(old.start, new.start, count, basic, op, NULL);
-        if (!error) error = write_data(window, target, (spinwire_access_t){.kind = SPINWIRE_PUT}, remote, new, len, NULL);
+        /* A read takes no lock, and could see half of a put. */
+        spinwire_access_t store = {.kind = SPINWIRE_ATOMIC, .op = SPINWIRE_SWAP, .element = SPINWIRE_U8};
+        if (!error) error = write_data(window, target, store, remote, new, len, NULL);
         late = flush_target(target);
     }
     return_lock(window, target, offsetof(control_t, accumulates), EXCLUSIVE);
@@ -146,8 +151,17 @@ HOT static int osc_accumulate(const LOCAL(origin), REMOTE, MPI_Op op, ompi_win_t
     return accumulate(THE(origin), THE_REMOTE, op, win, NULL);
 }
 
+/* It returns all of the target's buffer, even if the operands are for only the start of it. */
+static int fetch_all(const LOCAL(origin), LOCAL(result), REMOTE, MPI_Op op, ompi_win_t *win, MPI_Request *request) {
+    if (op != MPI_NO_OP && bytes_of(BUFFER(origin)) < remote_count * remote_type->super.size) {
+        int error = fetch(THE(origin), THE(result), THE_REMOTE, MPI_NO_OP, win, NULL);
+        if (error || (error = await_tally(&window_of(win)->targets[rank].tally))) return error;
+    }
+    return fetch(THE(origin), THE(result), THE_REMOTE, op, win, request);
+}
+
 static int osc_get_accumulate(const LOCAL(origin), LOCAL(result), REMOTE, MPI_Op op, ompi_win_t *win) {
-    return fetch(THE(origin), THE(result), THE_REMOTE, op, win, NULL);
+    return fetch_all(THE(origin), THE(result), THE_REMOTE, op, win, NULL);
 }
 
 static int osc_fetch_and_op(const void *origin, void *result, ompi_datatype_t *type, int rank, ptrdiff_t displacement,
@@ -171,7 +185,7 @@ static int osc_raccumulate(const LOCAL(origin), REMOTE, MPI_Op op, ompi_win_t *w
 }
 
 static int osc_rget_accumulate(const LOCAL(origin), LOCAL(result), REMOTE, MPI_Op op, ompi_win_t *win, MPI_Request *request) {
-    return fetch(THE(origin), THE(result), THE_REMOTE, op, win, ended(request));
+    return fetch_all(THE(origin), THE(result), THE_REMOTE, op, win, ended(request));
 }
 
 void add_rma_calls(ompi_osc_base_module_t *module) {

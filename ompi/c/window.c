@@ -30,15 +30,18 @@ static int share_memory(window_t *window, MPI_Comm host, size_t size, opal_info_
     error = PMPI_Win_allocate_shared(size + (ompi_comm_rank(host) ? 0 : before), 1, info, host, &base, &window->shared);
     borrowing = false;
     PMPI_Info_free(&info);
-    if (error) window->shared = MPI_WIN_NULL;
-    for (int member = 0, rank; member < ranks && !error; member++) {
+    if (error) return window->shared = MPI_WIN_NULL, error;
+    /* Or MPI_Finalize would free it before this window. */
+    opal_pointer_array_set_item(&ompi_mpi_windows, window->shared->w_f_to_c_index, NULL);
+    window->shared->w_f_to_c_index = -1;
+    for (int member = 0, rank; member < ranks; member++) {
         PMPI_Win_shared_query(window->shared, member, &(MPI_Aint){0}, &unit, &base);
         PMPI_Group_translate_ranks(host->c_local_group, 1, &member, window->comm->c_local_group, &rank);
         if (!member && before) window->controls = (control_t *)base, base += before;
         window->targets[rank].base = base;
     }
     if (window->controls) window->controls[window->rank] = (control_t){0};
-    return error;
+    return OMPI_SUCCESS;
 }
 
 static int allocate(window_t *window, size_t size, opal_info_t *hints) {
@@ -81,11 +84,8 @@ static int meet(window_t *window, part_t own) {
 static void delete_window(window_t *window) {
     spinwire_withdraw(engine, window->region);
     spinwire_withdraw(engine, window->control_region);
-    if (window->shared != MPI_WIN_NULL) {
-        PMPI_Win_set_errhandler(window->shared, MPI_ERRORS_RETURN);
-        PMPI_Win_free(&window->shared);
-    }
-    if (window->comm != MPI_COMM_NULL) PMPI_Comm_free(&window->comm);
+    if (window->shared != MPI_WIN_NULL) ompi_win_free(window->shared);
+    if (window->comm != MPI_COMM_NULL) ompi_comm_free(&window->comm);
     pthread_mutex_destroy(&window->touching);
     free(window->allocated);
     free(window->completes);
@@ -105,10 +105,10 @@ static int free_window(ompi_win_t *win) {
     int error = OMPI_SUCCESS;
     for (int rank = 0, later; rank < window->ranks; rank++)
         if ((later = await_tally(&window->targets[rank].tally))) error = later;
-    int later = PMPI_Barrier(window->comm);
+    int later = barrier(window);
     while (window->complete_count--) {
-        PMPI_Cancel(&window->completes[window->complete_count]);
-        PMPI_Request_free(&window->completes[window->complete_count]);
+        ompi_request_cancel(window->completes[window->complete_count]);
+        ompi_request_free(&window->completes[window->complete_count]);
     }
     delete_window(window);
     win->w_osc_module = NULL;
@@ -174,6 +174,11 @@ static int select_window(ompi_win_t *win, void **base, size_t size, int unit, om
     int anothers = meet(window, own);
     if (error || anothers) return delete_window(window), error ? error : anothers;
 
+    for (int rank = 0; rank < ranks && flavor == MPI_WIN_FLAVOR_SHARED; rank++) {
+        const target_t *target = &window->targets[rank];
+        if (target->part.size && !window->first) window->first = target->base;
+        if (target->part.size) window->end = target->base + target->part.size;
+    }
     add_rma_calls(&window->module);
     add_epoch_calls(&window->module);
     window->module.osc_win_attach = attach;

@@ -26,9 +26,11 @@ typedef struct { tickets_t taken, returned; } ticket_lock_t;
 typedef struct {
     /* For MPI_Win_lock, and for the accumulates that the engine has no arithmetic for. */
     ticket_lock_t epochs, accumulates;
+    /* Only rank 0's is used. It keeps MPI_Win_lock_all apart from every exclusive lock. */
+    ticket_lock_t whole;
     /* Held during an atomic, in a window whose ranks all apply their own. */
     bool busy;
-    char apart[64 - 2 * sizeof(ticket_lock_t) - sizeof(bool)];
+    char apart[64 - 3 * sizeof(ticket_lock_t) - sizeof(bool)];
 } control_t;
 
 /* What each rank tells the others as the window is made. */
@@ -38,7 +40,8 @@ typedef struct {
     bool failed;
 } part_t;
 
-typedef enum { UNLOCKED, LOCKING, SHARED, EXCLUSIVE, UNCHECKED } hold_t;
+/* Those who hold a lock as AGAINST_READERS exclude the SHARED, but not each other. */
+typedef enum { UNLOCKED, SHARED, EXCLUSIVE, AGAINST_READERS, UNCHECKED } hold_t;
 
 typedef struct {
     tally_t tally;
@@ -62,6 +65,8 @@ typedef struct {
     bool dynamic;
     /* The control words of all ranks, if all share memory. No access then goes through the engine. */
     control_t *controls;
+    /* The bounds of all its memory, if it is a shared window. An access may cross from rank to rank. */
+    char *first, *end;
     /* The window of osc/sm that holds what this host's ranks share, or else memory to free. */
     MPI_Win shared;
     void *allocated;
@@ -71,9 +76,13 @@ typedef struct {
     /* The open epochs. */
     bool fenced, started, posted;
     hold_t hold_on_all;
-    int locks;
-    /* The ranks that have had an epoch since all were last closed. It only grows until then. */
-    int *touched, touched_count;
+    /* How many ranks it has locked, and how many of them exclusively. */
+    int locks, exclusive_locks;
+    /* Set while a thread changes the second count. */
+    bool counting;
+    /* The ranks that have had an epoch since all were last closed. It only grows until then. Those
+     * that MPI_Win_start has named come first. */
+    int *touched, touched_count, started_count;
     pthread_mutex_t touching;
     /* A receive for each rank that has yet to complete. */
     MPI_Request *completes;
@@ -83,6 +92,11 @@ typedef struct {
 } window_t;
 
 static inline window_t *window_of(const ompi_win_t *win) { return (window_t *)win->w_osc_module; }
+
+/* MPI_Finalize frees the windows that are left, when no call of MPI's own may be made any more. */
+static inline int barrier(const window_t *window) {
+    return window->comm->c_coll->coll_barrier(window->comm, window->comm->c_coll->coll_barrier_module);
+}
 
 /* access.c */
 /* Starts an access to `target`'s memory. A failure shows in the tally. */

@@ -141,3 +141,22 @@ static void contention_in(int flavor) {
 }
 
 void window_contention(void) { in_each_flavor(contention_in); }
+
+/* Many calls that share a result, operands for only part of a buffer, and a type of Fortran's. */
+static void loose_ends_in(int flavor) {
+    enum { CALLS = 2000 };
+    int one = 1, ignored, both[2] = {0, -1};
+    MPI_Datatype integer;
+    MPI_Type_create_f90_integer(9, &integer);
+    it = open_window(flavor, sizeof both, 1);
+    MPI_Aint there = at(&it, next, 0);
+    MPI_Win_fence(0, it.win);
+    for (int i = 0; i < CALLS; i++) MPI_Fetch_and_op(&one, &ignored, MPI_INT, next, there, MPI_SUM, it.win);
+    MPI_Get_accumulate(&one, 1, MPI_INT, both, 2, MPI_INT, next, there, 2, MPI_INT, MPI_SUM, it.win);
+    MPI_Accumulate(&one, 1, integer, next, there, 1, integer, MPI_SUM, it.win);
+    MPI_Win_fence(0, it.win);
+    CHECK(both[0] == CALLS && both[1] == 0 && *(int *)it.memory == CALLS + 2);
+    close_window(&it);
+}
+
+void window_loose_ends(void) { in_each_flavor(loose_ends_in); }

@@ -82,7 +82,7 @@ void fence(void), lock(void), atomics(void), windows(void), dynamic(void);
 void window_layouts(void), window_post_and_start(void), window_requests(void), window_locks(void);
 void window_passive(void), window_threads(void), window_arithmetic(void), window_contention(void);
 void many_windows(void), many_regions(void), window_errors(void), window_lives(void), window_flood(void);
-void dead_target(void);
+void window_nested_locks(void), window_loose_ends(void), windows_at_exit(void), dead_target(void);
 void collectives(void), communicators(void);
 void threads(void), thread_probes(void), thread_requests(void), thread_cancels(void);
 void sessions(void), sessions_twice(void), sessions_left(void);

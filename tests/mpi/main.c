@@ -36,7 +36,7 @@ static const struct test {
     CASE(window_layouts), CASE(window_post_and_start), CASE(window_requests), CASE(window_locks),
     CASE(window_passive), CASE_OF(THREADED, window_threads), CASE(window_arithmetic), CASE(window_contention),
     CASE(many_windows), CASE(many_regions), CASE(window_errors), CASE(window_lives), CASE(window_flood),
-    CASE(dead_target),
+    CASE(window_nested_locks), CASE(window_loose_ends), CASE_OF(LAST, windows_at_exit), CASE(dead_target),
     CASE(collectives), CASE(communicators),
     CASE_OF(THREADED, threads), CASE_OF(THREADED, thread_probes), CASE_OF(THREADED, thread_requests),
     CASE_OF(THREADED, thread_cancels),

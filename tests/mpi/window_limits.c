@@ -57,22 +57,24 @@ static int either(int call, int flush) { return class_of(call ? call : flush); }
 static void errors_in(int flavor) {
     window_t it = open_window(flavor, 16, 1);
     int64_t words[2] = {1, 1}, old;
-    MPI_Aint there = at(&it, next, 0);
+    /* Past the last rank's memory, even a shared window has none. */
+    int last = ranks - 1, is_strict = flavor == CREATED || flavor == DYNAMIC;
+    MPI_Aint there = at(&it, last, 0);
     MPI_Win_set_errhandler(it.win, MPI_ERRORS_RETURN);
-    CHECK(class_of(MPI_Put(words, 8, MPI_BYTE, next, there, 8, MPI_BYTE, it.win)) == MPI_ERR_RMA_SYNC);
-    CHECK(class_of(MPI_Win_unlock(next, it.win)) == MPI_ERR_RMA_SYNC);
+    CHECK(!is_strict || class_of(MPI_Put(words, 8, MPI_BYTE, last, there, 8, MPI_BYTE, it.win)) == MPI_ERR_RMA_SYNC);
+    CHECK(class_of(MPI_Win_unlock(last, it.win)) == MPI_ERR_RMA_SYNC);
     CHECK(class_of(MPI_Win_complete(it.win)) == MPI_ERR_RMA_SYNC && class_of(MPI_Win_wait(it.win)) == MPI_ERR_RMA_SYNC);
     CHECK(flavor == DYNAMIC || class_of(MPI_Win_attach(it.win, words, 8)) == MPI_ERR_RMA_FLAVOR);
-    CHECK(!MPI_Win_lock(MPI_LOCK_SHARED, next, 0, it.win));
-    CHECK(class_of(MPI_Win_lock(MPI_LOCK_SHARED, next, 0, it.win)) == MPI_ERR_RMA_SYNC);
-    CHECK(class_of(MPI_Win_fence(0, it.win)) == MPI_ERR_RMA_SYNC);
-    int error = MPI_Put(words, 16, MPI_BYTE, next, there + 8, 16, MPI_BYTE, it.win);
-    CHECK(either(error, MPI_Win_flush(next, it.win)) == MPI_ERR_RMA_RANGE);
-    error = MPI_Get(words, 16, MPI_BYTE, next, there + 8, 16, MPI_BYTE, it.win);
-    CHECK(either(error, MPI_Win_flush(next, it.win)) == MPI_ERR_RMA_RANGE);
-    error = MPI_Fetch_and_op(words, &old, MPI_INT64_T, next, there + 16, MPI_SUM, it.win);
-    CHECK(either(error, MPI_Win_flush(next, it.win)) == MPI_ERR_RMA_RANGE);
-    CHECK(!MPI_Get(words, 16, MPI_BYTE, next, there, 16, MPI_BYTE, it.win) && !MPI_Win_unlock(next, it.win));
+    CHECK(!MPI_Win_lock(MPI_LOCK_SHARED, last, 0, it.win));
+    CHECK(class_of(MPI_Win_lock(MPI_LOCK_SHARED, last, 0, it.win)) == MPI_ERR_RMA_SYNC);
+    CHECK(!is_strict || class_of(MPI_Win_fence(0, it.win)) == MPI_ERR_RMA_SYNC);
+    int error = MPI_Put(words, 16, MPI_BYTE, last, there + 8, 16, MPI_BYTE, it.win);
+    CHECK(either(error, MPI_Win_flush(last, it.win)) == MPI_ERR_RMA_RANGE);
+    error = MPI_Get(words, 16, MPI_BYTE, last, there + 8, 16, MPI_BYTE, it.win);
+    CHECK(either(error, MPI_Win_flush(last, it.win)) == MPI_ERR_RMA_RANGE);
+    error = MPI_Fetch_and_op(words, &old, MPI_INT64_T, last, there + 16, MPI_SUM, it.win);
+    CHECK(either(error, MPI_Win_flush(last, it.win)) == MPI_ERR_RMA_RANGE);
+    CHECK(!MPI_Get(words, 16, MPI_BYTE, last, there, 16, MPI_BYTE, it.win) && !MPI_Win_unlock(last, it.win));
     CHECK(!words[0] && !words[1]);
     close_window(&it);
 }
@@ -106,6 +108,15 @@ void window_lives(void) {
         MPI_Win_shared_query(win, other, &size, &unit, &part);
         CHECK(size == 3 * other && unit == 1 + other && part == first && (other != member || part == own));
     }
+    /* These break the rules, but programs do it: no epoch, a get across ranks, and a fence under a lock. */
+    memset(own, member, 3 * member);
+    MPI_Win_lock_all(MPI_MODE_NOCHECK, win);
+    MPI_Win_fence(MPI_MODE_NOSUCCEED, win);
+    MPI_Win_unlock_all(win);
+    char across[4] = {0};
+    if (members > 2) MPI_Get(across, 4, MPI_CHAR, 1, 0, 4, MPI_CHAR, win);
+    MPI_Win_flush_all(win);
+    CHECK(members <= 2 || !memcmp(across, "\1\1\1\2", 4));
     MPI_Win_free(&win);
 
     size = rank ? LARGEST : 0;
@@ -142,3 +153,7 @@ void window_flood(void) {
     close_window(&it);
     free(olds);
 }
+
+static void leave_open(int flavor) { open_window(flavor, 8, 1); }
+
+void windows_at_exit(void) { in_each_flavor(leave_open); }

@@ -200,6 +200,28 @@ void window_locks(void) {
     in_each_flavor(locks_in);
 }
 
+/* Rank 0 locks every rank in turn, while the others lock them all at once. */
+static void nested_locks_in(int flavor) {
+    window_t it = open_window(flavor, sizeof(int), 1);
+    for (int round = 1, seen[2]; round <= 50; round++) {
+        for (int to = 0; to < ranks && rank == 0; to++) {
+            MPI_Win_lock(MPI_LOCK_EXCLUSIVE, to, 0, it.win);
+            MPI_Put(&round, 1, MPI_INT, to, at(&it, to, 0), 1, MPI_INT, it.win);
+            MPI_Win_flush(to, it.win);
+        }
+        for (int to = 0; to < ranks && rank == 0; to++) MPI_Win_unlock(to, it.win);
+        if (rank == 0) continue;
+        MPI_Win_lock_all(0, it.win);
+        MPI_Get(&seen[1], 1, MPI_INT, rank, at(&it, rank, 0), 1, MPI_INT, it.win);
+        MPI_Get(&seen[0], 1, MPI_INT, 0, at(&it, 0, 0), 1, MPI_INT, it.win);
+        MPI_Win_unlock_all(it.win);
+        CHECK(seen[0] == seen[1]);
+    }
+    close_window(&it);
+}
+
+void window_nested_locks(void) { in_each_flavor(nested_locks_in); }
+
 /* Rank 1 is outside MPI for the whole epoch. */
 static void passive_in(int flavor) {
     window_t it = open_window(flavor, LARGEST + 13, 1);

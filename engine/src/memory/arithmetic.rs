@@ -2,6 +2,7 @@
 
 use std::sync::Mutex;
 
+use super::racy::Cells;
 use super::{Memory, Piece, lock};
 use crate::{AtomicOp, Element, Error};
 
@@ -14,6 +15,12 @@ impl AtomicOp {
     pub fn apply(self, element: Element, target: &mut [u8], operands: &[u8]) -> Result<(), Error> {
         if self.target_len(element, operands.len()) != Some(target.len()) {
             return Err(Error::BadOperands);
+        }
+        if self == AtomicOp::Swap {
+            let (start, len) = (target.as_mut_ptr(), target.len());
+            // SAFETY: the two are as long. Cells store a word whole, for a reader in another process.
+            unsafe { Cells(Piece { start, len }).store(operands.as_ptr(), start, len) };
+            return Ok(());
         }
         let (size, expected) = (element.size(), &operands[operands.len() - target.len()..]);
         let operands = operands.chunks(size).zip(expected.chunks(size));

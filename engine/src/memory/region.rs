@@ -45,7 +45,7 @@ impl RegionState {
         let (view, name) = match &backing {
             Backing::Given(memory) => (memory.part(0, memory.len()), None),
             Backing::Shared(pages) => (pages.view(), Some(pages.name())),
-            // SAFETY: `enter` hands out only parts that have been attached.
+            // SAFETY: it only gives the bounds, and `enter` never follows it.
             Backing::Dynamic => (
                 unsafe { Memory::from_raw(std::ptr::null_mut(), usize::MAX) },
                 None,
@@ -112,9 +112,14 @@ impl RegionState {
         self.accesses
             .fetch_update(Ordering::Acquire, Ordering::Relaxed, join)
             .map_err(|_| Error::RegionClosed)?;
-        Ok(self
-            .view
-            .part_kept_by(offset as usize, len as usize, Access(self.clone())))
+        let (offset, len, access) = (offset as usize, len as usize, Access(self.clone()));
+        if self.attached.is_some() {
+            // SAFETY: the range is attached, which exposed its provenance.
+            let part =
+                unsafe { Memory::from_raw(std::ptr::with_exposed_provenance_mut(offset), len) };
+            return Ok(part.part_kept_by(0, len, access));
+        }
+        Ok(self.view.part_kept_by(offset, len, access))
     }
 
     pub fn close(&self) {
