@@ -107,6 +107,13 @@ impl Config {
         self.resolve().map(|it| it.key.is_some() || it.open)
     }
 
+    /// The top-level [`idle`](Self::idle), if the builder, a variable or the file gives one.
+    ///
+    /// A fallback is the program's choice and not the user's, so it does not count.
+    pub fn named_idle(&self) -> Result<Option<Idle>, ConfigError> {
+        Ok(self.named_in(std::env::vars_os())?.idle)
+    }
+
     pub(crate) fn resolve(&self) -> Result<Settings, ConfigError> {
         self.resolve_in(std::env::vars_os())
     }
@@ -115,14 +122,23 @@ impl Config {
         &self,
         environment: impl Iterator<Item = (OsString, OsString)>,
     ) -> Result<Settings, ConfigError> {
+        self.named_in(environment)?
+            .or(self.fallback.clone())
+            .finish()
+    }
+
+    /// What the builder, the variables and the file give.
+    fn named_in(
+        &self,
+        environment: impl Iterator<Item = (OsString, OsString)>,
+    ) -> Result<Layer, ConfigError> {
         let (variables, named_file) = read_variables(environment)?;
         let file = match (&self.file, named_file) {
             (Some(file), _) => file.clone(),
             (None, Some(path)) => file::read(&path)?,
             (None, None) => Layer::default(),
         };
-        let layers = self.built.clone().or(variables).or(file);
-        layers.or(self.fallback.clone()).finish()
+        Ok(self.built.clone().or(variables).or(file))
     }
 }
 

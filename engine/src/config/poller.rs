@@ -129,6 +129,10 @@ impl Poller {
         self
     }
 
+    pub(crate) fn applies_to(&self, local_rank: usize) -> bool {
+        self.local_rank.is_none_or(|only| only == local_rank)
+    }
+
     /// Reads the one-line form: a count, `FORMAT:PLACE`, or a Slurm string.
     pub(super) fn from_text(text: &str) -> Result<Self, String> {
         if let Ok(count) = text.parse() {

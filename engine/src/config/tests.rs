@@ -167,3 +167,17 @@ fn an_endless_file_is_refused() {
     let error = Config::from_file("/dev/zero").unwrap_err();
     assert!(error.to_string().contains("larger than 4 MiB"));
 }
+
+#[test]
+fn only_the_users_own_idle_is_named() {
+    let named = |config: Config| config.named_in(std::iter::empty()).unwrap().idle;
+    assert_eq!(
+        named(from_toml("idle = 'yield'").unwrap()),
+        Some(Idle::Yield)
+    );
+    assert_eq!(named(from_toml("[[poller]]\nidle = 'spin'").unwrap()), None);
+    assert_eq!(
+        named(Config::default().or(Config::default().idle(Idle::Spin))),
+        None
+    );
+}

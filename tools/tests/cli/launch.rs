@@ -49,7 +49,11 @@ fn wait(endpoint: &mut Endpoint) -> Completion {
 fn every_rank_reads_its_neighbour() {
     let mut job = Job::from_env().unwrap();
     let (rank, size) = (job.rank(), job.size());
-    assert_eq!(Rank::from_env(), Rank::new(rank, rank));
+    let told = Rank::from_env();
+    assert_eq!(
+        told.among(told.on_host.unwrap_or(1)),
+        Rank::new(rank, rank).among(size)
+    );
     assert!(
         rank != 1 || std::env::var_os(FAIL).is_none(),
         "told to fail"

@@ -1,7 +1,9 @@
 //! Gives every poller a CPU: first those whose CPU is named, then the rest on what is left.
 
+use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 
+use super::cpu_list::CpuSet;
 use super::request::{MAX_POLLERS, Request, Want};
 use super::{Cpu, Machine, Placement, Rank};
 use crate::ConfigError;
@@ -13,13 +15,7 @@ pub(super) fn place(
     idle: Idle,
     rank: Rank,
 ) -> Result<Vec<Placement>, ConfigError> {
-    if let Some(extra) = entries.get(MAX_POLLERS) {
-        let reason = format!("there are more than {MAX_POLLERS} entries");
-        return Err(extra.origin.invalid("poller", reason));
-    }
-    let request = |entry| Request::new(machine, entry, rank);
-    let requests = entries.iter().map(request).collect::<Result<Vec<_>, _>>()?;
-    check_distinct(&requests)?;
+    let requests = requests(machine, entries, rank)?;
     let automatic = Request::new(machine, &Poller::auto(), rank)?;
     let requests_of = |local_rank| {
         let given = Vec::from_iter(
@@ -37,12 +33,42 @@ pub(super) fn place(
     let mut load = Load::of_named(machine, &requests);
     // Replay the choices of the ranks before this one, so as to keep off their cores. What
     // cannot be had for them here is for them to report.
-    for earlier in 0..load.seat(&requests, rank.local) {
+    for earlier in 0..seat(machine, &requests, rank.local) {
         drop(load.choose(&requests_of(earlier)));
     }
     let mine = requests_of(rank.local);
+    let placements = placements(&mine, load.choose(&mine)?, idle, rank);
+    let distinct = BTreeSet::from_iter(placements.iter().map(|placement| placement.cpu)).len();
+    if distinct < placements.len() {
+        let (pollers, allowed) = (placements.len(), machine.allowed_list());
+        crate::log::warn!("{pollers} pollers must share CPUs, as the allowed CPUs are {allowed}");
+    }
+    Ok(placements)
+}
+
+pub(super) fn requests(
+    machine: &Machine,
+    entries: &[Poller],
+    rank: Rank,
+) -> Result<Vec<Request>, ConfigError> {
+    if let Some(extra) = entries.get(MAX_POLLERS) {
+        let reason = format!("there are more than {MAX_POLLERS} entries");
+        return Err(extra.origin.invalid("poller", reason));
+    }
+    let request = |entry| Request::new(machine, entry, rank);
+    let requests = entries.iter().map(request).collect::<Result<Vec<_>, _>>()?;
+    check_distinct(&requests)?;
+    Ok(requests)
+}
+
+pub(super) fn placements(
+    requests: &[&Request],
+    chosen: Vec<Vec<Cpu>>,
+    idle: Idle,
+    rank: Rank,
+) -> Vec<Placement> {
     let mut placements = Vec::new();
-    for (request, cpus) in mine.iter().zip(load.choose(&mine)?) {
+    for (request, cpus) in requests.iter().zip(chosen) {
         warn_if_compromised(request, &cpus, rank);
         placements.extend(cpus.into_iter().map(|cpu| Placement {
             cpu: cpu.id,
@@ -51,12 +77,7 @@ pub(super) fn place(
             idle: request.entry.idle.unwrap_or(idle),
         }));
     }
-    let distinct = BTreeSet::from_iter(placements.iter().map(|placement| placement.cpu)).len();
-    if distinct < placements.len() {
-        let (pollers, allowed) = (placements.len(), machine.allowed_list());
-        crate::log::warn!("{pollers} pollers must share CPUs, as the allowed CPUs are {allowed}");
-    }
-    Ok(placements)
+    placements
 }
 
 fn check_distinct(requests: &[Request]) -> Result<(), ConfigError> {
@@ -106,19 +127,52 @@ fn warn_if_compromised(request: &Request, chosen: &[Cpu], rank: Rank) {
     }
 }
 
+/// A number that differs between the ranks that share this process's affinity mask, as long
+/// as the mask has room for them.
+///
+/// A launcher that binds deals its ranks out to `groups` masks, in blocks or in turn, and we
+/// cannot tell which. The remainder by `seats` separates a block. Ranks dealt in turn repeat
+/// their remainders at each common multiple of `groups` and `seats`, so shift by one there.
+pub(super) fn seat(machine: &Machine, requests: &[Request], local_rank: usize) -> usize {
+    let for_all = requests
+        .iter()
+        .filter(|request| request.entry.local_rank.is_none());
+    let each = for_all.map(|request| match request.want {
+        Want::Exactly { .. } => 0,
+        Want::Within { count, .. } | Want::Near { count, .. } => count,
+    });
+    let each = each.sum::<usize>().max(1);
+    let cores = BTreeSet::from_iter(machine.allowed().map(|cpu| cpu.core)).len();
+    let all_cores = machine.cpus.last().map_or(0, |cpu| cpu.core + 1);
+    let groups = all_cores / cores.max(1);
+    if groups <= 1 {
+        return local_rank % (machine.allowed().count() / each).max(1);
+    }
+    let seats = (cores / each).max(1);
+    let period = (1..groups).map(|k| k * seats).find(|n| n % groups == 0);
+    let shift = local_rank / period.unwrap_or(groups * seats);
+    (local_rank % seats + shift % seats) % seats
+}
+
 /// How many pollers, of any rank, each CPU and each core has so far.
-struct Load<'a> {
+pub(super) struct Load<'a> {
     machine: &'a Machine,
     on_cpu: BTreeMap<usize, usize>,
     on_core: BTreeMap<usize, usize>,
+    /// A CPU of each core on which an MPI rank may compute.
+    computing: CpuSet,
+    /// The binding of the MPI rank that is choosing. An engine has none.
+    own: Option<CpuSet>,
 }
 
 impl<'a> Load<'a> {
-    fn of_named(machine: &'a Machine, requests: &[Request]) -> Self {
+    pub(super) fn of_named(machine: &'a Machine, requests: &[Request]) -> Self {
         let mut load = Self {
             machine,
             on_cpu: BTreeMap::new(),
             on_core: BTreeMap::new(),
+            computing: CpuSet::new(),
+            own: None,
         };
         let mut named = BTreeSet::<usize>::new();
         for request in requests {
@@ -137,35 +191,40 @@ impl<'a> Load<'a> {
         *self.on_core.entry(cpu.core).or_default() += 1;
     }
 
-    /// A number that differs between the ranks that share this process's affinity mask, as long
-    /// as the mask has room for them.
-    ///
-    /// A launcher that binds deals its ranks out to `groups` masks, in blocks or in turn, and we
-    /// cannot tell which. The remainder by `seats` separates a block. Ranks dealt in turn repeat
-    /// their remainders at each common multiple of `groups` and `seats`, so shift by one there.
-    fn seat(&self, requests: &[Request], local_rank: usize) -> usize {
-        let for_all = requests
-            .iter()
-            .filter(|request| request.entry.local_rank.is_none());
-        let each = for_all.map(|request| match request.want {
-            Want::Exactly { .. } => 0,
-            Want::Within { count, .. } | Want::Near { count, .. } => count,
-        });
-        let each = each.sum::<usize>().max(1);
-        let cores = BTreeSet::from_iter(self.machine.allowed().map(|cpu| cpu.core)).len();
-        let all_cores = self.machine.cpus.last().map_or(0, |cpu| cpu.core + 1);
-        let groups = all_cores / cores.max(1);
-        if groups <= 1 {
-            return local_rank % (self.machine.allowed().count() / each).max(1);
+    /// Counts the threads that compute in these bindings: one on the first CPU of each core.
+    pub(super) fn computing(&mut self, bindings: &[CpuSet]) {
+        for binding in bindings {
+            self.computing.extend(self.machine.one_per_core(binding));
         }
-        let seats = (cores / each).max(1);
-        let period = (1..groups).map(|k| k * seats).find(|n| n % groups == 0);
-        let shift = local_rank / period.unwrap_or(groups * seats);
-        (local_rank % seats + shift % seats) % seats
+    }
+
+    /// Chooses from now on for the MPI rank that is bound to `own`.
+    pub(super) fn beside(&mut self, own: CpuSet) {
+        self.own = Some(own);
+    }
+
+    /// The pollers on each CPU and on each core, and the threads that are taken to compute there.
+    fn threads(&self) -> (BTreeMap<usize, usize>, BTreeMap<usize, usize>) {
+        let (mut on_cpu, mut on_core) = (self.on_cpu.clone(), self.on_core.clone());
+        let mut first_own = true;
+        for cpu in &self.machine.cpus {
+            // A rank keeps the first core of its binding, and may give up the others.
+            if self.computing.contains(&cpu.id)
+                && (!self.owns(cpu) || std::mem::take(&mut first_own))
+            {
+                *on_cpu.entry(cpu.id).or_default() += 1;
+                *on_core.entry(cpu.core).or_default() += 1;
+            }
+        }
+        (on_cpu, on_core)
+    }
+
+    fn owns(&self, cpu: &Cpu) -> bool {
+        self.own.as_ref().is_some_and(|own| own.contains(&cpu.id))
     }
 
     /// The CPUs for each of one rank's requests.
-    fn choose(&mut self, requests: &[&Request]) -> Result<Vec<Vec<Cpu>>, ConfigError> {
+    pub(super) fn choose(&mut self, requests: &[&Request]) -> Result<Vec<Vec<Cpu>>, ConfigError> {
         // The narrowest choice goes first, or a wider one could take its only core.
         let mut order = Vec::from_iter(0..requests.len());
         order.sort_by_key(|at| match &requests[*at].want {
@@ -196,9 +255,18 @@ impl<'a> Load<'a> {
             let candidates = machine
                 .allowed()
                 .filter(|cpu| !strict || place.contains(&cpu.id));
+            let (on_cpu, on_core) = self.threads();
             let best = candidates.min_by_key(|cpu| {
                 let far = !place.contains(&cpu.id);
-                (self.on_cpu.get(&cpu.id), self.on_core.get(&cpu.core), far)
+                // Launchers fill from the bottom, so a rank's pollers come from the top.
+                let height = self.own.as_ref().map(|_| Reverse(cpu.core));
+                (
+                    on_cpu.get(&cpu.id),
+                    on_core.get(&cpu.core),
+                    far,
+                    !self.owns(cpu),
+                    height,
+                )
             });
             let best = best.ok_or_else(|| {
                 let allowed = machine.allowed_list();

@@ -18,6 +18,8 @@ static MACHINE: LazyLock<Machine> = LazyLock::new(|| {
             ("pu", groups(1)),
         ]),
         sysfs: "/nonexistent".into(),
+        cpuset: CpuSet::new().into(),
+        bound: None,
     }
 });
 

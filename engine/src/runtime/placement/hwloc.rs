@@ -58,6 +58,9 @@ pub(super) fn convert(topology: &Topology, allowed: Option<&CpuSet>) -> Machine 
     Machine {
         cpus: cpus.collect(),
         present: numbers(&topology.complete_cpuset()),
+        // hwloc leaves out the CPUs that the cgroup forbids.
+        cpuset: CpuSet::from_iter(objects["pu"].iter().flatten().copied()).into(),
+        bound: None,
         objects,
         sysfs: "/sys".into(),
     }

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::fmt::Display;
 use std::path::PathBuf;
+use std::sync::OnceLock;
 
 use super::cpu_list::{self, CpuSet};
 use crate::ConfigError;
@@ -34,6 +35,10 @@ pub struct Machine {
     pub(super) objects: BTreeMap<&'static str, Vec<CpuSet>>,
     /// Where sysfs is mounted.
     pub(super) sysfs: PathBuf,
+    /// The CPUs that the cgroup allows. The kernel is asked only when an MPI rank needs them.
+    pub(super) cpuset: OnceLock<CpuSet>,
+    /// The inherited mask, once `allowed` has been widened to the cpuset.
+    pub(super) bound: Option<CpuSet>,
 }
 
 pub(super) fn unreadable(source: &str, error: impl Display) -> ConfigError {
@@ -42,16 +47,37 @@ pub(super) fn unreadable(source: &str, error: impl Display) -> ConfigError {
     ))
 }
 
+fn affinity() -> rustix::io::Result<CpuSet> {
+    let mask = rustix::thread::sched_getaffinity(None)?;
+    Ok((0..rustix::thread::CpuSet::MAX_CPU)
+        .filter(|cpu| mask.is_set(*cpu))
+        .collect())
+}
+
+/// The kernel cuts a request for every CPU down to the cpuset, in any version of cgroups. A thread
+/// of its own asks, so that the caller stays where it is.
+fn widest_affinity() -> Option<CpuSet> {
+    let ask = || {
+        let mut every = rustix::thread::CpuSet::new();
+        (0..rustix::thread::CpuSet::MAX_CPU).for_each(|cpu| every.set(cpu));
+        rustix::thread::sched_setaffinity(None, &every).and_then(|()| affinity())
+    };
+    std::thread::Builder::new()
+        .spawn(ask)
+        .ok()?
+        .join()
+        .ok()?
+        .ok()
+}
+
 impl Machine {
     /// Looks at this host, and at the calling thread's affinity mask.
     pub fn detect() -> Result<Self, ConfigError> {
-        let mask = rustix::thread::sched_getaffinity(None)
-            .map_err(|error| unreadable("sched_getaffinity", error))?;
-        let allowed = (0..rustix::thread::CpuSet::MAX_CPU).filter(|cpu| mask.is_set(*cpu));
+        let allowed = affinity().map_err(|error| unreadable("sched_getaffinity", error))?;
         #[cfg(feature = "hwloc")]
-        return super::hwloc::detect(&allowed.collect());
+        return super::hwloc::detect(&allowed);
         #[cfg(not(feature = "hwloc"))]
-        Ok(super::sysfs::read("/sys".as_ref(), &allowed.collect()))
+        Ok(super::sysfs::read("/sys".as_ref(), &allowed))
     }
 
     /// Every CPU, ordered by package, then core.
@@ -62,6 +88,40 @@ impl Machine {
     /// The CPUs that this process may use, as a list such as `0-3,8`.
     pub fn allowed_list(&self) -> String {
         cpu_list::show(&self.allowed().map(|cpu| cpu.id).collect())
+    }
+
+    /// This host as a process sees it whose affinity mask is `cpus`, by their OS numbers.
+    #[must_use]
+    pub fn bound_to(&self, cpus: &[usize]) -> Self {
+        let cpus = CpuSet::from_iter(cpus.iter().copied());
+        let mut machine = self.clone();
+        for cpu in &mut machine.cpus {
+            cpu.allowed = cpus.contains(&cpu.id);
+        }
+        machine
+    }
+
+    /// The CPUs that the cgroup lets this process use, whatever its affinity mask, in order.
+    pub fn cpuset(&self) -> Vec<usize> {
+        let cpuset = self
+            .cpuset
+            .get_or_init(|| widest_affinity().unwrap_or_else(|| self.binding()));
+        cpuset.iter().copied().collect()
+    }
+
+    /// This host with the whole cpuset allowed, as it is to the pollers of an MPI rank.
+    pub(super) fn widened(&self) -> Self {
+        Self {
+            bound: Some(self.binding()),
+            ..self.bound_to(&self.cpuset())
+        }
+    }
+
+    /// The inherited affinity mask.
+    pub(super) fn binding(&self) -> CpuSet {
+        self.bound
+            .clone()
+            .unwrap_or_else(|| self.allowed().map(|cpu| cpu.id).collect())
     }
 
     pub(super) fn allowed(&self) -> impl Iterator<Item = &Cpu> {
@@ -83,9 +143,12 @@ impl Machine {
             .find(|cpu| cpu.id == id)
             .copied()
             .ok_or_else(|| {
+                let remedy = match self.bound {
+                    Some(_) => "choose one of them, or ask the scheduler for more CPUs",
+                    None => "if a launcher bound the process, widen or turn off its binding",
+                };
                 format!(
-                    "CPU {id} is outside this process's cpuset; the allowed CPUs are {} \
-                 (if a launcher bound the process, widen or turn off its binding)",
+                    "CPU {id} is outside this process's cpuset; the allowed CPUs are {} ({remedy})",
                     self.allowed_list()
                 )
             })

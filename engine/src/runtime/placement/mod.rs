@@ -1,10 +1,12 @@
 //! Decides which CPU each poller runs on.
 //!
 //! `request` turns each configured entry into CPUs, with one module for each notation, and
-//! `assign` chooses for the entries that leave a choice. Neither talks to the other ranks: every
-//! rank works out the same answer from the same file.
+//! `assign` chooses for the entries that leave a choice. `beside` does so for an MPI rank, whose
+//! own thread computes. None of them talks to the other ranks: every rank works out the same
+//! answer from the same file.
 
 mod assign;
+mod beside;
 mod cpu_list;
 mod device;
 #[cfg(any(test, fuzzing))]
@@ -75,6 +77,26 @@ impl Config {
     pub fn placements(&self) -> Result<Vec<Placement>, ConfigError> {
         Machine::detect()?.place(self, Rank::from_env())
     }
+
+    /// Where the pollers of this MPI rank run, beside the thread in which it computes.
+    ///
+    /// The answer is empty if no entry applies to this rank, and the machine is then not looked
+    /// at. A poller may be anywhere in the cgroup's cpuset. The calling thread's affinity mask is
+    /// taken as the launcher's binding, so ask from the rank's own thread.
+    ///
+    /// ```
+    /// for poller in spinwire::Config::default().rank_pollers()? {
+    ///     std::thread::spawn(move || poller.pin());
+    /// }
+    /// # Ok::<(), spinwire::ConfigError>(())
+    /// ```
+    pub fn rank_pollers(&self) -> Result<Vec<Placement>, ConfigError> {
+        let (settings, rank) = (self.resolve()?, Rank::from_env());
+        if !settings.pollers.iter().any(|it| it.applies_to(rank.local)) {
+            return Ok(Vec::new());
+        }
+        beside::place(&Machine::detect()?, &settings.pollers, settings.idle, rank)
+    }
 }
 
 impl Machine {
@@ -82,5 +104,11 @@ impl Machine {
     pub fn place(&self, config: &Config, rank: Rank) -> Result<Vec<Placement>, ConfigError> {
         let settings = config.resolve()?;
         assign::place(self, &settings.pollers, settings.idle, rank)
+    }
+
+    /// What [`Config::rank_pollers`] would give to this rank, if it were bound to the allowed CPUs.
+    pub fn rank_pollers(&self, config: &Config, rank: Rank) -> Result<Vec<Placement>, ConfigError> {
+        let settings = config.resolve()?;
+        beside::place(self, &settings.pollers, settings.idle, rank)
     }
 }

@@ -57,7 +57,7 @@ impl Request {
     }
 
     pub(super) fn applies_to(&self, local_rank: usize) -> bool {
-        self.entry.local_rank.is_none_or(|only| only == local_rank)
+        self.entry.applies_to(local_rank)
     }
 }
 

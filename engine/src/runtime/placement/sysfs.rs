@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
 
 use super::cpu_list::{self, CpuSet};
 use super::{Cpu, Machine};
@@ -44,6 +45,8 @@ pub(super) fn read(sysfs: &Path, allowed: &CpuSet) -> Machine {
         present,
         objects: BTreeMap::new(),
         sysfs: sysfs.to_owned(),
+        cpuset: OnceLock::new(),
+        bound: None,
     }
 }
 

@@ -1,4 +1,5 @@
 mod lists;
+mod ranks;
 #[cfg(feature = "hwloc")]
 mod synthetic;
 
