@@ -45,7 +45,7 @@ pub use log::init as log_to_stderr;
 pub use memory::{Buffer, Deregistration, Domain, Memory, Packer, Pool, Region, Unregistered};
 pub use operation::{Completion, Event, Filter, Operation, Probed, Rejected};
 pub use runtime::engine::{Engine, Worker};
-pub use runtime::guarded::{Attended, Embedder, Guard, Guarded};
+pub use runtime::guarded::{Attended, Backoff, Embedder, Guard, Guarded};
 pub use runtime::idle::Idler;
 pub use runtime::job::{Job, JobError};
 pub use runtime::placement::{Cpu, Machine, Placement, Rank};

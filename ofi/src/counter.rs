@@ -10,7 +10,7 @@ use crate::boundary::{Class, Object, required, status, table};
 use crate::domain::Domain;
 use crate::endpoint::Members;
 use crate::error::{Errno, Result};
-use crate::idle;
+use crate::settings;
 use crate::sys::*;
 use crate::wait::Bell;
 
@@ -54,7 +54,7 @@ impl Counter {
     fn progress(&self) -> [u64; 2] {
         let mut moved = false;
         self.endpoints.each(|state| moved |= state.progress());
-        idle::note(moved);
+        settings::note_poll(moved);
         self.values()
     }
 

@@ -8,7 +8,7 @@ use crate::boundary::{Class, Object, counted, status, table};
 use crate::domain::Domain;
 use crate::endpoint::Members;
 use crate::error::{Errno, Result, provider_number, strerror};
-use crate::idle;
+use crate::settings;
 use crate::sys::*;
 use crate::wait::Bell;
 
@@ -122,7 +122,7 @@ impl CompletionQueue {
             None => self.read_each(&mut output),
         };
         // A loop of probes that find nothing is as idle as any other.
-        idle::note(moved | (output.filled > 0));
+        settings::note_poll(moved | (output.filled > 0));
         match output.filled {
             0 if output.blocked => Err(Errno::AVAIL),
             0 if count > 0 || !self.has_entries() => Err(Errno::AGAIN),

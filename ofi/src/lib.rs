@@ -12,7 +12,6 @@ mod endpoint;
 mod eq;
 mod error;
 mod fabric;
-mod idle;
 mod info;
 mod log;
 mod mr;

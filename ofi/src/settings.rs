@@ -3,8 +3,9 @@
 use std::io::{self, Write};
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
 
-use spinwire::{Config, Driver, OpenError};
+use spinwire::{Backoff, Config, ConfigError, OpenError, Placement};
 
 /// Where the key is kept that stands in for a job key, under the home folder.
 const USER_KEY: &str = ".spinwire-key";
@@ -14,10 +15,7 @@ const UNLIMITED: usize = 1 << 30;
 /// `source` is where the application asked to listen. `by_name` says that it uses `HOST:PORT`
 /// addresses, which hold no token.
 pub fn config(source: Option<SocketAddr>, by_name: bool) -> Result<Config, OpenError> {
-    let mut defaults = Config::default()
-        // io_uring would take locked memory, and a ring for each thread of the program.
-        .driver(Driver::Epoll)
-        .queue_depth(UNLIMITED);
+    let mut defaults = Config::default().queue_depth(UNLIMITED);
     if !Config::default().admits_by_port()?
         && let Some(path) = user_key(by_name)
     {
@@ -31,6 +29,22 @@ pub fn config(source: Option<SocketAddr>, by_name: bool) -> Result<Config, OpenE
         config = config.ports(port..=port);
     }
     Ok(config.or(defaults))
+}
+
+/// It is set once an endpoint is enabled, and nothing is polled before that.
+static BACKOFF: OnceLock<Backoff> = OnceLock::new();
+
+/// The poller for an endpoint that is enabled beside so many `others`, if the user has named that many.
+pub fn poller(others: usize) -> Result<Option<Placement>, ConfigError> {
+    let config = Config::default();
+    let _ = BACKOFF.set(Backoff::new(&config)?);
+    Ok(config.rank_pollers()?.get(others).copied())
+}
+
+/// Call it after each poll, with no guard held.
+#[inline(always)]
+pub fn note_poll(moved: bool) {
+    BACKOFF.get().inspect(|backoff| backoff.note(moved));
 }
 
 /// libfabric programs know nothing of job keys, and an endpoint must not admit strangers. A key

@@ -5,6 +5,7 @@
 
 #include "ompi/mca/bml/base/base.h"
 #include "ompi/mca/pml/base/base.h"
+#include "opal/runtime/opal_progress.h"
 #if OMPI_SERIES == 401
 #include "opal/mca/pmix/pmix.h"
 #define PMIX_GLOBAL OPAL_PMIX_GLOBAL
@@ -53,6 +54,10 @@ static int add_procs(ompi_proc_t **procs, size_t count) {
         if (OPAL_PROC_ON_LOCAL_NODE(procs[i]->super.proc_flags)) neighbours[found++] = name_of(procs[i]->super.proc_name);
     crowded = spinwire_meet_neighbours(engine, own_name(), neighbours, found) && !getenv("OMPI_MCA_mpi_yield_when_idle");
     free(neighbours);
+    if ((has_idle_policy = spinwire_has_idle_policy())) {
+        crowded = true;
+        opal_progress_set_yield_when_idle(false);
+    }
     return OMPI_SUCCESS;
 }
 

@@ -79,8 +79,9 @@ void forget_errors(void);
 void add_message_calls(mca_pml_base_module_t *module);
 
 /* wait.c */
-/* Whether this host has more ranks than CPUs for them. */
-extern bool crowded;
+/* Whether every turn of a wait may have to give up the CPU: because this host has more ranks than CPUs for
+ * them, or by the user's policy. */
+extern bool crowded, has_idle_policy;
 int progress(void), progress_for_open_mpi(void);
 void replace_waits(void), restore_waits(void);
 

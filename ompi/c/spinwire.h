@@ -10,7 +10,7 @@
 typedef struct spinwire spinwire_t;
 typedef struct { uint32_t job, rank; } spinwire_name_t;
 /* What a rank publishes for the others. */
-typedef struct { uint8_t bytes[192]; } spinwire_card_t;
+typedef struct { uint8_t bytes[194]; } spinwire_card_t;
 
 /* What a build exports. */
 typedef struct {
@@ -81,6 +81,9 @@ typedef enum { SPINWIRE_ENDED, SPINWIRE_PENDING } spinwire_outcome_t;
 bool spinwire_may_share_memory(void);
 /* Null if it fails, which it has then explained. */
 spinwire_t *spinwire_open(const spinwire_host_t *host, spinwire_card_t *card);
+/* Whether the user has set `idle`. If so, the second call applies it after each poll. */
+bool spinwire_has_idle_policy(void);
+void spinwire_note_poll(bool moved);
 /* Delivers every send, and frees the engine. It reports nothing more. */
 void spinwire_close(spinwire_t *engine);
 /* For a process that exits without closing. */

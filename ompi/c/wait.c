@@ -13,7 +13,7 @@ enum { MOST_TURNS = 256, SHORT_WAIT = 16, TURNS_IN_A_LONG_WAIT = 2, LOOKS_IN_A_T
 /* A test or a probe gives them one turn in this many. */
 enum { GLANCES_PER_TURN = 8 };
 
-bool crowded;
+bool crowded, has_idle_policy;
 static ompi_request_fns_t open_mpis;
 
 static inline int poll_engine(uint32_t looks) {
@@ -29,7 +29,8 @@ int progress_for_open_mpi(void) {
     /* It goes on calling for a while after finalize. */
     if (OPAL_UNLIKELY(!engine)) return 0;
     int events = progress();
-    if (!events && crowded && !opal_progress_yield_when_idle) sched_yield();
+    if (OPAL_UNLIKELY(has_idle_policy)) spinwire_note_poll(events);
+    else if (!events && crowded && !opal_progress_yield_when_idle) sched_yield();
     return events;
 }
 

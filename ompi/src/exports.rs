@@ -2,11 +2,13 @@
 
 mod windows;
 
+use std::error::Error;
 use std::ffi::{c_char, c_int};
 use std::mem::{ManuallyDrop, MaybeUninit};
+use std::sync::OnceLock;
 use std::{ptr, slice};
 
-use spinwire::{Config, Driver, Endpoint, Guarded, Memory, MessageId, OpenError, Transport};
+use spinwire::{Backoff, Config, Endpoint, Guarded, Memory, MessageId, Transport};
 
 use crate::host::{Communicator, Host, Name};
 use crate::neighbours::Card;
@@ -20,10 +22,32 @@ type Engine = Guarded<Rank>;
 const BATCH: usize = 64;
 
 fn config() -> Config {
-    // It is as fast as io_uring here, and takes no locked memory and no ring for each thread.
-    let defaults = Config::default().driver(Driver::Epoll);
-    // MPI has no answer to a full queue.
-    Config::default().queue_depth(1 << 31).or(defaults)
+    // MPI has no answer to a full queue but an error.
+    Config::default().or(Config::default().queue_depth(1 << 31))
+}
+
+/// What the rank's own threads do while they wait, if the user has said.
+static BACKOFF: OnceLock<Backoff> = OnceLock::new();
+
+fn open(host: &Host, card: &mut MaybeUninit<Card>) -> Result<Engine, Box<dyn Error>> {
+    let config = config();
+    let poller = match config.rank_pollers()?[..] {
+        [] => None,
+        [one] => Some(one),
+        ref more => Err(format!(
+            "the settings give this rank {} pollers, and Open MPI's one endpoint can use only one: \
+             give the entry `count = 1`, or a `local_rank`",
+            more.len()
+        ))?,
+    };
+    if config.named_idle()?.is_some() {
+        let _ = BACKOFF.set(Backoff::new(&config)?);
+    }
+    let endpoint = Endpoint::open(config)?;
+    let own = *card.write(Card::own(endpoint.address(), poller));
+    Ok(Guarded::with_poller(endpoint, poller, |engine| {
+        Rank::new(engine, *host, own)
+    })?)
 }
 
 /// # Safety
@@ -44,15 +68,20 @@ extern "C" fn spinwire_may_share_memory() -> bool {
 #[unsafe(no_mangle)]
 extern "C" fn spinwire_open(host: &Host, card: &mut MaybeUninit<Card>) -> Option<Box<Engine>> {
     spinwire::log_to_stderr();
-    let mut open = || -> Result<Engine, OpenError> {
-        let endpoint = Endpoint::open(config())?;
-        card.write(Card::own(endpoint.address()));
-        Guarded::new(endpoint, |engine| Rank::new(engine, *host))
-    };
-    let engine = open().inspect_err(|error| crate::say(&error.to_string()));
+    let engine = open(host, card).inspect_err(|error| crate::say(&error.to_string()));
     spinwire::bear_witness(&std::process::id().to_string());
     tracing::info!("Open MPI runs on the spinwire pml");
     engine.ok().map(Box::new)
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn spinwire_has_idle_policy() -> bool {
+    BACKOFF.get().is_some()
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn spinwire_note_poll(moved: bool) {
+    BACKOFF.get().inspect(|backoff| backoff.note(moved));
 }
 
 #[unsafe(no_mangle)]

@@ -47,6 +47,7 @@ static const struct test {
     CASE(flood), CASE(flood_memory), CASE(flood_late_tag), CASE(flood_third_rank), CASE(flood_mutual),
     CASE(flood_offered), CASE(spread),
     CASE(computing), CASE(computing_burst), CASE(computing_large), CASE(crowded),
+    CASE(long_wait), CASE(pollers),
     CASE(killed), CASE(dead_peer), CASE(dead_stranger),
 #ifdef HAS_MPI_4
     CASE(partitioned), CASE_OF(ALONE, sessions), CASE_OF(ALONE, sessions_twice),

@@ -199,8 +199,10 @@ impl Endpoint {
         let reports = lanes.iter().any(Option::is_some) || counters.iter().any(Option::is_some);
         Errno(FI_ENOCQ as c_int).unless(reports)?;
         setup.engine(&self.domain)?;
+        let others = locked(&ENABLED).len();
+        let poller = crate::settings::poller(others).map_err(spinwire::OpenError::from)?;
         let engine = setup.engine.take().ok_or(Errno::BAD_STATE)?;
-        let enabled = Guarded::new(engine, |engine| {
+        let enabled = Guarded::with_poller(engine, poller, |engine| {
             State::new(engine, setup.options, lanes, counters)
         })?;
         let enabled = self.enabled.get_or_init(|| Arc::new(enabled));

@@ -4,7 +4,6 @@ use spinwire::Attended;
 
 use super::Rank;
 use crate::host::Name;
-use crate::neighbours::Card;
 
 /// Up to this many ranks of a host are linked from the start. Each takes a descriptor.
 const MOST_LINKED_AHEAD: usize = 256;
@@ -37,7 +36,7 @@ impl Rank {
             }
         }
         let cards = Vec::from_iter(self.neighbours.iter().map(|known| known.1));
-        self.crowded = Card::own(self.engine.address()).is_crowded_by(&cards);
+        self.crowded = self.card.is_crowded_by(&cards);
         self.engine.set_crowded(self.crowded);
         while let Some(&peer) = dialled.last() {
             // It is refused once the dial has failed.

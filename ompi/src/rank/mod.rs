@@ -36,6 +36,7 @@ pub enum Outcome {
 pub struct Rank {
     pub engine: Attended,
     routes: Routes,
+    card: Card,
     neighbours: Vec<(Peer, Card)>,
     crowded: bool,
     /// The text of each failure. Its number is its place, from 1.
@@ -49,7 +50,7 @@ impl Embedder for Rank {
 }
 
 impl Rank {
-    pub fn new(mut engine: Attended, host: Host) -> Rank {
+    pub fn new(mut engine: Attended, host: Host, card: Card) -> Rank {
         // Messages on a new link would follow a gap, and the error for a lost one names the rank.
         engine.as_mut().set_policy(|policy| {
             (policy.elastic, policy.redials, policy.logs_losses) = (true, false, false);
@@ -57,6 +58,7 @@ impl Rank {
         Rank {
             engine,
             routes: Routes::new(host),
+            card,
             neighbours: Vec::new(),
             crowded: false,
             failures: Vec::new(),

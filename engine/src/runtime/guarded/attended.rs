@@ -38,7 +38,6 @@ pub struct Attended {
     /// Whether the last run was ended by reaping alone.
     skipped: bool,
     glances: u32,
-    direct: u32,
 }
 
 impl Attended {
@@ -53,7 +52,6 @@ impl Attended {
             holding: false,
             skipped: false,
             glances: 0,
-            direct: 0,
         }
     }
 
@@ -135,8 +133,9 @@ impl Attended {
             self.push();
             self.end_run();
         }
-        self.direct = self.direct.wrapping_add(1);
-        if self.direct.is_multiple_of(DIRECT_PER_POLL) {
+        let direct = self.signals.direct.load(Relaxed).wrapping_add(1);
+        self.signals.direct.store(direct, Relaxed);
+        if direct.is_multiple_of(DIRECT_PER_POLL) {
             return self.poll_instead();
         }
         let looks = if patient { DIRECT_LOOKS } else { 1 };
@@ -181,7 +180,7 @@ impl Attended {
         {
             Pace::Hold => {
                 self.holding = true;
-                self.signals.note_staged();
+                self.signals.note_held();
             }
             pace => self.send_now(pace),
         }
@@ -257,7 +256,7 @@ impl Attended {
         signals.polls.store(polls.wrapping_add(1), Relaxed);
         self.skipped = false;
         if signals.staged.load(Relaxed) {
-            signals.staged.store(self.endpoint.needs_polling(), Relaxed);
+            signals.set_staged(self.endpoint.needs_polling());
             self.snooze.press(signals);
         } else if polls.is_multiple_of(POLLS_PER_SNOOZE) && !moved {
             self.snooze.press(signals);
@@ -316,7 +315,7 @@ impl Attended {
     /// The progress thread has had to take over.
     pub(super) fn note_desertion(&mut self) {
         self.end_run();
-        self.signals.staged.store(false, Relaxed);
+        self.signals.set_staged(false);
     }
 }
 

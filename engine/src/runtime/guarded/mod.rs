@@ -1,20 +1,23 @@
 //! An endpoint for embedders that cannot promise to poll, or to stay on one thread.
 
 mod attended;
+mod backoff;
 mod lock;
 mod pacer;
+mod poller;
 mod progress;
 
 use std::fmt;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, mpsc};
 use std::thread::{self, JoinHandle};
 
 pub use attended::Attended;
+pub use backoff::Backoff;
 pub use lock::Guard;
 use lock::Lock;
 use progress::Signals;
 
-use crate::{Endpoint, OpenError};
+use crate::{Endpoint, Idle, OpenError, Placement};
 
 /// What a [`Guarded`] holds: an [`Attended`] endpoint, and whatever else its guard should cover.
 pub trait Embedder: Send + 'static {
@@ -67,7 +70,17 @@ pub struct Guarded<T = Attended> {
 impl<T: Embedder> Guarded<T> {
     /// Starts the progress thread. `embed` builds what the guard covers around the endpoint.
     pub fn new(
+        endpoint: Endpoint,
+        embed: impl FnOnce(Attended) -> T,
+    ) -> Result<Guarded<T>, OpenError> {
+        Guarded::with_poller(endpoint, None, embed)
+    }
+
+    /// As [`new`](Guarded::new), but with a placement the progress thread is a pinned poller. Unless
+    /// its policy is to sleep, it then takes over a transfer within some tens of microseconds.
+    pub fn with_poller(
         mut endpoint: Endpoint,
+        poller: Option<Placement>,
         embed: impl FnOnce(Attended) -> T,
     ) -> Result<Guarded<T>, OpenError> {
         const ACTION: &str = "start the progress thread";
@@ -76,17 +89,27 @@ impl<T: Embedder> Guarded<T> {
         let signals = Arc::new(Signals::new().map_err(OpenError::system(ACTION))?);
         let lock = Arc::new(Lock::new(embed(Attended::new(endpoint, signals.clone()))));
         let shared = (lock.clone(), signals.clone());
-        let progress = progress::without_signals(|| {
-            thread::Builder::new()
-                .name("spinwire-helper".into())
-                .spawn(move || progress::run(&shared.0, &shared.1, &descriptor))
-        });
-        Ok(Guarded {
+        let (pinned, outcome) = mpsc::channel();
+        let run = move || {
+            let _ = pinned.send(poller.map_or(Ok(()), |it| it.pin()));
+            match poller.map(|it| it.idle) {
+                None | Some(Idle::Sleep) => progress::run(&shared.0, &shared.1, &descriptor),
+                Some(idle) => poller::run(&shared.0, &shared.1, idle),
+            }
+        };
+        let name = poller.map_or("spinwire-helper", |_| "spinwire-poller");
+        let progress =
+            progress::without_signals(|| thread::Builder::new().name(name.into()).spawn(run));
+        let guarded = Guarded {
             lock,
             signals,
             progress: Mutex::new(Some(progress.map_err(OpenError::system(ACTION))?)),
             process: std::process::id(),
-        })
+        };
+        if let Some(Ok(Err(error))) = poller.map(|_| outcome.recv()) {
+            return Err(OpenError::system("start a poller")(error));
+        }
+        Ok(guarded)
     }
 
     /// Sends what is held back, as the process exits without closing the endpoint.

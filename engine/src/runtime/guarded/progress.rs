@@ -19,6 +19,7 @@ use rustix::time::{
 
 use super::Embedder;
 use super::lock::{self, Lock};
+use crate::Endpoint;
 use crate::bell::Bell;
 
 /// The nap while callers have lately left work staged.
@@ -45,8 +46,11 @@ const DOZING: u8 = 0;
 pub(super) struct Signals {
     /// Rises with each poll by a caller.
     pub polls: AtomicU32,
-    /// Whether work is staged that needs a poll.
+    /// Rises with each look straight into shared memory, which is no poll.
+    pub direct: AtomicU32,
+    /// Whether work is staged that needs a poll, and whether that is more than small sends.
     pub staged: AtomicBool,
+    pub urgent: AtomicBool,
     /// Whether a caller sleeps until the progress thread has news.
     pub awaited: AtomicBool,
     pub crowded: AtomicBool,
@@ -63,7 +67,9 @@ impl Signals {
     pub fn new() -> rustix::io::Result<Signals> {
         Ok(Signals {
             polls: AtomicU32::new(0),
+            direct: AtomicU32::new(0),
             staged: AtomicBool::new(false),
+            urgent: AtomicBool::new(false),
             awaited: AtomicBool::new(false),
             crowded: AtomicBool::new(false),
             pace: AtomicU8::new(DOZING),
@@ -77,6 +83,20 @@ impl Signals {
 
     #[inline(always)]
     pub fn note_staged(&self) {
+        self.urgent.store(true, Relaxed);
+        self.note_held();
+    }
+
+    /// A poll has just been made.
+    #[inline(always)]
+    pub fn set_staged(&self, staged: bool) {
+        self.staged.store(staged, Relaxed);
+        self.urgent.store(staged, Relaxed);
+    }
+
+    /// Only a small send is held back.
+    #[inline(always)]
+    pub fn note_held(&self) {
         self.staged.store(true, Relaxed);
         if self.pace.load(Relaxed) != NEEDED {
             self.quicken();
@@ -135,6 +155,14 @@ impl Signals {
         self.bell.ring();
     }
 
+    pub fn is_stopping(&self) -> bool {
+        self.stopping.load(Acquire)
+    }
+
+    pub fn take_summons(&self) -> bool {
+        self.summoned.load(Relaxed) && self.summoned.swap(false, AcqRel)
+    }
+
     /// Returns whether the bell rang.
     fn sleep(&self, other: Option<&OwnedFd>, timeout: Option<Duration>) -> bool {
         let bell = self.bell.as_fd();
@@ -187,7 +215,7 @@ pub(super) fn run<T: Embedder>(lock: &Lock<T>, signals: &Signals, descriptor: &O
     ask_for_short_slices();
     lock::enable_favour();
     let mut nap = TICK;
-    while !signals.stopping.load(Acquire) {
+    while !signals.is_stopping() {
         let polls = signals.polls.load(Relaxed);
         let snoozed = signals.alarm_suffices();
         let rang = match snoozed {
@@ -196,7 +224,9 @@ pub(super) fn run<T: Embedder>(lock: &Lock<T>, signals: &Signals, descriptor: &O
         };
         let deserted = !snoozed && !rang && signals.polls.load(Relaxed) == polls;
         let wanted = signals.summoned.swap(false, AcqRel) || deserted;
-        let drove = wanted && drive(lock, signals, descriptor);
+        let poll = |endpoint: &mut Endpoint| endpoint.poll() || !endpoint.arm();
+        let rest = |is_busy: bool| _ = !is_busy && signals.sleep(Some(descriptor), None);
+        let drove = wanted && drive(lock, signals, poll, rest);
         let (awaited, staged) = (signals.awaited.load(Relaxed), signals.staged.load(Relaxed));
         nap = if awaited || !drove && (wanted || staged && (snoozed || nap != GRACE)) {
             GRACE
@@ -208,24 +238,27 @@ pub(super) fn run<T: Embedder>(lock: &Lock<T>, signals: &Signals, descriptor: &O
     }
 }
 
-/// Drives the endpoint until a caller comes back. False if one was there all along.
-fn drive<T: Embedder>(lock: &Lock<T>, signals: &Signals, descriptor: &OwnedFd) -> bool {
+/// Drives the endpoint until a caller comes back. False if one was there all along. `poll` says
+/// whether the endpoint is busy, and `rest` hears that once the guard is free.
+pub(super) fn drive<T: Embedder>(
+    lock: &Lock<T>,
+    signals: &Signals,
+    poll: impl Fn(&mut Endpoint) -> bool,
+    mut rest: impl FnMut(bool),
+) -> bool {
     let Some(mut held) = lock.try_lock() else {
         return false;
     };
     signals.driving.store(true, Release);
     held.attended().note_desertion();
     loop {
-        let endpoint = &mut held.attended().endpoint;
-        let may_sleep = !endpoint.poll() && endpoint.arm();
+        let is_busy = poll(&mut held.attended().endpoint);
         if signals.awaited.load(Relaxed) {
             held.progressed();
         }
         drop(held);
-        if may_sleep {
-            signals.sleep(Some(descriptor), None);
-        }
-        let stays = signals.driving.load(Acquire) && !signals.stopping.load(Acquire);
+        rest(is_busy);
+        let stays = signals.driving.load(Acquire) && !signals.is_stopping();
         match stays.then(|| lock.try_lock()).flatten() {
             Some(again) => held = again,
             None => break,
