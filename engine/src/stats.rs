@@ -122,6 +122,8 @@ pub struct Stats {
     pub driver: Driver,
     /// Sends handed to the kernel with zero copy.
     pub zero_copy_sends: u64,
+    /// The system calls that have sent, received or watched on TCP sockets.
+    pub system_calls: u64,
     /// The work given to the RDMA device.
     pub verbs: VerbsStats,
     /// Connections dropped before they proved the token or key.

@@ -1,19 +1,77 @@
 //! Making links: addresses, crossed connects, restarts and the choice of driver.
 
 use std::net::{Ipv6Addr, SocketAddr};
+use std::time::Instant;
 
 use spinwire::{Address, Driver, Error, Event, Operation, Tag};
-use spinwire_tests::{MIB, Role, Scenario, Variant, ipv6, refuse_system_calls, scale, scenario};
+use spinwire_tests::{
+    MIB, Role, Scenario, Variant, ipv6, pattern, refuse_system_calls, scale, scenario,
+};
 
 pub fn scenarios() -> Vec<Scenario> {
     vec![
         scenario!(variant_takes_its_own_path),
         scenario!(crossed_connects).roles(4),
+        scenario!(a_crowd_of_links_shares_system_calls)
+            .unlinked()
+            .only(|variant| matches!(variant, Variant::Uring | Variant::Epoll)),
         scenario!(ipv6_loopback),
         scenario!(ipv6_only_hosts).namespaces(),
         scenario!(host_and_port_survive_a_restart),
         scenario!(refused_io_uring_falls_to_epoll).only(|variant| variant == Variant::Uring),
     ]
+}
+
+/// All have sent before the hub polls. In the last round each also leaves, with no goodbye, so the end
+/// of its stream lies behind its message.
+fn a_crowd_of_links_shares_system_calls(role: Role) {
+    const CROWD: u64 = 100;
+    if role.id == 1 {
+        let hub = role.hear_address(0);
+        let mut crowd = Vec::from_iter((0..CROWD).map(|_| {
+            let mut endpoint = role.open(role.config()).into_endpoint();
+            let peer = endpoint.peer(&hub).unwrap();
+            while endpoint.peer_stats(peer).unwrap().transport.is_none() {
+                endpoint.connect(peer).unwrap();
+                endpoint.poll();
+            }
+            (endpoint, peer)
+        }));
+        role.tell(0, ());
+        for round in 0..4 {
+            role.hear::<()>(0);
+            for ((endpoint, peer), tag) in crowd.iter_mut().zip(0..) {
+                endpoint
+                    .inject(*peer, Tag(tag), &pattern::bytes(tag, 8))
+                    .unwrap();
+                if round == 3 {
+                    let _ = endpoint.close(Instant::now());
+                }
+            }
+            role.tell(0, ());
+        }
+        return;
+    }
+    let mut me = role.open(role.config());
+    role.tell_address(1, me.address());
+    me.hear::<()>(1);
+    for round in 0..4 {
+        role.tell(1, ());
+        role.hear::<()>(1);
+        let before = me.stats().system_calls;
+        (0..CROWD).for_each(|tag| me.receive_pattern(None, Tag(tag), 8));
+        let calls = me.stats().system_calls - before;
+        let most = if role.variant == Variant::Uring {
+            CROWD / 5
+        } else {
+            CROWD + 20
+        };
+        assert!(round != 2 || calls <= most, "{calls} system calls");
+    }
+    me.until(|it| {
+        it.peers()
+            .all(|peer| it.peer_stats(peer).unwrap().transport.is_none())
+    });
 }
 
 /// The harness checks the transport and the driver. This checks what tells the rest apart.

@@ -79,6 +79,9 @@ pub fn survey(
     let live = hub.end.endpoint.next_event().is_none();
     ensure!(live, "an idle link went down during the measurement");
     hub.confirm(transport)?;
+    if transport == Transport::Tcp {
+        figures.extend(super::busy::survey(&alone.end, time)?);
+    }
     Ok(figures)
 }
 

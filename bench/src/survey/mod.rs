@@ -1,5 +1,6 @@
 //! Measurements of scale and memory. Each gives a list of named figures.
 
+mod busy;
 pub mod footprint;
 pub mod links;
 pub mod matching;

@@ -240,6 +240,11 @@ pub fn send_data(cx: &mut Context, wire: &mut impl Wire, session: SessionId, lan
             cx.sessions[session].transfers.rotate_streams(is_over);
         }
         if is_over {
+            // With nothing to say, the peer's kernel would put off its acknowledgement for 40 ms.
+            if wire.holds_until_acknowledged(lane) && cx.ops[id].request().level == Level::Reusable
+            {
+                cx.sessions.reply(session, Frame::AckRequest);
+            }
             all_sent(cx, id);
         }
     }

@@ -314,6 +314,10 @@ impl Wire for Transports {
         on!((&mut) self, lane.transport, |it| it.adapt(lane.slot, len, limits))
     }
 
+    fn holds_until_acknowledged(&self, lane: LaneId) -> bool {
+        on!((&) self, lane.transport, |it| it.holds_until_acknowledged(lane.slot))
+    }
+
     #[inline(always)]
     fn emit(&mut self, lane: LaneId, len: usize, fill: impl FnOnce(&mut [u8], Stores)) -> bool {
         // Only shared memory has work to do once a frame is filled.

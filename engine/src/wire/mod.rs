@@ -178,6 +178,10 @@ pub trait Wire {
 
     fn adapt(&mut self, _lane: LaneId, _len: usize, _limits: &mut Limits) {}
 
+    fn holds_until_acknowledged(&self, _lane: LaneId) -> bool {
+        false
+    }
+
     fn emit(&mut self, lane: LaneId, len: usize, fill: impl FnOnce(&mut [u8], Stores)) -> bool;
 
     fn emit_pipelined(

@@ -60,7 +60,7 @@ pub fn start_send(cx: &mut Context, wire: &mut impl Wire, lane: LaneId, id: OpId
                 break;
             }
             Route::RendezvousDirect | Route::RendezvousStream => {
-                send_rts(cx, wire, lane, id, route);
+                send_rts(cx, wire, lane, id, route, limits.first_fragment);
                 return true;
             }
             _ if send_eagerly(cx, wire, lane, id, route) => return true,
@@ -120,7 +120,14 @@ fn send_eagerly(
 
 /// Sends a message's header. If the lane is full it waits among the replies, which everything later
 /// waits behind, so that memory is never exported twice.
-fn send_rts(cx: &mut Context, wire: &mut impl Wire, lane: LaneId, mut id: OpId, route: Route) {
+fn send_rts(
+    cx: &mut Context,
+    wire: &mut impl Wire,
+    lane: LaneId,
+    mut id: OpId,
+    route: Route,
+    longest_first: usize,
+) {
     let session = cx.ops[id].session();
     cx.ops[id].note_message_id(cx.sessions[session].sequence.next_id());
     cx.copy_if_injected(id);
@@ -144,13 +151,19 @@ fn send_rts(cx: &mut Context, wire: &mut impl Wire, lane: LaneId, mut id: OpId, 
     let state = &mut cx.sessions[session];
     state.count_sent(rkey.map_or(Route::RendezvousStream, |_| route), len);
     state.counts.direct_fallbacks += u64::from(route == Route::RendezvousDirect && rkey.is_none());
-    let (first, credit) = (
+    let (least, credit) = (
         state.limits().first_fragment,
         state.send_credit.left().bytes,
     );
     // A small message is here only for lack of credit, and so is worth no first fragment.
     let leads =
-        rkey.is_none() && len > state.limits().copied && (1..=credit).contains(&(first as u64));
+        rkey.is_none() && len > state.limits().copied && (1..=credit).contains(&(least as u64));
+    // A packed one would have to be staged whole.
+    let first = if request.memory.is_packed() {
+        least
+    } else {
+        longest_first
+    };
     let has_left = leads && rendezvous::emit_fragment(cx, wire, lane, id, frame, first).is_some();
     if !has_left && !emit::header(wire, lane, frame) {
         cx.sessions[session].close_express();

@@ -77,6 +77,7 @@ impl Tcp {
                         at: Instant::now(),
                     });
                 }
+                connection.reading = true;
                 self.reading.push_back(slot);
                 self.sending.push_back(slot);
                 sink.connected(LaneId::new(slot, Transport::Tcp));
@@ -148,6 +149,7 @@ impl Tcp {
                 .reserve(hello.len())
                 .copy_from_slice(hello);
             self.senders += 1;
+            connection.reading = false;
             self.reading.retain(|&other| other != slot);
         }
     }

@@ -2,7 +2,7 @@
 //!
 //! Transfers never wait in the kernel: each one ends, perhaps short, before `exchange` returns. So
 //! between turns the kernel holds no memory of ours, a cancel needs no help from it, and an endpoint
-//! can move between threads. Waiting is done by one-shot watches in an epoll set. Zero-copy sends
+//! can move between threads. Waiting is done by watches in an epoll set. Zero-copy sends
 //! are the exception, and say when they let go.
 
 use std::io;
@@ -16,7 +16,7 @@ use crate::types::errno;
 use crate::{Driver as Choice, OpenError};
 
 /// The most transfers in one exchange.
-pub(super) const BATCH: usize = 32;
+pub(super) const BATCH: usize = 64;
 
 /// A socket's slot, and which use of the slot it is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -137,6 +137,8 @@ impl Transfer {
 pub(super) struct Driver {
     epoll: Epoll,
     uring: Option<Uring>,
+    /// The system calls that transfers and the ring have taken.
+    calls: u64,
 }
 
 impl Driver {
@@ -154,7 +156,11 @@ impl Driver {
             }
         };
         let epoll = Epoll::new().map_err(OpenError::system("make an epoll set"))?;
-        Ok(Driver { epoll, uring })
+        Ok(Driver {
+            epoll,
+            uring,
+            calls: 0,
+        })
     }
 
     #[inline(always)]
@@ -163,6 +169,10 @@ impl Driver {
             Some(_) => Choice::IoUring,
             None => Choice::Epoll,
         }
+    }
+
+    pub fn system_calls(&self) -> u64 {
+        self.calls + self.epoll.system_calls()
     }
 
     /// Readable when there are notices.
@@ -177,21 +187,31 @@ impl Driver {
         if let Some(uring) = &mut self.uring
             && let Some(rung) = uring.may_have_rung()
         {
-            return rung | self.epoll.has_failed_watches();
+            return rung | self.epoll.has_silent_notices();
         }
         self.epoll.is_due(load)
     }
 
     pub fn collect(&mut self, notices: &mut Vec<Notice>) {
         if let Some(uring) = &mut self.uring {
-            uring.reset(self.epoll.descriptor());
+            self.calls += u64::from(uring.reset(self.epoll.descriptor()));
         }
         self.epoll.collect(notices)
     }
 
     /// Asks for one notice.
     pub fn watch(&mut self, token: Token, fd: BorrowedFd<'_>, interest: Interest) {
-        self.epoll.watch(token, fd, interest)
+        self.epoll.watch(token, fd, interest, false)
+    }
+
+    /// Asks for a notice whenever there is input, unless the socket also waits for room.
+    pub fn keep_watching(&mut self, token: Token, fd: BorrowedFd<'_>) {
+        self.epoll.watch(token, fd, Interest::Read, true)
+    }
+
+    #[inline(always)]
+    pub fn keeps_watching(&self, slot: u32) -> bool {
+        self.epoll.is_lasting(slot)
     }
 
     /// Ends a socket's watches before it is closed.
@@ -210,7 +230,10 @@ impl Driver {
         let uring = self.uring.as_mut().filter(|_| transfers.len() > 1);
         // SAFETY: the contract is the same.
         unsafe {
-            if !uring.is_some_and(|uring| uring.exchange(transfers)) {
+            if uring.is_some_and(|uring| uring.exchange(transfers)) {
+                self.calls += 1;
+            } else {
+                self.calls += transfers.len() as u64;
                 transfers.iter_mut().for_each(|it| it.perform());
             }
         }

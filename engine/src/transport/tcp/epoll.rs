@@ -1,4 +1,8 @@
 //! The watches on sockets, and how often to ask about them when no ring says.
+//!
+//! A watch usually gives one notice, so that a busy socket does not wake anything for each packet. A
+//! *lasting* one gives a notice whenever its socket has input, which spares a crowd of sockets a system
+//! call each.
 
 use std::io;
 use std::mem::MaybeUninit;
@@ -9,7 +13,8 @@ use rustix::time::Timespec;
 
 use super::driver::{Interest, Notice, Token};
 
-const EVENTS: usize = 64;
+const EVENTS: usize = 512;
+const LASTING: EventFlags = EventFlags::IN;
 /// A wait of this many turns is longer than a round trip over shared memory.
 const LONG_WAIT: u32 = 64;
 
@@ -29,11 +34,15 @@ pub(super) struct Epoll {
     set: OwnedFd,
     /// What each slot is being watched for, since epoll keeps one entry for both directions.
     watched: Vec<EventFlags>,
+    /// How many of those watches last, and whether one gave a notice in the latest collection.
+    lasting: usize,
+    may_repeat: bool,
     /// Watches that could not be set. They end at once, so that the socket is simply tried again.
     failed: Vec<Notice>,
     /// The turns since the last collection, and how many of the latest were [`Load::WaitingOnAll`].
     turns: u32,
     waited: u32,
+    calls: u64,
 }
 
 impl Epoll {
@@ -41,10 +50,17 @@ impl Epoll {
         Ok(Epoll {
             set: epoll::create(epoll::CreateFlags::CLOEXEC)?,
             watched: Vec::new(),
+            lasting: 0,
+            may_repeat: false,
             failed: Vec::new(),
             turns: 0,
             waited: 0,
+            calls: 0,
         })
+    }
+
+    pub fn system_calls(&self) -> u64 {
+        self.calls
     }
 
     pub fn descriptor(&self) -> BorrowedFd<'_> {
@@ -63,20 +79,25 @@ impl Epoll {
         self.turns >= period || waited >= LONG_WAIT
     }
 
+    /// Whether there may be notices that nothing has rung for. Input that is left unread, such as the end
+    /// of a stream, does not ring twice.
     #[inline(always)]
-    pub fn has_failed_watches(&self) -> bool {
-        !self.failed.is_empty()
+    pub fn has_silent_notices(&self) -> bool {
+        !self.failed.is_empty() | self.may_repeat
     }
 
     pub fn collect(&mut self, notices: &mut Vec<Notice>) {
-        (self.turns, self.waited) = (0, 0);
+        (self.turns, self.waited, self.may_repeat) = (0, 0, false);
         notices.append(&mut self.failed);
-        // All of them, or a deadline could pass over a dial that has long been answered.
-        while self.collect_batch(notices) == EVENTS {}
+        // All of them, or a deadline could pass over a dial that has long been answered. The kernel
+        // reports the lasting ones again only after the rest.
+        let mut repeats = 0;
+        while self.collect_batch(notices, &mut repeats) == EVENTS && repeats <= self.lasting {}
     }
 
     /// Returns how many sockets were ready.
-    fn collect_batch(&mut self, notices: &mut Vec<Notice>) -> usize {
+    fn collect_batch(&mut self, notices: &mut Vec<Notice>, repeats: &mut usize) -> usize {
+        self.calls += 1;
         let mut events = [MaybeUninit::uninit(); EVENTS];
         let Ok((events, _)) = epoll::wait(&self.set, &mut events, Some(&Timespec::default()))
         else {
@@ -88,6 +109,11 @@ impl Epoll {
                 slot: data as u32,
                 generation: (data >> 32) as u16,
             };
+            if self.is_lasting(token.slot) {
+                (*repeats, self.may_repeat) = (*repeats + 1, true);
+                notices.push(Notice(token, Interest::Read));
+                continue;
+            }
             let watched =
                 std::mem::replace(&mut self.watched[token.slot as usize], EventFlags::empty());
             for (flag, interest) in [
@@ -100,35 +126,43 @@ impl Epoll {
         events.len()
     }
 
-    pub fn watch(&mut self, token: Token, fd: BorrowedFd<'_>, interest: Interest) {
-        self.watched.resize(
-            self.watched.len().max(token.slot as usize + 1),
-            EventFlags::empty(),
-        );
-        let watched = &mut self.watched[token.slot as usize];
-        let wanted = *watched
-            | if interest == Interest::Read {
-                EventFlags::IN
-            } else {
-                EventFlags::OUT
-            };
-        let (data, flags) = (
-            EventData::new_u64(u64::from(token.generation) << 32 | u64::from(token.slot)),
-            wanted | EventFlags::ONESHOT,
-        );
-        match epoll::modify(&self.set, fd, data, flags)
-            .or_else(|_| epoll::add(&self.set, fd, data, flags))
+    #[inline(always)]
+    pub fn is_lasting(&self, slot: u32) -> bool {
+        self.watched.get(slot as usize) == Some(&LASTING)
+    }
+
+    /// A lasting watch is only for reading. It ends with the first notice if another interest joins it.
+    pub fn watch(&mut self, token: Token, fd: BorrowedFd<'_>, interest: Interest, lasts: bool) {
+        let slot = token.slot as usize;
+        (self.watched).resize(self.watched.len().max(slot + 1), EventFlags::empty());
+        let wanted = match (interest, self.watched[slot]) {
+            (Interest::Read, LASTING) => return,
+            (Interest::Read, watched) if lasts && watched.is_empty() => LASTING,
+            (Interest::Read, watched) => watched | EventFlags::IN | EventFlags::ONESHOT,
+            (Interest::Write, watched) => watched | EventFlags::OUT | EventFlags::ONESHOT,
+        };
+        self.calls += 1;
+        let data = EventData::new_u64(u64::from(token.generation) << 32 | u64::from(token.slot));
+        match epoll::modify(&self.set, fd, data, wanted)
+            .or_else(|_| epoll::add(&self.set, fd, data, wanted))
         {
-            Ok(()) => *watched = wanted,
+            Ok(()) => self.set_watched(token.slot, wanted),
             Err(_) => self.failed.push(Notice(token, interest)),
         }
     }
 
     pub fn forget(&mut self, token: Token, fd: BorrowedFd<'_>) {
-        if let Some(watched) = self.watched.get_mut(token.slot as usize) {
-            *watched = EventFlags::empty();
+        if (token.slot as usize) < self.watched.len() {
+            self.set_watched(token.slot, EventFlags::empty());
+            self.calls += 1;
             // It fails only if the socket was never watched.
             let _ = epoll::delete(&self.set, fd);
         }
+    }
+
+    fn set_watched(&mut self, slot: u32, flags: EventFlags) {
+        self.lasting =
+            self.lasting + usize::from(flags == LASTING) - usize::from(self.is_lasting(slot));
+        self.watched[slot as usize] = flags;
     }
 }

@@ -10,6 +10,7 @@ mod listener;
 mod outbox;
 #[cfg(test)]
 mod outbox_tests;
+mod path;
 mod ring;
 mod sockets;
 mod turn;
@@ -91,6 +92,8 @@ struct Connection {
     outbox: Outbox,
     /// Whether it is on the list of senders, or waits for room in the kernel.
     sending: bool,
+    /// Whether it is on the list of readers, or is being read.
+    reading: bool,
     /// Why sending failed. What had arrived is still read before the loss is reported.
     broken: Option<Cause>,
     /// How many turns in a row have found nothing to read.
@@ -133,6 +136,10 @@ pub(super) struct Tcp {
     has_carried_lane: bool,
     /// Whether this turn collects the driver's notices.
     collect: bool,
+    /// Whether the latest notices were for more connections than are read every turn.
+    is_crowded: bool,
+    /// For how many turns a collection has been due.
+    put_off: u32,
     /// Whether this turn has left them to the next.
     passed: bool,
     notices: Vec<Notice>,
@@ -175,6 +182,8 @@ impl Tcp {
             senders: 0,
             has_carried_lane: false,
             collect: false,
+            is_crowded: false,
+            put_off: 0,
             passed: false,
             notices: Vec::new(),
             transfers: Vec::with_capacity(driver::BATCH),
@@ -230,6 +239,7 @@ impl Tcp {
             phase,
             outbox,
             sending: connecting,
+            reading: !connecting,
             broken: None,
             idle: 0,
             heard: false,
@@ -413,6 +423,22 @@ impl wire::Transport for Tcp {
         LIMITS
     }
 
+    /// A first fragment that fills the path is still leaving when its CTS comes.
+    fn adapt(&mut self, slot: u32, len: usize, limits: &mut Limits) {
+        if len > limits.attached
+            && limits.first_fragment == LIMITS.first_fragment
+            && let Some(connection) = &self.connections[slot as usize]
+            && let Some(room) =
+                path::capacity(&connection.socket).filter(|&it| it > limits.attached)
+        {
+            limits.first_fragment = room;
+        }
+    }
+
+    fn holds_until_acknowledged(&self, slot: u32) -> bool {
+        (self.connections[slot as usize].as_ref()).is_some_and(|it| it.zero_copy)
+    }
+
     #[inline(always)]
     fn reserve(&mut self, slot: u32, len: usize) -> Option<&mut [u8]> {
         self.stage(slot, len)
@@ -482,5 +508,6 @@ impl wire::Transport for Tcp {
         let attached = connections.map(|connection| connection.outbox.attached().len());
         stats.in_use.fragments += self.pinned.len() + attached.sum::<usize>();
         (stats.driver, stats.zero_copy_sends) = (self.driver.chosen(), self.zero_copy_sends);
+        stats.system_calls = self.driver.system_calls();
     }
 }

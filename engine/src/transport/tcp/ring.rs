@@ -80,9 +80,11 @@ impl Ring {
         queue.taskrun() | queue.cq_overflow()
     }
 
-    /// Has `bell` ring for whatever makes `source` readable from now on.
-    pub fn reset(&mut self, bell: &Arc<Bell>, source: BorrowedFd<'_>) {
-        if self.has_work() {
+    /// Has `bell` ring for whatever makes `source` readable from now on. Returns whether that took a
+    /// system call.
+    pub fn reset(&mut self, bell: &Arc<Bell>, source: BorrowedFd<'_>) -> bool {
+        let had_work = self.has_work();
+        if had_work {
             self.enter(0, &mut []);
         }
         let was_unset = bell.0.load(Relaxed) == UNSET;
@@ -90,6 +92,7 @@ impl Ring {
         if was_unset {
             self.set(bell, source);
         }
+        had_work | was_unset
     }
 
     #[cold]

@@ -15,14 +15,19 @@ use crate::wire::Sink;
 use crate::wire::{Hold, Intake, LaneId, Parting, Role, Turn};
 use crate::{Cause, OpId, Transport};
 
-const READS_PER_TURN: usize = 8;
+const READS_PER_TURN: usize = BATCH / 2;
+/// The reads of a turn share it, and take at most so much each. Pages that are never needed are never
+/// touched.
+pub(super) const SCRATCH: usize = 1 << 20;
 const READ_SIZE: usize = 128 << 10;
-/// One part for each read of a turn. Pages that are never needed are never touched.
-pub(super) const SCRATCH: usize = READS_PER_TURN * READ_SIZE;
+/// A turn plans no more reads once it has planned this many bytes.
+const BYTES_PER_TURN: usize = 8 << 20;
 /// A read that should end near the start of a payload; also what a stranger gets to send at once.
 const SHORT_READ: usize = 2048;
 /// The most quiet connections that are read every turn, and for how many turns.
 const HOT: usize = 4;
+/// For how many turns a long list of readers may put off the next notices.
+const MOST_PUT_OFF: u32 = 16;
 const HOT_TURNS: u32 = 4096;
 /// A stage this full is sent without waiting for a poll, and takes no more until it has left.
 /// With one more frame it fits in 512 KiB. Smaller sends cost a stream of 16 KiB messages a third.
@@ -44,6 +49,14 @@ impl Tcp {
         // A caller may be waiting for what has just come, so the next turn looks in this one's place.
         self.passed = turn.spins & turn.moved & !self.passed;
         self.collect = turn.thorough | (!self.passed && self.driver.may_have_notices(load));
+        // Until the connections that are known to have input are read, their notices would only come again.
+        if self.is_crowded
+            && self.reading.len() > HOT
+            && !turn.thorough
+            && self.put_off < MOST_PUT_OFF
+        {
+            self.put_off += u32::from(std::mem::take(&mut self.collect));
+        }
         self.collect | (self.reading.len() + self.sending.len() > 0)
     }
 
@@ -123,6 +136,10 @@ impl Tcp {
     pub(super) fn turn(&mut self, sink: &mut impl Sink) -> bool {
         if self.collect {
             self.driver.collect(&mut self.notices);
+            self.put_off = 0;
+            if !self.notices.is_empty() {
+                self.is_crowded = self.notices.len() > HOT;
+            }
         }
         let mut moved = !self.notices.is_empty();
         while let Some(notice) = self.notices.pop() {
@@ -130,7 +147,7 @@ impl Tcp {
         }
         self.plan_sends(BATCH - READS_PER_TURN);
         let sends = self.transfers.len();
-        self.plan_reads(sink);
+        let share = self.plan_reads(sink);
         self.exchange();
         for at in 0..self.transfers.len() {
             moved |= if at < sends {
@@ -138,7 +155,7 @@ impl Tcp {
             } else {
                 // A report of a zero-copy send ends a watch as input does.
                 let unpinned = !self.pinned.is_empty() && self.unpin(self.transfers[at].slot);
-                self.read(at, at - sends, sink) | unpinned
+                self.read(at, (at - sends) * share, sink) | unpinned
             };
         }
         moved
@@ -162,7 +179,7 @@ impl Tcp {
     /// Gives every connection a watch. False if there is something to do already.
     pub(super) fn watch_all(&mut self) -> bool {
         while let Some(slot) = self.reading.pop_front() {
-            self.watch(slot, Interest::Read);
+            self.stop_reading(slot, false);
         }
         self.driver.collect(&mut self.notices);
         self.notices.is_empty() && self.sending.is_empty() && self.losses.is_empty()
@@ -174,10 +191,15 @@ impl Tcp {
         unsafe { self.driver.exchange(&mut self.transfers) };
     }
 
-    fn watch(&mut self, slot: u32, interest: Interest) {
-        if let Some(connection) = &self.connections[slot as usize] {
-            self.driver
-                .watch(connection.token, connection.socket.as_fd(), interest);
+    /// Leaves a connection that is off the list of readers to its watch.
+    fn stop_reading(&mut self, slot: u32, lasts: bool) {
+        if let Some(connection) = &mut self.connections[slot as usize] {
+            connection.reading = false;
+            let (token, fd) = (connection.token, connection.socket.as_fd());
+            match lasts {
+                true => self.driver.keep_watching(token, fd),
+                false => self.driver.watch(token, fd, Interest::Read),
+            }
         }
     }
 
@@ -195,7 +217,11 @@ impl Tcp {
             (Phase::Lost, _) => {}
             (Phase::Connecting, _) => self.finish_connecting(token.slot, sink),
             (_, Interest::Write) => self.sending.push_back(token.slot),
-            (_, Interest::Read) => self.reading.push_back(token.slot),
+            (_, Interest::Read) if connection.reading => {}
+            (_, Interest::Read) => {
+                connection.reading = true;
+                self.reading.push_back(token.slot);
+            }
         }
     }
 
@@ -268,47 +294,52 @@ impl Tcp {
         } else if kernel_has_room {
             self.sending.push_back(slot);
         } else {
-            self.watch(slot, Interest::Write);
+            (self.driver).watch(connection.token, connection.socket.as_fd(), Interest::Write);
         }
         self.start_timer();
         len > 0
     }
 
-    fn plan_reads(&mut self, sink: &impl Sink) {
+    /// Returns how much of the scratch space each has.
+    fn plan_reads(&mut self, sink: &impl Sink) -> usize {
         let scratch = Piece {
             start: self.scratch.as_mut_ptr(),
             len: SCRATCH,
         };
-        for part in 0..self.reading.len().min(READS_PER_TURN) {
-            let Some(slot) = self.reading.pop_front() else {
-                return;
+        let count = self.reading.len().min(READS_PER_TURN);
+        let (share, mut planned) = (
+            READ_SIZE.min(SCRATCH >> count.next_power_of_two().ilog2()),
+            0,
+        );
+        for part in 0..count {
+            let Some(slot) = self.reading.pop_front_if(|_| planned < BYTES_PER_TURN) else {
+                break;
             };
             let connection = self.connections[slot as usize]
                 .as_ref()
                 .expect("a removed connection is on no list");
-            let (fd, room) = (
-                connection.socket.as_raw_fd(),
-                scratch.skip(part * READ_SIZE),
-            );
+            let (fd, room) = (connection.socket.as_raw_fd(), scratch.skip(part * share));
             let intake = match connection.phase {
                 Phase::Linked(Transport::Tcp) => sink.intake(LaneId::new(slot, Transport::Tcp)),
                 Phase::Lingering(_) => Intake::Frames,
                 _ => Intake::Header,
             };
             self.transfers.push(match intake {
-                Intake::Frames => Transfer::new(slot, fd, Action::Receive, [room.first(READ_SIZE)]),
+                Intake::Frames => Transfer::new(slot, fd, Action::Receive, [room.first(share)]),
                 Intake::Header => {
                     Transfer::new(slot, fd, Action::Receive, [room.first(SHORT_READ)])
                 }
                 Intake::Payload(payload) => {
+                    planned += payload.len;
                     Transfer::new(slot, fd, Action::Receive, [payload, room.first(SHORT_READ)])
                 }
             });
         }
+        share
     }
 
     /// Returns whether anything came.
-    fn read(&mut self, at: usize, part: usize, sink: &mut impl Sink) -> bool {
+    fn read(&mut self, at: usize, place: usize, sink: &mut impl Sink) -> bool {
         let transfer = &self.transfers[at];
         let (slot, lane) = (transfer.slot, LaneId::new(transfer.slot, Transport::Tcp));
         let Some(connection) = self.connections[slot as usize]
@@ -334,9 +365,21 @@ impl Tcp {
                         Phase::Handshake | Phase::Linked(Transport::Tcp)
                     )
                 {
-                    sink.received(lane, &self.scratch[part * READ_SIZE..][..len - direct]);
+                    sink.received(lane, &self.scratch[place..][..len - direct]);
                 }
                 (connection.idle, connection.heard) = (0, true);
+                // Among many, another read would mostly find nothing.
+                if self.is_crowded
+                    && len < transfer.len()
+                    && connection.phase == Phase::Linked(Transport::Tcp)
+                {
+                    self.stop_reading(slot, true);
+                    return true;
+                }
+                if self.driver.keeps_watching(slot) && !self.is_crowded {
+                    self.driver
+                        .forget(connection.token, connection.socket.as_fd());
+                }
                 self.reading.push_back(slot);
             }
             Err(libc::EAGAIN | libc::EINTR) => {
@@ -344,10 +387,11 @@ impl Tcp {
                 if connection.phase == Phase::Linked(Transport::Tcp)
                     && connection.idle < HOT_TURNS
                     && self.reading.len() < HOT
+                    && !self.driver.keeps_watching(slot)
                 {
                     self.reading.push_back(slot);
                 } else {
-                    self.watch(slot, Interest::Read);
+                    self.stop_reading(slot, false);
                 }
                 return false;
             }

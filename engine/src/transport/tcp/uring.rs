@@ -57,8 +57,9 @@ impl Uring {
         self.with_ring(|ring, bell| ring.may_have_rung(bell))
     }
 
-    pub fn reset(&mut self, set: BorrowedFd<'_>) {
-        self.with_ring(|ring, bell| ring.reset(bell, set));
+    /// Returns whether it made a system call.
+    pub fn reset(&mut self, set: BorrowedFd<'_>) -> bool {
+        self.with_ring(|ring, bell| ring.reset(bell, set)) == Some(true)
     }
 
     /// # Safety
