@@ -40,17 +40,42 @@ pub(crate) fn read_text(path: &Path) -> Result<String, ConfigError> {
     Ok(encoding_rs::UTF_8.decode(&bytes).0.into_owned())
 }
 
+/// As [`read_text`], for a file of lines, which may end in a bare carriage return.
+pub(crate) fn read_lines(path: &Path) -> Result<String, ConfigError> {
+    Ok(read_text(path)?.replace("\r\n", "\n").replace('\r', "\n"))
+}
+
 pub(super) fn read(path: &Path) -> Result<Layer, ConfigError> {
-    parse(path, &read_text(path)?)
+    parse(path, &read_lines(path)?)
 }
 
 pub(super) fn parse(path: &Path, text: &str) -> Result<Layer, ConfigError> {
     let newlines = text.match_indices('\n').map(|(at, _)| at).collect();
     let source = Source { path, newlines };
-    let table = DeTable::parse(text).map_err(|error| {
-        let origin = source.at(error.span().map_or(0, |span| span.start));
-        origin.error(format_args!("not valid TOML: {}", error.message()))
-    })?;
+    let table = match DeTable::parse(text) {
+        Ok(table) => table,
+        Err(_) if is_rankfile(text) => {
+            let name = path.file_name().unwrap_or_default();
+            let entry = Poller {
+                origin: source.at(0),
+                ..Poller::rankfile(name)
+            };
+            return Ok(Layer {
+                pollers: Some(vec![entry]),
+                ..Layer::default()
+            });
+        }
+        Err(error) => {
+            let offset = error.span().map_or(0, |span| span.start);
+            let line = text.split('\n').nth(source.line(offset) - 1);
+            let cause = line
+                .and_then(|line| unquoted(line).or_else(|| odd_space(line)))
+                .unwrap_or_else(|| error.message().into());
+            return Err(source
+                .at(offset)
+                .error(format_args!("not valid TOML: {cause}")));
+        }
+    };
     let mut layer = Layer::default();
     for (key, value) in table.get_ref() {
         let (name, origin) = (key.get_ref().as_ref(), source.at(key.span().start));
@@ -74,16 +99,62 @@ pub(super) fn parse(path: &Path, text: &str) -> Result<Layer, ConfigError> {
     Ok(layer)
 }
 
+/// Whether the first line that assigns anything begins as `rank 0=` does, which no TOML line can.
+fn is_rankfile(text: &str) -> bool {
+    let mut assignments = text
+        .lines()
+        .filter_map(|line| line.split('#').next()?.split_once('='));
+    assignments.next().is_some_and(|(left, _)| {
+        let left = left.trim().to_ascii_lowercase();
+        left.strip_prefix("rank")
+            .is_some_and(|rank| rank.trim().parse::<usize>().is_ok())
+    })
+}
+
+/// The advice for a line such as `cpus=0-3`, which would be TOML if its value had plain quotes.
+fn unquoted(line: &str) -> Option<String> {
+    let (name, value) = line.split(" #").next()?.split_once('=')?;
+    let (name, value) = (name.trim(), value.trim());
+    let known = Layer::knows(name) || POLLER_KEYS.contains(&name);
+    if !known
+        || value.is_empty()
+        || value.starts_with(['"', '\''])
+        || DeTable::parse(line.trim()).is_ok()
+    {
+        return None;
+    }
+    // Word processors curl quotes. The job's key must stay out of logs.
+    let bare = value.trim_matches(['[', ']', '“', '”', '‘', '’']);
+    let shown = excerpt(if name == "key" { "..." } else { bare });
+    (!bare.is_empty() && !bare.contains(['"', '\'']))
+        .then(|| format!("this value needs straight quotes, as in {name} = {shown}"))
+}
+
+/// Text copied from a web page has spaces that look plain and that TOML does not take.
+fn odd_space(line: &str) -> Option<String> {
+    let space = line
+        .chars()
+        .find(|it| it.is_whitespace() && !it.is_ascii())?;
+    Some(format!(
+        "the line has a special space, U+{:04X}; type a plain one",
+        u32::from(space)
+    ))
+}
+
 struct Source<'a> {
     path: &'a Path,
     newlines: Vec<usize>,
 }
 
 impl Source<'_> {
+    fn line(&self, offset: usize) -> usize {
+        1 + self.newlines.partition_point(|newline| *newline < offset)
+    }
+
     fn at(&self, offset: usize) -> Origin {
         Origin::File {
             path: self.path.to_owned(),
-            line: 1 + self.newlines.partition_point(|newline| *newline < offset),
+            line: self.line(offset),
         }
     }
 

@@ -14,10 +14,11 @@ use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 
 pub(crate) use error::{Origin, closest, excerpt};
-pub(crate) use file::read_text;
+pub(crate) use file::read_lines;
+use file::read_text;
 use key::KeySource;
-pub(crate) use poller::Format;
 pub use poller::Poller;
+pub(crate) use poller::{Format, slurm_list};
 use settings::Layer;
 pub(crate) use settings::Settings;
 pub use value::{Driver, Idle, ZeroCopy};
@@ -53,6 +54,8 @@ pub struct Config {
 
 impl Config {
     /// Reads a TOML file, which takes the place of the one that `SPINWIRE_CONFIG` names.
+    ///
+    /// An Open MPI rankfile may be given instead. It stands for one [`Poller::rankfile`] entry.
     pub fn from_file(path: impl AsRef<Path>) -> Result<Self, ConfigError> {
         Ok(Self {
             file: Some(file::read(path.as_ref())?),
@@ -112,6 +115,14 @@ impl Config {
     /// A fallback is the program's choice and not the user's, so it does not count.
     pub fn named_idle(&self) -> Result<Option<Idle>, ConfigError> {
         Ok(self.named_in(std::env::vars_os())?.idle)
+    }
+
+    /// The entries from every source. Unlike [`resolve`](Self::resolve), this reads no key file.
+    pub(crate) fn entries(&self) -> Result<Vec<Poller>, ConfigError> {
+        let layer = self
+            .named_in(std::env::vars_os())?
+            .or(self.fallback.clone());
+        Ok(layer.pollers.unwrap_or_default())
     }
 
     pub(crate) fn resolve(&self) -> Result<Settings, ConfigError> {

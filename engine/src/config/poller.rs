@@ -40,6 +40,27 @@ impl Format {
     }
 }
 
+/// The kind of a Slurm binding, such as `mapcpu`, and its list in lower case.
+///
+/// Slurm takes the kind with or without its underscore, and before `:` or `=`. What precedes it,
+/// such as `--cpu-bind=verbose,`, does not affect placement.
+pub(crate) fn slurm_list(text: &str) -> Option<(&'static str, String)> {
+    let text = text
+        .to_ascii_lowercase()
+        .replacen("map_", "map", 1)
+        .replacen("mask_", "mask", 1);
+    ["mapcpu", "maskcpu", "mapldom", "maskldom"]
+        .into_iter()
+        .find_map(|kind| {
+            let list = text
+                .split_once(kind)?
+                .1
+                .trim_start()
+                .strip_prefix([':', '='])?;
+            Some((kind, list.to_owned()))
+        })
+}
+
 /// Where one or more pollers run: a `[[poller]]` entry of the file.
 ///
 /// ```
@@ -80,6 +101,7 @@ impl Poller {
     }
 
     /// One poller on each CPU of a list of OS numbers, as `taskset -c` takes it: `1,4-6,8-14:2`.
+    /// Spaces may stand for commas, and numactl's `all`, `!0-13` and `+0-2` are taken too.
     pub fn cpus(list: impl Into<String>) -> Self {
         Self::new(Format::Cpus, list)
     }
@@ -107,6 +129,7 @@ impl Poller {
     }
 
     /// One poller on each core that a Slurm `map_cpu:` or `mask_cpu:` string gives to this rank.
+    /// With `map_ldom:` or `mask_ldom:`, one poller in the NUMA nodes that it gives.
     pub fn slurm(binding: impl Into<String>) -> Self {
         Self::new(Format::Slurm, binding)
     }
@@ -141,12 +164,12 @@ impl Poller {
         let (key, place) = text.split_once([':', '=']).unwrap_or((text, ""));
         match key.trim().to_ascii_lowercase().as_str() {
             "auto" if place.is_empty() => Ok(Self::auto()),
-            "map_cpu" | "mask_cpu" => Ok(Self::slurm(text)),
             key => match Format::from_key(key) {
                 Some(format) => Ok(Self::new(format, place)),
+                None if slurm_list(text).is_some() => Ok(Self::slurm(text)),
                 None => Err(format!(
                     "{} is not a count, and does not start with cpus:, mask:, hwloc:, near:, \
-                     rankfile:, map_cpu: or mask_cpu:",
+                     rankfile:, map_cpu:, mask_cpu:, map_ldom: or mask_ldom:",
                     excerpt(text)
                 )),
             },

@@ -117,6 +117,19 @@ fn errors_give_the_line_the_cause_and_what_is_allowed() {
         ("[[pollers]]\ncpus = 1", "headed [[poller]]"),
         ("key = 'a'\nkey_file = 'b'", "not both"),
         ("\n\nidle = spin", "line 3: not valid TOML"),
+        (
+            "[[poller]]\r\ncpus=0-3\r\n",
+            "line 2: not valid TOML: this value needs straight quotes, as in cpus = \"0-3\"",
+        ),
+        ("cpus = 0,2 # two", "as in cpus = \"0,2\""),
+        ("cpus = [0-3]", "as in cpus = \"0-3\""),
+        ("near = “eth0”", "as in near = \"eth0\""),
+        ("idle =\u{a0}'spin'", "a special space, U+00A0"),
+        ("key = hunter2", "as in key = \"...\""),
+        (
+            "chunk = 64\nchunk = 65",
+            "line 2: not valid TOML: duplicate key",
+        ),
     ] {
         let message = from_toml(text).unwrap_err().to_string();
         assert!(message.contains(expected), "{text:?} gave: {message}");

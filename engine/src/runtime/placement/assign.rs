@@ -2,10 +2,11 @@
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Mutex;
 
 use super::cpu_list::CpuSet;
 use super::request::{MAX_POLLERS, Request, Want};
-use super::{Cpu, Machine, Placement, Rank};
+use super::{Cpu, Machine, Placement, Rank, slurm, syntax};
 use crate::ConfigError;
 use crate::config::{Format, Idle, Poller};
 
@@ -41,7 +42,9 @@ pub(super) fn place(
     let distinct = BTreeSet::from_iter(placements.iter().map(|placement| placement.cpu)).len();
     if distinct < placements.len() {
         let (pollers, allowed) = (placements.len(), machine.allowed_list());
-        crate::log::warn!("{pollers} pollers must share CPUs, as the allowed CPUs are {allowed}");
+        warn_once(format!(
+            "{pollers} pollers must share CPUs, as the allowed CPUs are {allowed}"
+        ));
     }
     Ok(placements)
 }
@@ -51,10 +54,7 @@ pub(super) fn requests(
     entries: &[Poller],
     rank: Rank,
 ) -> Result<Vec<Request>, ConfigError> {
-    if let Some(extra) = entries.get(MAX_POLLERS) {
-        let reason = format!("there are more than {MAX_POLLERS} entries");
-        return Err(extra.origin.invalid("poller", reason));
-    }
+    syntax::check_limits(entries)?;
     let request = |entry| Request::new(machine, entry, rank);
     let requests = entries.iter().map(request).collect::<Result<Vec<_>, _>>()?;
     check_distinct(&requests)?;
@@ -105,25 +105,52 @@ fn check_distinct(requests: &[Request]) -> Result<(), ConfigError> {
 }
 
 fn warn_if_compromised(request: &Request, chosen: &[Cpu], rank: Rank) {
-    let Poller {
-        origin,
-        text,
-        format,
-        local_rank,
-        ..
-    } = &request.entry;
-    let same_for_all = local_rank.is_none() && !matches!(format, Format::Slurm | Format::Rankfile);
+    let Poller { origin, text, .. } = &request.entry;
+    if let Some(advice) = syntax::mistaken_format(&request.entry) {
+        warn_once(format!("{origin}: {advice}"));
+    }
     match &request.want {
         Want::Near { cpus, .. } if chosen.iter().any(|cpu| !cpus.contains(&cpu.id)) => {
-            crate::log::warn!(
+            warn_once(format!(
                 "{origin}: no allowed core near {text} is free; using one further away"
-            );
+            ));
         }
-        // One rank for each host says it, not all of them.
-        Want::Exactly { .. } if same_for_all && rank.local == 1 => crate::log::warn!(
-            "{origin}: every rank on this host pins to the same CPUs; add local_rank or count"
-        ),
+        Want::Exactly { .. } if repeats_a_rank(&request.entry, rank.local) => {
+            let remedy = match request.entry.format {
+                Format::Slurm => "give each its own element of the list",
+                _ => "add local_rank or count",
+            };
+            warn_once(format!(
+                "{origin}: ranks on this host pin to the same CPUs; {remedy}"
+            ));
+        }
         _ => {}
+    }
+}
+
+/// Whether an entry's text alone shows that this local rank gets the CPUs of an earlier one.
+fn repeats_a_rank(entry: &Poller, local: usize) -> bool {
+    match entry.format {
+        _ if entry.local_rank.is_some() => false,
+        Format::Slurm if !slurm::names_nodes(&entry.text) => {
+            let tasks = slurm::parse(&entry.text).unwrap_or_default();
+            let overlaps = |mine| tasks[..local].iter().any(|other| !other.is_disjoint(mine));
+            tasks.get(local).is_none_or(|mine| overlaps(mine))
+        }
+        Format::Slurm | Format::Rankfile => false,
+        // One rank for each host says it, not all of them. A `+` list moves with the binding.
+        _ => local == 1 && !entry.text.contains('+'),
+    }
+}
+
+/// A process may ask for many placements, as `spinwire check` does.
+fn warn_once(warning: String) {
+    static SAID: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
+    if SAID
+        .lock()
+        .is_ok_and(|mut said| said.insert(warning.clone()))
+    {
+        crate::log::warn!("{warning}");
     }
 }
 

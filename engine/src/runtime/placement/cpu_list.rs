@@ -1,6 +1,8 @@
 //! CPU lists and masks, as `taskset` and the kernel write them.
 
 use std::collections::BTreeSet;
+use std::iter::StepBy;
+use std::ops::Range;
 
 use crate::config::excerpt;
 
@@ -28,22 +30,45 @@ pub(super) fn index(text: &str) -> Result<usize, String> {
         })
 }
 
-/// Reads `1,4-6,8-14:2`, keeping the order written and any repeats.
+/// Reads `1,4-6,8-14:2` or `0 2 4`, keeping the order written and any repeats.
 pub(super) fn parse(text: &str) -> Result<Vec<usize>, String> {
-    let mut numbers = Vec::new();
-    for item in text.split(',').filter(|item| !item.trim().is_empty()) {
-        numbers.extend(range(item).map_err(|cause| format!("{cause}; a list looks like 1,4-6"))?);
-        if numbers.len() > MAX_CPUS {
-            return Err(format!("the list has more than {MAX_CPUS} entries"));
-        }
-    }
-    if numbers.is_empty() {
-        return Err("the list is empty; a list looks like 1,4-6".into());
-    }
-    Ok(numbers)
+    Ok(ranges(text)?.into_iter().flatten().collect())
 }
 
-fn range(item: &str) -> Result<impl Iterator<Item = usize>, String> {
+/// One element of a list, not yet expanded.
+pub(super) type Run = StepBy<Range<usize>>;
+
+/// As [`parse`], in a time that depends only on the length of the text.
+pub(super) fn ranges(text: &str) -> Result<Vec<Run>, String> {
+    let (mut runs, mut total) = (Vec::new(), 0);
+    let joins = |word: &str, next: &str| word.ends_with(['-', ':']) || next.starts_with(['-', ':']);
+    for item in text.split(',').flat_map(|part| words(part, joins)) {
+        let run = range(&item).map_err(|cause| format!("{cause}; a list looks like 1,4-6"))?;
+        total += run.len();
+        if total > MAX_CPUS {
+            return Err(format!("the list has more than {MAX_CPUS} entries"));
+        }
+        runs.push(run);
+    }
+    if runs.is_empty() {
+        return Err("the list is empty; a list looks like 1,4-6".into());
+    }
+    Ok(runs)
+}
+
+/// Splits at spaces, except where `joins` says that one strayed between a word and its next part.
+pub(super) fn words(text: &str, joins: impl Fn(&str, &str) -> bool) -> Vec<String> {
+    let mut words: Vec<String> = Vec::new();
+    for piece in text.split_whitespace() {
+        match words.last_mut() {
+            Some(word) if joins(word, piece) => word.push_str(piece),
+            _ => words.push(piece.to_owned()),
+        }
+    }
+    words
+}
+
+fn range(item: &str) -> Result<Run, String> {
     let (first, last, stride) = match item.split_once('-') {
         None => (item, item, "1"),
         Some((first, rest)) => {
@@ -54,7 +79,7 @@ fn range(item: &str) -> Result<impl Iterator<Item = usize>, String> {
     match (index(first)?, index(last)?, index(stride)?) {
         (first, last, _) if first > last => Err(format!("{first}-{last} runs backwards")),
         (_, _, 0) => Err("a stride cannot be 0".into()),
-        (first, last, stride) => Ok((first..=last).step_by(stride)),
+        (first, last, stride) => Ok((first..last + 1).step_by(stride)),
     }
 }
 

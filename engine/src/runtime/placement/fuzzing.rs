@@ -4,13 +4,19 @@ use std::collections::BTreeMap;
 use std::sync::LazyLock;
 
 use super::cpu_list::{self, CpuSet, MAX_CPUS};
-use super::{Machine, location, rankfile, slurm};
+use super::{Cpu, Machine, location, numactl, rankfile, slurm};
 
 /// Two packages of four cores, each with two threads.
 static MACHINE: LazyLock<Machine> = LazyLock::new(|| {
     let groups = |size| Vec::from_iter((0..16).step_by(size).map(|at| (at..at + size).collect()));
     Machine {
-        cpus: Vec::new(),
+        cpus: Vec::from_iter((0..16).map(|id| Cpu {
+            id,
+            core: id / 2,
+            package: id / 8,
+            numa_node: 0,
+            allowed: true,
+        })),
         present: (0..16).collect(),
         objects: BTreeMap::from([
             ("package", groups(8)),
@@ -27,6 +33,8 @@ static MACHINE: LazyLock<Machine> = LazyLock::new(|| {
 pub fn cpu_list(input: &[u8]) {
     let text = String::from_utf8_lossy(input);
     let mut sets = Vec::from_iter(cpu_list::parse(&text).map(CpuSet::from_iter));
+    let relative = numactl::List::parse(&text).and_then(|list| list.on(&MACHINE));
+    sets.extend(relative.map(CpuSet::from_iter));
     sets.extend(cpu_list::parse_mask(&text));
     sets.extend(location::resolve(&MACHINE, &text));
     let mut tasks = slurm::parse(&text).unwrap_or_default();

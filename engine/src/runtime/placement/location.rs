@@ -8,19 +8,23 @@ use crate::config::excerpt;
 /// Longer than any real location, and short enough to resolve at once.
 pub(super) const MAX_LENGTH: usize = 4096;
 
-pub(super) fn resolve(machine: &Machine, text: &str) -> Result<CpuSet, String> {
-    if text.len() > MAX_LENGTH {
-        return Err(format!(
-            "the location is longer than {MAX_LENGTH} characters"
-        ));
+/// Refuses a location that no machine could give a meaning to.
+pub(super) fn check(text: &str) -> Result<(), String> {
+    if terms(text)?.is_empty() {
+        return Err("the location is empty; one looks like package:0.core:2".into());
     }
+    Ok(())
+}
+
+pub(super) fn resolve(machine: &Machine, text: &str) -> Result<CpuSet, String> {
     let mut cpus = CpuSet::new();
-    for word in words(text) {
-        cpus = match word.split_at_checked(1) {
-            Some(("~", rest)) => &cpus - &single(machine, rest)?,
-            Some(("x" | "X", rest)) => &cpus & &single(machine, rest)?,
-            Some(("^", rest)) => &cpus ^ &single(machine, rest)?,
-            _ => &cpus | &single(machine, &word)?,
+    for (operator, term) in terms(text)? {
+        let named = single(machine, term)?;
+        cpus = match operator {
+            None => &cpus | &named,
+            Some('~') => &cpus - &named,
+            Some('^') => &cpus ^ &named,
+            Some(_) => &cpus & &named,
         };
     }
     if cpus.is_empty() {
@@ -38,35 +42,38 @@ pub(super) fn names_threads(text: &str) -> bool {
 
 /// Splits at spaces, except those that stray around punctuation.
 fn words(text: &str) -> Vec<String> {
-    let mut words: Vec<String> = Vec::new();
-    for piece in text.split_whitespace() {
-        let continues = |word: &str| {
-            word.ends_with([':', '.', '=', ',', '~', '^'])
-                || piece.starts_with([':', '.', '=', ',', '-'])
-                || (word.ends_with('-') && piece.starts_with(|c: char| c.is_ascii_digit()))
-        };
-        match words.last_mut() {
-            Some(word) if continues(word) => word.push_str(piece),
-            _ => words.push(piece.to_owned()),
-        }
-    }
-    words
+    cpu_list::words(text, |word, piece| {
+        word.ends_with([':', '.', '=', ',', '~', '^'])
+            || piece.starts_with([':', '.', '=', ',', '-'])
+            || (word.ends_with('-') && piece.starts_with(|c: char| c.is_ascii_digit()))
+    })
 }
 
-fn single(machine: &Machine, word: &str) -> Result<CpuSet, String> {
+/// One word of a location, without its operator.
+enum Term {
+    Mask(CpuSet),
+    Device(String),
+    /// The type and the indexes at each step down from the whole machine.
+    Path(Vec<(&'static str, String)>),
+}
+
+/// Each term with its operator, or with nothing if it is to be added.
+fn terms(text: &str) -> Result<Vec<(Option<char>, Term)>, String> {
+    if text.len() > MAX_LENGTH {
+        return Err(format!(
+            "the location is longer than {MAX_LENGTH} characters"
+        ));
+    }
+    let read = |word: String| match word.strip_prefix(['~', 'x', 'X', '^']) {
+        Some(rest) => Ok((word.chars().next(), term(rest)?)),
+        None => Ok((None, term(&word)?)),
+    };
+    words(text).into_iter().map(read).collect()
+}
+
+fn term(word: &str) -> Result<Term, String> {
     let lower = word.to_ascii_lowercase();
-    if lower.starts_with("0x") {
-        return cpu_list::parse_mask(word);
-    }
-    if lower.starts_with("os=") {
-        return device::cpus_near(machine, &word[3..]);
-    }
-    let everything = machine.cpus.iter().map(|cpu| cpu.id).collect();
-    if lower == "all" || lower == "root" {
-        return Ok(everything);
-    }
-    let mut parents = vec![everything];
-    for tuple in lower.split('.') {
+    let step = |tuple: &str| {
         let (kind, indexes) = tuple.split_once(':').ok_or_else(|| {
             format!(
                 "{} is not TYPE:INDEX, as in package:0.core:2",
@@ -74,10 +81,28 @@ fn single(machine: &Machine, word: &str) -> Result<CpuSet, String> {
             )
         })?;
         let kind = canonical(kind)?;
+        positions(indexes, 1).map(|_| (kind, indexes.to_owned()))
+    };
+    Ok(match lower.as_str() {
+        mask if mask.starts_with("0x") => Term::Mask(cpu_list::parse_mask(word)?),
+        device if device.starts_with("os=") => Term::Device(word[3..].to_owned()),
+        "all" | "root" => Term::Path(Vec::new()),
+        path => Term::Path(path.split('.').map(step).collect::<Result<_, _>>()?),
+    })
+}
+
+fn single(machine: &Machine, term: Term) -> Result<CpuSet, String> {
+    let steps = match term {
+        Term::Mask(cpus) => return Ok(cpus),
+        Term::Device(name) => return device::cpus_near(machine, &name),
+        Term::Path(steps) => steps,
+    };
+    let mut parents = vec![machine.cpus.iter().map(|cpu| cpu.id).collect()];
+    for (kind, indexes) in steps {
         let mut children = Vec::new();
         for parent in &parents {
             let objects = machine.objects_in(kind, parent)?;
-            for position in positions(indexes, objects.len())? {
+            for position in positions(&indexes, objects.len())? {
                 children.push(pick(&objects, kind, position)? & parent);
             }
         }

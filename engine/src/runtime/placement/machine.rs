@@ -90,6 +90,11 @@ impl Machine {
         cpu_list::show(&self.allowed().map(|cpu| cpu.id).collect())
     }
 
+    /// Writes OS numbers as a list such as `0-3,8`.
+    pub fn list(cpus: &[usize]) -> String {
+        cpu_list::show(&cpus.iter().copied().collect())
+    }
+
     /// This host as a process sees it whose affinity mask is `cpus`, by their OS numbers.
     #[must_use]
     pub fn bound_to(&self, cpus: &[usize]) -> Self {

@@ -15,10 +15,12 @@ pub(crate) mod fuzzing;
 mod hwloc;
 mod location;
 mod machine;
+mod numactl;
 mod rank;
 mod rankfile;
 mod request;
 mod slurm;
+mod syntax;
 #[cfg(any(test, not(feature = "hwloc")))]
 mod sysfs;
 #[cfg(test)]
@@ -30,7 +32,7 @@ pub use machine::{Cpu, Machine};
 pub use rank::Rank;
 
 use crate::ConfigError;
-use crate::config::{Config, Idle};
+use crate::config::{Config, Format, Idle, Origin};
 
 /// Where one poller runs, and how it idles.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -96,6 +98,35 @@ impl Config {
             return Ok(Vec::new());
         }
         beside::place(&Machine::detect()?, &settings.pollers, settings.idle, rank)
+    }
+
+    /// Refuses what would be wrong on every machine: in the file, in a `SPINWIRE_*` variable, or in
+    /// a rankfile that either names.
+    ///
+    /// It does not look at this machine's CPUs or devices, so it suits a host that launches a job.
+    pub fn check_syntax(&self) -> Result<(), ConfigError> {
+        let entries = self.entries()?;
+        syntax::check_limits(&entries)?;
+        entries.iter().try_for_each(syntax::check)
+    }
+
+    /// If the configuration file is itself a rankfile, the ranks that it puts on `rank`'s host.
+    pub fn listed_ranks(&self, rank: usize) -> Result<Option<Vec<Rank>>, ConfigError> {
+        let entries = self.entries()?;
+        let itself = entries.iter().find(|entry| match &entry.origin {
+            Origin::File { path, .. } => {
+                entry.format == Format::Rankfile && entry.origin.locate(&entry.text) == *path
+            }
+            _ => false,
+        });
+        let Some((path, text)) = itself.map(rankfile::read).transpose()? else {
+            return Ok(None);
+        };
+        let ranks = rankfile::neighbours(&path, &text, rank)?;
+        let listed = ranks.iter().enumerate();
+        Ok(Some(Vec::from_iter(listed.map(|(local, global)| {
+            Rank::new(*global, local).among(ranks.len())
+        }))))
     }
 }
 

@@ -1,13 +1,13 @@
 //! Open MPI rankfiles: `rank 3=node7 slot=1:4-5`. All their numbers are logical.
 
 use std::collections::BTreeMap;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use super::Machine;
-use super::cpu_list::{self, CpuSet};
+use super::cpu_list::{self, CpuSet, Run};
 use super::location::{MAX_LENGTH, pick};
 use crate::ConfigError;
-use crate::config::{Origin, excerpt};
+use crate::config::{Origin, Poller, excerpt, read_lines};
 
 struct Line<'a> {
     number: usize,
@@ -24,18 +24,10 @@ pub(super) fn resolve(
     text: &str,
     rank: usize,
 ) -> Result<BTreeMap<usize, CpuSet>, ConfigError> {
-    let fault = |line, reason: String| {
-        let path = path.to_owned();
-        Origin::File { path, line }.invalid("rankfile", reason)
-    };
+    let fault = |line, reason| fault(path, (line, reason));
     let text = text.to_ascii_lowercase();
-    let lines = parse(&text).map_err(|(number, reason)| fault(number, reason))?;
-    let mine = lines.get(&rank).ok_or_else(|| {
-        let end = text.lines().count().max(1);
-        fault(end, format!("the file ends with no line for rank {rank}"))
-    })?;
     let (mut owners, mut placed) = (BTreeMap::new(), BTreeMap::new());
-    for (&other, line) in lines.iter().filter(|(_, line)| line.host == mine.host) {
+    for (other, line) in host_of(path, &text, rank)? {
         let cpus = slots(machine, line.slots).map_err(|reason| fault(line.number, reason))?;
         for &cpu in &cpus {
             if let Some(owner) = owners.insert(cpu, other) {
@@ -46,6 +38,55 @@ pub(super) fn resolve(
         placed.insert(other, cpus);
     }
     Ok(placed)
+}
+
+/// The ranks that share a host with `rank`, in order.
+pub(super) fn neighbours(path: &Path, text: &str, rank: usize) -> Result<Vec<usize>, ConfigError> {
+    Ok(host_of(path, &text.to_ascii_lowercase(), rank)?
+        .into_keys()
+        .collect())
+}
+
+/// Refuses a file with a line that no machine could give a meaning to, whichever host it is for.
+pub(super) fn check(path: &Path, text: &str) -> Result<(), ConfigError> {
+    let text = text.to_ascii_lowercase();
+    let lines = parse(&text).map_err(|error| fault(path, error))?;
+    if lines.is_empty() {
+        return Err(fault(path, (1, "the file has no line for any rank".into())));
+    }
+    for line in lines.values() {
+        groups(line.slots).map_err(|reason| fault(path, (line.number, reason)))?;
+    }
+    Ok(())
+}
+
+/// The path and the text of the file that an entry names.
+pub(super) fn read(entry: &Poller) -> Result<(PathBuf, String), ConfigError> {
+    let path = entry.origin.locate(&entry.text);
+    let text = read_lines(&path).map_err(|error| entry.origin.invalid("rankfile", error))?;
+    Ok((path, text))
+}
+
+fn fault(path: &Path, (line, reason): (usize, String)) -> ConfigError {
+    let path = path.to_owned();
+    Origin::File { path, line }.invalid("rankfile", reason)
+}
+
+fn host_of<'a>(
+    path: &Path,
+    text: &'a str,
+    rank: usize,
+) -> Result<BTreeMap<usize, Line<'a>>, ConfigError> {
+    let mut lines = parse(text).map_err(|error| fault(path, error))?;
+    let host = lines.get(&rank).map(|line| line.host).ok_or_else(|| {
+        let end = text.lines().count().max(1);
+        fault(
+            path,
+            (end, format!("the file ends with no line for rank {rank}")),
+        )
+    })?;
+    lines.retain(|_, line| line.host == host);
+    Ok(lines)
 }
 
 fn parse(text: &str) -> Result<BTreeMap<usize, Line<'_>>, (usize, String)> {
@@ -81,13 +122,15 @@ fn fields(line: &str) -> Option<(usize, &str, &str)> {
     matches!(keyword.trim(), "slot" | "slots").then_some((rank.trim().parse().ok()?, host, slots))
 }
 
+/// The type of object at each step down, and its logical numbers, or `None` for `*`.
+type Steps = Vec<(&'static str, Option<Vec<Run>>)>;
+
 /// Reads `CORES`, `PACKAGES:CORES` or `PACKAGES:CORES:THREADS`, or several joined by `;`.
-fn slots(machine: &Machine, text: &str) -> Result<CpuSet, String> {
+fn groups(text: &str) -> Result<Vec<Steps>, String> {
     if text.len() > MAX_LENGTH {
         return Err(format!("slot= is longer than {MAX_LENGTH} characters"));
     }
-    let mut cpus = CpuSet::new();
-    for group in text.split(';').filter(|group| !group.trim().is_empty()) {
+    let read = |group: &str| {
         let lists = Vec::from_iter(group.split(':').map(str::trim));
         let kinds: &[&str] = match lists.len() {
             // `s1` alone is the whole of package 1.
@@ -97,16 +140,38 @@ fn slots(machine: &Machine, text: &str) -> Result<CpuSet, String> {
             3 => &["package", "core", "pu"],
             _ => return Err(format!("{} is not PACKAGE:CORES", excerpt(group))),
         };
+        let step = |(depth, (kind, list)): (usize, (&&'static str, &str))| {
+            let letters: &[char] = if depth == 1 { &['s', 'c'] } else { &['s'] };
+            match list.strip_prefix(letters).unwrap_or(list) {
+                "*" => Ok((*kind, None)),
+                list => Ok((*kind, Some(cpu_list::ranges(list)?))),
+            }
+        };
+        kinds.iter().zip(lists).enumerate().map(step).collect()
+    };
+    // In `s0:c1,s1:c0` the letter shows that the comma starts another package.
+    let text = text.replace(",s", ";s");
+    let groups = text.split(';').filter(|group| !group.trim().is_empty());
+    let groups = groups.map(read).collect::<Result<Vec<Steps>, String>>()?;
+    if groups.is_empty() {
+        return Err("slot= names no core".into());
+    }
+    Ok(groups)
+}
+
+fn slots(machine: &Machine, text: &str) -> Result<CpuSet, String> {
+    let mut cpus = CpuSet::new();
+    for steps in groups(text)? {
         let mut parents = vec![&machine.present];
-        for (kind, list) in kinds.iter().zip(lists) {
+        for (kind, list) in steps {
+            let listed = list.map(|runs| CpuSet::from_iter(runs.into_iter().flatten()));
             let mut children = Vec::new();
             for parent in parents {
                 let objects = machine.objects_in(kind, parent)?;
-                let positions = match list.strip_prefix('s').unwrap_or(list) {
-                    "*" => (0..objects.len()).collect(),
-                    list => CpuSet::from_iter(cpu_list::parse(list)?),
-                };
-                for position in positions {
+                for position in listed
+                    .clone()
+                    .unwrap_or_else(|| (0..objects.len()).collect())
+                {
                     children.push(pick(&objects, kind, position)?);
                 }
             }

@@ -1,9 +1,9 @@
 //! What each configured entry asks for on this machine.
 
 use super::cpu_list::{self, CpuSet};
-use super::{Machine, Rank, device, location, rankfile, slurm};
+use super::{Machine, Rank, device, location, numactl, rankfile, slurm, syntax};
 use crate::ConfigError;
-use crate::config::{Format, Poller, read_text};
+use crate::config::{Format, Poller};
 
 /// The most pollers in one entry, and the most entries.
 pub(super) const MAX_POLLERS: usize = 1024;
@@ -24,17 +24,8 @@ pub(super) struct Request {
 
 impl Request {
     pub(super) fn new(machine: &Machine, entry: &Poller, rank: Rank) -> Result<Self, ConfigError> {
-        let invalid = |reason: String| entry.origin.invalid(entry.format.key(), reason);
-        if let Some(count) = entry
-            .count
-            .filter(|count| !(1..=MAX_POLLERS).contains(count))
-        {
-            let reason = format!("{count} is not between 1 and {MAX_POLLERS}");
-            return Err(entry.origin.invalid("count", reason));
-        }
         let want = if entry.format == Format::Rankfile {
-            let path = entry.origin.locate(&entry.text);
-            let text = read_text(&path).map_err(|error| invalid(error.to_string()))?;
+            let (path, text) = rankfile::read(entry)?;
             let mut ranks = rankfile::resolve(machine, &path, &text, rank.global)?;
             let mine = ranks.remove(&rank.global).unwrap_or_default();
             share(
@@ -48,12 +39,12 @@ impl Request {
         };
         Ok(Self {
             entry: entry.clone(),
-            want: want.map_err(invalid)?,
+            want: want.map_err(|reason| syntax::invalid(entry, reason))?,
         })
     }
 
     pub(super) fn invalid(&self, reason: String) -> ConfigError {
-        self.entry.origin.invalid(self.entry.format.key(), reason)
+        syntax::invalid(&self.entry, reason)
     }
 
     pub(super) fn applies_to(&self, local_rank: usize) -> bool {
@@ -64,12 +55,22 @@ impl Request {
 fn interpret(machine: &Machine, entry: &Poller, rank: Rank) -> Result<Want, String> {
     let (text, count) = (entry.text.as_str(), entry.count.unwrap_or(1));
     let listed = match entry.format {
-        Format::Cpus => cpu_list::parse(text)?,
+        Format::Cpus => numactl::List::parse(text)?.on(machine)?,
         Format::Mask => cpu_list::parse_mask(text)?.into_iter().collect(),
         Format::Hwloc => match location::resolve(machine, text)? {
             cpus if location::names_threads(text) => cpus.into_iter().collect(),
             cpus => machine.one_per_core(&cpus),
         },
+        Format::Slurm if slurm::names_nodes(text) => {
+            let task = entry.local_rank.unwrap_or(rank.local);
+            let mut cores = slurm::cores_in_nodes(machine, &slurm::parse(text)?, task, count)?;
+            check_room(count, cores.len())?;
+            cores.truncate(count);
+            return Ok(Want::Exactly {
+                cpus: cores,
+                others: CpuSet::new(),
+            });
+        }
         Format::Slurm => {
             let tasks = slurm::parse(text)?;
             let mut all = CpuSet::new();

@@ -1,3 +1,4 @@
+mod forms;
 mod lists;
 mod ranks;
 #[cfg(feature = "hwloc")]

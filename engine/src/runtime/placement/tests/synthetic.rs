@@ -137,6 +137,24 @@ fn rankfile_numbers_are_logical() {
 }
 
 #[test]
+fn a_slot_may_have_open_mpi_s_letters() {
+    let machine = synthetic(INTERLEAVED);
+    for (slot, expected) in [
+        ("S0:C1", &[2][..]),
+        ("s1:c0-1", &[1, 3]),
+        ("S1:C*", &[1, 3, 5, 7]),
+        ("S0:C1,S1:C0", &[2, 1]),
+    ] {
+        let text = format!("rank 0=a slot={slot}");
+        assert_eq!(
+            from_rankfile(&machine, &text, 0).unwrap(),
+            expected,
+            "{slot}"
+        );
+    }
+}
+
+#[test]
 fn rankfile_errors_give_the_line() {
     for (text, expected) in [
         (
