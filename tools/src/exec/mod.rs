@@ -1,6 +1,7 @@
 //! `spinwire exec`: runs a launcher with every setting that selects spinwire.
 
 mod child;
+mod config;
 mod forwarding;
 mod selection;
 mod witness;
@@ -9,6 +10,7 @@ use std::collections::BTreeMap;
 use std::env;
 use std::ffi::OsString;
 use std::io::{self, ErrorKind, Write};
+use std::path::PathBuf;
 use std::process::{self, Command};
 
 use anyhow::anyhow;
@@ -18,6 +20,9 @@ use witness::Witness;
 
 #[derive(clap::Args)]
 pub struct Args {
+    /// A configuration file for every rank, which each host must have at the same path
+    #[arg(long, value_name = "FILE")]
+    config: Option<PathBuf>,
     /// The launcher and its arguments, such as: mpirun -n 2 ./app
     #[arg(required = true, trailing_var_arg = true, value_hint = clap::ValueHint::CommandWithArguments)]
     command: Vec<OsString>,
@@ -28,8 +33,10 @@ type Variables = BTreeMap<&'static str, OsString>;
 
 /// Ends this process as the command ended, unless the command could not be prepared.
 pub fn run(mut args: Args) -> anyhow::Result<()> {
+    let file = config::checked(args.config)?;
     let library = provider::find().map_err(|error| anyhow!("{error:#}: {}", provider::REMEDY))?;
     let mut variables = selection::variables(&library)?;
+    variables.extend(file.map(|file| (config::VARIABLE, file)));
     let witness = Witness::new()?;
     variables.insert(witness::VARIABLE, witness.path().into());
     forwarding::add(&mut variables, &mut args.command);

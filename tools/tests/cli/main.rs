@@ -3,6 +3,7 @@
 mod bench;
 mod check;
 mod exec;
+mod exec_config;
 mod forwarding;
 mod info;
 mod launch;
