@@ -36,7 +36,7 @@ struct Cli {
 enum Command {
     /// Measure latency, message rate and bandwidth between two pinned processes
     Bench(spinwire_bench::Options),
-    /// Validate a configuration file, and show where its pollers would run
+    /// Validate a configuration, and show where ranks and pollers would run
     Check(check::Args),
     /// Show what this machine offers, and how to mend what it lacks
     Info(info::Args),

@@ -41,6 +41,9 @@ fn every_spelling_of_a_cpu_gives_that_cpu() {
         format!("mask = 0x{mask}"),
         format!("mask = '0X{mask}'"),
         format!("slurm = 'map_cpu:{cpu}*2'"),
+        format!("slurm = 'map_cpu:{cpu:#x}'"),
+        "cpus = 'all'".into(),
+        "cpus = '+0'".into(),
         "near = 'lo'".into(),
         String::new(),
     ] {
@@ -82,11 +85,23 @@ fn the_example_configuration_is_valid() {
 #[test]
 fn a_rankfile_is_drawn_on_another_host_s_topology() {
     let folder = folder_with("[[poller]]\nrankfile = 'ranks'\n");
-    let ranks = "rank 0=a slot=0\nrank 1=b slot=1:1\nrank 2=b slot=0:0\n";
+    let ranks = "rank 0=a slot=0\rrank 1=b slot=1:1\r\nrank 2=b slot=0:0\n";
     std::fs::write(folder.path().join("ranks"), ranks).unwrap();
     let mut check = check_on(last_allowed_cpu(), &folder);
     check.env("HWLOC_SYNTHETIC", "pack:2 numa:1 core:2 pu:2");
     let shown = output(check.args(["--ranks", "2", "--first-rank", "1"]));
+    assert!(
+        shown.contains("   2       0     0     0          0  yield  2-3\n"),
+        "{shown}"
+    );
+
+    let mut check = watched(SPINWIRE);
+    check.env("HWLOC_SYNTHETIC", "pack:2 numa:1 core:2 pu:2");
+    let shown = output(
+        check
+            .args(["check", "--first-rank", "2"])
+            .arg(folder.path().join("ranks")),
+    );
     let expected = "\
 rank  poller   CPU  core  NUMA node  idle
    1       0     6     3          1  yield
@@ -99,4 +114,14 @@ package 1, NUMA node 1
   [ 4  5] [*6  7]
 ";
     assert!(shown.starts_with(expected), "{shown}");
+}
+
+#[test]
+fn with_no_file_the_variables_are_checked() {
+    let cpu = last_allowed_cpu();
+    let folder = folder_with(&format!("[[poller]]\ncpus = {cpu}\nidle = 'sleep'"));
+    let mut check = watched(SPINWIRE);
+    assert!(output(check.arg("check")).contains("yield"));
+    assert!(output(check.env("SPINWIRE_CONFIG", folder.path().join("job.toml"))).contains("sleep"));
+    assert!(complaint(check.env("SPINWIRE_POLLERS", "cpus:3-1")).contains("runs backwards"));
 }

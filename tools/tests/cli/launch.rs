@@ -50,10 +50,8 @@ fn every_rank_reads_its_neighbour() {
     let mut job = Job::from_env().unwrap();
     let (rank, size) = (job.rank(), job.size());
     let told = Rank::from_env();
-    assert_eq!(
-        told.among(told.on_host.unwrap_or(1)),
-        Rank::new(rank, rank).among(size)
-    );
+    assert_eq!((told.global, told.local), (rank, rank));
+    assert!(told.on_host.is_none_or(|ranks| ranks == size));
     assert!(
         rank != 1 || std::env::var_os(FAIL).is_none(),
         "told to fail"

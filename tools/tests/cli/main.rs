@@ -2,6 +2,7 @@
 
 mod bench;
 mod check;
+mod check_ranks;
 mod exec;
 mod exec_config;
 mod forwarding;
