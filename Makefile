@@ -14,7 +14,7 @@ BUILD_PACKAGES += libhwloc-dev libudev-dev libfabric-dev libevent-dev xz-utils
 # openmpi-bin brings PMIx, whose package has another name in each Debian release.
 TEST_PACKAGES := iproute2 nftables hwloc-nox libfabric-bin mpich openmpi-bin
 MPI_PACKAGES := hpcc libfabric1 libopenmpi-dev openmpi-bin
-PYTHON_SOURCE := tools/check-layers bench/apps/run $(wildcard bench/compare/*.py)
+PYTHON_SOURCE := tools/check-layers bench/apps/run bench/overlap/run $(wildcard bench/compare/*.py)
 PYTHON_FILES := $(PYTHON_SOURCE) bench/compare/tests
 PYTHON_LINTERS := $(TARGET)/python/bin
 

@@ -59,8 +59,9 @@ fn a_crowd_of_links_shares_system_calls(role: Role) {
         role.tell(1, ());
         role.hear::<()>(1);
         let before = me.stats().system_calls;
-        (0..CROWD).for_each(|tag| me.receive_pattern(None, Tag(tag), 8));
+        me.until(|it| it.stats().in_use.unexpected_messages == CROWD as usize);
         let calls = me.stats().system_calls - before;
+        (0..CROWD).for_each(|tag| me.receive_pattern(None, Tag(tag), 8));
         let most = if role.variant == Variant::Uring {
             CROWD / 5
         } else {

@@ -19,6 +19,7 @@ mod misuse;
 mod names;
 mod one_host;
 mod packing;
+mod paths;
 mod promises;
 mod rdma;
 mod recalls;
@@ -50,6 +51,7 @@ fn main() -> ExitCode {
         names::scenarios(),
         one_host::scenarios(),
         packing::scenarios(),
+        paths::scenarios(),
         promises::scenarios(),
         rdma::scenarios(),
         recalls::scenarios(),

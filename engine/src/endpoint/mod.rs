@@ -168,7 +168,7 @@ impl Endpoint {
 
     /// Starts making the link to `peer` now, so that its first message does not wait for that.
     /// [`peer_stats`](Endpoint::peer_stats) shows a transport once it is made, and a failure is an
-    /// [`Event::PeerDown`].
+    /// [`Event::PeerDown`](crate::Event::PeerDown).
     pub fn connect(&mut self, peer: Peer) -> Result<(), Error> {
         self.protocol.connect(&mut *self.wire, peer)
     }
@@ -195,8 +195,8 @@ impl Endpoint {
         self.protocol.forget(&mut *self.wire, peer)
     }
 
-    /// Makes `counter` available to this endpoint's [operations](Operation::counter), for as long as
-    /// the endpoint lives. Another endpoint refuses the id.
+    /// Makes `counter` available to this endpoint's [operations](crate::Operation::counter), for as
+    /// long as the endpoint lives. Another endpoint refuses the id.
     pub fn attach_counter(&mut self, counter: &Counter) -> CounterId {
         self.protocol.attach_counter(counter)
     }

@@ -40,7 +40,7 @@ impl Tcp {
     pub fn dial(&mut self, to: SocketAddr) -> Result<LaneId, Cause> {
         let socket =
             sockets::connect(to, &self.options).map_err(|error| cause_of(errno(&error), true))?;
-        let lane = self.add(socket, to, Phase::Connecting);
+        let lane = self.add(socket, Phase::Connecting);
         let added = self.connections[lane.slot as usize].iter();
         self.connecting.extend(added.map(|connection| Connecting {
             token: connection.token,

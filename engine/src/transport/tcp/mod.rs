@@ -100,6 +100,8 @@ struct Connection {
     idle: u32,
     /// Whether anything has ever arrived.
     heard: bool,
+    /// Whether both ends are on this host.
+    is_local: bool,
     zero_copy: bool,
     /// The number that the kernel will give its next zero-copy send.
     next_serial: u32,
@@ -214,7 +216,7 @@ impl Tcp {
         self.losses.pop()
     }
 
-    fn add(&mut self, socket: Socket, peer: SocketAddr, phase: Phase) -> LaneId {
+    fn add(&mut self, socket: Socket, phase: Phase) -> LaneId {
         let token = self.free.pop().unwrap_or_else(|| {
             self.connections.push(None);
             Token {
@@ -229,9 +231,6 @@ impl Tcp {
         } else {
             self.reading.push_back(token.slot);
         }
-        // Loopback always copies, and would only add the cost of the notices.
-        let zero_copy = self.zero_copy == ZeroCopy::Always
-            || self.zero_copy == ZeroCopy::Auto && !peer.ip().is_loopback();
         let outbox = Outbox::default();
         self.connections[token.slot as usize] = Some(Connection {
             socket,
@@ -243,7 +242,8 @@ impl Tcp {
             broken: None,
             idle: 0,
             heard: false,
-            zero_copy,
+            is_local: false,
+            zero_copy: false,
             next_serial: 0,
             unchecked: false,
         });
@@ -254,7 +254,7 @@ impl Tcp {
         for _ in 0..ACCEPTS_PER_TURN {
             match self.listener.next_call() {
                 Call::Caller(socket, from) => {
-                    sink.accepted(self.add(socket, from, Phase::Handshake), from)
+                    sink.accepted(self.add(socket, Phase::Handshake), from)
                 }
                 Call::Dropped => {}
                 Call::Nobody => break,
@@ -273,8 +273,18 @@ impl Tcp {
             .filter(|connection| connection.phase == Phase::Handshake)
         {
             connection.phase = Phase::Linked(transport);
-            connection.zero_copy = connection.zero_copy && zero_copy::enable(&connection.socket);
-            self.has_carried_lane |= transport == Transport::Tcp;
+            if transport != Transport::Tcp {
+                return;
+            }
+            connection.is_local = path::is_local(&connection.socket);
+            if connection.is_local && self.options.congestion.is_none() {
+                path::stop_pacing(&connection.socket);
+            }
+            // Within a host the kernel always copies, so zero copy would only add the cost of its reports.
+            let gains = !connection.is_local && self.zero_copy == ZeroCopy::Auto;
+            connection.zero_copy = (gains || self.zero_copy == ZeroCopy::Always)
+                && zero_copy::enable(&connection.socket);
+            self.has_carried_lane = true;
         }
     }
 
@@ -428,10 +438,10 @@ impl wire::Transport for Tcp {
         if len > limits.attached
             && limits.first_fragment == LIMITS.first_fragment
             && let Some(connection) = &self.connections[slot as usize]
-            && let Some(room) =
-                path::capacity(&connection.socket).filter(|&it| it > limits.attached)
+            && !connection.is_local
         {
-            limits.first_fragment = room;
+            let capacity = path::capacity(&connection.socket).unwrap_or(0);
+            limits.first_fragment = limits.first_fragment.max(capacity);
         }
     }
 

@@ -1,8 +1,9 @@
 //! What the kernel has learned about a connection's path.
 
+use std::io;
 use std::os::fd::AsRawFd;
 
-use socket2::Socket;
+use socket2::{SockAddr, Socket};
 
 /// Places in `struct tcp_info`, in words. The C library's declaration ends before the last two.
 const SEGMENT: usize = 4;
@@ -32,4 +33,17 @@ pub(super) fn capacity(socket: &Socket) -> Option<usize> {
     let product = u128::from(bytes_per_second) * u128::from(info[LEAST_ROUND_TRIP]) / 1_000_000;
     let window = u128::from(info[SEGMENT]) * u128::from(info[WINDOW]);
     (failed == 0).then_some((HEADROOM * product).min(window).min(1 << 30) as usize)
+}
+
+pub(super) fn is_local(socket: &Socket) -> bool {
+    let ip = |end: io::Result<SockAddr>| Some(end.ok()?.as_socket()?.ip().to_canonical());
+    ip(socket.peer_addr())
+        .is_some_and(|peer| peer.is_loopback() || Some(peer) == ip(socket.local_addr()))
+}
+
+/// Within a host there is no queue to protect, and BBR's pacing only holds a long send back. Any process
+/// may choose Reno, which does not pace.
+pub(super) fn stop_pacing(socket: &Socket) {
+    // A refusal costs only speed.
+    let _ = socket.set_tcp_congestion(b"reno");
 }

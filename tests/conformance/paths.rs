@@ -1,0 +1,123 @@
+//! What TCP does differently on a long path, and within a host.
+
+use std::collections::VecDeque;
+use std::fs::File;
+use std::io::{Read, Write};
+use std::net::SocketAddr;
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::OpenOptionsExt;
+use std::thread;
+use std::time::{Duration, Instant};
+
+use spinwire::{Endpoint, Tag, Transport};
+use spinwire_tests::{KIB, MIB, Role, Scenario, Variant, pattern, scenario};
+
+pub fn scenarios() -> Vec<Scenario> {
+    let is_plain_tcp = |variant| matches!(variant, Variant::Uring | Variant::Epoll);
+    vec![
+        scenario!(a_message_that_fits_the_path_takes_one_trip)
+            .unlinked()
+            .namespaces()
+            .only(is_plain_tcp),
+        scenario!(only_a_link_within_a_host_is_never_paced)
+            .namespaces()
+            .only(is_plain_tcp),
+    ]
+}
+
+const DELAY: Duration = Duration::from_millis(20);
+
+/// Makes 10.7.0.2 a distant mirror of this host: its packets come back late, with their addresses swapped.
+/// A swap leaves every checksum right.
+fn start_mirror(role: Role) {
+    let mut options = File::options();
+    let options = options
+        .read(true)
+        .write(true)
+        .custom_flags(libc::O_NONBLOCK);
+    let mut tunnel = options
+        .open("/dev/net/tun")
+        .expect("the test needs a tun device");
+    let mut request = [0u8; size_of::<libc::ifreq>()];
+    request[..6].copy_from_slice(b"mirror");
+    request[libc::IFNAMSIZ..][..2]
+        .copy_from_slice(&((libc::IFF_TUN | libc::IFF_NO_PI) as u16).to_ne_bytes());
+    // SAFETY: the request is as long as the kernel's.
+    let failed = unsafe { libc::ioctl(tunnel.as_raw_fd(), libc::TUNSETIFF, request.as_mut_ptr()) };
+    assert_eq!(failed, 0);
+    role.shell("ip address add 10.7.0.1/24 dev mirror && ip link set mirror mtu 65000 up");
+    thread::spawn(move || {
+        let (mut packet, mut late) = (vec![0; 1 << 16], VecDeque::new());
+        loop {
+            while let Ok(len) = tunnel.read(&mut packet) {
+                packet[12..20].rotate_left(4);
+                late.push_back((Instant::now() + DELAY, packet[..len].to_vec()));
+            }
+            while let Some((_, packet)) = late.pop_front_if(|it| it.0 <= Instant::now()) {
+                let _ = tunnel.write(&packet);
+            }
+            thread::sleep(Duration::from_micros(200));
+        }
+    });
+}
+
+/// The last message is too long to be eager. Its sender is not polled, and so never hears the CTS.
+fn a_message_that_fits_the_path_takes_one_trip(role: Role) {
+    if role.id != 0 {
+        return;
+    }
+    start_mirror(role);
+    let config = role.config().key("a key").bind([10, 7, 0, 1].into());
+    let [mut near, mut far] = [(); 2].map(|()| Endpoint::open(config.clone()).unwrap());
+    let mirrored = SocketAddr::from(([10, 7, 0, 2], far.address().sockets()[0].port()));
+    let peer = near.peer(&mirrored.into()).unwrap();
+    for (len, polls_sender) in [
+        (2 * MIB, true),
+        (2 * MIB, true),
+        (2 * MIB, true),
+        (600 * KIB, false),
+    ] {
+        far.receive(None, Tag(1), far.buffer(len).unwrap()).unwrap();
+        let bytes = near.domain().pool().copy_of(&pattern::bytes(1, len));
+        near.send(peer, Tag(1), bytes.unwrap()).unwrap();
+        near.push();
+        let received = loop {
+            _ = polls_sender && near.poll();
+            far.poll();
+            match far.next_completion() {
+                Some(done) => break done,
+                None => thread::sleep(Duration::from_micros(100)),
+            }
+        };
+        assert_eq!(received.len, len);
+        pattern::check(1, received.bytes());
+        while near.next_completion().is_none() {
+            near.poll();
+            far.poll();
+        }
+    }
+    assert_eq!(
+        near.peer_stats(peer).unwrap().transport,
+        Some(Transport::Tcp)
+    );
+}
+
+fn only_a_link_within_a_host_is_never_paced(role: Role) {
+    let algorithm = role.shell("cat /proc/sys/net/ipv4/tcp_congestion_control");
+    let uses = |name: &str| {
+        role.shell("ss -Htin state established")
+            .matches(&format!("\t {name} "))
+            .count()
+    };
+    let (mut me, _) = role.linked_pair(role.config());
+    assert_eq!(uses(algorithm.trim()), 1);
+    let mut other = role.open(role.config());
+    let neighbour = me.peer(other.address()).unwrap();
+    me.connect(neighbour).unwrap();
+    me.until(|me| {
+        other.poll();
+        me.peer_stats(neighbour).unwrap().transport.is_some() && other.stats().traffic.links == 1
+    });
+    assert_eq!(uses("reno"), 2 + usize::from(algorithm.trim() == "reno"));
+    me.barrier();
+}
