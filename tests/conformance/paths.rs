@@ -9,7 +9,7 @@ use std::os::unix::fs::OpenOptionsExt;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use spinwire::{Endpoint, Tag, Transport};
+use spinwire::{Endpoint, Peer, Tag, Transport};
 use spinwire_tests::{KIB, MIB, Role, Scenario, Variant, pattern, scenario};
 
 pub fn scenarios() -> Vec<Scenario> {
@@ -19,6 +19,10 @@ pub fn scenarios() -> Vec<Scenario> {
             .unlinked()
             .namespaces()
             .only(is_plain_tcp),
+        scenario!(a_zero_copy_send_waits_for_no_timer)
+            .unlinked()
+            .namespaces()
+            .only(|variant| variant == Variant::ZeroCopy),
         scenario!(only_a_link_within_a_host_is_never_paced)
             .namespaces()
             .only(is_plain_tcp),
@@ -71,34 +75,61 @@ fn a_message_that_fits_the_path_takes_one_trip(role: Role) {
     let [mut near, mut far] = [(); 2].map(|()| Endpoint::open(config.clone()).unwrap());
     let mirrored = SocketAddr::from(([10, 7, 0, 2], far.address().sockets()[0].port()));
     let peer = near.peer(&mirrored.into()).unwrap();
-    for (len, polls_sender) in [
-        (2 * MIB, true),
-        (2 * MIB, true),
-        (2 * MIB, true),
-        (600 * KIB, false),
-    ] {
-        far.receive(None, Tag(1), far.buffer(len).unwrap()).unwrap();
-        let bytes = near.domain().pool().copy_of(&pattern::bytes(1, len));
-        near.send(peer, Tag(1), bytes.unwrap()).unwrap();
-        near.push();
-        let received = loop {
-            _ = polls_sender && near.poll();
-            far.poll();
-            match far.next_completion() {
-                Some(done) => break done,
-                None => thread::sleep(Duration::from_micros(100)),
-            }
-        };
-        assert_eq!(received.len, len);
-        pattern::check(1, received.bytes());
-        while near.next_completion().is_none() {
-            near.poll();
-            far.poll();
+    (0..3).for_each(|_| pass(&mut near, peer, &mut far, 2 * MIB, true));
+    pass(&mut near, peer, &mut far, 600 * KIB, false);
+}
+
+/// Without `polls_sender`, the message must arrive on what its submission sends.
+fn pass(from: &mut Endpoint, peer: Peer, to: &mut Endpoint, len: usize, polls_sender: bool) {
+    to.receive(None, Tag(1), to.buffer(len).unwrap()).unwrap();
+    let bytes = from.domain().pool().copy_of(&pattern::bytes(1, len));
+    from.send(peer, Tag(1), bytes.unwrap()).unwrap();
+    from.push();
+    let received = loop {
+        _ = polls_sender && from.poll();
+        to.poll();
+        match to.next_completion() {
+            Some(done) => break done,
+            None => thread::yield_now(),
         }
+    };
+    assert_eq!(received.len, len);
+    pattern::check(1, received.bytes());
+    while from.next_completion().is_none() {
+        from.poll();
+        to.poll();
     }
     assert_eq!(
-        near.peer_stats(peer).unwrap().transport,
+        from.peer_stats(peer).unwrap().transport,
         Some(Transport::Tcp)
+    );
+}
+
+/// After a ping-pong the receiver's kernel expects a reply, and keeps its acknowledgement for that. It
+/// does so for up to one packet, which on loopback is 64 KiB.
+fn a_zero_copy_send_waits_for_no_timer(role: Role) {
+    if role.id != 0 {
+        return;
+    }
+    // The second packet is then the only one that the receiver has not answered.
+    let config = role.config().eager_limit(1024).chunk(40 * KIB);
+    let [mut one, mut other] = [(); 2].map(|()| Endpoint::open(config.clone()).unwrap());
+    let (forth, back) = (
+        one.peer(other.address()).unwrap(),
+        other.peer(one.address()).unwrap(),
+    );
+    for _ in 0..40 {
+        for _ in 0..20 {
+            pass(&mut one, forth, &mut other, 8, true);
+            pass(&mut other, back, &mut one, 8, true);
+        }
+        pass(&mut one, forth, &mut other, 80 * KIB, true);
+    }
+    assert!(one.stats().zero_copy_sends >= 40);
+    let delayed = role.shell("nstat -asz TcpExtDelayedACKs | awk 'NR > 1 { print $2 }'");
+    assert!(
+        delayed.trim().parse::<u32>().unwrap() < 6,
+        "{delayed} were delayed"
     );
 }
 

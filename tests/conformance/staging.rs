@@ -1,6 +1,6 @@
 //! What has completed leaves with no further call, and a burst still leaves together.
 
-use spinwire::{Counter, Endpoint, Kind, Level, Operation, Peer, Route, Tag};
+use spinwire::{Counter, Endpoint, Kind, Level, Operation, Peer, Tag};
 use spinwire_tests::{KIB, MIB, Role, Scenario, Variant, pattern, scenario};
 
 pub fn scenarios() -> Vec<Scenario> {
@@ -8,9 +8,6 @@ pub fn scenarios() -> Vec<Scenario> {
         scenario!(what_has_completed_leaves_with_no_further_call),
         scenario!(a_send_that_a_full_link_holds_has_not_completed),
         scenario!(a_reaped_receive_has_answered_its_sender),
-        scenario!(a_zero_copy_send_waits_for_no_timer)
-            .namespaces()
-            .only(|variant| variant == Variant::ZeroCopy),
         scenario!(a_burst_shares_one_packet)
             .namespaces()
             .only(|variant| matches!(variant, Variant::Uring | Variant::Epoll)),
@@ -103,34 +100,6 @@ fn a_reaped_receive_has_answered_its_sender(role: Role) {
     assert!(!me.is_pending(receive));
     role.hear::<()>(0);
     me.wait_pattern(receive, 1, LEN);
-}
-
-/// After a ping-pong, the receiver's kernel expects a reply on which to send its acknowledgement. The
-/// message ends in a short packet, which does not force one.
-fn a_zero_copy_send_waits_for_no_timer(role: Role) {
-    let (mut me, peer) = role.linked_pair(role.config());
-    for round in 0..8 {
-        (0..20).for_each(|_| me.greet(peer, role.id == 0));
-        let len = (60 + 1024 + 33) * KIB + round;
-        if role.id == 1 {
-            me.receive_pattern(peer, Tag(1), len);
-            me.hear::<()>(0);
-            continue;
-        }
-        let answers = me.traffic().routes[Route::RendezvousStream];
-        me.send_pattern(peer, Tag(1), len);
-        assert_eq!(me.traffic().routes[Route::RendezvousStream], answers + 1);
-        role.tell(1, ());
-    }
-    if role.id == 0 {
-        assert!(me.stats().zero_copy_sends > 0);
-        assert_eq!(
-            role.shell("nstat -asz TcpExtDelayedACKs | awk 'NR > 1 { print ($2 > 2) }'")
-                .trim(),
-            "0"
-        );
-    }
-    me.barrier();
 }
 
 /// Sockets do not delay, so each call that sends makes a packet. The burst fits in one.
