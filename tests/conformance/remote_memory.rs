@@ -512,10 +512,8 @@ fn a_dynamic_region_holds_only_what_is_attached(role: Role) {
         let region = me.domain().register_dynamic(Rights::READ_WRITE).unwrap();
         let halves = [memory, memory.wrapping_add(HALF)];
         // SAFETY: the memory is never freed.
-        assert_eq!(
-            halves.map(|half| unsafe { region.attach(half, HALF) }),
-            [true; 2]
-        );
+        let attached = halves.map(|half| unsafe { region.attach(half, HALF) });
+        assert_eq!(attached, [true; 2]);
         me.announce(&region);
         role.tell(0, memory.addr() as u64);
         me.barrier();

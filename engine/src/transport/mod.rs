@@ -311,7 +311,8 @@ impl Wire for Transports {
     }
 
     fn adapt(&mut self, lane: LaneId, len: usize, limits: &mut Limits) {
-        on!((&mut) self, lane.transport, |it| it.adapt(lane.slot, len, limits))
+        on!((&mut) self, lane.transport, |it| it.adapt(lane.slot, len, limits));
+        limits.first_fragment = limits.first_fragment.min(self.chunk.unwrap_or(usize::MAX));
     }
 
     fn holds_until_acknowledged(&self, lane: LaneId) -> bool {

@@ -141,6 +141,7 @@ cases! {
     closing_waits_for_a_stopped_receiver
     closing_does_not_wait_for_a_dead_receiver
     a_forked_child_closes_what_it_inherited
+    a_child_that_is_forked_beside_a_poller_closes_its_sockets
     released_a_closed_region_is_never_written
 }
 

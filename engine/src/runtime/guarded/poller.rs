@@ -3,7 +3,9 @@
 //! Taking the guard from a caller costs that caller some microseconds. So the poller is quick to take
 //! over only when a transfer is under way, and small messages stay with the thread that made them.
 
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::Once;
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::time::{Duration, Instant};
 
 use super::Embedder;
@@ -17,8 +19,43 @@ const GLANCE: Duration = Duration::from_micros(10);
 const SOON: Duration = Duration::from_micros(20);
 const LATE: Duration = Duration::from_micros(800);
 
+/// How many threads are in `fork`, and how many pollers may hold a guard.
+static FORKS: AtomicU32 = AtomicU32::new(0);
+static DRIVING: AtomicU32 = AtomicU32::new(0);
+
+/// Waits for any fork to end.
+fn begin_driving() {
+    DRIVING.fetch_add(1, SeqCst);
+    while FORKS.load(SeqCst) > 0 {
+        DRIVING.fetch_sub(1, SeqCst);
+        std::thread::sleep(GLANCE);
+        DRIVING.fetch_add(1, SeqCst);
+    }
+}
+
+fn stand_aside_for_forks() {
+    extern "C" fn before() {
+        FORKS.fetch_add(1, SeqCst);
+        while DRIVING.load(SeqCst) > 0 {
+            std::thread::yield_now();
+        }
+    }
+    extern "C" fn in_parent() {
+        FORKS.fetch_sub(1, SeqCst);
+    }
+    extern "C" fn in_child() {
+        [&FORKS, &DRIVING].iter().for_each(|it| it.store(0, SeqCst));
+    }
+    static REGISTER: Once = Once::new();
+    // SAFETY: the handlers touch only those two counts.
+    REGISTER.call_once(|| {
+        _ = unsafe { libc::pthread_atfork(Some(before), Some(in_parent), Some(in_child)) }
+    });
+}
+
 pub(super) fn run<T: Embedder>(lock: &Lock<T>, signals: &Signals, idle: Idle) {
     lock::enable_favour();
+    stand_aside_for_forks();
     let mut idler = Idler::new(idle);
     let counts = || [&signals.polls, &signals.direct].map(|it| it.load(Relaxed));
     let (mut seen, mut polled, mut called) = (counts(), Instant::now(), Instant::now());
@@ -37,8 +74,17 @@ pub(super) fn run<T: Embedder>(lock: &Lock<T>, signals: &Signals, idle: Idle) {
         }
         let is_urgent = signals.urgent.load(Relaxed) || signals.awaited.load(Relaxed);
         if signals.take_summons() || is_urgent && until - called >= SOON || until - polled >= LATE {
-            let poll = |endpoint: &mut crate::Endpoint| endpoint.poll();
-            progress::drive(lock, signals, poll, |moved| _ = idler.should_sleep(moved));
+            let rest = |moved| {
+                idler.should_sleep(moved);
+                // A forked child must not find the guard taken, as it would nearly always be.
+                if FORKS.load(SeqCst) > 0 {
+                    DRIVING.fetch_sub(1, SeqCst);
+                    begin_driving();
+                }
+            };
+            begin_driving();
+            progress::drive(lock, signals, |_| true, rest);
+            DRIVING.fetch_sub(1, SeqCst);
             // A caller has come back, or was inside a call all along.
             (polled, called) = (Instant::now(), Instant::now());
         }

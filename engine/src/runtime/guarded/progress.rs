@@ -224,9 +224,8 @@ pub(super) fn run<T: Embedder>(lock: &Lock<T>, signals: &Signals, descriptor: &O
         };
         let deserted = !snoozed && !rang && signals.polls.load(Relaxed) == polls;
         let wanted = signals.summoned.swap(false, AcqRel) || deserted;
-        let poll = |endpoint: &mut Endpoint| endpoint.poll() || !endpoint.arm();
         let rest = |is_busy: bool| _ = !is_busy && signals.sleep(Some(descriptor), None);
-        let drove = wanted && drive(lock, signals, poll, rest);
+        let drove = wanted && drive(lock, signals, Endpoint::arm, rest);
         let (awaited, staged) = (signals.awaited.load(Relaxed), signals.staged.load(Relaxed));
         nap = if awaited || !drove && (wanted || staged && (snoozed || nap != GRACE)) {
             GRACE
@@ -238,12 +237,13 @@ pub(super) fn run<T: Embedder>(lock: &Lock<T>, signals: &Signals, descriptor: &O
     }
 }
 
-/// Drives the endpoint until a caller comes back. False if one was there all along. `poll` says
-/// whether the endpoint is busy, and `rest` hears that once the guard is free.
+/// Drives the endpoint until a caller comes back. False if one was there all along. After a poll that
+/// finds nothing, `may_rest` decides whether the endpoint is idle. `rest` hears if it is busy, once the
+/// guard is free.
 pub(super) fn drive<T: Embedder>(
     lock: &Lock<T>,
     signals: &Signals,
-    poll: impl Fn(&mut Endpoint) -> bool,
+    may_rest: impl Fn(&mut Endpoint) -> bool,
     mut rest: impl FnMut(bool),
 ) -> bool {
     let Some(mut held) = lock.try_lock() else {
@@ -252,10 +252,12 @@ pub(super) fn drive<T: Embedder>(
     signals.driving.store(true, Release);
     held.attended().note_desertion();
     loop {
-        let is_busy = poll(&mut held.attended().endpoint);
+        let moved = held.attended().endpoint.poll();
         if signals.awaited.load(Relaxed) {
             held.progressed();
         }
+        // Last, since what the embedder has just submitted may need a timer.
+        let is_busy = moved || !may_rest(&mut held.attended().endpoint);
         drop(held);
         rest(is_busy);
         let stays = signals.driving.load(Acquire) && !signals.is_stopping();

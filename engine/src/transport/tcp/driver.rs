@@ -139,6 +139,8 @@ pub(super) struct Driver {
     uring: Option<Uring>,
     /// The system calls that transfers and the ring have taken.
     calls: u64,
+    /// Whether it has had to do without a ring, on some thread.
+    lacks_ring: bool,
 }
 
 impl Driver {
@@ -157,6 +159,7 @@ impl Driver {
         };
         let epoll = Epoll::new().map_err(OpenError::system("make an epoll set"))?;
         Ok(Driver {
+            lacks_ring: uring.is_none(),
             epoll,
             uring,
             calls: 0,
@@ -169,6 +172,12 @@ impl Driver {
             Some(_) => Choice::IoUring,
             None => Choice::Epoll,
         }
+    }
+
+    /// Whether it may go many turns without looking at the quiet sockets.
+    #[inline(always)]
+    pub fn asks_by_turns(&self) -> bool {
+        self.lacks_ring
     }
 
     pub fn system_calls(&self) -> u64 {
@@ -189,6 +198,7 @@ impl Driver {
         {
             return rung | self.epoll.has_silent_notices();
         }
+        self.lacks_ring = true;
         self.epoll.is_due(load)
     }
 

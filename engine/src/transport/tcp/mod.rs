@@ -436,7 +436,6 @@ impl wire::Transport for Tcp {
     /// A first fragment that fills the path is still leaving when its CTS comes.
     fn adapt(&mut self, slot: u32, len: usize, limits: &mut Limits) {
         if len > limits.attached
-            && limits.first_fragment == LIMITS.first_fragment
             && let Some(connection) = &self.connections[slot as usize]
             && !connection.is_local
         {
@@ -496,7 +495,7 @@ impl wire::Transport for Tcp {
 
     #[inline(always)]
     fn skimps(&self) -> bool {
-        self.driver.chosen() == crate::Driver::Epoll
+        self.driver.asks_by_turns()
     }
 
     #[inline(always)]

@@ -1,9 +1,11 @@
 /* Closing an endpoint that is not at rest. */
 #include "harness.h"
 
+#include <fcntl.h>
 #include <pthread.h>
 #include <signal.h>
 #include <stdatomic.h>
+#include <stdlib.h>
 #include <sys/syscall.h>
 #include <sys/wait.h>
 #include <time.h>
@@ -96,4 +98,29 @@ CASE(a_forked_child_closes_what_it_inherited) {
     meet();
     CHECK(has_pattern(bytes, LARGE, 0));
     OK(fi_close(&region->fid));
+}
+
+static int count_descriptors(void) {
+    int count = 0;
+    for (int descriptor = 0; descriptor < 1024; descriptor++) count += fcntl(descriptor, F_GETFD) >= 0;
+    return count;
+}
+
+/* A poller holds the guard nearly all the time, and a child that found it taken could close nothing. */
+CASE(a_child_that_is_forked_beside_a_poller_closes_its_sockets) {
+    if (first) setenv("SPINWIRE_POLLERS", "1", true);
+    start_linked();
+    for (int round = 0; first && round < 20; round++) {
+        usleep(3000);
+        pid_t forked = fork();
+        if (!forked) {
+            int before = count_descriptors();
+            OK(fi_close(&ep->fid));
+            _exit(count_descriptors() >= before);
+        }
+        int status;
+        EQUAL(waitpid(forked, &status, 0), forked);
+        OK(status);
+    }
+    meet();
 }
