@@ -10,6 +10,7 @@
 //! | poll on pinned threads | [`Engine`], with a closure or through a [`Port`] |
 //! | keep an endpoint moving when no thread polls it | [`Guarded`] |
 //! | find the other ranks under `mpirun` or `srun` | [`Job`] |
+//! | reduce, broadcast or exchange among many ranks | [`Group`] and [`Collective`] |
 //! | change a setting | [`Config`] |
 //!
 //! The cargo feature `verbs` adds the RDMA transport, and `hwloc` takes the topology from hwloc.
@@ -17,6 +18,7 @@
 //! What these pages show keeps working from one release to the next.
 
 mod bell;
+mod collective;
 mod config;
 mod endpoint;
 #[cfg(any(test, fuzzing))]
@@ -39,8 +41,9 @@ mod wire;
 #[doc = include_str!("../../README.md")]
 struct Readme;
 
+pub use collective::Collective;
 pub use config::{Config, Driver, Idle, Poller, ZeroCopy};
-pub use endpoint::{Endpoint, PutBack, Waker};
+pub use endpoint::{CollectiveId, Endpoint, Group, PutBack, Request, Waker};
 pub use log::init as log_to_stderr;
 pub use memory::{Buffer, Deregistration, Domain, Memory, Packer, Pool, Region, Unregistered};
 pub use operation::{Completion, Event, Filter, Operation, Probed, Rejected};
@@ -53,7 +56,8 @@ pub use runtime::port::{Pending, Port};
 pub use runtime::witness::bear_witness;
 pub use stats::{InUse, PeerStats, Stats, Traffic, VerbsStats};
 pub use types::{
-    Address, AddressError, AtomicOp, Cause, Claim, ConfigError, Counter, CounterId, Element, Error,
-    Fate, Kind, Level, MAX_ATOMIC_BYTES, MessageId, OpId, OpenError, Peer, Policy, RemoteAddress,
-    RemoteRegion, Rights, Route, RouteCounts, RouteRule, Tag, Transport, UnknownTransport,
+    Address, AddressError, Algorithm, AlgorithmCounts, AtomicOp, Cause, Claim, CollectiveError,
+    CollectiveKind, ConfigError, Counter, CounterId, Element, Error, Fate, Kind, Level,
+    MAX_ATOMIC_BYTES, MessageId, OpId, OpenError, Peer, Policy, Reduction, RemoteAddress,
+    RemoteRegion, Rights, Route, RouteCounts, RouteRule, Scalar, Tag, Transport, UnknownTransport,
 };

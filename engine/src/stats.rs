@@ -3,7 +3,7 @@
 use std::fmt;
 use std::time::Duration;
 
-use crate::{Driver, RouteCounts, Transport};
+use crate::{AlgorithmCounts, Driver, RouteCounts, Transport};
 
 /// What has passed between an endpoint and one peer, or all of them.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -128,6 +128,8 @@ pub struct Stats {
     pub verbs: VerbsStats,
     /// Connections dropped before they proved the token or key.
     pub strangers: u64,
+    /// Which algorithms its collectives have used.
+    pub collectives: AlgorithmCounts,
     /// The longest poll turn, among those with parked work and a sample of the others.
     pub longest_turn: Duration,
     /// By [`Transport`].
@@ -155,6 +157,9 @@ impl fmt::Display for Stats {
         }
         for (route, count) in self.traffic.routes.taken() {
             write!(f, "route.{route}={count} ")?;
+        }
+        for (algorithm, count) in self.collectives.used() {
+            write!(f, "collective.{algorithm}={count} ")?;
         }
         write!(f, "longest_turn_ns={}", self.longest_turn.as_nanos())
     }

@@ -4,6 +4,7 @@ mod atomics;
 mod buffers;
 mod cancelling;
 mod claims;
+mod collectives;
 mod faults;
 mod firewalls;
 mod gaps;
@@ -38,6 +39,7 @@ fn main() -> ExitCode {
         buffers::scenarios(),
         cancelling::scenarios(),
         claims::scenarios(),
+        collectives::scenarios(),
         faults::scenarios(),
         firewalls::scenarios(),
         gaps::scenarios(),

@@ -199,6 +199,7 @@ impl Endpoint {
         let protocol = &self.protocol;
         !(protocol.has_work() | protocol.has_completion() | protocol.has_starving())
             && protocol.due().is_none()
+            && !self.collectives.is_open()
             && self.wire.is_quiet()
     }
 
@@ -220,10 +221,13 @@ impl Endpoint {
     }
 
     /// Whether something that was handed over still needs this side to poll: staged sends, a
-    /// handshake, or a transfer. Receives that merely wait for a message do not count.
+    /// handshake, a transfer or a collective. Receives that merely wait for a message do not count.
     #[inline]
     pub fn needs_polling(&self) -> bool {
-        self.protocol.has_work() || self.protocol.due().is_some() || self.wire.has_staged()
+        self.protocol.has_work()
+            || self.protocol.due().is_some()
+            || self.wire.has_staged()
+            || self.collectives.is_open()
     }
 
     /// Whether a peer waits for [elastic](Policy::elastic) credit.

@@ -2,6 +2,7 @@
 
 mod clock;
 mod closing;
+mod collectives;
 mod dropping;
 mod embedding;
 mod submit;
@@ -14,9 +15,11 @@ use std::time::Duration;
 use std::{fmt, process};
 
 use clock::Clock;
+pub use collectives::{CollectiveId, Group, Request};
 pub use embedding::PutBack;
 pub use waiting::Waker;
 
+use crate::collective::Collectives;
 use crate::protocol::{Credit, Protocol, Setup, route_table};
 use crate::transport::{Sleeper, Transports, loopback_id};
 use crate::{
@@ -51,6 +54,7 @@ pub struct Endpoint {
     /// Dropping the endpoint takes these two out, since they may have to outlive it.
     protocol: ManuallyDrop<Protocol>,
     wire: ManuallyDrop<Transports>,
+    collectives: Collectives,
     clock: Clock,
     turns: u32,
     /// Whether the next turn makes every check, as after a sleep.
@@ -114,6 +118,7 @@ impl Endpoint {
         Ok(Endpoint {
             protocol: ManuallyDrop::new(Protocol::new(setup, domain.regions.clone(), &mut wire)),
             wire: ManuallyDrop::new(wire),
+            collectives: Collectives::default(),
             clock: Clock::new(),
             turns: 0,
             thorough: false,
@@ -133,6 +138,7 @@ impl Endpoint {
         Endpoint {
             protocol: ManuallyDrop::new(protocol),
             wire: ManuallyDrop::new(wire),
+            collectives: std::mem::take(&mut self.collectives),
             clock: Clock::new(),
             address: self.address.clone(),
             domain: self.domain.clone(),
@@ -206,6 +212,7 @@ impl Endpoint {
         let mut stats = self.protocol.stats();
         self.wire.add_stats(&mut stats);
         stats.longest_turn = self.longest_turn;
+        stats.collectives = self.collectives.counts();
         stats
     }
 

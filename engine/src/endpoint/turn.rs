@@ -10,9 +10,17 @@ const TIMED_TURNS: u32 = 1 << 12;
 /// # Polling
 impl Endpoint {
     /// Runs one bounded turn: sends what is staged, reads and matches what has arrived, retries
-    /// parked work and fires deadlines. Returns whether anything moved.
+    /// parked work, fires deadlines and moves collectives on. Returns whether anything moved.
     #[inline(never)]
     pub fn poll(&mut self) -> bool {
+        match self.collectives.is_open() {
+            false => self.turn(),
+            true => self.turn_with_collectives(),
+        }
+    }
+
+    #[inline(always)]
+    pub(super) fn turn(&mut self) -> bool {
         self.turns = self.turns.wrapping_add(1);
         if self.protocol.has_work() | self.thorough | self.turns.is_multiple_of(TIMED_TURNS)
             || (self.protocol.due().is_some() | self.wire.needs_clock())

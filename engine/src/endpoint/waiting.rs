@@ -9,7 +9,7 @@ use crate::transport::Sleeper;
 use crate::wire::Sink;
 use crate::{Endpoint, OpenError};
 
-/// How often a sleeper looks at what cannot wake it: a region's closing, or a peer's copy.
+/// How often a sleeper looks at what cannot wake it: a region's closing, a peer's copy, or a collective.
 const WATCH_PERIOD: Duration = Duration::from_millis(1);
 
 /// Wakes a sleeping [`Endpoint`] from any thread. If it is awake, its next sleep ends at once.
@@ -54,6 +54,9 @@ impl Endpoint {
     /// It is for a thread that polls on behalf of others.
     pub fn arm(&mut self) -> bool {
         self.thorough = true;
+        if self.collectives.is_open() && self.advance_collectives() {
+            return false;
+        }
         // Parked work is retried after arming, or room that appeared just before would wake nobody.
         if !self.wire.arm() || self.protocol.has_work() && self.protocol.advance(&mut *self.wire) {
             return false;
@@ -61,9 +64,10 @@ impl Endpoint {
         let timer = self
             .due()
             .map(|due| due.saturating_duration_since(Instant::now()));
+        let must_watch = self.protocol.needs_watching() || self.collectives.is_open();
         let after = timer
             .into_iter()
-            .chain(self.protocol.needs_watching().then_some(WATCH_PERIOD))
+            .chain(must_watch.then_some(WATCH_PERIOD))
             .min();
         self.sleeper().is_ok_and(|sleeper| sleeper.reset(after))
     }

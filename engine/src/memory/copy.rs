@@ -7,7 +7,7 @@ use std::ptr;
 /// # Safety
 /// As for [`ptr::copy_nonoverlapping`].
 #[inline(always)]
-pub(super) unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
+pub(crate) unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
     // SAFETY: every access lies in the first `len` bytes, for which the caller vouches.
     unsafe {
         if (8..=16).contains(&len) {

@@ -20,11 +20,13 @@ mod segment;
 mod span;
 mod spare;
 mod table;
+mod trial;
 pub(crate) mod uncached;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use buffer::Buffer;
+pub(crate) use copy::copy;
 pub use domain::{Deregistration, Domain, Region, Unregistered};
 pub(crate) use mapping::{Mapping, SharedPages};
 pub use packer::Packer;
@@ -38,6 +40,7 @@ pub use span::Memory;
 pub(crate) use span::Piece;
 pub(crate) use spare::Spare;
 pub(crate) use table::RegionTable;
+pub(crate) use trial::Trial;
 pub(crate) use uncached::Stores;
 
 /// Ignores poison, because buffers and regions take these locks as they drop.

@@ -121,6 +121,28 @@ impl Segment {
         self.map.len()
     }
 
+    /// Starts fetching the line at `offset`, which will soon be read.
+    #[inline(always)]
+    pub fn prefetch_for_read(&self, offset: usize) {
+        let _line = self.start().wrapping_add(offset);
+        #[cfg(all(target_arch = "x86_64", not(miri)))]
+        // SAFETY: a prefetch never faults.
+        unsafe {
+            std::arch::x86_64::_mm_prefetch(_line.cast(), std::arch::x86_64::_MM_HINT_T0)
+        };
+    }
+
+    /// The same for a line that will soon be written.
+    #[inline(always)]
+    pub fn prefetch_for_write(&self, offset: usize) {
+        let _line = self.start().wrapping_add(offset);
+        #[cfg(all(target_arch = "x86_64", not(miri)))]
+        // SAFETY: a prefetch never faults, and processors that lack this one ignore it.
+        unsafe {
+            std::arch::asm!("prefetchw [{}]", in(reg) _line, options(nostack, preserves_flags, readonly))
+        };
+    }
+
     /// The word at byte `offset`, which the two sides use only atomically.
     #[inline]
     pub fn word(&self, offset: usize) -> &AtomicU64 {

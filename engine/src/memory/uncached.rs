@@ -24,7 +24,7 @@ pub(crate) enum Stores {
 /// `from` must be valid to read for as many bytes, and lie apart from `into`.
 #[cfg(all(target_arch = "x86_64", not(miri)))]
 #[inline(never)]
-pub(super) unsafe fn copy(from: *const u8, into: &mut [u8]) {
+pub(crate) unsafe fn copy(from: *const u8, into: &mut [u8]) {
     use std::arch::x86_64::{__m128i, _mm_loadu_si128, _mm_sfence, _mm_stream_si128};
 
     #[repr(C, align(64))]
@@ -51,7 +51,7 @@ pub(super) unsafe fn copy(from: *const u8, into: &mut [u8]) {
 /// # Safety
 /// As above.
 #[cfg(not(all(target_arch = "x86_64", not(miri))))]
-pub(super) unsafe fn copy(from: *const u8, into: &mut [u8]) {
+pub(crate) unsafe fn copy(from: *const u8, into: &mut [u8]) {
     // SAFETY: the contract is the same.
     unsafe { super::copy::copy(from, into.as_mut_ptr(), into.len()) }
 }

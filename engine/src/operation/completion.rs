@@ -1,5 +1,6 @@
 //! What an endpoint reports.
 
+use crate::types::Space;
 use crate::{Buffer, Cause, Claim, Error, Kind, MessageId, OpId, Operation, Peer, Tag};
 
 /// The end of one operation. Nothing touches its memory afterwards.
@@ -35,7 +36,7 @@ pub struct Completion {
     pub message: Option<MessageId>,
     /// Where a received message goes if it is given back.
     pub(crate) sequence: u64,
-    pub(crate) untagged: bool,
+    pub(crate) space: Space,
 }
 
 impl Completion {

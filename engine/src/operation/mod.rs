@@ -8,6 +8,7 @@ use std::time::Instant;
 pub use completion::{Completion, Event, Rejected};
 pub use probe::{Filter, Probed};
 
+use crate::types::Space;
 use crate::{
     AtomicOp, Claim, CounterId, Element, Kind, Level, Memory, MessageId, Packer, Peer,
     RemoteAddress, Tag,
@@ -32,6 +33,8 @@ pub(crate) mod flag {
     /// The memory is part of a region, or of another operation's buffer.
     pub const BORROWED: u16 = 1 << 11;
     pub const LINGER: u16 = 1 << 12;
+    /// It is a collective's, which takes it from the table itself once it has ended.
+    pub const COLLECTIVE: u16 = 1 << 14;
     /// It was given an option that does not apply to it, and will be refused.
     pub const BAD_OPTION: u16 = 1 << 15;
 }
@@ -113,6 +116,11 @@ impl Operation {
     #[inline(always)]
     pub(crate) fn has(&self, flags: u16) -> bool {
         self.flags & flags != 0
+    }
+
+    #[inline(always)]
+    pub(crate) fn space(&self) -> Space {
+        Space::of(self.has(flag::UNTAGGED), self.has(flag::COLLECTIVE))
     }
 
     #[inline(always)]

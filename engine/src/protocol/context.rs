@@ -15,8 +15,15 @@ use crate::wire::{Hold, Wire};
 use crate::{Error, Kind, OpId};
 
 /// The flags that make completing an operation more than queueing it.
-pub const UNUSUAL: u16 =
-    flag::SILENT | flag::COUNTED | flag::COPIED | flag::HIDDEN | flag::BORROWED | flag::DEADLINE;
+pub const UNUSUAL: u16 = flag::COLLECTIVE
+    | flag::SILENT
+    | flag::COUNTED
+    | flag::COPIED
+    | flag::HIDDEN
+    | flag::BORROWED
+    | flag::DEADLINE;
+/// The flags of an operation whose end is seen with no reaping.
+const UNREAPED: u16 = flag::COUNTED | flag::COLLECTIVE;
 
 /// Who this endpoint is, and the limits it keeps. Most are the settings of the same names.
 #[derive(Clone)]
@@ -249,7 +256,7 @@ impl Context {
 
     fn complete_unusual(&mut self, id: OpId) {
         let op = &mut self.ops[id];
-        let is_counted = op.request().has(flag::COUNTED) && !self.setup.policy.always_polled;
+        let is_counted = op.request().has(UNREAPED) && !self.setup.policy.always_polled;
         if op.is_bounce() {
             op.enter(State::Done);
             self.ended_bounces.push(id);
@@ -288,7 +295,9 @@ impl Context {
             Kind::RemotePut => notifies && succeeded,
             _ => !(request.has(flag::HIDDEN) || request.has(flag::SILENT) && succeeded),
         };
-        if is_reported {
+        if is_reported && request.has(flag::COLLECTIVE) {
+            op.enter(State::Done);
+        } else if is_reported {
             self.ops.push_done(id.slot());
         } else {
             self.ops.remove(id.slot());
@@ -347,7 +356,7 @@ impl Context {
         let mut staged = mem::take(&mut self.uncounted);
         if wire.is_congested() && !self.setup.policy.always_polled {
             let is_staged = |op: &Op| {
-                let may_be = op.may_be_staged() && !op.request().has(flag::COUNTED);
+                let may_be = op.may_be_staged() && !op.request().has(UNREAPED);
                 let session = op.request().peer.and_then(|peer| self.sessions.get(peer));
                 may_be && session.and_then(|it| wire.unsent(it.lane()?)).is_some()
             };

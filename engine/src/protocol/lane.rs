@@ -308,7 +308,7 @@ mod tests {
     use crate::protocol::frame::Frame;
 
     const ENVELOPE: Envelope = Envelope {
-        untagged: false,
+        space: crate::types::Space::Tagged,
         tag: 1,
         data: None,
     };

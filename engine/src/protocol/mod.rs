@@ -21,6 +21,7 @@
 
 mod cancel;
 mod closing;
+mod collective;
 mod connect;
 mod context;
 mod dispatch;

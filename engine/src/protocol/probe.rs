@@ -4,13 +4,14 @@ use super::connect::may_dial;
 use super::matching::Pattern;
 use super::session::{Credit, Standing};
 use super::{Protocol, frame};
+use crate::types::Space;
 use crate::wire::{LaneId, Wire};
 use crate::{Claim, Error, Filter, Memory, Probed, Tag};
 
 impl Protocol {
     #[inline(always)]
     pub fn has_unexpected(&self) -> bool {
-        !self.tagged.messages().queue(false).is_empty()
+        !self.tagged.messages().queue(Space::Tagged).is_empty()
     }
 
     #[inline(always)]
@@ -34,7 +35,7 @@ impl Protocol {
 
     /// Says why nothing was found. Only a lane can tell that a peer is dead, so it plans a dial.
     #[inline(never)]
-    fn missed(&mut self, wire: &mut impl Wire, filter: Filter) -> Error {
+    pub(super) fn missed(&mut self, wire: &mut impl Wire, filter: Filter) -> Error {
         self.flow.note_miss(filter.from);
         let Some((given, Ok(id))) = filter.from.map(|it| (it, self.cx.sessions.resolve(it))) else {
             return Error::NoMessage;

@@ -6,6 +6,7 @@ use super::Protocol;
 use super::operations::{Op, State};
 use super::session::{Request, Session, Standing};
 use super::tagged::Body;
+use crate::types::Space;
 use crate::{Error, InUse, Kind, OpId, Operation, Peer, PeerStats, Stats};
 
 /// The most lines in each list of a dump.
@@ -63,7 +64,7 @@ impl Protocol {
         let unnamed = unnamed.map(|it| describe_request(&it, State::Posted, it.memory.len()));
         let posted = posted.chain(ops.fresh()).map(describe).chain(unnamed);
         list(out, "posted receives", posted)?;
-        let queued = [false, true]
+        let queued = Space::ALL
             .into_iter()
             .flat_map(|space| messages.queue(space).slots());
         let claimed = (messages.select(|_| true).into_iter()).filter(|&it| messages.is_claimed(it));

@@ -19,7 +19,7 @@ fn boot_id() -> Option<Vec<u8>> {
 }
 
 /// Equal wherever the same kernel runs. It only saves trying shared memory where it cannot work.
-pub(super) fn machine_id() -> u64 {
+pub(crate) fn machine_id() -> u64 {
     digest(&boot_id().unwrap_or_default())
 }
 

@@ -47,7 +47,7 @@ use std::net::SocketAddr;
 use std::time::Instant;
 
 use choice::Allowed;
-pub(crate) use host::loopback_id;
+pub(crate) use host::{loopback_id, machine_id};
 use local::Local;
 use shm::Shm;
 pub(crate) use sleep::Sleeper;
@@ -138,6 +138,11 @@ impl Transports {
     /// Sends what is staged.
     pub fn flush(&mut self) {
         each!((&mut) self, |it| it.flush(&mut self.requests));
+    }
+
+    /// Whether bulk for another core may be stored past the cache.
+    pub fn may_bypass_cache(&mut self) -> bool {
+        self.shm.may_bypass_cache()
     }
 
     /// Whether frames can come only through shared memory.

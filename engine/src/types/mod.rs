@@ -2,6 +2,7 @@
 
 mod address;
 mod atomic;
+mod collective;
 mod counter;
 mod error;
 mod handles;
@@ -9,11 +10,15 @@ mod kind;
 mod policy;
 mod remote;
 mod route;
+mod space;
 mod transport;
 
 pub(crate) use address::Token;
 pub use address::{Address, AddressError};
 pub use atomic::{AtomicOp, Element, MAX_ATOMIC_BYTES};
+pub use collective::{
+    Algorithm, AlgorithmCounts, CollectiveError, CollectiveKind, Reduction, Scalar,
+};
 pub(crate) use counter::Counters;
 pub use counter::{Counter, CounterId};
 pub(crate) use error::errno;
@@ -23,4 +28,5 @@ pub use kind::{Kind, Level};
 pub use policy::Policy;
 pub use remote::{RemoteAddress, RemoteRegion, Rights};
 pub use route::{Route, RouteCounts, RouteRule};
+pub(crate) use space::Space;
 pub use transport::{Transport, UnknownTransport};

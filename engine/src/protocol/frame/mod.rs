@@ -9,6 +9,7 @@ mod write;
 pub(super) use read::{Lead, plain_message, plain_write};
 
 use crate::memory::SegmentName;
+use crate::types::Space;
 use crate::wire::Rkey;
 use crate::{AtomicOp, Element, Error};
 
@@ -50,6 +51,7 @@ mod flag {
     pub const TO_ORIGIN: u8 = 32;
     /// Words that mean nothing follow all the others.
     pub const PADDED: u8 = 64;
+    pub const COLLECTIVE: u8 = 128;
 }
 
 /// How a peer broke the protocol.
@@ -59,7 +61,7 @@ pub(crate) struct Violation(pub &'static str);
 /// What a message is matched by, and its side data.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Envelope {
-    pub untagged: bool,
+    pub space: Space,
     pub tag: u64,
     pub data: Option<u64>,
 }

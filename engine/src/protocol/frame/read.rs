@@ -4,6 +4,7 @@ use super::{
     Access, Envelope, Frame, MAX_WORDS, OUTCOMES, Place, Rts, Transfer, Violation, WORD, flag, kind,
 };
 use crate::memory::SegmentName;
+use crate::types::Space;
 use crate::wire::{MAX_PAYLOAD, Rkey};
 use crate::{AtomicOp, Element};
 
@@ -109,7 +110,7 @@ pub fn plain_message(bytes: &[u8]) -> Option<(Envelope, &[u8], &[u8])> {
     let (payload, rest) = reader.words.split_at_checked((lead >> 32) as usize)?;
     (payload.len() <= MAX_PAYLOAD).then_some((
         Envelope {
-            untagged: false,
+            space: Space::Tagged,
             tag,
             data,
         },
@@ -189,7 +190,7 @@ impl Reader<'_> {
 
     fn envelope(&mut self, tag: u64) -> Option<Envelope> {
         Some(Envelope {
-            untagged: self.has(flag::UNTAGGED),
+            space: Space::of(self.has(flag::UNTAGGED), self.has(flag::COLLECTIVE)),
             tag,
             data: self.side_data()?,
         })

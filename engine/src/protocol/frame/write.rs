@@ -2,11 +2,13 @@
 
 use super::{Access, Envelope, Frame, Rts, WORD, flag, kind};
 use crate::memory::SegmentName;
+use crate::types::Space;
 
 impl Envelope {
     #[inline(always)]
     fn flags(&self) -> u8 {
-        when(self.untagged, flag::UNTAGGED)
+        when(self.space == Space::Untagged, flag::UNTAGGED)
+            | when(self.space == Space::Collective, flag::COLLECTIVE)
     }
 }
 

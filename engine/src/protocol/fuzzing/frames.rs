@@ -7,6 +7,7 @@ use crate::protocol::Protocol;
 use crate::protocol::frame::{Envelope, Frame, Lead, WORD};
 use crate::protocol::fuzzing::stub::{ROOM, Stub};
 use crate::protocol::rma::MAX_SERVING;
+use crate::types::Space;
 use crate::wire::MAX_HEADER;
 use crate::wire::{LaneId, Sink};
 use crate::{
@@ -198,7 +199,7 @@ impl Victim {
         self.reap();
         assert!(self.wire.closed.iter().all(|&slot| slot == self.link.slot));
         let envelope = Envelope {
-            untagged: false,
+            space: Space::Tagged,
             tag: BYSTANDER_TAG,
             data: None,
         };

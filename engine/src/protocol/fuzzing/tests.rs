@@ -10,6 +10,7 @@ use crate::protocol::connect::hello::{Terms, is_proven, unwrap, wrap};
 use crate::protocol::frame::{Access, Envelope, Frame, Outcome, Place, Rts, Transfer};
 use crate::protocol::fuzzing::stub::Stub;
 use crate::testing::seeded;
+use crate::types::Space;
 use crate::wire::{LaneId, Sink};
 use crate::{Cause, Domain, Event, Rights};
 
@@ -29,7 +30,7 @@ fn encoded(frame: Frame) -> Vec<u8> {
 fn offer(id: u64, len: u64) -> Frame {
     Frame::Rts(Rts {
         envelope: Envelope {
-            untagged: false,
+            space: Space::Tagged,
             tag: 0,
             data: None,
         },

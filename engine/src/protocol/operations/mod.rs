@@ -384,7 +384,7 @@ impl Operations {
             claim: claimed.then_some(Claim(request.mask)),
             message: request.message_id(),
             sequence: op.sequence,
-            untagged: request.has(flag::UNTAGGED),
+            space: request.space(),
             buffer: self.free(slot).take_buffer(received),
         })
     }

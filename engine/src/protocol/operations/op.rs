@@ -5,6 +5,7 @@ use std::mem;
 use super::NONE;
 use crate::operation::flag;
 use crate::protocol::frame::{Envelope, Frame, Outcome, Transfer};
+use crate::types::Space;
 use crate::wire::{LaneId, Release};
 use crate::{Error, Kind, Level, Memory, OpId, Operation, Peer};
 
@@ -441,7 +442,7 @@ impl Op {
         self.record(message);
         // A receive for a claim learns its space only now.
         self.request.flags &= !flag::UNTAGGED;
-        self.request.flags |= u16::from(message.envelope.untagged) * flag::UNTAGGED;
+        self.request.flags |= u16::from(message.envelope.space == Space::Untagged) * flag::UNTAGGED;
         if message.len <= self.len {
             self.len = message.len;
         } else if matches!(self.kind(), Kind::Receive | Kind::Piece) {
@@ -622,7 +623,7 @@ impl Operation {
     #[inline(always)]
     pub(in crate::protocol) fn envelope(&self) -> Envelope {
         Envelope {
-            untagged: self.has(flag::UNTAGGED),
+            space: self.space(),
             tag: self.tag,
             data: self.side_data(),
         }

@@ -23,7 +23,7 @@ proptest! {
         let mut ops = Operations::new(usize::MAX, 0);
         let (mut posted, mut matched) = (Vec::<(Filter, u64)>::new(), VecDeque::new());
         for ((step, tag), context) in steps.into_iter().zip(0..) {
-            let envelope = Envelope { untagged: false, tag, data: Some(context) };
+            let envelope = Envelope { space: crate::types::Space::Tagged, tag, data: Some(context) };
             let place = posted.iter().position(|(it, _)| (it.tag.0 ^ tag) & !it.ignore == 0);
             match step {
                 0..4 => {

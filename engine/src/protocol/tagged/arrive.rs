@@ -238,8 +238,8 @@ impl Tagged {
         sequence: u64,
     ) -> Option<u32> {
         let pattern = Pattern::new(Some(source), envelope.tag, 0);
-        let oldest = self.messages.find(envelope.untagged, pattern)?;
-        let newest_first = self.messages.queue(envelope.untagged).newest_first(pattern);
+        let oldest = self.messages.find(envelope.space, pattern)?;
+        let newest_first = self.messages.queue(envelope.space).newest_first(pattern);
         let is_it = |it: &Message| it.sequence == sequence && it.is_recallable;
         let mut candidates = [oldest].into_iter().chain(newest_first);
         candidates.find(|&slot| is_it(&self.messages[slot]))

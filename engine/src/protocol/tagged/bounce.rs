@@ -110,7 +110,7 @@ impl Tagged {
             _ => return,
         };
         let envelope = Envelope {
-            untagged: done.untagged,
+            space: done.space,
             tag: done.tag.0,
             data: done.data,
         };

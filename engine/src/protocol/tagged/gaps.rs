@@ -10,6 +10,7 @@ use crate::protocol::frame::Envelope;
 use crate::protocol::inspect::note;
 use crate::protocol::operations::{Match, State};
 use crate::protocol::session::SessionId;
+use crate::types::Space;
 use crate::{Error, OpId};
 
 impl Tagged {
@@ -49,7 +50,9 @@ impl Tagged {
 
     /// Messages from a peer are missing before the one at `sequence`.
     pub(super) fn report_gap(&mut self, cx: &mut Context, source: SessionId, sequence: u64) {
-        let waiting = cx.ops.select(|op| op.waits_for(source));
+        let waiting = cx
+            .ops
+            .select(|op| op.waits_for(source) && op.request().space() != Space::Collective);
         let handle = cx.sessions[source].handle();
         note!(cx, Gap(handle, waiting.len()));
         self.queue_fresh(cx);
@@ -58,11 +61,11 @@ impl Tagged {
         }
         if waiting.is_empty()
             && !cx.is_closing()
-            && self.find_gap(false, source, sequence).is_none()
+            && self.find_gap(Space::Tagged, source, sequence).is_none()
         {
-            for untagged in [false, true] {
+            for space in Space::USERS {
                 let envelope = Envelope {
-                    untagged,
+                    space,
                     tag: 0,
                     data: None,
                 };
@@ -80,9 +83,9 @@ impl Tagged {
         }
     }
 
-    fn find_gap(&self, untagged: bool, source: SessionId, sequence: u64) -> Option<u32> {
+    fn find_gap(&self, space: Space, source: SessionId, sequence: u64) -> Option<u32> {
         let is_it = |it: &Message| (it.source, it.sequence) == (source, sequence);
-        (self.messages.queue(untagged).gaps()).find(|&slot| is_it(&self.messages[slot]))
+        (self.messages.queue(space).gaps()).find(|&slot| is_it(&self.messages[slot]))
     }
 
     /// Takes a marker from both spaces, and gives its source and its place.
@@ -91,8 +94,8 @@ impl Tagged {
         let Message {
             source, sequence, ..
         } = self.messages[slot];
-        for untagged in [false, true] {
-            if let Some(slot) = self.find_gap(untagged, source, sequence) {
+        for space in Space::USERS {
+            if let Some(slot) = self.find_gap(space, source, sequence) {
                 self.take(cx, slot);
             }
         }

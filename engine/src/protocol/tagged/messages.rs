@@ -5,6 +5,7 @@ use std::ops::{Index, IndexMut};
 use crate::protocol::frame::Envelope;
 use crate::protocol::matching::{Pattern, Unexpected};
 use crate::protocol::session::{Credit, SessionId};
+use crate::types::Space;
 use crate::wire::Rkey;
 use crate::{Buffer, Claim, Error, OpId};
 
@@ -65,8 +66,8 @@ struct Slot {
 pub struct Messages {
     slots: Vec<Slot>,
     free: Vec<u32>,
-    /// The ones not claimed: tagged, then untagged.
-    queues: [Unexpected; 2],
+    /// The ones not claimed: by space.
+    queues: [Unexpected; 3],
     /// The generation of a new slot.
     brand: u32,
 }
@@ -89,22 +90,22 @@ impl Messages {
     }
 
     #[inline(always)]
-    pub fn queue(&self, untagged: bool) -> &Unexpected {
-        &self.queues[usize::from(untagged)]
+    pub fn queue(&self, space: Space) -> &Unexpected {
+        &self.queues[space as usize]
     }
 
     /// The oldest that `pattern` accepts.
     #[inline(always)]
-    pub fn find(&mut self, untagged: bool, pattern: Pattern) -> Option<u32> {
-        self.queues[usize::from(untagged)].find(pattern)
+    pub fn find(&mut self, space: Space, pattern: Pattern) -> Option<u32> {
+        self.queues[space as usize].find(pattern)
     }
 
     /// Adds the newest of its source.
     #[inline(always)]
     pub fn push(&mut self, message: Message) -> u32 {
         let slot = self.free.pop().unwrap_or_else(|| self.grow());
-        let Envelope { untagged, tag, .. } = message.envelope;
-        self.queues[usize::from(untagged)].push(slot, message.source, tag);
+        let Envelope { space, tag, .. } = message.envelope;
+        self.queues[space as usize].push(slot, message.source, tag);
         let place = &mut self.slots[slot as usize];
         debug_assert!(place.message.is_none());
         place.is_claimed = false;
@@ -142,13 +143,12 @@ impl Messages {
             envelope,
             ..
         } = self[slot];
-        let theirs =
-            (self.queue(envelope.untagged).slots()).filter(|&it| self[it].source == source);
+        let theirs = (self.queue(envelope.space).slots()).filter(|&it| self[it].source == source);
         let precedes = |it: &Message| it.sequence < sequence + u64::from(it.is_gap());
         let previous = theirs.take_while(|&it| precedes(&self[it])).last();
         let (is_gap, queue) = (
             self[slot].is_gap(),
-            &mut self.queues[usize::from(envelope.untagged)],
+            &mut self.queues[envelope.space as usize],
         );
         queue.insert_after(previous, slot, source, envelope.tag);
         if is_gap {
@@ -169,7 +169,7 @@ impl Messages {
     #[inline(always)]
     pub fn claim(&mut self, slot: u32) -> Claim {
         if !std::mem::replace(&mut self.slots[slot as usize].is_claimed, true) {
-            self.queues[usize::from(self[slot].envelope.untagged)].remove(slot);
+            self.queues[self[slot].envelope.space as usize].remove(slot);
         }
         Claim(u64::from(self.slots[slot as usize].generation) << 32 | u64::from(slot))
     }
@@ -215,7 +215,7 @@ mod tests {
 
     fn message(sequence: u64, body: Body) -> Message {
         let envelope = Envelope {
-            untagged: false,
+            space: Space::Tagged,
             tag: 0,
             data: None,
         };
@@ -235,7 +235,7 @@ mod tests {
         let (mut messages, lost) = (Messages::new(0), || Body::Lost(Error::Withdrawn));
         let slots = [(5, Body::Gap), (5, lost()), (4, lost())]
             .map(|(sequence, body)| messages.insert(message(sequence, body)));
-        let order = Vec::from_iter(messages.queue(false).slots());
+        let order = Vec::from_iter(messages.queue(Space::Tagged).slots());
         assert_eq!(
             (order, messages.count()),
             (vec![slots[2], slots[0], slots[1]], 2)
@@ -247,7 +247,7 @@ mod tests {
         let mut messages = Messages::new(9);
         let slot = messages.push(message(1, Body::Lost(Error::Withdrawn)));
         let claim = messages.claim(slot);
-        assert_eq!(messages.find(false, Pattern::new(None, 0, 0)), None);
+        assert_eq!(messages.find(Space::Tagged, Pattern::new(None, 0, 0)), None);
         assert_eq!(messages.claimed(claim), Some(slot));
         messages.remove(slot);
         let again = messages.push(message(2, Body::Lost(Error::Withdrawn)));

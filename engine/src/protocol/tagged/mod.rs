@@ -34,12 +34,12 @@ use super::inspect::note;
 use super::matching::{Pattern, Posted};
 use super::operations::State;
 use super::session::SessionId;
-use crate::operation::flag;
+use crate::types::Space;
 use crate::{Error, Kind, OpId, Operation, Peer};
 
 pub struct Tagged {
-    /// Tagged, then untagged. The newest plain receives are not here yet, but *fresh* or *unnamed*.
-    posted: [Posted; 2],
+    /// By space. The newest plain receives are not here yet, but *fresh* or *unnamed*.
+    posted: [Posted; 3],
     messages: Messages,
     /// What each bounce receive's bytes are for, unless nothing wants them any more.
     heirs: HashMap<OpId, Heir>,
@@ -51,11 +51,6 @@ pub struct Tagged {
 }
 
 impl Operation {
-    #[inline(always)]
-    fn is_untagged(&self) -> bool {
-        self.has(flag::UNTAGGED)
-    }
-
     #[inline(always)]
     fn pattern(&self) -> Pattern {
         Pattern::new(self.peer.map(|peer| peer.index), self.tag, self.mask)
@@ -85,10 +80,11 @@ impl Tagged {
         self.posted.iter().flat_map(Posted::slots)
     }
 
-    /// Gives every posted receive an id, and lists them, newest first.
+    /// Gives each of the users' posted receives an id, and lists them, newest first.
     pub fn name_posted(&mut self, cx: &mut Context) -> impl Iterator<Item = u32> + use<'_> {
         self.queue_fresh(cx);
-        self.posted.iter().flat_map(Posted::newest_first)
+        let users = &self.posted[..Space::USERS.len()];
+        users.iter().flat_map(Posted::newest_first)
     }
 
     /// Whether any receive waits for a tagged message.
@@ -98,7 +94,7 @@ impl Tagged {
     }
 
     fn queue_of(&mut self, receive: &Operation) -> &mut Posted {
-        &mut self.posted[usize::from(receive.is_untagged())]
+        &mut self.posted[receive.space() as usize]
     }
 
     /// Moves the fresh and unnamed receives to the matching queue. Returns whether there were any.
@@ -121,13 +117,13 @@ impl Tagged {
         len: usize,
     ) -> Option<OpId> {
         loop {
-            let queue = &mut self.posted[usize::from(envelope.untagged)];
+            let queue = &mut self.posted[envelope.space as usize];
             if let Some(slot) = queue.find(source, envelope.tag) {
                 if let Some(id) = self.take_posted(cx, cx.ops.id(slot), len) {
                     self.watchlist.note_taken(&cx.ops, source, envelope);
                     return Some(id);
                 }
-            } else if envelope.untagged || !self.queue_fresh(cx) {
+            } else if envelope.space != Space::Tagged || !self.queue_fresh(cx) {
                 return None;
             }
         }

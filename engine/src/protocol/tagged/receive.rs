@@ -9,6 +9,7 @@ use crate::protocol::frame::Outcome;
 use crate::protocol::matching::Pattern;
 use crate::protocol::operations::{Match, State};
 use crate::protocol::session::{SessionId, Standing};
+use crate::types::Space;
 use crate::{Claim, Error, Filter, Kind, Memory, OpId, Operation, Peer, Probed, Tag};
 
 impl Tagged {
@@ -35,14 +36,14 @@ impl Tagged {
         };
         let pattern = || Pattern::new(from.map(|peer| peer.index), tag, ignore);
         is_linked
-            && (self.messages.queue(false).is_empty()
-                || self.messages.find(false, pattern()).is_none())
+            && (self.messages.queue(Space::Tagged).is_empty()
+                || self.messages.find(Space::Tagged, pattern()).is_none())
     }
 
     /// Whether a receive would find a message from this session.
     pub fn has_message_for(&mut self, receive: &Operation, source: SessionId) -> bool {
         let pattern = Pattern::new(Some(source), receive.tag, receive.mask);
-        self.messages.find(receive.is_untagged(), pattern).is_some()
+        self.messages.find(receive.space(), pattern).is_some()
     }
 
     /// The general path of a receive or a discard.
@@ -66,7 +67,7 @@ impl Tagged {
     pub(super) fn match_posted(&mut self, cx: &mut Context, id: OpId) {
         while cx.ops.is(id, State::Posted)
             && let request = cx.ops[id].request()
-            && let Some(slot) = self.messages.find(request.is_untagged(), request.pattern())
+            && let Some(slot) = self.messages.find(request.space(), request.pattern())
         {
             if self.messages[slot].is_gap() {
                 let (source, sequence) = self.remove_gap(cx, slot);
@@ -110,7 +111,7 @@ impl Tagged {
     }
 
     #[inline(always)]
-    fn describe(&self, cx: &Context, slot: u32) -> Match {
+    pub(super) fn describe(&self, cx: &Context, slot: u32) -> Match {
         let Message {
             source,
             envelope,
@@ -128,7 +129,7 @@ impl Tagged {
 
     /// Completes at once. Returns its id, and whether it found nothing.
     pub fn peek(&mut self, cx: &mut Context, peek: Operation) -> (OpId, bool) {
-        let found = self.messages.find(peek.is_untagged(), peek.pattern());
+        let found = self.messages.find(peek.space(), peek.pattern());
         let standing = peek.peer.map(|peer| cx.sessions[peer.index].standing());
         let (claims, id) = (peek.has(flag::CLAIM), cx.ops.insert(peek, State::Posted));
         match (found, standing) {
@@ -156,7 +157,7 @@ impl Tagged {
     pub(super) fn find(&mut self, cx: &Context, filter: Filter) -> Result<Option<u32>, Error> {
         let source = filter.from.map(|peer| cx.sessions.resolve(peer));
         let pattern = Pattern::new(source.transpose()?, filter.tag.0, filter.ignore);
-        Ok(self.messages.find(false, pattern))
+        Ok(self.messages.find(Space::Tagged, pattern))
     }
 
     /// Describes the message that a receive would take, and gives its slot.
@@ -192,6 +193,25 @@ impl Tagged {
         into: &mut Memory,
     ) -> Option<Probed> {
         let slot = self.find(cx, filter).ok()??;
+        self.take_whole(cx, slot, into)
+    }
+
+    /// Likewise among the messages of collectives.
+    #[inline(always)]
+    pub fn try_receive_collective(
+        &mut self,
+        cx: &mut Context,
+        filter: Filter,
+        into: &mut Memory,
+    ) -> Option<Probed> {
+        let source = cx.sessions.resolve(filter.from?).ok()?;
+        let pattern = Pattern::new(Some(source), filter.tag.0, 0);
+        let slot = self.messages.find(Space::Collective, pattern)?;
+        self.take_whole(cx, slot, into)
+    }
+
+    #[inline(always)]
+    fn take_whole(&mut self, cx: &mut Context, slot: u32, into: &mut Memory) -> Option<Probed> {
         let probed = self.describe(cx, slot).probed();
         match &self.messages[slot] {
             Message {
@@ -210,7 +230,7 @@ impl Tagged {
 
 impl Match {
     #[inline(always)]
-    fn probed(self) -> Probed {
+    pub(super) fn probed(self) -> Probed {
         Probed {
             peer: self.source,
             tag: Tag(self.envelope.tag),

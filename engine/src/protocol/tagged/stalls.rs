@@ -31,7 +31,7 @@ pub(super) struct Watchlist(Vec<(OpId, HashSet<SessionId>)>);
 
 fn would_accept(receive: &Op, envelope: Envelope) -> bool {
     let request = receive.request();
-    request.is_untagged() == envelope.untagged
+    request.space() == envelope.space
         && Pattern::new(None, request.tag, request.mask).accepts(0, envelope.tag)
 }
 
@@ -144,7 +144,7 @@ impl Tagged {
             .filter(|it| !it.contains(&op.session()))?;
         let mut barred = HashSet::from_iter([op.session()]);
         self.messages
-            .queue(op.request().is_untagged())
+            .queue(op.request().space())
             .slots()
             .find(|&slot| {
                 let message = &self.messages[slot];

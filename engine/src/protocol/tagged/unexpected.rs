@@ -4,9 +4,11 @@ use super::Tagged;
 use super::messages::{Body, Message};
 use crate::protocol::context::Context;
 use crate::protocol::frame::{Outcome, Violation};
+use crate::protocol::matching::Pattern;
 use crate::protocol::operations::Match;
 use crate::protocol::session::{Credit, Inbound, SessionId};
-use crate::{Error, Filter};
+use crate::types::Space;
+use crate::{Error, Filter, Probed};
 
 /// How many dropped messages an endpoint remembers. A recall of another fails, as if it had matched.
 const MOST_DROPPED: usize = 1 << 16;
@@ -167,6 +169,14 @@ impl Tagged {
         let Message { source, id, .. } = self.messages[slot];
         self.drop_message(cx, slot);
         id.inspect(|&id| cx.sessions.answer(source, id, Outcome::Unmatched));
+    }
+
+    /// Drops the oldest message of collectives with this tag, and describes it.
+    pub fn drop_collective(&mut self, cx: &mut Context, tag: u64) -> Option<Probed> {
+        let slot = (self.messages).find(Space::Collective, Pattern::new(None, tag, 0))?;
+        let message = self.describe(cx, slot).probed();
+        self.drop_as_unmatched(cx, slot);
+        Some(message)
     }
 
     pub fn drop_unmatched(&mut self, cx: &mut Context, filter: Filter) {

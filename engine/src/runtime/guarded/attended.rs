@@ -213,7 +213,7 @@ impl Attended {
     }
 
     #[inline(always)]
-    fn note_unsent(&mut self) {
+    pub(super) fn note_unsent(&mut self) {
         if self.endpoint.needs_polling() {
             self.signals.note_staged();
         }

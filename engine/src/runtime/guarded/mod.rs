@@ -2,6 +2,7 @@
 
 mod attended;
 mod backoff;
+mod collectives;
 mod lock;
 mod pacer;
 mod poller;

@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 use std::{env, fmt, thread};
 
-use crate::{Address, Endpoint, Peer};
+use crate::{Address, CollectiveError, Endpoint, Group, Peer};
 
 /// Why a job could not be joined, or could not go on.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -56,6 +56,9 @@ pub enum JobError {
         /// What is wrong with it.
         reason: String,
     },
+    /// The group of all ranks could not be made.
+    #[error(transparent)]
+    Group(#[from] CollectiveError),
 }
 
 /// What a launcher offers its ranks: a table of text, and a fence that publishes it.
@@ -90,6 +93,7 @@ pub struct Job {
     size: usize,
     /// How many exchanges there have been. Each has its own key, as PMI cannot overwrite one.
     exchanges: usize,
+    groups: u64,
     launcher: Option<Box<dyn Launcher>>,
 }
 
@@ -114,6 +118,7 @@ impl Job {
             rank,
             size,
             exchanges: 0,
+            groups: 0,
             launcher,
         }
     }
@@ -138,6 +143,15 @@ impl Job {
                 .map_err(|error| unusable(rank, error))
         });
         peers.collect()
+    }
+
+    /// Returns the group of all ranks, for collectives. No link is made yet.
+    pub fn group(&mut self, endpoint: &mut Endpoint) -> Result<Group, JobError> {
+        /// Far from the ids that a program would choose for groups of its own.
+        const FIRST_ID: u64 = u64::from_be_bytes(*b"job\0\0\0\0\0");
+        let peers = self.peers(endpoint)?;
+        self.groups += 1;
+        Ok(Group::new(endpoint, FIRST_ID + self.groups, &peers)?)
     }
 
     /// Gives this rank's address to the others, and returns every rank's, indexed by rank.
@@ -172,6 +186,7 @@ impl Job {
     /// Completions stay on its queue.
     ///
     /// It goes through the launcher, so it is for the start and end of a run, not an inner loop.
+    /// For that there is [`Collective::barrier`](crate::Collective::barrier).
     pub fn barrier(&mut self, endpoint: &mut Endpoint) -> Result<(), JobError> {
         self.barrier_with(|| endpoint.poll())
     }

@@ -15,6 +15,7 @@ use super::gate::Ticket;
 use super::parked::is_incoming;
 use super::unseen::Unseen;
 use crate::operation::flag;
+use crate::types::Space;
 use crate::{Completion, Error, Event, Kind, OpId, Operation, Peer, Tag};
 
 /// A port need not take its events, so they hold nothing back, and past this the oldest go.
@@ -259,7 +260,7 @@ impl Routes {
             claim: None,
             message: None,
             sequence: 0,
-            untagged: false,
+            space: Space::Tagged,
         }
     }
 

@@ -5,8 +5,7 @@
 //! ring so large that its lines have left the reader's own cache when their turn comes again, and
 //! between cores that share no cache it goes past the cache altogether.
 
-use super::trial::Trial;
-use crate::memory::Stores;
+use crate::memory::{Stores, Trial};
 use crate::wire::MAX_HEADER;
 
 /// Below this, waiting for the stores to reach memory costs more than it saves.

@@ -28,6 +28,10 @@ fn to_words<const N: usize>(bytes: &[u8]) -> Option<[u64; N]> {
 }
 
 impl Shm {
+    pub fn may_bypass_cache(&mut self) -> bool {
+        *self.bypass_cache.get_or_insert_with(uncached::pays)
+    }
+
     pub(super) fn offer_segment(&mut self, slot: u32) -> Option<Vec<u8>> {
         let (segment, name, file) = Channel::create()
             .inspect_err(|error| crate::log::warn!("no shared memory for a link: {error}"))
@@ -75,7 +79,7 @@ impl Shm {
         let options = Options {
             single_copy: self.single_copy,
             split_copy: self.split_copy,
-            bypass_cache: *self.bypass_cache.get_or_insert_with(uncached::pays),
+            bypass_cache: self.may_bypass_cache(),
         };
         let channel = Channel::new(segment, side, peer, options)?;
         self.channels

@@ -12,7 +12,6 @@ mod handshake;
 mod outbound;
 mod polling;
 mod process;
-mod trial;
 
 use std::fs::File;
 use std::sync::atomic::{Ordering, fence};

@@ -6,7 +6,7 @@
 use std::sync::atomic::{Ordering, fence};
 use std::time::{Duration, Instant};
 
-use crate::memory::Stores;
+use super::Stores;
 
 /// How many bytes pass before a new verdict is tried again. By then a large ring has gone round once.
 /// Until it has, a cached store can look cheap only because the last lap went past the cache.
@@ -20,7 +20,7 @@ const SAMPLES: usize = 3;
 const GAIN: f32 = 1.4;
 
 #[derive(Debug)]
-pub(super) struct Trial {
+pub(crate) struct Trial {
     verdict: Stores,
     /// The bytes that have yet to pass before a trial.
     pause: usize,

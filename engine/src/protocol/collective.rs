@@ -1,0 +1,81 @@
+//! What collectives need beyond sends and receives.
+//!
+//! Their messages have a matching space of their own, and their operations stay out of the queue of
+//! completions.
+
+use std::mem::ManuallyDrop;
+
+use super::operations::State;
+use super::{Protocol, tagged};
+use crate::operation::flag;
+use crate::wire::Wire;
+use crate::{Error, Filter, Memory, OpId, Operation, Peer, Probed, Tag};
+
+impl Protocol {
+    #[inline(always)]
+    pub fn is_closing(&self) -> bool {
+        self.cx.is_closing()
+    }
+
+    /// Sends a small message with no operation, or else hands the send back. Unless polls are promised,
+    /// only an operation can tell when its frame has left.
+    #[inline(always)]
+    pub fn try_send_collective(
+        &mut self,
+        wire: &mut impl Wire,
+        send: Operation,
+    ) -> Result<(), Operation> {
+        let mut send = ManuallyDrop::new(send.flagged(flag::COLLECTIVE));
+        let peer = send.peer.filter(|_| self.cx.setup.policy.always_polled);
+        let session = peer.and_then(|peer| self.cx.sessions.get_mut(peer));
+        match session.is_some_and(|it| tagged::send_at_once(it, wire, &mut send)) {
+            true => Ok(()),
+            false => Err(Operation {
+                ..ManuallyDrop::into_inner(send)
+            }),
+        }
+    }
+
+    #[inline(always)]
+    pub fn try_receive_collective(&mut self, filter: Filter, into: &mut Memory) -> Option<Probed> {
+        (self.tagged).try_receive_collective(&mut self.cx, filter, into)
+    }
+
+    /// Frees a collective's operation if it has ended, and gives its length and its side data.
+    pub fn take_collective(&mut self, id: OpId) -> Option<Result<(usize, Option<u64>), Error>> {
+        let op = Some(&self.cx.ops[id]).filter(|op| op.state() == State::Done)?;
+        let result = op
+            .error()
+            .map_or(Ok((op.len(), op.request().side_data())), Err);
+        self.cx.ops.remove(id.slot());
+        Some(result)
+    }
+
+    /// Drops the oldest message of collectives with this tag, from any peer, and describes it.
+    pub fn drop_collective_message(&mut self, tag: u64) -> Option<Probed> {
+        self.tagged.drop_collective(&mut self.cx, tag)
+    }
+
+    /// How many links `peer` has had, and whether it has one now.
+    #[inline(always)]
+    pub fn link_number(&self, peer: Peer) -> Result<(u32, bool), Error> {
+        let session = &self.cx.sessions[self.cx.sessions.resolve(peer)?];
+        Ok((session.counts.links as u32, session.lane().is_some()))
+    }
+
+    /// Counts as waiting for `peer`, as a probe that misses does. Fails if that has gone.
+    pub fn watch(&mut self, wire: &mut impl Wire, peer: Peer) -> Result<(), Error> {
+        let (from, tag) = (Some(peer), Tag(0));
+        match self.missed(
+            wire,
+            Filter {
+                from,
+                tag,
+                ignore: 0,
+            },
+        ) {
+            Error::NoMessage => Ok(()),
+            error => Err(error),
+        }
+    }
+}

@@ -1,0 +1,40 @@
+//! Collectives, as an embedder's callers use them.
+
+use super::Attended;
+use crate::{Collective, CollectiveError, CollectiveId, Group};
+
+type Outcome = Option<Result<(), CollectiveError>>;
+
+impl Attended {
+    /// As [`Endpoint::start_collective`](crate::Endpoint::start_collective). It first sends what is
+    /// held back, and polls now and then.
+    ///
+    /// # Safety
+    /// As for that.
+    #[inline(always)]
+    pub unsafe fn start_collective(
+        &mut self,
+        group: Group,
+        collective: &mut Collective<'_>,
+        patient: bool,
+    ) -> (CollectiveId, bool) {
+        self.push();
+        // SAFETY: the caller's promise.
+        let (id, has_succeeded) =
+            unsafe { self.endpoint.start_collective(group, collective, patient) };
+        if id.should_poll() {
+            self.poll();
+        }
+        // A caller that waits will poll.
+        if has_succeeded || !patient {
+            self.note_unsent();
+        }
+        (id, has_succeeded)
+    }
+
+    /// As [`Endpoint::collective_outcome`](crate::Endpoint::collective_outcome).
+    pub fn collective_outcome(&mut self, id: CollectiveId) -> Outcome {
+        let outcome = self.endpoint.collective_outcome(id);
+        outcome.inspect(|_| self.note_unsent())
+    }
+}
