@@ -7,6 +7,12 @@ use spinwire::{AtomicOp, Element, RemoteAddress, RemoteRegion};
 
 use crate::transfer::Token;
 
+/// By the codes of `c/spinwire.h`.
+pub const ELEMENTS: [Element; 10] = {
+    use Element::*;
+    [I8, U8, I16, U16, I32, U32, I64, U64, F32, F64]
+};
+
 /// The value of a [`Tally::failure`] for an access outside the target's memory.
 pub const OUT_OF_RANGE: c_int = -3;
 
@@ -43,7 +49,7 @@ impl Access {
 
     #[inline(always)]
     pub fn arithmetic(&self) -> (AtomicOp, Element) {
-        use {AtomicOp::*, Element::*};
+        use AtomicOp::*;
         const OPS: [AtomicOp; 13] = [
             Sum,
             Product,
@@ -59,7 +65,6 @@ impl Access {
             Read,
             CompareSwap,
         ];
-        const ELEMENTS: [Element; 10] = [I8, U8, I16, U16, I32, U32, I64, U64, F32, F64];
         (
             OPS[usize::from(self.op)],
             ELEMENTS[usize::from(self.element)],

@@ -1,5 +1,6 @@
 //! The functions of `c/spinwire.h`, which says what each does and what its caller promises.
 
+mod collectives;
 mod windows;
 
 use std::error::Error;

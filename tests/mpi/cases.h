@@ -84,6 +84,8 @@ void window_passive(void), window_threads(void), window_arithmetic(void), window
 void many_windows(void), many_regions(void), window_errors(void), window_lives(void), window_flood(void);
 void window_nested_locks(void), window_loose_ends(void), windows_at_exit(void), dead_target(void);
 void collectives(void), communicators(void);
+void collective_forms(void), empty_collectives(void), reduction_types(void), open_collectives(void);
+void thread_collectives(void), dead_in_collective(void);
 void threads(void), thread_probes(void), thread_requests(void), thread_cancels(void);
 void sessions(void), sessions_twice(void), sessions_left(void);
 void spawn(void), connect_accept(void), spawned(MPI_Comm parent, const char *role);

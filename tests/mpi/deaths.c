@@ -111,3 +111,27 @@ void dead_target(void) {
     puts("every call named the dead rank");
     exit(1);
 }
+
+/* The survivors wait in a collective of each kind. Most have no part in it with the dead rank. */
+void dead_in_collective(void) {
+    int sum = 0, error = MPI_SUCCESS;
+    MPI_Request request;
+    MPI_Comm_set_errhandler(WORLD, MPI_ERRORS_RETURN);
+    if (rank != 1) MPI_Ibarrier(WORLD, &request);
+    for (int round = 0; !error; round++) {
+        if (round == 50 && rank == 1) die();
+        error = MPI_Allreduce(MPI_IN_PLACE, &sum, 1, MPI_INT, MPI_SUM, WORLD);
+        CHECK(round >= 49 || !error);
+    }
+    CHECK(names_the_dead(error));
+    CHECK(names_the_dead(MPI_Wait(&request, MPI_STATUS_IGNORE)));
+    CHECK(names_the_dead(MPI_Bcast(&sum, 1, MPI_INT, 0, WORLD)));
+    puts("every call named the dead rank");
+    fflush(stdout);
+    /* One that left sooner would be a second death. */
+    if (rank != 0) tell(0);
+    for (int other = 2; rank == 0 && other < ranks; other++) hear(other);
+    for (int other = 2; rank == 0 && other < ranks; other++) tell(other);
+    if (rank != 0) hear(0);
+    exit(1);
+}

@@ -73,6 +73,10 @@ impl Rank {
             Error::PeerClosed => format!("{who} has finalized MPI"),
             error => format!("a message to or from {who} failed: {error}"),
         };
+        self.number_text(text)
+    }
+
+    pub(super) fn number_text(&mut self, text: String) -> c_int {
         let place = self.failures.iter().position(|known| *known == text);
         let place = place.unwrap_or_else(|| {
             self.failures.push(text);

@@ -2,6 +2,7 @@
 
 mod cancel;
 mod failures;
+mod groups;
 mod meeting;
 mod windows;
 
