@@ -14,11 +14,11 @@ BUILD_PACKAGES += libhwloc-dev libudev-dev libfabric-dev libevent-dev xz-utils
 # openmpi-bin brings PMIx, whose package has another name in each Debian release.
 TEST_PACKAGES := iproute2 nftables hwloc-nox libfabric-bin mpich openmpi-bin
 MPI_PACKAGES := hpcc libfabric1 libopenmpi-dev openmpi-bin
-PYTHON_SOURCE := tools/check-layers bench/apps/run bench/overlap/run $(wildcard bench/compare/*.py)
+PYTHON_SOURCE := tools/check-layers bench/apps/run bench/collectives/run bench/overlap/run $(wildcard bench/compare/*.py)
 PYTHON_FILES := $(PYTHON_SOURCE) bench/compare/tests
 PYTHON_LINTERS := $(TARGET)/python/bin
 
-.PHONY: run build install package crates compare bench-apps bench-verbs lint
+.PHONY: run build install package crates compare bench-apps bench-collectives bench-verbs lint
 .PHONY: test test-compare test-workspace test-examples test-soak test-verbs test-mpi test-mpi-conda
 .PHONY: soak fuzz memcheck debug-build build-packages test-packages
 .NOTPARALLEL:
@@ -94,6 +94,11 @@ compare: build
 bench-apps: build
 	@$(NEED) gromacs hpcc iproute2 lammps openmpi-bin python3
 	bench/apps/run --spinwire $(TARGET)/release/spinwire $(ARGS)
+
+# Each MPI collective from 8 B to 16 MiB, plain and on spinwire. Options: make bench-collectives ARGS=--help
+bench-collectives: build
+	@$(NEED) iproute2 libopenmpi-dev openmpi-bin python3
+	bench/collectives/run --spinwire $(TARGET)/release/spinwire $(ARGS)
 
 # spinwire beside perftest, on this machine's RDMA device or else in the guest.
 bench-verbs: build

@@ -25,6 +25,12 @@ pub enum Test {
     GetLatency,
     /// One 64-bit fetch-and-add
     AtomicLatency,
+    /// A sum of two ranks' vectors of doubles, for both
+    Allreduce,
+    /// An all-to-all of two ranks, with blocks of the size
+    Alltoall,
+    /// A barrier of two ranks
+    Barrier,
     /// Up to 100,000 posted receives, matched in reverse order
     Matching,
     /// The cost of idle links: 1,000 over TCP, 64 over shared memory
@@ -36,7 +42,11 @@ pub enum Test {
 impl Test {
     pub fn is_latency(self) -> bool {
         use Test::{AtomicLatency, GetLatency, Latency, PutLatency};
-        matches!(self, Latency | PutLatency | GetLatency | AtomicLatency)
+        matches!(self, Latency | PutLatency | GetLatency | AtomicLatency) || self.is_collective()
+    }
+
+    pub fn is_collective(self) -> bool {
+        matches!(self, Test::Allreduce | Test::Alltoall | Test::Barrier)
     }
 
     pub fn is_survey(self) -> bool {
@@ -109,10 +119,19 @@ impl Case {
             test != Test::AtomicLatency || size == 8,
             "{test} takes only --size 8"
         );
+        ensure!(test != Test::Barrier || size == 0, "{test} takes no --size");
+        ensure!(
+            !test.is_collective() || size.is_multiple_of(8),
+            "{test} takes a --size that is a multiple of 8"
+        );
         let system = rustix::system::sysinfo();
         let most = system.totalram as usize * system.mem_unit as usize / 4 * 3;
-        // A ping-pong has a buffer for each direction.
-        let buffers = window + usize::from(test == Test::Latency);
+        // These have a buffer for each direction, and an all-to-all for each rank too.
+        let buffers = match test {
+            Test::Latency | Test::Allreduce => 2,
+            Test::Alltoall => 4,
+            _ => window,
+        };
         ensure!(
             size.saturating_mul(buffers * copies) <= most,
             "{self} needs more than {} MiB of memory here: lower --size or --window",

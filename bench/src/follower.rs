@@ -71,7 +71,9 @@ fn serve(mut link: Link, pairs: usize, is_child: bool) -> Result<()> {
             Request::Prepare(case) => {
                 case.check(pairs)?;
                 drop(workload.take());
-                let region = &workload.insert(Workload::for_follower(&link, case)?).region;
+                let region = &workload
+                    .insert(Workload::for_follower(&mut link, case)?)
+                    .region;
                 link.tell(region.as_ref().map(|region| region.remote().to_bytes()))?;
             }
             Request::Rounds(rounds) => {

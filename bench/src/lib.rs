@@ -6,6 +6,7 @@
 
 mod case;
 mod child;
+mod collective;
 mod crew;
 mod end;
 mod follower;

@@ -3,7 +3,7 @@
 use anyhow::{Context, Result, ensure};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
-use spinwire::{Completion, Error, Idler, Operation, Peer, Tag, Transport};
+use spinwire::{Completion, Error, Group, Idler, Operation, Peer, Tag, Transport};
 
 use crate::case::Case;
 use crate::end::End;
@@ -59,6 +59,7 @@ pub struct Link {
     pub end: End,
     pub peer: Peer,
     pub peer_cpu: usize,
+    group: Option<Group>,
 }
 
 impl Link {
@@ -69,6 +70,7 @@ impl Link {
             end,
             peer,
             peer_cpu: 0,
+            group: None,
         };
         link.peer_cpu = link.ask(Request::Hello)?;
         Ok(link)
@@ -95,6 +97,7 @@ impl Link {
             end,
             peer,
             peer_cpu: 0,
+            group: None,
         };
         link.tell(link.end.cpu)?;
         Ok(link)
@@ -115,6 +118,17 @@ impl Link {
     pub fn ask<T: DeserializeOwned>(&mut self, request: Request) -> Result<T> {
         self.tell(request)?;
         self.hear()
+    }
+
+    /// The group of the two ends, in which this one has `rank`.
+    pub fn group(&mut self, rank: usize) -> Result<Group> {
+        if let Some(group) = self.group {
+            return Ok(group);
+        }
+        let endpoint = &mut self.end.endpoint;
+        let mut peers = [self.peer; 2];
+        peers[rank] = endpoint.peer(&endpoint.address().clone())?;
+        Ok(*self.group.insert(Group::new(endpoint, 0, &peers)?))
     }
 
     pub fn transport(&self) -> Result<Transport> {

@@ -106,6 +106,7 @@ impl Options {
         match (&self.size, self.test) {
             (Some(size), _) => std::slice::from_ref(size),
             (None, Some(Test::AtomicLatency)) => &[8],
+            (None, Some(Test::Barrier)) => &[0],
             (None, _) => &SIZES,
         }
     }

@@ -6,6 +6,7 @@ use spinwire::{
 };
 
 use crate::case::{Case, Test};
+use crate::collective::Rounds;
 use crate::link::Link;
 use crate::pattern;
 
@@ -19,6 +20,7 @@ pub struct Workload {
     /// The buffers that are not in flight.
     payloads: Vec<Buffer>,
     reply: Option<Buffer>,
+    collective: Option<Rounds>,
     /// The number of the next message, which both ends count alike.
     sequence: u64,
     /// The follower's region for one-sided operations.
@@ -28,18 +30,25 @@ pub struct Workload {
 }
 
 impl Workload {
-    pub fn for_leader(link: &Link, case: Case) -> Result<Workload> {
-        let count = if case.test == Test::Latency {
-            2
-        } else {
-            case.window
-        };
-        Workload::new(link, case, count)
+    pub fn for_leader(link: &mut Link, case: Case) -> Result<Workload> {
+        Workload::for_rank(link, case, 0)
     }
 
-    pub fn for_follower(link: &Link, case: Case) -> Result<Workload> {
+    fn for_rank(link: &mut Link, case: Case, rank: usize) -> Result<Workload> {
+        let count = match case.test {
+            Test::Latency => 2,
+            test if test.is_collective() => 0,
+            _ => case.window,
+        };
+        Ok(Workload {
+            collective: Rounds::new(link, case, rank)?,
+            ..Workload::new(link, case, count)?
+        })
+    }
+
+    pub fn for_follower(link: &mut Link, case: Case) -> Result<Workload> {
         if !case.test.is_one_sided() {
-            return Workload::for_leader(link, case);
+            return Workload::for_rank(link, case, 1);
         }
         let mut workload = Workload::new(link, case, 1)?;
         let (domain, len) = (link.end.endpoint.domain(), (case.size * case.window).max(1));
@@ -65,6 +74,7 @@ impl Workload {
             case,
             payloads: link.end.buffers(payloads, case.size)?,
             reply: Some(link.end.pool.take(REPLY_BYTES)?),
+            collective: None,
             sequence: 0,
             region: None,
             remote: RemoteRegion::from_key(0),
@@ -72,7 +82,9 @@ impl Workload {
     }
 
     pub fn lead(&mut self, link: &mut Link, rounds: u64) -> Result<()> {
-        if self.case.verify {
+        if let Some(collective) = &mut self.collective {
+            collective.run(link, rounds)
+        } else if self.case.verify {
             Round::<true> { state: self, link }.lead(rounds)
         } else {
             Round::<false> { state: self, link }.lead(rounds)
@@ -80,7 +92,9 @@ impl Workload {
     }
 
     pub fn follow(&mut self, link: &mut Link, rounds: u64) -> Result<()> {
-        if self.case.verify {
+        if let Some(collective) = &mut self.collective {
+            collective.run(link, rounds)
+        } else if self.case.verify {
             Round::<true> { state: self, link }.follow(rounds)
         } else {
             Round::<false> { state: self, link }.follow(rounds)

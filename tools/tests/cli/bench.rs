@@ -33,6 +33,27 @@ fn figure(rows: &[Value], name: &str) -> f64 {
 }
 
 #[test]
+fn collectives_give_the_right_answers_on_the_transport_asked_for() {
+    for transport in TRANSPORTS {
+        for (test, size) in [
+            ("barrier", 0),
+            ("allreduce", 8),
+            ("allreduce", 300_000),
+            ("alltoall", 70_000),
+        ] {
+            let options = format!("--transport {transport} --size {size} --time 5ms --verify");
+            let row = json(&mut bench(&format!("{test} {options}")));
+            assert!(row["test"] == test && row["size"] == size, "{row}");
+            assert!(
+                row["transport"] == transport && row["verified"] == true,
+                "{row}"
+            );
+            assert!(row["median"].as_f64().unwrap() > 0.0, "{row}");
+        }
+    }
+}
+
+#[test]
 fn every_test_moves_the_right_bytes_on_the_transport_asked_for() {
     let tests = [
         ("latency", "us"),
@@ -176,6 +197,8 @@ fn a_bad_flag_gets_one_line_that_names_it() {
         ("--size 8XB", "--size"),
         ("--size 9000GiB", "--size"),
         ("atomic-latency --size 16", "--size"),
+        ("allreduce --size 13", "--size"),
+        ("barrier --size 8", "--size"),
         ("--window 0", "--window"),
         ("--time 5", "--time"),
         ("--transport udp", "udp"),
