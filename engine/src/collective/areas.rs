@@ -3,9 +3,9 @@
 use std::collections::TryReserveError;
 use std::{ptr, slice};
 
-use super::arithmetic::Kernel;
 use super::board::SHORTEST_BULK;
 use super::plan::{Area, Span};
+use crate::memory::Kernel;
 use crate::memory::{copy, uncached};
 use crate::{Element, Memory, Reduction};
 

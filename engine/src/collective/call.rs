@@ -2,8 +2,8 @@
 
 use std::time::Instant;
 
-use super::arithmetic::Kernel;
 use super::plan::{Area, Shape};
+use crate::memory::Kernel;
 use crate::{CollectiveKind, Element, Reduction};
 
 /// What two collectives must share for one's plan to serve the other, besides their lists.

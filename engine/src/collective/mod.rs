@@ -4,7 +4,7 @@
 //! |---|---|
 //! | `plan` | the algorithms, as lists of steps, and the table that chooses among them |
 //! | `call`, `describe` | one collective's arguments and memory, and how a program states them |
-//! | `areas`, `arithmetic` | its memory, and reductions |
+//! | `areas`, `fold` | its memory, and reductions |
 //! | `board`, `link`, `flights` | the memory that a host shares, and messages |
 //! | `runner`, `short` | doing a plan's steps, and the shortest plans spelled out |
 //! | `setup` | finding which ranks share a host, and giving those a board |
@@ -14,11 +14,11 @@
 //! Since messages between two ranks keep their order, one tag serves all of a group's.
 
 mod areas;
-mod arithmetic;
 mod board;
 mod call;
 mod describe;
 mod flights;
+mod fold;
 mod group;
 mod link;
 mod notice;

@@ -10,10 +10,10 @@ use std::sync::Arc;
 
 use rustix::thread::{CpuSet, sched_getaffinity};
 
-use super::arithmetic::MOST_FOLDED;
 use super::board::Board;
 use super::call::Call;
 use super::digest;
+use super::fold::MOST_FOLDED;
 use super::link::{Link, Members};
 use super::plan::{Hosts, Shape};
 use super::runner::Setting;

@@ -3,11 +3,11 @@
 //! It is the first row of each in the table, spelled out. It does on the board just what that plan
 //! would, so a runner can take over once it has posted.
 
-use super::arithmetic::Kernel;
 use super::board::{Board, LONGEST_SHORT};
 use super::call::Call;
 use super::plan::MOST_EXCHANGING;
 use crate::CollectiveKind::{Allreduce, Barrier};
+use crate::memory::Kernel;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Reach {

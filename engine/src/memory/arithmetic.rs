@@ -3,13 +3,26 @@
 use std::sync::Mutex;
 
 use super::racy::Cells;
-use super::{Memory, Piece, lock};
-use crate::{AtomicOp, Element, Error};
+use super::{Kernel, Memory, Piece, lock};
+use crate::{AtomicOp, Element, Error, Reduction};
 
 /// Keeps atomics on unaligned elements apart. Only the region's own process applies them.
 static UNALIGNED: Mutex<()> = Mutex::new(());
 
 impl AtomicOp {
+    #[inline]
+    fn reduction(self) -> Option<Reduction> {
+        macro_rules! same {
+            ($($name:ident)*) => {
+                match self {
+                    $(AtomicOp::$name => Some(Reduction::$name),)*
+                    AtomicOp::Swap | AtomicOp::Read | AtomicOp::CompareSwap => None,
+                }
+            };
+        }
+        same!(Sum Product Min Max And Or Xor LogicalAnd LogicalOr LogicalXor)
+    }
+
     /// Does to `target` what an [atomic](crate::Operation::atomic) does to a region.
     #[inline]
     pub fn apply(self, element: Element, target: &mut [u8], operands: &[u8]) -> Result<(), Error> {
@@ -20,6 +33,12 @@ impl AtomicOp {
             let (start, len) = (target.as_mut_ptr(), target.len());
             // SAFETY: the two are as long. Cells store a word whole, for a reader in another process.
             unsafe { Cells(Piece { start, len }).store(operands.as_ptr(), start, len) };
+            return Ok(());
+        }
+        if let Some(kernel) = self.reduction().and_then(|it| Kernel::of(it, element)) {
+            let place = target.as_mut_ptr();
+            // SAFETY: the two are as long, and apart.
+            unsafe { kernel.combine(place, operands.as_ptr(), place, operands.len()) };
             return Ok(());
         }
         let (size, expected) = (element.size(), &operands[operands.len() - target.len()..]);

@@ -7,6 +7,7 @@ mod attached;
 mod buffer;
 mod copy;
 mod domain;
+mod kernel;
 mod mapping;
 mod numa;
 mod packer;
@@ -28,6 +29,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 pub use buffer::Buffer;
 pub(crate) use copy::copy;
 pub use domain::{Deregistration, Domain, Region, Unregistered};
+pub(crate) use kernel::Kernel;
 pub(crate) use mapping::{Mapping, SharedPages};
 pub use packer::Packer;
 #[cfg(feature = "verbs")]
