@@ -105,6 +105,8 @@ int run_allreduce(const call_t *call, ompi_communicator_t *comm, module_t *modul
 typedef struct {
     char *input, *output;
     side_t result;
+    /* Copies of the result's counts and places. */
+    int *lists;
 } staging_t;
 
 /* False if there is no memory. */

@@ -50,6 +50,16 @@ static inline char *own_block(const side_t *side, const spinwire_blocks_t *block
     return blocks->start + (blocks->places ? blocks->places[rank] * (ptrdiff_t)blocks->unit : (ptrdiff_t)bytes_before(side, rank));
 }
 
+/* A program may free its counts and places once a non-blocking call has returned. */
+RARE static bool keep_lists(staging_t *staging) {
+    side_t *result = &staging->result;
+    size_t len = result->blocks * sizeof(int);
+    if (!(staging->lists = malloc(2 * len))) return false;
+    result->counts = memcpy(staging->lists, result->counts, len);
+    if (result->places) result->places = memcpy(staging->lists + result->blocks, result->places, len);
+    return true;
+}
+
 bool stage(const call_t *call, int rank, staging_t *staging, spinwire_collective_t *collective) {
     const side_t *input = &call->input, *output = &call->output;
     staging->input = staging->output = NULL;
@@ -60,6 +70,8 @@ bool stage(const call_t *call, int rank, staging_t *staging, spinwire_collective
         /* A block that varies may be shorter than its room, whose rest must stay as it is. */
         if (!(staging->output = make_copy(output, is_source || call->in_place || call->varies))) return free(staging->input), false;
         staging->result = is_source ? (side_t){0} : *output;
+        staging->lists = NULL;
+        if (staging->result.counts && !keep_lists(staging)) return free(staging->input), free(staging->output), false;
         if (!is_source) OMPI_DATATYPE_RETAIN(output->type);
     }
     /* The side that has just this rank's own block, unless that is in place. */
@@ -80,6 +92,7 @@ RARE static bool put_result(staging_t *staging, bool succeeded) {
         copied = !succeeded || copy_side(&staging->result, staging->output, unpack);
         OMPI_DATATYPE_RELEASE(staging->result.type);
     }
+    free(staging->lists);
     free(staging->output);
     return copied;
 }

@@ -85,6 +85,7 @@ void many_windows(void), many_regions(void), window_errors(void), window_lives(v
 void window_nested_locks(void), window_loose_ends(void), windows_at_exit(void), dead_target(void);
 void collectives(void), communicators(void);
 void collective_forms(void), empty_collectives(void), reduction_types(void), open_collectives(void);
+void untouched_arguments(void), failure_freed(void);
 void thread_collectives(void), dead_in_collective(void);
 void threads(void), thread_probes(void), thread_requests(void), thread_cancels(void);
 void sessions(void), sessions_twice(void), sessions_left(void);

@@ -275,3 +275,34 @@ void thread_collectives(void) {
     in_threads(reduce_on_own);
     for (int i = 0; i < THREADS; i++) MPI_Comm_free(&own_comms[i]);
 }
+
+/* A root's table that cannot be written, and counts that are gone before their call has ended. */
+void untouched_arguments(void) {
+    static const int table[MOST_RANKS] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9};
+    int own = -1, counts[MOST_RANKS], places[MOST_RANKS], all[2 * MOST_RANKS];
+    MPI_Scatter(table, 1, MPI_INT, rank ? &own : MPI_IN_PLACE, 1, MPI_INT, 0, WORLD);
+    CHECK(own == (rank ? table[rank] : -1));
+    MPI_Datatype spaced;
+    MPI_Request request;
+    MPI_Type_create_resized(MPI_INT, 0, 2 * sizeof(int), &spaced);
+    MPI_Type_commit(&spaced);
+    for (int i = 0; i < ranks; i++) counts[i] = 1, places[i] = i;
+    MPI_Iallgatherv(&rank, 1, MPI_INT, all, counts, places, spaced, WORLD, &request);
+    memset(counts, 0, sizeof counts);
+    MPI_Wait(&request, MPI_STATUS_IGNORE);
+    for (int i = 0; i < ranks; i++) CHECK(all[2 * i] == i);
+    MPI_Type_free(&spaced);
+}
+
+/* The second communicator has the first's index and ranks, and must not hear of its failure. */
+void failure_freed(void) {
+    for (int is_wrong = 1; is_wrong >= 0; is_wrong--) {
+        MPI_Comm comm;
+        int ones[2] = {1, 1};
+        MPI_Comm_dup(WORLD, &comm);
+        MPI_Comm_set_errhandler(comm, MPI_ERRORS_RETURN);
+        int error = MPI_Allreduce(MPI_IN_PLACE, ones, 1 + (is_wrong && rank), MPI_INT, MPI_SUM, comm);
+        CHECK(is_wrong ? error : !error && ones[0] == ranks);
+        MPI_Comm_free(&comm);
+    }
+}

@@ -39,6 +39,7 @@ static const struct test {
     CASE(window_nested_locks), CASE(window_loose_ends), CASE_OF(LAST, windows_at_exit), CASE(dead_target),
     CASE(collectives), CASE(communicators),
     CASE(collective_forms), CASE(empty_collectives), CASE(reduction_types), CASE(open_collectives),
+    CASE(untouched_arguments), CASE(failure_freed),
     CASE_OF(THREADED, thread_collectives), CASE(dead_in_collective),
     CASE_OF(THREADED, threads), CASE_OF(THREADED, thread_probes), CASE_OF(THREADED, thread_requests),
     CASE_OF(THREADED, thread_cancels),

@@ -1,7 +1,7 @@
 //! The sends and receives of one collective that have yet to end.
 
 use super::link::{Link, Members};
-use crate::{CollectiveError, Error, Memory, OpId};
+use crate::{CollectiveError, Error, Memory, OpId, Operation};
 
 struct Flight {
     op: OpId,
@@ -43,7 +43,7 @@ impl Flights {
         let send = members.send(rank, memory, terms.signature);
         match link.protocol.try_send_collective(link.wire, send) {
             Ok(()) => Ok(true),
-            Err(send) => self.add(link.submit(send), rank, None),
+            Err(send) => self.add(link, send, rank, None),
         }
     }
 
@@ -62,7 +62,7 @@ impl Flights {
             .try_receive_collective(members.filter(rank), &mut memory)
         else {
             self.is_staged = true;
-            return self.add(link.submit(members.receive(rank, memory)), rank, Some(room));
+            return self.add(link, members.receive(rank, memory), rank, Some(room));
         };
         self.is_staged |= link.protocol.has_new_replies();
         check(
@@ -77,13 +77,17 @@ impl Flights {
 
     fn add(
         &mut self,
-        op: Result<OpId, Error>,
+        link: &mut Link,
+        operation: Operation,
         rank: usize,
         room: Option<usize>,
     ) -> Result<bool, CollectiveError> {
-        match op {
+        match link.submit(operation) {
             Ok(op) => self.open.push(Flight { op, rank, room }),
-            Err(Error::QueueFull) => return Ok(false),
+            // If the program's own operations fill the table, no wait would free a slot.
+            Err(Error::QueueFull) if link.protocol.has_room() || !self.open.is_empty() => {
+                return Ok(false);
+            }
             Err(error) => return Err(CollectiveError::of_message(rank, error)),
         }
         Ok(true)

@@ -102,7 +102,12 @@ impl Notices {
         let before = self.0.len();
         self.0.retain(|&(peer, tag, word)| {
             let send = Operation::send(peer, tag, Memory::empty()).data(word);
-            link.submit(send.flagged(flag::HIDDEN)) == Err(Error::QueueFull)
+            let sent = link.submit(send.flagged(flag::HIDDEN));
+            // A peer that is too full for a notice would wait for ever, unless it sees its link end.
+            if sent == Err(Error::PeerFull) {
+                link.protocol.reset(link.wire, peer);
+            }
+            sent == Err(Error::QueueFull)
         });
         let moved = self.0.len() < before;
         if moved {

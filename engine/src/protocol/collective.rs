@@ -8,7 +8,7 @@ use std::mem::ManuallyDrop;
 use super::operations::State;
 use super::{Protocol, tagged};
 use crate::operation::flag;
-use crate::wire::Wire;
+use crate::wire::{Parting, Wire};
 use crate::{Error, Filter, Memory, OpId, Operation, Peer, Probed, Tag};
 
 impl Protocol {
@@ -54,6 +54,17 @@ impl Protocol {
     /// Drops the oldest message of collectives with this tag, from any peer, and describes it.
     pub fn drop_collective_message(&mut self, tag: u64) -> Option<Probed> {
         self.tagged.drop_collective(&mut self.cx, tag)
+    }
+
+    /// Whether the table has room for another operation.
+    pub fn has_room(&self) -> bool {
+        self.cx.ops.has_room()
+    }
+
+    pub fn reset(&mut self, wire: &mut impl Wire, peer: Peer) {
+        if let Ok(session) = self.cx.sessions.resolve(peer) {
+            self.unlink(wire, session, Parting::Reset, Error::LinkReset);
+        }
     }
 
     /// How many links `peer` has had, and whether it has one now.

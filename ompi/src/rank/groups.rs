@@ -22,6 +22,10 @@ impl Rank {
                 Err(error) => return Err(self.number_failure(comm, rank, error)),
             }
         }
+        // Nor may one with the same ranks. Each of those has made as many groups with this id.
+        let made = self.groups_made.entry(id).or_default();
+        *made += 1;
+        let id = mix(id, *made);
         Group::new(self.engine.as_mut(), id, &peers).map_err(|error| self.number_error(error))
     }
 
@@ -29,6 +33,9 @@ impl Rank {
     pub fn number_error(&mut self, error: CollectiveError) -> c_int {
         self.number_text(match error {
             CollectiveError::Left { rank, .. } => format!("rank {rank} has finalized MPI"),
+            CollectiveError::Mismatch { .. } => {
+                format!("{error}; if it must run as it is, set OMPI_MCA_coll=^spinwire")
+            }
             error => error.to_string(),
         })
     }

@@ -6,6 +6,7 @@ mod groups;
 mod meeting;
 mod windows;
 
+use std::collections::HashMap;
 use std::mem::{ManuallyDrop, MaybeUninit};
 use std::time::{Duration, Instant};
 
@@ -40,6 +41,7 @@ pub struct Rank {
     card: Card,
     neighbours: Vec<(Peer, Card)>,
     crowded: bool,
+    groups_made: HashMap<u64, u64>,
     /// The text of each failure. Its number is its place, from 1.
     failures: Vec<String>,
 }
@@ -62,6 +64,7 @@ impl Rank {
             card,
             neighbours: Vec::new(),
             crowded: false,
+            groups_made: HashMap::new(),
             failures: Vec::new(),
         }
     }

@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use spinwire::CollectiveError::{self, *};
-use spinwire::{Collective, Group, Peer, Reduction};
+use spinwire::{Collective, Error, Filter, Group, Operation, Peer, Reduction, Tag};
 use spinwire_tests::{Node, Role, Scenario, Variant, scale, scenario};
 
 use super::answers::sum_ranks;
@@ -23,6 +23,7 @@ pub fn scenarios() -> Vec<Scenario> {
         scenario!(a_collectives_deadline_hangs_nobody)
             .roles(3)
             .only(Variant::is_plain),
+        scenario!(a_collective_with_no_credit_or_no_slot_fails).only(Variant::is_plain),
         scenario!(collectives_that_differ_are_an_error).only(Variant::is_plain),
     ];
     all.into()
@@ -211,4 +212,37 @@ fn collectives_that_differ_are_an_error(role: Role) {
     freed.free(&mut me);
     assert_eq!(sum(&mut me, freed, 1), Err(Stale));
     free_all(&mut me, &[lengths, kinds, wrong].concat());
+}
+
+/// Rank 1 never receives the messages that use up rank 0's credit, nor reaps those that fill its table.
+fn a_collective_with_no_credit_or_no_slot_fails(role: Role) {
+    let (mut me, peers) = role.mesh(role.config().unexpected_headers(16).queue_depth(64));
+    me.greet(peers[role.other()], role.id == 0);
+    let groups = [1, 2].map(|id| Group::new(&mut me, id, &peers).unwrap());
+    while role.id == 0 && me.try_send(peers[1], Tag(1), None, &[]).is_some() {}
+    me.barrier();
+    assert!(sum(&mut me, groups[0], 1).is_err());
+    me.barrier();
+    let receive = |me: &mut Node| {
+        me.submit(Operation::receive(None, Tag(2), me.poisoned(8)))
+            .ok()
+    };
+    let receives = Vec::from_iter(std::iter::from_fn(|| receive(&mut me)));
+    assert!(matches!(
+        sum(&mut me, groups[1], 1),
+        Err(Message {
+            error: Error::QueueFull,
+            ..
+        })
+    ));
+    for receive in receives {
+        me.cancel(receive);
+        me.wait_err(receive);
+    }
+    me.drop_unmatched(Filter {
+        from: None,
+        tag: Tag(1),
+        ignore: 0,
+    });
+    free_all(&mut me, &groups);
 }

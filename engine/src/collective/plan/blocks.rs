@@ -109,7 +109,11 @@ impl Planner<'_> {
         for child in node.children() {
             self.send(team, team.after(child.start), row.several(child));
         }
-        self.copy(row.one(0), output);
+        // In place, the root's output lies in its input, which may be read-only. That copy is skipped.
+        self.copy(
+            node.parent.map_or_else(|| blocks(root), |_| row.one(0)),
+            output,
+        );
         self.wait();
     }
 

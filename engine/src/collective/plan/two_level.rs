@@ -64,6 +64,14 @@ impl Planner<'_> {
         if let Some(leaders) = leaders {
             self.scatter(&leaders, hosts.of(root), of_host, of_host(leaders.me));
         }
-        self.scatter(&self.site.host(), seat, &|it| row.one(first + it), output);
+        let is_root = root == self.site.rank;
+        let of_seat = &|it| {
+            if is_root && it == seat {
+                blocks(root)
+            } else {
+                row.one(first + it)
+            }
+        };
+        self.scatter(&self.site.host(), seat, of_seat, output);
     }
 }
