@@ -6,154 +6,78 @@
 //!     cargo build --example jacobi
 //!     mpirun -n 4 target/debug/examples/jacobi
 
-use std::error::Error;
 use std::ops::Range;
 use std::time::{Duration, Instant};
 
-use spinwire::{Buffer, Config, Engine, Idle, Job, Kind, Operation, Peer, Port, Tag};
+use spinwire::{Config, Engine, Error, Idle, Job, Peer, Port, Tag};
 
 const COLUMNS: usize = 256;
 const ROWS_PER_RANK: usize = 24;
-const SWEEPS: u64 = 200;
+const SWEEPS: usize = 200;
+const HALO: Tag = Tag(1);
 const PATIENCE: Duration = Duration::from_secs(60);
 
 type Row = [f64; COLUMNS];
 
 /// Some rows of the grid, between two halo rows. The outermost rows and columns never change.
-struct Slab {
-    now: Vec<Row>,
-    next: Vec<Row>,
+fn initial(rows: Range<usize>) -> Vec<Row> {
+    let row = |row| std::array::from_fn(|column| ((row * 31 + column * 17) % 101) as f64);
+    (rows.start..rows.end + 2).map(row).collect()
 }
 
-impl Slab {
-    fn new(rows: Range<usize>) -> Slab {
-        let start = |row| std::array::from_fn(|column| ((row * 31 + column * 17) % 101) as f64);
-        let now = Vec::from_iter((rows.start..rows.end + 2).map(start));
-        Slab {
-            next: now.clone(),
-            now,
+/// Computes the next value of each row of `now` but the first and the last.
+fn update(now: &[Row], next: &mut [Row]) {
+    for ([above, here, below], next) in now.array_windows().zip(next) {
+        for at in 1..COLUMNS - 1 {
+            next[at] = (above[at] + below[at] + here[at - 1] + here[at + 1]) / 4.0;
         }
-    }
-
-    fn update(&mut self, rows: impl IntoIterator<Item = usize>) {
-        for row in rows {
-            let [above, here, below] = [row - 1, row, row + 1].map(|row| &self.now[row]);
-            for at in 1..COLUMNS - 1 {
-                self.next[row][at] = (above[at] + below[at] + here[at - 1] + here[at + 1]) / 4.0;
-            }
-        }
-    }
-
-    fn advance(&mut self) {
-        std::mem::swap(&mut self.now, &mut self.next);
     }
 }
 
-/// The rank on one side: it gets our `edge` row, and its own becomes our `halo` row.
-struct Neighbour {
-    peer: Peer,
-    edge: usize,
-    halo: usize,
-}
-
-fn sweep(
-    number: u64,
-    slab: &mut Slab,
-    port: &mut Port,
-    neighbours: &[Neighbour],
-    buffers: &mut Vec<Buffer>,
-) -> Result<(), Box<dyn Error>> {
-    for &Neighbour { peer, edge, halo } in neighbours {
-        let (incoming, mut outgoing) = buffers.pop().zip(buffers.pop()).ok_or("out of buffers")?;
-        for (bytes, value) in outgoing.as_chunks_mut().0.iter_mut().zip(slab.now[edge]) {
-            *bytes = value.to_le_bytes();
-        }
-        port.submit(Operation::receive(peer, Tag(number), incoming).context(halo as u64))?;
-        port.submit(Operation::send(peer, Tag(number), outgoing))?;
-    }
-
-    // These rows need no halo, so they are computed while the messages travel.
-    slab.update(2..ROWS_PER_RANK);
-
-    while buffers.len() < 2 * neighbours.len() {
-        if !port.wait(PATIENCE) {
-            return Err(format!("a neighbour is stuck:\n{}", port.dump()?).into());
-        }
-        // A neighbour's death also fails the operations toward it, so events add nothing here.
-        port.next_event();
-        let Some(done) = port.next_completion() else {
-            continue;
-        };
-        done.result?;
-        if done.kind == Kind::Receive {
-            let halo = &mut slab.now[done.context as usize];
-            for (value, bytes) in halo.iter_mut().zip(done.bytes().as_chunks().0) {
-                *value = f64::from_le_bytes(*bytes);
-            }
-        }
-        buffers.extend(done.buffer);
-    }
-    slab.update([1, ROWS_PER_RANK]);
-    slab.advance();
-    Ok(())
-}
-
-fn solve_alone(rows: usize) -> Vec<Row> {
-    let mut grid = Slab::new(0..rows);
+fn solve(mut now: Vec<Row>, port: &Port, sides: [Option<Peer>; 2]) -> Result<Vec<Row>, Error> {
+    let (mut next, last) = (now.clone(), now.len() - 2);
     for _ in 0..SWEEPS {
-        grid.update(1..=rows);
-        grid.advance();
+        let [top, own @ .., bottom] = &mut now[..] else {
+            unreachable!("there are two halo rows")
+        };
+        port.scope(PATIENCE, |scope| {
+            let borders = [(&own[0], top), (&own[last - 1], bottom)];
+            for (neighbour, (edge, halo)) in sides.into_iter().zip(borders) {
+                if let Some(neighbour) = neighbour {
+                    scope.receive(neighbour, HALO, halo);
+                    scope.send(neighbour, HALO, edge);
+                }
+            }
+            // These rows need no halo, so they are computed while the messages travel.
+            update(own, &mut next[2..]);
+        })?;
+        update(&now[..3], &mut next[1..]);
+        update(&now[last - 1..], &mut next[last..]);
+        std::mem::swap(&mut now, &mut next);
     }
-    grid.now
+    Ok(now)
 }
 
-fn main() -> Result<(), Box<dyn Error>> {
+fn main() -> Result<(), Box<dyn std::error::Error>> {
     let mut job = Job::from_env()?;
     let (rank, ranks) = (job.rank(), job.size());
     // A sleeping poller leaves the core to the solver. With cores to spare, set SPINWIRE_IDLE=spin.
     let engine = Engine::start(Config::default().or(Config::default().idle(Idle::Sleep)))?;
-    let mut port = engine.port(0);
+    let port = engine.port(0);
     let addresses = job.exchange(port.address())?;
+    let peer = |rank: usize| addresses.get(rank).map(|it| port.peer(it)).transpose();
+    let (above, below) = (peer(rank.wrapping_sub(1))?, peer(rank + 1)?);
 
-    let mut neighbours = Vec::new();
-    let sides = [
-        (rank.wrapping_sub(1), 1, 0),
-        (rank + 1, ROWS_PER_RANK, ROWS_PER_RANK + 1),
-    ];
-    for (other, edge, halo) in sides {
-        if let Some(address) = addresses.get(other) {
-            neighbours.push(Neighbour {
-                peer: port.peer(address)?,
-                edge,
-                halo,
-            });
-        }
-    }
-    let rows = (0..2 * neighbours.len()).map(|_| port.pool().take(size_of::<Row>()));
-    let mut buffers = rows.collect::<Result<Vec<_>, _>>()?;
-    let first = rank * ROWS_PER_RANK;
-    let mut slab = Slab::new(first..first + ROWS_PER_RANK);
-    for number in 0..SWEEPS {
-        sweep(number, &mut slab, &mut port, &neighbours, &mut buffers)?;
-    }
+    let rows = rank * ROWS_PER_RANK..(rank + 1) * ROWS_PER_RANK;
+    let mine = solve(initial(rows.clone()), &port, [above, below])?;
+    let whole = solve(initial(0..ranks * ROWS_PER_RANK), &port, [None, None])?;
+    assert!(mine[1..=ROWS_PER_RANK] == whole[1..][rows], "wrong rows");
 
-    let expected = solve_alone(ranks * ROWS_PER_RANK);
-    if slab.now[1..=ROWS_PER_RANK] != expected[first + 1..=first + ROWS_PER_RANK] {
-        return Err(format!("rank {rank} differs from the serial solver").into());
-    }
-    let link = neighbours
-        .first()
-        .map(|it| port.peer_stats(it.peer))
-        .transpose()?;
+    let link = below.and_then(|peer| port.peer_stats(peer).ok()?.transport);
     job.barrier_with(|| false)?;
     if rank == 0 {
-        let over = link
-            .and_then(|link| link.transport)
-            .map(|it| format!(" over {it}"));
-        println!(
-            "a job of {ranks}{} agrees with the serial solver",
-            over.unwrap_or_default()
-        );
+        let over = link.map(|it| format!(" over {it}")).unwrap_or_default();
+        println!("a job of {ranks}{over} agrees with the serial solver");
     }
     engine.close(Instant::now() + PATIENCE)?;
     Ok(job.finish()?)

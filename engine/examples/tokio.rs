@@ -14,28 +14,23 @@ const CLIENTS: u64 = 32;
 /// Answers each request with its bytes reversed, under the tag that its side data names.
 async fn serve(port: Port) -> Result<(), Error> {
     loop {
-        let request = port
-            .start(Operation::receive(None, REQUEST, port.pool().take(256)?))
-            .await;
-        request.result?;
+        let receive = Operation::receive(None, REQUEST, port.pool().take(256)?);
+        let request = port.run(receive).await?;
         if let (Some(client), Some(tag), Some(mut buffer)) =
             (request.peer, request.data, request.buffer)
         {
             buffer.reverse();
-            port.start(Operation::send(client, Tag(tag), buffer))
-                .await
-                .result?;
+            port.run(Operation::send(client, Tag(tag), buffer)).await?;
         }
     }
 }
 
 async fn call(port: Arc<Port>, server: Peer, id: u64, text: String) -> Result<Vec<u8>, Error> {
     // An operation starts at the call, so this receive is posted before the request leaves.
-    let reply = port.start(Operation::receive(server, Tag(id), port.pool().take(256)?));
+    let reply = port.run(Operation::receive(server, Tag(id), port.pool().take(256)?));
     let request = Operation::send(server, REQUEST, port.pool().copy_of(text.as_bytes())?);
-    port.start(request.data(id)).await.result?;
-    let reply = reply.await;
-    reply.result.map(|()| reply.bytes().to_vec())
+    port.run(request.data(id)).await?;
+    reply.await?.into_vec()
 }
 
 #[tokio::main(flavor = "current_thread")]

@@ -11,6 +11,7 @@
 //! | keep an endpoint moving when no thread polls it | [`Guarded`] |
 //! | find the other ranks under `mpirun` or `srun` | [`Job`] |
 //! | reduce, broadcast or exchange among many ranks | [`Group`] and [`Collective`] |
+//! | send and receive slices of numbers in place | [`Scope`] |
 //! | change a setting | [`Config`] |
 //!
 //! The cargo feature `verbs` adds the RDMA transport, and `hwloc` takes the topology from hwloc.
@@ -45,14 +46,18 @@ pub use collective::Collective;
 pub use config::{Config, Driver, Idle, Poller, ZeroCopy};
 pub use endpoint::{CollectiveId, Endpoint, Group, PutBack, Request, Waker};
 pub use log::init as log_to_stderr;
-pub use memory::{Buffer, Deregistration, Domain, Memory, Packer, Pool, Region, Unregistered};
+pub use memory::{
+    Buffer, Deregistration, Domain, Memory, Packer, Pool, Region, Source, Unregistered,
+};
 pub use operation::{Completion, Event, Filter, Operation, Probed, Rejected};
+pub use runtime::blocking::block_on;
 pub use runtime::engine::{Engine, Worker};
 pub use runtime::guarded::{Attended, Backoff, Embedder, Guard, Guarded};
 pub use runtime::idle::Idler;
 pub use runtime::job::{Job, JobError};
 pub use runtime::placement::{Cpu, Machine, Placement, Rank};
 pub use runtime::port::{Pending, Port};
+pub use runtime::scope::Scope;
 pub use runtime::witness::bear_witness;
 pub use stats::{InUse, PeerStats, Stats, Traffic, VerbsStats};
 pub use types::{

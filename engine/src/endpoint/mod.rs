@@ -1,5 +1,6 @@
 //! The endpoint: peers, operations, and the turn that moves them.
 
+mod awaiting;
 mod clock;
 mod closing;
 mod collectives;
@@ -9,6 +10,7 @@ mod submit;
 mod turn;
 mod waiting;
 
+use std::collections::VecDeque;
 use std::mem::ManuallyDrop;
 use std::path::PathBuf;
 use std::time::Duration;
@@ -23,8 +25,8 @@ use crate::collective::Collectives;
 use crate::protocol::{Credit, Protocol, Setup, route_table};
 use crate::transport::{Sleeper, Transports, loopback_id};
 use crate::{
-    Address, Buffer, Config, Counter, CounterId, Domain, Error, OpenError, Peer, PeerStats, Policy,
-    RouteRule, Stats,
+    Address, Buffer, Completion, Config, Counter, CounterId, Domain, Error, OpenError, Peer,
+    PeerStats, Policy, RouteRule, Stats,
 };
 
 /// One end of any number of links, driven by whoever calls [`poll`](Endpoint::poll).
@@ -63,6 +65,8 @@ pub struct Endpoint {
     address: Address,
     domain: Domain,
     sleeper: Option<Sleeper>,
+    /// The completions that a wait for other operations has passed over.
+    set_aside: VecDeque<Completion>,
     cancel_grace: Duration,
     counters_file: Option<PathBuf>,
     closed: Option<Result<(), Error>>,
@@ -126,6 +130,7 @@ impl Endpoint {
             address,
             domain: domain.clone(),
             sleeper: None,
+            set_aside: VecDeque::new(),
             cancel_grace: settings.cancel_grace,
             counters_file: settings.counters_file.clone(),
             closed: None,
@@ -143,6 +148,7 @@ impl Endpoint {
             address: self.address.clone(),
             domain: self.domain.clone(),
             sleeper: self.sleeper.take(),
+            set_aside: VecDeque::new(),
             counters_file: self.counters_file.take(),
             ..*self
         }

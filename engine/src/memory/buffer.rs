@@ -3,9 +3,13 @@
 use std::ops::{Deref, DerefMut};
 use std::{fmt, slice};
 
-use super::pool::Lease;
+use bytemuck::Pod;
 
-/// Bytes from a [`Pool`](crate::Pool), used as a slice.
+use super::adopted::Adopted;
+use super::pool::Lease;
+use crate::Error;
+
+/// Bytes from a [`Pool`](crate::Pool) or from a `Vec` of plain values, used as a slice.
 ///
 /// An operation takes the buffer and its completion gives it back, so safe code can neither free
 /// nor touch memory in flight. It never shows what an earlier owner left in its memory.
@@ -79,6 +83,38 @@ impl Buffer {
         (self.len, self.room, self.lease) = (at, at, self.lease.piece(0..at));
         tail
     }
+
+    /// The bytes as values. A buffer that was made from a `Vec<T>` gives that vector back with no
+    /// copy, cut to its own length. Any other is copied.
+    ///
+    /// It fails with [`Error::PartialValue`] unless the bytes are a whole number of values.
+    pub fn into_vec<T: Pod>(mut self) -> Result<Vec<T>, Error> {
+        let count = values_in::<T>(self.len)?;
+        if let Some(mut vector) = self.lease.take_vec() {
+            vector.truncate(count);
+            return Ok(vector);
+        }
+        let mut copy = vec![T::zeroed(); count];
+        bytemuck::cast_slice_mut(&mut copy).copy_from_slice(&self);
+        Ok(copy)
+    }
+}
+
+/// How many values `len` bytes are.
+fn values_in<T>(len: usize) -> Result<usize, Error> {
+    match len.is_multiple_of(size_of::<T>()) {
+        true => Ok(len.checked_div(size_of::<T>()).unwrap_or(0)),
+        false => Err(Error::PartialValue),
+    }
+}
+
+/// Takes the vector's memory over, with no copy. A receive has room for as many values as it holds.
+impl<T: Pod + Send> From<Vec<T>> for Buffer {
+    fn from(vector: Vec<T>) -> Buffer {
+        let lease = Lease::adopt(Adopted::new(vector));
+        let len = lease.len();
+        Buffer::new(lease, len)
+    }
 }
 
 impl Deref for Buffer {
@@ -86,7 +122,7 @@ impl Deref for Buffer {
 
     #[inline]
     fn deref(&self) -> &[u8] {
-        // SAFETY: the lease keeps the range mapped, and mapped bytes are initialised.
+        // SAFETY: the lease keeps the range alive, and its bytes are initialised.
         unsafe { slice::from_raw_parts(self.start, self.len) }
     }
 }

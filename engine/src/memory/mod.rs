@@ -1,5 +1,6 @@
 //! Memory behind safe types, so that the protocol moves bytes with no `unsafe` of its own.
 
+mod adopted;
 mod arithmetic;
 #[cfg(test)]
 mod arithmetic_tests;
@@ -18,6 +19,7 @@ mod racy;
 mod raw;
 mod region;
 mod segment;
+mod source;
 mod span;
 mod spare;
 mod table;
@@ -38,6 +40,7 @@ pub use pool::Pool;
 pub(crate) use raw::RawSink;
 pub(crate) use region::{Backing, RegionState};
 pub(crate) use segment::{Segment, SegmentName};
+pub use source::Source;
 pub use span::Memory;
 pub(crate) use span::Piece;
 pub(crate) use spare::Spare;

@@ -7,7 +7,8 @@ use std::sync::{Arc, Mutex, Weak};
 
 use memmap2::{Advice, MmapMut, MmapRaw};
 
-use super::{Buffer, lock};
+use super::adopted::Adopted;
+use super::{Buffer, Piece, lock};
 use crate::Error;
 use crate::types::errno;
 
@@ -39,13 +40,19 @@ struct Shelves {
     small_pages: bool,
 }
 
-/// One mapping, cut into slots of one size.
+/// One mapping, cut into slots of one size, or a vector that is one slot.
 #[derive(Debug)]
 pub(super) struct Chunk {
     #[cfg(feature = "verbs")]
     pins: super::Pins,
-    map: MmapRaw,
+    storage: Storage,
     home: Weak<Shelves>,
+}
+
+#[derive(Debug)]
+enum Storage {
+    Mapped(MmapRaw),
+    Adopted(Adopted),
 }
 
 #[derive(Debug)]
@@ -66,8 +73,25 @@ struct Slot {
 pub(super) struct Lease(ManuallyDrop<Arc<Slot>>);
 
 impl Lease {
+    /// The only share in a vector, which belongs to no pool.
+    pub(super) fn adopt(vector: Adopted) -> Lease {
+        let chunk = Chunk::new(Storage::Adopted(vector), Weak::new());
+        let slot = Slot::new(&chunk, 0, chunk.whole().len);
+        slot.pieces.store(1, Ordering::Relaxed);
+        Lease(ManuallyDrop::new(Arc::new(slot)))
+    }
+
+    /// Takes the vector back, if this is the only share in one of that type and starts where it does.
+    pub(super) fn take_vec<T: 'static>(&mut self) -> Option<Vec<T>> {
+        let slot = Arc::get_mut(&mut self.0).filter(|slot| slot.offset == 0)?;
+        match &mut Arc::get_mut(&mut slot.chunk)?.storage {
+            Storage::Adopted(vector) => vector.take(),
+            Storage::Mapped(_) => None,
+        }
+    }
+
     pub(super) fn start(&self) -> *mut u8 {
-        self.0.chunk.map.as_mut_ptr().wrapping_add(self.0.offset)
+        self.0.chunk.whole().start.wrapping_add(self.0.offset)
     }
 
     #[inline]
@@ -78,13 +102,9 @@ impl Lease {
     #[cfg(feature = "verbs")]
     pub(super) fn home(&self) -> super::pins::Home<'_> {
         use spinwire_rdma::Access;
-        let Chunk { pins, map, .. } = &*self.0.chunk;
         super::pins::Home {
-            pins,
-            whole: super::Piece {
-                start: map.as_mut_ptr(),
-                len: map.len(),
-            },
+            pins: &self.0.chunk.pins,
+            whole: self.0.chunk.whole(),
             // Peers write only to regions, which have registrations of their own.
             access: Access::LOCAL_WRITE | Access::REMOTE_READ,
         }
@@ -194,12 +214,26 @@ impl Chunk {
             // The same goes for placement, which containers often forbid.
             let _ = super::numa::prefer(&map, node);
         }
-        Ok(Arc::new(Chunk {
+        Ok(Chunk::new(Storage::Mapped(map.into()), home))
+    }
+
+    fn new(storage: Storage, home: Weak<Shelves>) -> Arc<Chunk> {
+        Arc::new(Chunk {
             #[cfg(feature = "verbs")]
             pins: super::Pins::default(),
-            map: map.into(),
+            storage,
             home,
-        }))
+        })
+    }
+
+    fn whole(&self) -> Piece {
+        match &self.storage {
+            Storage::Mapped(map) => Piece {
+                start: map.as_mut_ptr(),
+                len: map.len(),
+            },
+            Storage::Adopted(vector) => vector.bytes(),
+        }
     }
 }
 

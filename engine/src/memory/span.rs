@@ -3,13 +3,17 @@
 use std::sync::atomic::AtomicU64;
 use std::{fmt, mem, ptr};
 
+use bytemuck::Pod;
+use bytes::Bytes;
+
 use super::copy::copy;
 use super::pool::Lease;
 use super::racy::Cells;
 use super::region::Access;
 use super::{Buffer, Packer, Stores, uncached};
 
-/// The bytes that an operation reads or writes: a [`Buffer`], or the caller's raw memory.
+/// The bytes that an operation reads or writes: a [`Buffer`], a `Vec` of plain values, or the caller's
+/// raw memory.
 pub struct Memory {
     /// Unused if the memory is scattered or packed.
     start: *mut u8,
@@ -29,6 +33,8 @@ enum Owner {
         len: usize,
     },
     Region(Access),
+    /// Only a [`Source`](super::Source) has it, so nothing writes it.
+    Shared(Box<Bytes>),
     Scattered(Box<[Piece]>),
     /// Only a send or a receive has it, and only `read` and `write` reach its bytes.
     Packed(Box<dyn Packer>),
@@ -116,6 +122,15 @@ impl Memory {
                 len: pieces.iter().map(|piece| piece.len).sum(),
                 owner: Owner::Scattered(pieces),
             },
+        }
+    }
+
+    pub(super) fn shared(bytes: Bytes) -> Memory {
+        let bytes = Box::new(bytes);
+        Memory {
+            start: bytes.as_ptr().cast_mut(),
+            len: bytes.len(),
+            owner: Owner::Shared(bytes),
         }
     }
 
@@ -229,6 +244,7 @@ impl Memory {
             }),
             Owner::Caller => None,
             Owner::Region(access) => drop_rarely(access),
+            Owner::Shared(bytes) => drop_rarely(bytes),
             Owner::Scattered(pieces) => drop_rarely(pieces),
             Owner::Packed(packer) => drop_rarely(packer),
         }
@@ -272,7 +288,7 @@ impl Memory {
         match &self.owner {
             Owner::Buffer { lease, .. } | Owner::Sink { lease, .. } => Some(lease.home()),
             Owner::Region(access) => access.home(),
-            Owner::Caller | Owner::Scattered(_) | Owner::Packed(_) => None,
+            Owner::Caller | Owner::Shared(_) | Owner::Scattered(_) | Owner::Packed(_) => None,
         }
     }
 
@@ -521,6 +537,14 @@ impl From<Buffer> for Memory {
             len,
             owner: Owner::Buffer { lease, room },
         }
+    }
+}
+
+/// The completion has it as a [`Buffer`], and [`Completion::into_vec`](crate::Completion::into_vec)
+/// gives it back.
+impl<T: Pod + Send> From<Vec<T>> for Memory {
+    fn from(vector: Vec<T>) -> Memory {
+        Buffer::from(vector).into()
     }
 }
 

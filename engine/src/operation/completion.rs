@@ -48,6 +48,19 @@ impl Completion {
             .and_then(|buffer| buffer.get(..self.len))
             .unwrap_or_default()
     }
+
+    /// The completion if the operation succeeded, and otherwise its error, for use with `?`.
+    #[inline]
+    pub fn into_result(self) -> Result<Completion, Error> {
+        self.result.map(|()| self)
+    }
+
+    /// The operation's error, or else its buffer [as values](Buffer::into_vec). With no buffer there
+    /// are none.
+    pub fn into_vec<T: bytemuck::Pod>(self) -> Result<Vec<T>, Error> {
+        self.result?;
+        self.buffer.map_or(Ok(Vec::new()), Buffer::into_vec)
+    }
 }
 
 /// News of a peer, apart from any operation.

@@ -2,16 +2,18 @@
 
 mod completion;
 mod probe;
+mod set;
 
 use std::time::Instant;
 
 pub use completion::{Completion, Event, Rejected};
 pub use probe::{Filter, Probed};
+pub(crate) use set::Set;
 
 use crate::types::Space;
 use crate::{
     AtomicOp, Claim, CounterId, Element, Kind, Level, Memory, MessageId, Packer, Peer,
-    RemoteAddress, Tag,
+    RemoteAddress, Source, Tag,
 };
 
 /// The bits of [`Operation::flags`].
@@ -130,8 +132,8 @@ impl Operation {
 
     /// Sends a message. Messages to one peer match in the order sent, whatever their sizes.
     #[inline(always)]
-    pub fn send(peer: Peer, tag: Tag, memory: impl Into<Memory>) -> Operation {
-        Operation::new(Kind::Send, Some(peer), tag.0, memory.into())
+    pub fn send(peer: Peer, tag: Tag, memory: impl Into<Source>) -> Operation {
+        Operation::new(Kind::Send, Some(peer), tag.0, memory.into().0)
     }
 
     /// Receives the oldest fitting message from one peer, or from any with `None`.
@@ -195,8 +197,8 @@ impl Operation {
 
     /// Writes `memory` to a peer's region.
     #[inline(always)]
-    pub fn put(peer: Peer, memory: impl Into<Memory>, to: RemoteAddress) -> Operation {
-        Operation::remote(Kind::Put, peer, memory.into(), to)
+    pub fn put(peer: Peer, memory: impl Into<Source>, to: RemoteAddress) -> Operation {
+        Operation::remote(Kind::Put, peer, memory.into().0, to)
     }
 
     /// Fills `memory` from a peer's region.

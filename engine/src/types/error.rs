@@ -27,6 +27,9 @@ pub enum Error {
     /// The message was longer than the buffer. The completion has both lengths.
     #[error("the message was longer than the buffer: post a larger one, or peek for the length")]
     Truncated,
+    /// Bytes were taken for values of a type whose size does not divide their length.
+    #[error("the bytes are not a whole number of values: use the same type at both ends")]
+    PartialValue,
     /// The operation was cancelled.
     #[error("cancelled; {0}")]
     Cancelled(Fate),

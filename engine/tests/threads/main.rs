@@ -7,6 +7,8 @@ mod logging;
 mod port;
 mod stats;
 mod traits;
+mod values;
+mod waiting;
 
 use std::net::Ipv4Addr;
 use std::sync::mpsc;

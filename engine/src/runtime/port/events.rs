@@ -1,11 +1,48 @@
 //! A port's events. It need not take them, so those that it passes over are no longer news.
 
 use std::collections::VecDeque;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::task::Waker;
 
+use slab::Slab;
 use spinwire_rings::Consumer;
 
 use super::routes::MOST_EVENTS;
 use crate::Event;
+
+/// The tasks to wake at the next event.
+#[derive(Default)]
+pub(super) struct Listeners(Mutex<Slab<Option<Waker>>>);
+
+/// One task's place among them, until it is dropped.
+pub(super) struct Listener<'a>(&'a Listeners, usize);
+
+impl Listeners {
+    pub fn join(&self) -> Listener<'_> {
+        Listener(self, self.lock().insert(None))
+    }
+
+    pub fn wake(&self) {
+        let wakers = Vec::from_iter(self.lock().iter_mut().filter_map(|it| it.1.take()));
+        wakers.into_iter().for_each(Waker::wake);
+    }
+
+    fn lock(&self) -> MutexGuard<'_, Slab<Option<Waker>>> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl Listener<'_> {
+    pub fn register(&self, waker: &Waker) {
+        self.0.lock()[self.1] = Some(waker.clone());
+    }
+}
+
+impl Drop for Listener<'_> {
+    fn drop(&mut self) {
+        self.0.lock().remove(self.1);
+    }
+}
 
 pub(super) struct Events {
     ring: Consumer<Event>,

@@ -11,21 +11,22 @@ mod gate;
 mod parked;
 mod routes;
 mod service;
+mod set;
 mod unseen;
 
 use std::fmt;
 use std::future::poll_fn;
 use std::hash::{BuildHasher, RandomState};
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, Mutex, PoisonError};
-use std::task::{Poll, Wake, Waker};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::task::{Poll, Waker};
 use std::time::{Duration, Instant};
 
 use atomic_waker::AtomicWaker;
-use crossbeam_utils::sync::{Parker, Unparker};
+use crossbeam_utils::sync::Parker;
 use spinwire_rings::{Consumer, spsc};
 
-use events::Events;
+use events::{Events, Listeners};
 pub use future::Pending;
 use future::Replies;
 pub(super) use gate::Gate;
@@ -33,6 +34,7 @@ use gate::{Request, Sender, Ticket};
 use routes::{Mailbox, Outbox};
 pub(super) use service::Service;
 
+use super::blocking::waker_of;
 use crate::{
     Address, Completion, Counter, CounterId, Error, Event, Idle, Idler, Kind, OpId, Operation,
     Peer, PeerStats, Pool, Rejected, Stats,
@@ -69,7 +71,7 @@ pub struct Port {
     sender: Sender,
     shared: Arc<Shared>,
     completions: Consumer<Completion>,
-    events: Events,
+    events: Mutex<Events>,
     next_number: AtomicU64,
     /// Operations submitted, less those reaped and those known to have ended silently.
     outstanding: usize,
@@ -83,6 +85,8 @@ pub struct Port {
 struct Shared {
     /// Woken when the port's rings gain something.
     waker: AtomicWaker,
+    /// The tasks that wait for an event.
+    listeners: Listeners,
     /// Silent successes that the port has yet to take off its count.
     ended_silently: AtomicU64,
     replies: Replies,
@@ -106,11 +110,11 @@ impl Port {
             sender,
             shared,
             completions,
-            events: Events::new(events),
+            events: Mutex::new(Events::new(events)),
             // Its brand, with room to count up from.
             next_number: AtomicU64::new(RandomState::new().hash_one(id) >> 1),
             outstanding: 0,
-            unparker: Arc::new(Unpark(parker.unparker().clone())).into(),
+            unparker: waker_of(&parker),
             parker: Mutex::new(parker),
         }
     }
@@ -164,6 +168,15 @@ impl Port {
         Pending::start(operation, ticket, self.sender.clone(), self.shared.clone())
     }
 
+    /// As [`start`](Self::start), but the future gives a failure as an error, for use with `?`.
+    pub fn run(
+        &self,
+        operation: Operation,
+    ) -> impl Future<Output = Result<Completion, Error>> + use<> {
+        let pending = self.start(operation);
+        async { pending.await.into_result() }
+    }
+
     /// Asks for an operation of this port to be stopped. Its completion says how far it came.
     pub fn cancel(&mut self, op: OpId) {
         self.sender.send(Request::Cancel(Ticket {
@@ -176,7 +189,7 @@ impl Port {
     #[inline]
     pub fn next_completion(&mut self) -> Option<Completion> {
         let done = self.completions.pop()?;
-        self.events.remind();
+        self.own_events().remind();
         let ended = usize::from(!matches!(done.kind, Kind::Piece | Kind::RemotePut));
         // The buffer of a dropped future was never counted.
         self.outstanding = self.outstanding.saturating_sub(ended);
@@ -184,8 +197,32 @@ impl Port {
     }
 
     /// The oldest event, if there is one.
-    pub fn next_event(&mut self) -> Option<Event> {
-        self.events.take()
+    pub fn next_event(&self) -> Option<Event> {
+        self.shared_events().take()
+    }
+
+    /// Waits for the oldest event. If several tasks wait, each event goes to one of them. It gives
+    /// `None` once the engine has closed.
+    pub async fn event(&self) -> Option<Event> {
+        let listener = self.shared.listeners.join();
+        poll_fn(|context| {
+            listener.register(context.waker());
+            let mut events = self.shared_events();
+            match events.take() {
+                None if !events.have_ended() => Poll::Pending,
+                event => Poll::Ready(event),
+            }
+        })
+        .await
+    }
+
+    fn shared_events(&self) -> MutexGuard<'_, Events> {
+        self.events.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    #[inline]
+    fn own_events(&mut self) -> &mut Events {
+        (self.events.get_mut()).unwrap_or_else(PoisonError::into_inner)
     }
 
     /// Waits for a completion or an event: it spins briefly, then sleeps. Returns false if there
@@ -232,13 +269,13 @@ impl Port {
 
     #[inline]
     fn has_news(&mut self) -> bool {
-        self.completions.is_ready() || self.events.tell()
+        self.completions.is_ready() || self.own_events().tell()
     }
 
     /// Whether nothing more can come: the poller lets go of the event ring when it has closed.
     fn is_over(&mut self) -> bool {
         self.outstanding -= self.shared.ended_silently.swap(0, Ordering::Relaxed) as usize;
-        self.completions.is_finished() || (self.events.have_ended() && self.outstanding == 0)
+        self.completions.is_finished() || (self.own_events().have_ended() && self.outstanding == 0)
     }
 
     /// The address of the poller's endpoint.
@@ -304,13 +341,5 @@ impl Drop for Port {
     fn drop(&mut self) {
         let unreaped = std::mem::replace(&mut self.completions, spsc::ring(2).1);
         (self.sender).send(Request::Detach(self.id, Box::new(unreaped)));
-    }
-}
-
-struct Unpark(Unparker);
-
-impl Wake for Unpark {
-    fn wake(self: Arc<Self>) {
-        self.0.unpark();
     }
 }

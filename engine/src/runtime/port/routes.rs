@@ -319,14 +319,17 @@ impl Routes {
         let mut any = false;
         (self.backlog, self.has_mail) = (0, false);
         for mailbox in &mut self.mailboxes {
-            let moved =
-                mailbox.completions.flush() | mailbox.events.as_mut().is_some_and(Outbox::flush);
+            let has_events = mailbox.events.as_mut().is_some_and(Outbox::flush);
+            let moved = mailbox.completions.flush() | has_events;
             let ended = mailbox
                 .events
                 .take_if(|events| self.closed && events.backlog.is_empty())
                 .is_some();
             if moved || ended {
                 mailbox.shared.waker.wake();
+            }
+            if has_events || ended {
+                mailbox.shared.listeners.wake();
             }
             any |= moved;
             self.backlog = self.backlog.max(mailbox.completions.backlog.len());
@@ -363,10 +366,12 @@ impl Drop for Routes {
         for Mailbox {
             shared,
             completions,
+            events,
             ..
         } in self.mailboxes.drain(..)
         {
-            drop(completions);
+            drop((completions, events));
+            shared.listeners.wake();
             shared.waker.wake();
         }
     }
