@@ -12,6 +12,7 @@
 //! | find the other ranks under `mpirun` or `srun` | [`Job`] |
 //! | reduce, broadcast or exchange among many ranks | [`Group`] and [`Collective`] |
 //! | send and receive slices of numbers in place | [`Scope`] |
+//! | call a server, or be one | [`calls`] |
 //! | change a setting | [`Config`] |
 //!
 //! The cargo feature `verbs` adds the RDMA transport, and `hwloc` takes the topology from hwloc.
@@ -51,6 +52,7 @@ pub use memory::{
 };
 pub use operation::{Completion, Event, Filter, Operation, Probed, Rejected};
 pub use runtime::blocking::block_on;
+pub use runtime::calls;
 pub use runtime::engine::{Engine, Worker};
 pub use runtime::guarded::{Attended, Backoff, Embedder, Guard, Guarded};
 pub use runtime::idle::Idler;

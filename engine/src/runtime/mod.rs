@@ -1,6 +1,7 @@
 //! What runs around an endpoint: threads, placement and launchers.
 
 pub(crate) mod blocking;
+pub mod calls;
 pub(crate) mod engine;
 pub(crate) mod guarded;
 pub(crate) mod idle;

@@ -1,5 +1,6 @@
 //! Engines, ports, futures and idle policies, on real threads and transports.
 
+mod calls;
 mod engine;
 mod futures;
 mod guarded;

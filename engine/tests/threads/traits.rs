@@ -12,6 +12,8 @@ fn public_types_cross_threads() {
     shared::<(Engine, Port, Guarded, Waker, Counter, Idler)>();
     shared::<(Domain, Region, Deregistration, Pool, Buffer, Memory)>();
     shared::<(Config, Address, Operation, Completion, Event, Stats)>();
+    shared::<(calls::Client, calls::Server, calls::Request, calls::Call)>();
+    boxed::<calls::CallError>();
     boxed::<Error>();
     boxed::<Rejected>();
     boxed::<OpenError>();
