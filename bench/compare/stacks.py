@@ -60,9 +60,9 @@ def spinwire(job: Job) -> None:
 
     timed = ("--time", f"{job.milliseconds}ms")
     for size in job.sizes:
-        for test in ("latency", "rate"):
-            printed = bench(test, size, "--window", str(window(size)), *timed)
-            show(parsing.spinwire(printed))
+        show(parsing.spinwire(bench("latency", size, *timed)))
+        rate = bench("rate", size, "--window", str(window(size)), *timed)
+        show(parsing.spinwire(rate))
         if size == 8:
             # A quarter of the time goes to the tail, which is then as long as timing.h's.
             show(parsing.spinwire(bench("latency", 8, "--time", "800ms"), "p99.9"))

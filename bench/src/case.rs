@@ -17,6 +17,8 @@ pub enum Test {
     Rate,
     /// The same as rate, in bytes
     Bandwidth,
+    /// Bandwidth with both ends sending a window at once: the sum of the two directions
+    BiBandwidth,
     /// A window of puts, then a flush
     PutRate,
     /// One put, until it is known to be visible at the target
@@ -49,6 +51,10 @@ impl Test {
         matches!(self, Test::Allreduce | Test::Alltoall | Test::Barrier)
     }
 
+    pub fn has_window(self) -> bool {
+        !self.is_latency() && !self.is_survey()
+    }
+
     pub fn is_survey(self) -> bool {
         matches!(self, Test::Matching | Test::Links | Test::Footprint)
     }
@@ -60,7 +66,7 @@ impl Test {
 
     pub fn unit(self) -> &'static str {
         match self {
-            Test::Bandwidth => "GB/s",
+            Test::Bandwidth | Test::BiBandwidth => "GB/s",
             Test::Rate | Test::PutRate => "M/s",
             _ => "us",
         }
@@ -100,7 +106,7 @@ impl Case {
     pub fn rounds_per_sample(&self) -> u64 {
         match self.test {
             _ if self.size * self.window >= 1 << 20 => 1,
-            Test::Bandwidth => 1,
+            Test::Bandwidth | Test::BiBandwidth => 1,
             Test::Rate | Test::PutRate => 4,
             _ => 16,
         }
@@ -130,6 +136,7 @@ impl Case {
         let buffers = match test {
             Test::Latency | Test::Allreduce => 2,
             Test::Alltoall => 4,
+            Test::BiBandwidth => 2 * window,
             _ => window,
         };
         ensure!(
@@ -140,12 +147,28 @@ impl Case {
         Ok(())
     }
 
+    /// What its figures are, for a table or a plot.
+    pub fn meaning(&self) -> String {
+        let window = self.window;
+        match self.test {
+            Test::Latency => "microseconds for half a round trip".into(),
+            Test::Rate => format!("millions of messages a second, {window} at a time"),
+            Test::PutRate => format!("millions of puts a second, {window} to a flush"),
+            Test::Bandwidth => format!("10^9 bytes a second one way, {window} messages at a time"),
+            Test::BiBandwidth => {
+                format!("10^9 bytes a second both ways together, {window} messages at a time")
+            }
+            _ => "microseconds for one, from its start to its completion".into(),
+        }
+    }
+
     /// The figure, in the test's unit, for a round that took so many nanoseconds.
     pub fn figure(&self, nanoseconds: f64) -> f64 {
         match self.test {
             Test::Latency => nanoseconds / 2e3,
             Test::Rate | Test::PutRate => 1e3 * self.window as f64 / nanoseconds,
             Test::Bandwidth => (self.window * self.size) as f64 / nanoseconds,
+            Test::BiBandwidth => (2 * self.window * self.size) as f64 / nanoseconds,
             _ => nanoseconds / 1e3,
         }
     }

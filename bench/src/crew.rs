@@ -2,18 +2,21 @@
 
 use std::sync::{Arc, mpsc};
 use std::thread;
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 use spinwire::{Address, Config, Placement};
 
 use crate::link::{Link, Request};
 use crate::setup::open_pinned;
+use crate::watchdog::{PATIENCE, Watchdog};
 
 type Job = Box<dyn FnOnce(&mut Link) + Send>;
 
 pub struct Crew {
     jobs: Vec<mpsc::Sender<Job>>,
     threads: Vec<thread::JoinHandle<()>>,
+    watchdog: Watchdog,
 }
 
 impl Crew {
@@ -25,13 +28,15 @@ impl Crew {
         let mut crew = Crew {
             jobs: Vec::new(),
             threads: Vec::new(),
+            watchdog: Watchdog::default(),
         };
         for (placement, address) in pairs {
             let (sender, jobs) = mpsc::channel::<Job>();
             let (linked, outcome) = mpsc::channel();
-            let config = config.clone();
+            let (config, watchdog) = (config.clone(), crew.watchdog.clone());
             let work = move || {
-                let lead = |end| Link::lead(end, &address).context("cannot reach the other end");
+                let lead =
+                    |end| Link::lead(end, &address, watchdog).context("cannot reach the other end");
                 match open_pinned(config, placement).and_then(lead) {
                     Err(error) => drop(linked.send(Err(error))),
                     Ok(mut link) => {
@@ -43,14 +48,16 @@ impl Crew {
             };
             crew.threads.push(thread::Builder::new().spawn(work)?);
             crew.jobs.push(sender);
-            outcome.recv()??;
+            crew.watchdog.wait(&outcome, PATIENCE)?;
         }
         Ok(crew)
     }
 
-    /// Runs `job` on every thread at once. Returns at the first failure.
+    /// Runs `job` on every thread at once. Returns at the first failure, or when the other end has been
+    /// silent for as long as `patience`.
     pub fn each<R: Send + 'static>(
         &self,
+        patience: Duration,
         job: impl Fn(&mut Link) -> Result<R> + Send + Sync + 'static,
     ) -> Result<Vec<R>> {
         let (job, (sender, results)) = (Arc::new(job), mpsc::channel());
@@ -68,7 +75,7 @@ impl Crew {
                 .context("a measuring thread has panicked")?;
         }
         drop(sender);
-        let next = |_| results.recv().context("a measuring thread has panicked")?;
+        let next = |_| self.watchdog.wait(&results, patience);
         let mut results = self.jobs.iter().map(next).collect::<Result<Vec<_>>>()?;
         results.sort_by_key(|(index, _)| *index);
         Ok(results.into_iter().map(|(_, result)| result).collect())
@@ -76,7 +83,7 @@ impl Crew {
 
     /// Dismisses the followers, and closes the endpoints.
     pub fn finish(self) -> Result<()> {
-        self.each(|link| link.ask::<()>(Request::Finish))?;
+        self.each(PATIENCE, |link| link.ask::<()>(Request::Finish))?;
         drop(self.jobs);
         let join = |thread: thread::JoinHandle<()>| thread.join().ok();
         self.threads

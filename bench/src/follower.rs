@@ -6,6 +6,7 @@ use std::{process, thread};
 
 use anyhow::{Context, Result, bail, ensure};
 use rustix::process::{Signal, set_parent_process_death_signal};
+use spinwire::Job;
 
 use crate::Options;
 use crate::link::{Link, Request};
@@ -13,14 +14,14 @@ use crate::setup::{configure, open_pinned, placements, ports};
 use crate::survey::{self, footprint, links, matching};
 use crate::workload::Workload;
 
-/// Runs the following end, for `--listen` or as a child.
-pub fn run(options: &Options) -> Result<()> {
+/// Runs the following end, for `--listen`, as rank 1 of a job or as a child.
+pub fn run(options: &Options, job: &mut Option<Job>) -> Result<()> {
     if !options.child {
-        return serve_all(options);
+        return serve_all(options, job);
     }
     // If the parent has died already, printing the addresses fails and ends this process.
     set_parent_process_death_signal(Some(Signal::KILL))?;
-    if let Err(error) = serve_all(options) {
+    if let Err(error) = serve_all(options, job) {
         // The parent reports it, so that one failure makes one message.
         drop(writeln!(std::io::stdout(), "{error:#}"));
         process::exit(1);
@@ -28,7 +29,7 @@ pub fn run(options: &Options) -> Result<()> {
     Ok(())
 }
 
-fn serve_all(options: &Options) -> Result<()> {
+fn serve_all(options: &Options, job: &mut Option<Job>) -> Result<()> {
     let config = configure(options)?;
     let (pairs, is_child) = (options.pollers, options.child);
     let mut sockets = options
@@ -45,7 +46,7 @@ fn serve_all(options: &Options) -> Result<()> {
         thread::Builder::new().spawn(move || match open_pinned(config, placement) {
             Err(error) => drop(opened.send(Err(error))),
             Ok(end) => {
-                drop(opened.send(Ok(end.endpoint.address().to_string())));
+                drop(opened.send(Ok(end.endpoint.address().clone())));
                 let served = Link::follow(end).and_then(|link| serve(link, pairs, is_child));
                 drop(finished.send(served));
             }
@@ -53,6 +54,8 @@ fn serve_all(options: &Options) -> Result<()> {
         let address = address.recv()??;
         if is_child {
             writeln!(std::io::stdout(), "{address}")?;
+        } else if let Some(job) = job {
+            job.exchange(&address)?;
         }
     }
     if let Some(socket) = options.listen {

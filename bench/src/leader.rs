@@ -15,12 +15,37 @@ use crate::workload::Workload;
 const BATCH: Duration = Duration::from_millis(50);
 const LEAST_SAMPLES: u64 = 7;
 
+/// How much of a workload to run.
+#[derive(Clone, Copy)]
+pub enum Length {
+    Time(Duration),
+    Rounds(u64),
+}
+
+impl Length {
+    /// The lengths of the warm-up, of the main measurement and of the one for the tails.
+    fn phases(self, has_tails: bool) -> [Length; 3] {
+        match self {
+            Length::Time(time) => {
+                let tails = time * u32::from(has_tails) / 4;
+                [time / 10, time - tails, tails].map(Length::Time)
+            }
+            Length::Rounds(rounds) => {
+                let tails = rounds.div_ceil(4) * u64::from(has_tails);
+                [(rounds / 10).max(2), rounds, tails].map(Length::Rounds)
+            }
+        }
+    }
+}
+
 /// What one pair measured. The histograms are of picoseconds for one round.
 pub struct Timing {
     /// Rounds that shared a clock reading, averaged.
     pub grouped: Histogram<u64>,
     /// Rounds timed one by one, since averaging hides the slow ones. Only latency tests have any.
     pub single: Histogram<u64>,
+    /// How many rounds `grouped` covers.
+    pub rounds: u64,
     /// What the leader asked of its RDMA device for each message, by name.
     pub verbs: [(&'static str, f64); 4],
 }
@@ -35,34 +60,34 @@ fn verbs_counts(link: &Link) -> [(&'static str, u64); 4] {
     ]
 }
 
-pub fn measure(link: &mut Link, case: Case, time: Duration, progress: &Progress) -> Result<Timing> {
+pub fn measure(link: &mut Link, case: Case, length: Length, progress: &Progress) -> Result<Timing> {
     let mut timer = Timer::prepare(link, case)?;
-    let group = case.rounds_per_sample();
-    let tails = if case.test.is_latency() {
-        time / 4
-    } else {
-        Duration::ZERO
-    };
+    let has_tails = case.test.is_latency();
+    let [warm_up, main, tails] = length.phases(has_tails);
     let start = Instant::now();
-    let show = || progress.set(start.elapsed().div_duration_f64(time + time / 10));
+    let show = |rounds: u64| {
+        progress.set(match length {
+            Length::Time(time) => start.elapsed().div_duration_f64(time + time / 10),
+            Length::Rounds(all) => rounds as f64 / (1.35 * all as f64),
+        })
+    };
 
-    timer.sample(link, 1, time / 10, 2, &show)?;
-    let before = verbs_counts(link);
-    let grouped = timer.sample(link, group, time - tails, LEAST_SAMPLES, &show)?;
-    let (after, messages) = (
-        verbs_counts(link),
-        grouped.len() * group * case.window as u64,
-    );
+    timer.sample(link, 1, warm_up, 2, &show)?;
+    let (before, warm) = (verbs_counts(link), timer.rounds);
+    let grouped = timer.sample(link, case.rounds_per_sample(), main, LEAST_SAMPLES, &show)?;
+    let (after, rounds) = (verbs_counts(link), timer.rounds - warm);
+    let messages = rounds * case.window as u64;
     let verbs = std::array::from_fn(|at| {
         (
             after[at].0,
             (after[at].1 - before[at].1) as f64 / messages as f64,
         )
     });
-    let single = timer.sample(link, 1, tails, u64::from(!tails.is_zero()), &show)?;
+    let single = timer.sample(link, 1, tails, has_tails.into(), &show)?;
     Ok(Timing {
         grouped,
         single,
+        rounds,
         verbs,
     })
 }
@@ -71,6 +96,8 @@ pub struct Timer {
     workload: Workload,
     /// How long a round took in the last batch.
     round: Duration,
+    /// How many it has timed.
+    rounds: u64,
 }
 
 impl Timer {
@@ -83,23 +110,34 @@ impl Timer {
         Ok(Timer {
             workload,
             round: BATCH,
+            rounds: 0,
         })
     }
 
-    /// Times `group` rounds at a time, until `time` has passed and there are `least` samples.
+    /// Times `group` rounds at a time, for this `length`. A time is exceeded until there are `least` samples.
     pub fn sample(
         &mut self,
         link: &mut Link,
         group: u64,
-        time: Duration,
+        length: Length,
         least: u64,
-        between_batches: &dyn Fn(),
+        between_batches: &dyn Fn(u64),
     ) -> Result<Histogram<u64>> {
         let mut samples = Histogram::new_with_max(u64::MAX / 2, 3)?;
-        let end = Instant::now() + time;
-        while Instant::now() < end || samples.len() < least {
-            let length = end.saturating_duration_since(Instant::now()).min(BATCH);
-            let count = (length.div_duration_f64(self.round) as u64 / group).max(1);
+        let (began, first) = (Instant::now(), self.rounds);
+        let fitting = |time: Duration, round| time.min(BATCH).div_duration_f64(round) as u64;
+        loop {
+            let (rounds, group) = match length {
+                Length::Time(time) => match time.saturating_sub(began.elapsed()) {
+                    Duration::ZERO if samples.len() >= least => break,
+                    left => (fitting(left, self.round), group),
+                },
+                Length::Rounds(all) => match all - (self.rounds - first) {
+                    0 => break,
+                    left => (fitting(BATCH, self.round).min(left), group.min(left)),
+                },
+            };
+            let count = (rounds / group).max(1);
             link.ask::<()>(Request::Rounds(count * group))?;
             let batch = Instant::now();
             for _ in 0..count {
@@ -111,7 +149,8 @@ impl Timer {
                 .elapsed()
                 .div_f64((count * group) as f64)
                 .max(Duration::from_nanos(1));
-            between_batches();
+            self.rounds += count * group;
+            between_batches(self.rounds);
         }
         Ok(samples)
     }

@@ -7,6 +7,7 @@ use spinwire::{Completion, Error, Group, Idler, Operation, Peer, Tag, Transport}
 
 use crate::case::Case;
 use crate::end::End;
+use crate::watchdog::Watchdog;
 
 const CONTROL: Tag = Tag(u64::MAX);
 const CONTROL_BYTES: usize = 1024;
@@ -59,17 +60,19 @@ pub struct Link {
     pub end: End,
     pub peer: Peer,
     pub peer_cpu: usize,
+    watchdog: Watchdog,
     group: Option<Group>,
 }
 
 impl Link {
     /// Becomes the leader of the follower at `address`.
-    pub fn lead(mut end: End, address: &spinwire::Address) -> Result<Link> {
+    pub fn lead(mut end: End, address: &spinwire::Address, watchdog: Watchdog) -> Result<Link> {
         let peer = end.endpoint.peer(address)?;
         let mut link = Link {
             end,
             peer,
             peer_cpu: 0,
+            watchdog,
             group: None,
         };
         link.peer_cpu = link.ask(Request::Hello)?;
@@ -97,6 +100,7 @@ impl Link {
             end,
             peer,
             peer_cpu: 0,
+            watchdog: Watchdog::default(),
             group: None,
         };
         link.tell(link.end.cpu)?;
@@ -117,7 +121,7 @@ impl Link {
 
     pub fn ask<T: DeserializeOwned>(&mut self, request: Request) -> Result<T> {
         self.tell(request)?;
-        self.hear()
+        self.hear().inspect(|_| self.watchdog.feed())
     }
 
     /// The group of the two ends, in which this one has `rank`.

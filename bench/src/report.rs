@@ -1,16 +1,22 @@
-//! Printing results, as tables or as JSON, and the progress bar.
+//! Printing results, as tables, JSON or CSV, and the progress bar.
 
 use std::fmt::Display;
 use std::io::{self, Write};
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use serde_json::{Value, json};
 use spinwire::Transport;
 
+use crate::Options;
 use crate::case::{Case, size_text};
-use crate::leader::{Timing, nanoseconds};
+use crate::measurement::Measurement;
+use crate::plot::Plot;
 use crate::session::Session;
+
+/// The JSON fields that CSV has, for a table and for a survey. None holds a comma or a quote.
+const TABLE_FIELDS: &str = "test,transport,size,window,iterations,unit,median,min,max,p99,p99.9";
+const SURVEY_FIELDS: &str = "test,transport,size,figure,unit,median";
 
 /// A bar on the terminal, if there is one, until the last clone is dropped.
 #[derive(Clone)]
@@ -19,81 +25,6 @@ pub struct Progress(ProgressBar);
 impl Progress {
     pub fn set(&self, fraction: f64) {
         self.0.set_position((fraction.min(1.0) * 1000.0) as u64);
-    }
-}
-
-/// One case's figures, over all pairs.
-pub struct Measurement {
-    case: Case,
-    median: f64,
-    /// The 99th and 99.9th percentiles of a latency.
-    tails: Option<[f64; 2]>,
-    samples: u64,
-    verbs: [(&'static str, f64); 4],
-}
-
-impl Measurement {
-    /// Rates add up over pairs; latencies are pooled.
-    pub fn new(case: Case, mut timings: Vec<Timing>) -> Result<Measurement> {
-        let figure = |samples: &_, quantile| case.figure(nanoseconds(samples, quantile));
-        let total = timings
-            .iter()
-            .map(|timing| figure(&timing.grouped, 0.5))
-            .sum();
-        let mut all = timings.pop().context("no pair was measured")?;
-        for timing in timings {
-            all.grouped.add(timing.grouped)?;
-            all.single.add(timing.single)?;
-        }
-        let is_latency = case.test.is_latency();
-        Ok(Measurement {
-            case,
-            median: if is_latency {
-                figure(&all.grouped, 0.5)
-            } else {
-                total
-            },
-            tails: is_latency.then(|| [0.99, 0.999].map(|quantile| figure(&all.single, quantile))),
-            samples: all.grouped.len(),
-            verbs: all.verbs,
-        })
-    }
-
-    fn columns(&self) -> Vec<(String, f64)> {
-        let (test, unit) = (self.case.test, self.case.test.unit());
-        let mut columns = vec![(format!("{test} {unit}"), self.median)];
-        let names = ["p99", "p99.9"].map(|name| format!("{name} {unit}"));
-        columns.extend(names.into_iter().zip(self.tails.into_iter().flatten()));
-        columns
-    }
-
-    fn json(&self, session: &Session) -> Value {
-        let Case {
-            test,
-            size,
-            window,
-            verify,
-            registered,
-        } = self.case;
-        let mut object = json!({
-            "test": test, "size": size, "median": self.median, "unit": test.unit(),
-            "window": window, "samples": self.samples, "verified": verify,
-        });
-        if let Some([p99, p999]) = self.tails {
-            (object["p99"], object["p99.9"]) = (p99.into(), p999.into());
-        }
-        if session.transport == Transport::Verbs {
-            object["per_message"] = Value::from_iter(self.verbs);
-        }
-        if test.is_one_sided() {
-            object["region"] = if registered {
-                "registered"
-            } else {
-                "allocated"
-            }
-            .into();
-        }
-        describe(session, object)
     }
 }
 
@@ -107,19 +38,32 @@ pub struct Figure {
     pub unit: &'static str,
 }
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Format {
+    Table,
+    Json,
+    Csv,
+}
+
 pub struct Report {
-    json: bool,
+    format: Format,
+    plot: Option<Plot>,
     has_columns: bool,
     has_heading: bool,
 }
 
 impl Report {
-    pub fn new(json: bool) -> Report {
-        Report {
-            json,
+    pub fn new(options: &Options) -> Result<Report> {
+        Ok(Report {
+            format: match (options.json, options.csv) {
+                (true, _) => Format::Json,
+                (_, true) => Format::Csv,
+                _ => Format::Table,
+            },
+            plot: options.plot.as_deref().map(Plot::new).transpose()?,
             has_columns: false,
             has_heading: false,
-        }
+        })
     }
 
     pub fn progress(&self, label: String) -> Progress {
@@ -130,7 +74,7 @@ impl Report {
     }
 
     pub fn heading(&mut self, session: &Session) -> Result<()> {
-        if self.json {
+        if self.format != Format::Table {
             return Ok(());
         }
         let cpus = session
@@ -150,36 +94,75 @@ impl Report {
     }
 
     pub fn table_row(&mut self, session: &Session, row: &[Measurement]) -> Result<()> {
-        if self.json {
-            return row.iter().try_for_each(|it| print(it.json(session)));
+        if let Some(plot) = &mut self.plot {
+            row.iter().for_each(|it| plot.add(session.transport, it));
         }
-        let mut names = format!("{:>9}", "size");
-        let mut values = format!("{:>9}", size_text(row[0].case.size));
-        for (name, value) in row.iter().flat_map(Measurement::columns) {
-            let width = name.len().max(9) + 3;
-            names += &format!("{name:>width$}");
-            values += &format!("{value:>width$.3}");
+        if self.format != Format::Table {
+            let mut objects = row.iter().map(|it| it.json(session.transport));
+            return objects.try_for_each(|object| self.record(session, object, TABLE_FIELDS));
         }
+        let size = size_text(row[0].case.size);
+        let mut lines = ["message", "size", &size].map(|cell| format!("{cell:>9}"));
+        for measurement in row {
+            let test = measurement.case.test;
+            // With the extremes of several tests, a line would not fit a terminal.
+            for (statistic, value) in measurement.columns(row.len() == 1) {
+                let cells = [
+                    test.to_string(),
+                    format!("{statistic} {}", test.unit()),
+                    format!("{value:.3}"),
+                ];
+                let width = cells[0].len().max(11) + 1;
+                (lines.iter_mut().zip(cells))
+                    .for_each(|(line, cell)| *line += &format!(" {cell:>width$}"));
+            }
+        }
+        let [tests, statistics, values] = lines;
         if !std::mem::replace(&mut self.has_columns, true) {
-            print(names)?;
+            for Measurement { case, .. } in row {
+                print(format!("{}: {}", case.test, case.meaning()))?;
+            }
+            print(format!("{tests}\n{statistics}"))?;
         }
         print(values)
     }
 
-    pub fn figure(&self, session: &Session, case: Case, figure: &Figure) -> Result<()> {
+    /// Prints one result for programs.
+    fn record(&mut self, session: &Session, object: Value, csv_fields: &str) -> Result<()> {
+        let object = describe(session, object);
+        if self.format == Format::Json {
+            return print(object);
+        }
+        if !std::mem::replace(&mut self.has_columns, true) {
+            print(csv_fields)?;
+        }
+        let cells = csv_fields.split(',').map(|field| match &object[field] {
+            Value::Null => String::new(),
+            Value::String(text) => text.clone(),
+            number => number.to_string(),
+        });
+        print(Vec::from_iter(cells).join(","))
+    }
+
+    /// Draws the plot, if there is one.
+    pub fn finish(self) -> Result<()> {
+        self.plot.map_or(Ok(()), Plot::write)
+    }
+
+    pub fn figure(&mut self, session: &Session, case: Case, figure: &Figure) -> Result<()> {
         let Figure {
             name,
             label,
             value,
             unit,
         } = figure;
-        if !self.json {
+        if self.format == Format::Table {
             return print(format!("  {label:<58}{value:>12.3} {unit}").trim_end());
         }
         let object = json!({
             "test": case.test, "size": case.size, "figure": name, "median": value, "unit": unit,
         });
-        print(describe(session, object))
+        self.record(session, object, SURVEY_FIELDS)
     }
 }
 

@@ -1,12 +1,14 @@
 //! The leader's side of a run over one transport.
 
 use anyhow::{Result, ensure};
-use spinwire::{Address, Config, Driver, Error, Transport};
+use spinwire::{Address, Config, Driver, Error, Job, Transport};
 
 use crate::Options;
 use crate::child::Child;
 use crate::crew::Crew;
+use crate::ranks;
 use crate::setup::{configure, placements, ports};
+use crate::watchdog::PATIENCE;
 
 pub struct Session {
     pub crew: Crew,
@@ -19,7 +21,11 @@ pub struct Session {
 }
 
 impl Session {
-    pub fn start(options: &Options, preferred: Option<Transport>) -> Result<Session> {
+    pub fn start(
+        options: &Options,
+        preferred: Option<Transport>,
+        job: &mut Option<Job>,
+    ) -> Result<Session> {
         let mut config = configure(options)?;
         if let Some(transport) = preferred {
             config = config.or(Config::default().transports([transport]));
@@ -30,6 +36,7 @@ impl Session {
                 None,
                 ports(first, options.pollers)?.map(Address::from).collect(),
             ),
+            None if let Some(job) = job => (None, ranks::followers(job, options.pollers)?),
             None => {
                 let mut child = Child::spawn(options)?;
                 let addresses = (0..options.pollers).map(|_| child.address());
@@ -38,7 +45,7 @@ impl Session {
             }
         };
         let crew = Crew::start(&config, placements.into_iter().zip(addresses))?;
-        let links = crew.each(|link| {
+        let links = crew.each(PATIENCE, |link| {
             let driver = link.end.endpoint.stats().driver;
             Ok((link.transport()?, driver, [link.end.cpu, link.peer_cpu]))
         })?;

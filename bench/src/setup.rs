@@ -18,18 +18,20 @@ pub fn configure(options: &Options) -> Result<Config> {
     if let Some(transport) = options.transport {
         config = config.transports([transport]);
     }
-    if options.spans_hosts() {
+    if options.meets_by_port() {
         ensure!(
             config.admits_by_port()?,
             "--listen and --connect need the same SPINWIRE_KEY at both ends, or SPINWIRE_OPEN=true to admit anyone"
         );
-    } else {
+    } else if !options.in_job {
         config = config.listen((Ipv4Addr::LOCALHOST, 0).into());
     }
     if options.connect.is_some() {
         config = config.ports(0..=0);
     }
-    Ok(config.or(Config::default().poller(Poller::auto().count(2 * options.pollers))))
+    // The ranks of a job keep off each other's cores by themselves.
+    let ends = if options.in_job { 1 } else { 2 };
+    Ok(config.or(Config::default().poller(Poller::auto().count(ends * options.pollers))))
 }
 
 /// The placements of one end of each pair: 0 leads and 1 follows.

@@ -37,6 +37,7 @@ impl Workload {
     fn for_rank(link: &mut Link, case: Case, rank: usize) -> Result<Workload> {
         let count = match case.test {
             Test::Latency => 2,
+            Test::BiBandwidth => 2 * case.window,
             test if test.is_collective() => 0,
             _ => case.window,
         };
@@ -114,6 +115,7 @@ impl<const VERIFY: bool> Round<'_, VERIFY> {
         match self.state.case.test {
             Test::Latency => rounds.try_for_each(|_| self.ping()),
             Test::Rate | Test::Bandwidth => rounds.try_for_each(|_| self.send_window()),
+            Test::BiBandwidth => rounds.try_for_each(|_| self.swap_windows()),
             Test::PutRate => rounds.try_for_each(|_| self.put_window()),
             Test::PutLatency => rounds.try_for_each(|_| self.put()),
             Test::GetLatency => rounds.try_for_each(|_| self.get()),
@@ -126,6 +128,7 @@ impl<const VERIFY: bool> Round<'_, VERIFY> {
         match self.state.case.test {
             Test::Latency => self.pongs(rounds),
             Test::Rate | Test::Bandwidth => (0..rounds).try_for_each(|_| self.receive_window()),
+            Test::BiBandwidth => (0..rounds).try_for_each(|_| self.swap_windows()),
             Test::PutRate | Test::PutLatency if VERIFY => {
                 (0..rounds).try_for_each(|_| self.inspect_region())
             }
@@ -168,6 +171,17 @@ impl<const VERIFY: bool> Round<'_, VERIFY> {
         (0..window).try_for_each(|_| self.receive())?;
         self.reap(window)?;
         self.reply()
+    }
+
+    /// It needs no reply, since neither end can get more than a round ahead.
+    fn swap_windows(&mut self) -> Result<()> {
+        let (window, first) = (self.state.case.window, self.state.sequence);
+        (0..window).try_for_each(|_| self.receive())?;
+        // Each direction numbers its own messages.
+        self.state.sequence = first;
+        (0..window).try_for_each(|_| self.send())?;
+        self.link.end.endpoint.push();
+        self.reap(2 * window)
     }
 
     fn put_window(&mut self) -> Result<()> {

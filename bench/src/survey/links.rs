@@ -9,7 +9,7 @@ use spinwire::{Address, Driver, Idle, Idler, Operation, Tag, Transport};
 use super::{figure, median, resident_bytes};
 use crate::case::Case;
 use crate::end::End;
-use crate::leader::{Timer, nanoseconds};
+use crate::leader::{Length, Timer, nanoseconds};
 use crate::link::{Link, Request};
 use crate::report::{Figure, Progress};
 
@@ -33,7 +33,7 @@ pub fn survey(
     };
     allow_all_descriptors()?;
     let spare: String = alone.ask(Request::OpenSpare)?;
-    let hub = &mut Link::lead(alone.end.sibling()?, &spare.parse()?)?;
+    let hub = &mut Link::lead(alone.end.sibling()?, &spare.parse()?, Default::default())?;
     let mut timer = Timer::prepare(alone, Case::ping_pong(case.size, case.verify))?;
     compare(&mut timer, alone, hub, time / 10)?;
 
@@ -93,7 +93,7 @@ fn compare(
     time: Duration,
 ) -> Result<[f64; 3]> {
     let mut latency = |link: &mut Link| -> Result<f64> {
-        let samples = timer.sample(link, 16, time / TURNS / 2, 3, &|| ())?;
+        let samples = timer.sample(link, 16, Length::Time(time / TURNS / 2), 3, &|_| ())?;
         link.ask::<()>(Request::Switch)?;
         Ok(nanoseconds(&samples, 0.5) / 2e3)
     };

@@ -5,6 +5,8 @@ pub mod footprint;
 pub mod links;
 pub mod matching;
 
+use std::time::Duration;
+
 use anyhow::{Context, Result};
 
 use crate::Options;
@@ -14,9 +16,12 @@ use crate::session::Session;
 
 pub fn run(test: Test, options: &Options, session: &Session, report: &mut Report) -> Result<()> {
     let (size, window) = match test {
-        Test::Footprint => (options.size.unwrap_or(footprint::LARGE), footprint::WINDOW),
+        Test::Footprint => (
+            options.size().unwrap_or(footprint::LARGE),
+            footprint::WINDOW,
+        ),
         Test::Matching => (matching::SIZE, 1),
-        _ => (options.size.unwrap_or(8), 2),
+        _ => (options.size().unwrap_or(8), 2),
     };
     let case = Case {
         test,
@@ -26,9 +31,11 @@ pub fn run(test: Test, options: &Options, session: &Session, report: &mut Report
         registered: false,
     };
     case.check(2)?;
-    let (count, time, transport) = (options.count, options.time_per_case(), session.transport);
+    let count = options.count.unwrap_or(1_000_000);
+    let (time, transport) = (options.time_per_case(), session.transport);
     let progress = report.progress(test.to_string());
-    let figures = session.crew.each(move |link| {
+    // A survey goes for long with no request.
+    let figures = session.crew.each(Duration::MAX, move |link| {
         let figures = match test {
             Test::Footprint => footprint::survey(link, case, count, time, &progress),
             Test::Matching => matching::survey(link, &progress),

@@ -41,11 +41,12 @@ fn collectives_give_the_right_answers_on_the_transport_asked_for() {
             ("allreduce", 300_000),
             ("alltoall", 70_000),
         ] {
-            let options = format!("--transport {transport} --size {size} --time 5ms --verify");
+            let verify = if size > 0 { "--verify" } else { "" };
+            let options = format!("--transport {transport} --size {size} --time 5ms {verify}");
             let row = json(&mut bench(&format!("{test} {options}")));
             assert!(row["test"] == test && row["size"] == size, "{row}");
             assert!(
-                row["transport"] == transport && row["verified"] == true,
+                row["transport"] == transport && row["verified"] == (size > 0),
                 "{row}"
             );
             assert!(row["median"].as_f64().unwrap() > 0.0, "{row}");
@@ -59,14 +60,20 @@ fn every_test_moves_the_right_bytes_on_the_transport_asked_for() {
         ("latency", "us"),
         ("rate", "M/s"),
         ("bandwidth", "GB/s"),
+        ("bi-bandwidth", "GB/s"),
         ("put-rate", "M/s"),
         ("put-latency", "us"),
         ("get-latency", "us"),
     ];
     for transport in TRANSPORTS {
         for (test, unit) in tests {
-            for (size, bytes) in [("13", 13), ("130KiB --registered", 130 << 10)] {
-                let options = format!("--transport {transport} --size {size} --window 3");
+            let window = if unit == "us" { "" } else { "--window 3" };
+            let large = match &test[..3] {
+                "put" | "get" => "130KiB --registered",
+                _ => "130KiB",
+            };
+            for (size, bytes) in [("13", 13), (large, 130 << 10)] {
+                let options = format!("--transport {transport} --size {size} {window}");
                 let row = json(&mut bench(&format!("{test} {options} --time 5ms --verify")));
                 assert!(
                     row["test"] == test && row["unit"] == unit && row["size"] == bytes,
@@ -76,7 +83,8 @@ fn every_test_moves_the_right_bytes_on_the_transport_asked_for() {
                     row["transport"] == transport && row["verified"] == true,
                     "{row}"
                 );
-                assert!(row["median"].as_f64().unwrap() > 0.0, "{row}");
+                let figures = ["min", "median", "max"].map(|it| row[it].as_f64().unwrap());
+                assert!(figures[0] > 0.0 && figures.is_sorted(), "{row}");
             }
         }
         let row = json(&mut bench(&format!(
@@ -94,25 +102,54 @@ fn the_overview_has_a_table_for_each_transport_allowed() {
     let text = output(&mut bench("--time 1ms --window 2"));
     let lines: Vec<_> = text.lines().collect();
     assert!(lines[0].starts_with("tcp with "), "{text}");
-    for column in [
-        "size",
-        "latency us",
-        "p99 us",
-        "p99.9 us",
-        "rate M/s",
-        "bandwidth GB/s",
-    ] {
-        assert!(lines[1].contains(column), "{text}");
-    }
+    assert!(lines[1].contains("half a round trip"), "{text}");
+    let words = |line: &str| Vec::from_iter(line.split_whitespace()).join(" ");
+    assert_eq!(
+        words(lines[4]),
+        "message latency latency latency rate bandwidth"
+    );
+    assert_eq!(
+        words(lines[5]),
+        "size median us p99 us p99.9 us median M/s median GB/s"
+    );
     assert!(
-        lines[8].trim().starts_with("1 MiB") && lines[10].starts_with("shm, "),
+        lines[12].trim().starts_with("1 MiB") && lines[14].starts_with("shm, "),
         "{text}"
     );
 
     let limited = output(bench("--time 1ms --size 0").env("SPINWIRE_TRANSPORTS", "shm"));
     assert!(
-        limited.starts_with("shm, ") && limited.lines().count() == 3,
+        limited.starts_with("shm, ") && limited.lines().count() == 7,
         "{limited}"
+    );
+}
+
+#[test]
+fn csv_has_a_line_for_each_size_and_counts_the_iterations() {
+    let text = output(&mut bench("latency --size 3,8..32 --iterations 37 --csv"));
+    let lines = Vec::from_iter(text.lines().map(|line| Vec::from_iter(line.split(','))));
+    let column = |name| {
+        let at = lines[0].iter().position(|it| *it == name).unwrap();
+        Vec::from_iter(lines[1..].iter().map(|line| line[at]))
+    };
+    assert_eq!(column("size"), ["3", "8", "16", "32"]);
+    assert_eq!(column("iterations"), ["37"; 4]);
+    assert_eq!(column("transport"), ["shm"; 4]);
+    let first = ["min", "p99", "max"].map(|name| column(name)[0].parse::<f64>().unwrap());
+    assert!(first.is_sorted(), "{text}");
+}
+
+#[test]
+fn a_plot_has_a_line_for_each_test_and_transport() {
+    let file = tempfile::Builder::new().suffix(".svg").tempfile().unwrap();
+    output(bench("--size 0,1KiB --iterations 1 --plot").arg(file.path()));
+    let svg = std::fs::read_to_string(file.path()).unwrap();
+    let count = |part| svg.matches(part).count();
+    assert_eq!([count("<polyline"), count("<circle")], [6, 12], "{svg}");
+    assert_eq!(
+        [count(">tcp<"), count(">1 KiB<"), count("NaN")],
+        [3, 3, 0],
+        "{svg}"
     );
 }
 
@@ -199,7 +236,22 @@ fn a_bad_flag_gets_one_line_that_names_it() {
         ("atomic-latency --size 16", "--size"),
         ("allreduce --size 13", "--size"),
         ("barrier --size 8", "--size"),
+        ("--size 64..8", "--size"),
+        ("links --size 8,16", "--size"),
         ("--window 0", "--window"),
+        ("latency --window 8", "--window has no effect on latency"),
+        ("rate --registered", "--registered has no effect"),
+        ("rate --count 5", "--count has no effect"),
+        ("matching --time 1s", "--time has no effect"),
+        ("footprint --iterations 5", "--iterations has no effect"),
+        (
+            "--listen 127.0.0.1:1 --size 8",
+            "--size has no effect with --listen",
+        ),
+        ("--iterations 5 --time 1s", "--iterations"),
+        ("--csv --json", "--csv"),
+        ("--plot figure.png", ".svg"),
+        ("--plot /nonexistent/figure.svg", "--plot"),
         ("--time 5", "--time"),
         ("--transport udp", "udp"),
         ("--connect 127.0.0.1", "--connect"),
@@ -263,6 +315,49 @@ fn even_a_stopped_child_dies_with_its_parent() {
     let is_alive = |status: String| !status.contains("zombie");
     let status = || std::fs::read_to_string(format!("/proc/{child}/status"));
     eventually(|| (!status().is_ok_and(is_alive)).then_some(()));
+}
+
+#[test]
+fn a_listener_that_has_stopped_ends_the_run_with_one_line() {
+    let stop = |is_midway: bool| {
+        let reserved = TcpListener::bind("127.0.0.1:0").unwrap();
+        let socket = format!("127.0.0.2:{}", reserved.local_addr().unwrap().port());
+        let start = |command: &mut Command| {
+            let command = command.stdout(Stdio::piped()).stderr(Stdio::piped());
+            command
+                .env("SPINWIRE_KEY", "key")
+                .env("SPINWIRE_IDLE", "sleep")
+                .spawn()
+                .unwrap()
+        };
+        let mut listener = start(Command::new(SPINWIRE).args(["bench", "--listen", &socket]));
+        BufReader::new(listener.stderr.as_mut().unwrap())
+            .lines()
+            .next();
+        let connect = || {
+            start(&mut bench(&format!(
+                "latency --time 30s --connect {socket}"
+            )))
+        };
+        let running = is_midway.then(|| {
+            let mut leader = connect();
+            BufReader::new(leader.stdout.as_mut().unwrap())
+                .lines()
+                .next();
+            leader
+        });
+        signal(listener.id() as i32, Signal::STOP);
+        let result = running.unwrap_or_else(connect).wait_with_output().unwrap();
+        listener.kill().and(listener.wait()).unwrap();
+        let message = String::from_utf8(result.stderr).unwrap();
+        assert_eq!(
+            (result.status.code(), message.lines().count()),
+            (Some(1), 1),
+            "{message}"
+        );
+        assert!(message.contains("whether it is stopped"), "{message}");
+    };
+    std::thread::scope(|threads| _ = [false, true].map(|it| threads.spawn(move || stop(it))));
 }
 
 #[test]

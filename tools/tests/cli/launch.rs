@@ -172,3 +172,37 @@ fn a_fence_that_times_out_names_the_launchers_limit() {
     let printed = String::from_utf8(rank.output().unwrap().stdout).unwrap();
     assert!(printed.contains("SLURM_PMIX_TIMEOUT"), "{printed}");
 }
+
+#[test]
+fn two_ranks_are_the_two_ends_of_a_benchmark() {
+    let bench = |launcher, ranks, more: &[&str]| {
+        let mut command = launch(launcher, ranks);
+        command.args([
+            SPINWIRE,
+            "bench",
+            "rate",
+            "--size",
+            "8",
+            "--iterations",
+            "9",
+        ]);
+        command.args(["--verify", "--json"]).args(more);
+        command
+    };
+    for (launcher, transport, pairs) in [(OPEN_MPI, "tcp", 1), (MPICH, "shm", 2)] {
+        let more = ["--transport", transport, "--pollers", &pairs.to_string()];
+        // Anything but one line would not parse.
+        let row: serde_json::Value = output(&mut bench(launcher, 2, &more)).parse().unwrap();
+        assert!(
+            row["transport"] == transport && row["iterations"] == 9 * pairs,
+            "{row}"
+        );
+        assert!(pairs > 1 || row["cpus"][0][0] != row["cpus"][0][1], "{row}");
+    }
+    let crowd = bench(MPICH, 3, &[]).output().unwrap();
+    let message = String::from_utf8_lossy(&crowd.stderr);
+    assert!(
+        !crowd.status.success() && message.contains("start 2"),
+        "{message}"
+    );
+}
