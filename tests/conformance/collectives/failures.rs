@@ -219,7 +219,7 @@ fn a_collective_with_no_credit_or_no_slot_fails(role: Role) {
     let (mut me, peers) = role.mesh(role.config().unexpected_headers(16).queue_depth(64));
     me.greet(peers[role.other()], role.id == 0);
     let groups = [1, 2].map(|id| Group::new(&mut me, id, &peers).unwrap());
-    while role.id == 0 && me.try_send(peers[1], Tag(1), None, &[]).is_some() {}
+    (0..16).filter(|_| role.id == 0).for_each(|_| me.send_pattern(peers[1], Tag(1), 8));
     me.barrier();
     assert!(sum(&mut me, groups[0], 1).is_err());
     me.barrier();
