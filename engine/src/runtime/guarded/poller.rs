@@ -47,8 +47,8 @@ fn stand_aside_for_forks() {
         [&FORKS, &DRIVING].iter().for_each(|it| it.store(0, SeqCst));
     }
     static REGISTER: Once = Once::new();
-    // SAFETY: the handlers touch only those two counts.
     REGISTER.call_once(|| {
+        // SAFETY: the handlers touch only those two counts.
         _ = unsafe { libc::pthread_atfork(Some(before), Some(in_parent), Some(in_child)) }
     });
 }
