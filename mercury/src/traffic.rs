@@ -335,6 +335,9 @@ impl Traffic {
             }
             return true;
         }
+        if !self.attended.has_room() {
+            return false;
+        }
         match self.attended.claim(tag::STRAYS) {
             Ok((_, claim)) => {
                 let discard = Operation::discard(claim).silent().context(OWN);

@@ -1,6 +1,5 @@
 //! Waiting for certain operations, and leaving the completions of the others.
 
-use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
 use foldhash::HashMap;
@@ -15,16 +14,18 @@ struct Wait {
     /// The operations that have yet to end, each with its place in the set.
     left: HashMap<OpId, usize>,
     set: Set,
-    others: VecDeque<Completion>,
+    others: Vec<Completion>,
 }
 
 impl Wait {
     fn reap(&mut self, endpoint: &mut Endpoint) {
-        while let Some(done) = endpoint.next_completion() {
+        while !self.left.is_empty()
+            && let Some(done) = endpoint.next_completion()
+        {
             let is_end = !matches!(done.kind, Kind::Piece | Kind::RemotePut);
             match is_end.then(|| self.left.remove(&done.op)).flatten() {
                 Some(index) => self.set.end(index, done),
-                None => self.others.push_back(done),
+                None => self.others.push(done),
             }
         }
     }
@@ -41,6 +42,20 @@ impl Wait {
 
 /// # Waiting
 impl Endpoint {
+    /// As [`wait_all`](Endpoint::wait_all), for operations that were submitted since the last wait. A
+    /// completion that was set aside has given up its slot, so its id may have come round again.
+    pub(crate) fn wait_all_new(
+        &mut self,
+        ops: Vec<OpId>,
+        timeout: Duration,
+    ) -> Result<Vec<Completion>, Error> {
+        let earlier = std::mem::take(&mut self.set_aside);
+        let result = self.wait_all(ops, timeout);
+        let later = std::mem::replace(&mut self.set_aside, earlier);
+        self.set_aside.extend(later);
+        result
+    }
+
     /// As [`wait_all`](Endpoint::wait_all), for one operation.
     pub fn wait_for(&mut self, op: OpId, timeout: Duration) -> Result<Completion, Error> {
         let done = self.wait_all([op], timeout)?.pop();
@@ -67,7 +82,7 @@ impl Endpoint {
         let mut wait = Wait {
             set: Set::new(left.len()),
             left,
-            others: VecDeque::new(),
+            others: Vec::new(),
         };
         let began = Instant::now();
         let mut moved_at = Duration::ZERO;
@@ -79,7 +94,7 @@ impl Endpoint {
                 wait.stop(self);
             }
             if wait.set.is_over() {
-                self.set_aside = wait.others;
+                (wait.others.into_iter().rev()).for_each(|done| self.set_aside.push_front(done));
                 return wait.set.finish();
             } else if moved {
                 moved_at = waited;

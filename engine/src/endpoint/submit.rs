@@ -73,6 +73,13 @@ impl Endpoint {
         self.submit(Operation::flush(peer))
     }
 
+    /// Whether the queue has a slot for one more operation. Ask before claiming a message, since it
+    /// takes an operation to receive or discard it.
+    #[inline(always)]
+    pub fn has_room(&self) -> bool {
+        self.protocol.has_room()
+    }
+
     /// Asks an operation to stop. While the endpoint is polled it ends within the cancel grace,
     /// with no help from the peer. Returns false if it had already ended.
     ///

@@ -170,6 +170,40 @@ fn a_flood_of_calls_waits_and_none_is_lost() {
     });
 }
 
+/// Four requests fill the server by their bytes.
+#[test]
+fn a_full_server_forgets_a_call_that_was_dropped_while_it_waited() {
+    on_each_transport(|transport| {
+        let (server, client, peer) = open(transport);
+        let longest = Bytes::from(vec![0; MAX_BODY]);
+        let _calls = [0; 4].map(|_| start(client.call(peer, 0, longest.clone())));
+        let requests = [0; 4].map(|_| block_on(server.accept()));
+        let dropped = start(client.call(peer, 1, ""));
+        eventually(|| server.stats().in_use.unexpected_messages == 1);
+        drop(dropped);
+        let _wanted = start(client.call(peer, 2, ""));
+        eventually(|| server.stats().in_use.unexpected_messages == 2);
+        drop(requests);
+        assert_eq!(block_on(server.accept()).method(), 2);
+    });
+}
+
+#[test]
+fn calls_that_never_left_take_no_memory_once_dropped() {
+    on_each_transport(|transport| {
+        let (_, client, _) = open(transport);
+        let (other, address) = Other::start(transport, None);
+        let peer = client.peer(&address).unwrap();
+        assert_eq!(block_on(client.call(peer, 1, "x")).unwrap(), "x");
+        other.stop();
+        let flood = |count| (0..count).for_each(|_| drop(start(client.call(peer, 1, ""))));
+        flood(80_000);
+        let held = client.stats().in_use.operations;
+        flood(10_000);
+        eventually(|| client.stats().in_use.operations <= held);
+    });
+}
+
 #[test]
 fn a_server_reaches_only_what_is_exposed() {
     on_each_transport(|transport| {

@@ -141,6 +141,11 @@ impl Role for Calling {
     }
 
     fn give_up(&mut self, core: &mut Core<Self>, ticket: Ticket) {
+        // A request that never left needs no word, which would only queue up behind a stopped server.
+        let op = core.waits.unfinished(ticket).and_then(|it| it.op);
+        if op.is_some_and(|op| core.attended.as_mut().cancel_unstarted(op)) {
+            return;
+        }
         core.stop(ticket);
         if let Some(peer) = core.waits.unfinished(ticket).map(|it| it.detail.peer) {
             let cancel = Operation::send(peer, CANCEL, Memory::empty()).data(ticket.0);

@@ -68,9 +68,10 @@ impl<R: Role> Core<R> {
         Ok(())
     }
 
-    /// The oldest message. A loss is passed over, since the end of its link has been reported.
+    /// The oldest message, if there is a slot to take it with. A loss is passed over, since the end of
+    /// its link has been reported.
     pub fn probe(&mut self, filter: Filter) -> Option<Probed> {
-        while self.attended.has_unexpected() {
+        while self.attended.has_unexpected() && self.attended.has_room() {
             match self.attended.probe(filter) {
                 Err(Error::MessagesLost) => {}
                 found => return found.ok(),

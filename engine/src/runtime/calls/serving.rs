@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 
 use bytes::Bytes;
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
 
 use super::MAX_BODY;
 use super::format::{self, ANY, CANCEL, CANCELS, Exposed, TOO_LONG, UNANSWERED};
@@ -13,12 +13,17 @@ use crate::{Completion, Error, Fate, Kind, Operation, Peer, Probed, Tag};
 
 /// Past this many unanswered requests, the next stay in the endpoint and hold their senders back.
 const MOST_OPEN: usize = 4096;
+/// Likewise past this many bytes of them.
+const MOST_BYTES: usize = 256 << 20;
+/// A cancel that comes after its answer looks like an early one, so they must not add up for ever.
+const MOST_EARLY_CANCELS: usize = 1 << 20;
 
 /// One call. Its wait finishes only if the caller gives up or goes.
 #[derive(Clone, Copy, Debug)]
 pub struct Caller {
     pub peer: Peer,
     id: u64,
+    len: usize,
     pub ticket: Ticket,
 }
 
@@ -34,6 +39,9 @@ pub struct Arrived {
 pub struct Serving {
     /// Each request, from when it is probed until it is answered.
     open: HashMap<(Peer, u64), Ticket>,
+    open_bytes: usize,
+    /// Cancels that have overtaken their requests, while those were held back.
+    early_cancels: HashSet<(Peer, u64)>,
     /// Those whose bytes are still on their way.
     arriving: HashMap<Ticket, Caller>,
     inbox: VecDeque<Arrived>,
@@ -57,16 +65,17 @@ impl Serving {
 
     /// Ends a request. Nothing is sent to a caller that has given up.
     pub fn answer(&mut self, core: &mut Core<Self>, caller: Caller, status: Tag, body: Bytes) {
-        let Caller { peer, id, ticket } = caller;
+        let Caller { peer, id, .. } = caller;
         self.open.remove(&(peer, id));
-        if core.waits.close(ticket).is_none() {
+        self.open_bytes -= caller.len;
+        if core.waits.close(caller.ticket).is_none() {
             self.send(core, peer, id, status, body);
         }
     }
 
     /// Whether an answer now lets another request in.
     pub fn is_full(&self) -> bool {
-        self.open.len() >= MOST_OPEN
+        self.open.len() >= MOST_OPEN || self.open_bytes >= MOST_BYTES
     }
 
     fn send(&mut self, core: &mut Core<Self>, peer: Peer, id: u64, status: Tag, body: Bytes) {
@@ -103,7 +112,10 @@ impl Serving {
             (core.attended.peer_stats(peer)).is_ok_and(|stats| stats.transport.is_some())
         };
         let is_there = core.is_watched(peer) || has_link(core) && core.watch(peer).is_ok();
-        if !is_there || self.open.contains_key(&(peer, id)) {
+        if !is_there
+            || self.open.contains_key(&(peer, id))
+            || self.early_cancels.remove(&(peer, id))
+        {
             return core.discard(message);
         }
         if message.len > MAX_BODY + Exposed::LEN {
@@ -111,7 +123,14 @@ impl Serving {
             return self.send(core, peer, id, TOO_LONG, Bytes::new());
         }
         let ticket = core.waits.open(());
-        let caller = Caller { peer, id, ticket };
+        let len = message.len;
+        let caller = Caller {
+            peer,
+            id,
+            len,
+            ticket,
+        };
+        self.open_bytes += len;
         self.open.insert((peer, id), ticket);
         match core.take(message, ticket).transpose() {
             Some(taken) => self.arrive(core, caller, message.tag, taken),
@@ -160,10 +179,15 @@ impl Role for Serving {
                     core.discard(message);
                     if let Some(&ticket) = self.open.get(&(message.peer, id)) {
                         Self::cancel(core, ticket, Error::Cancelled(Fate::MayHaveTakenEffect));
+                    } else if self.is_full() && self.early_cancels.len() < MOST_EARLY_CANCELS {
+                        self.early_cancels.insert((message.peer, id));
                     }
                 }
                 _ => core.discard(message),
             }
+        }
+        if !self.early_cancels.is_empty() && !core.attended.has_unexpected() {
+            self.early_cancels = HashSet::default();
         }
         if !self.unsent.is_empty() {
             self.retry(core);
