@@ -219,7 +219,9 @@ fn a_collective_with_no_credit_or_no_slot_fails(role: Role) {
     let (mut me, peers) = role.mesh(role.config().unexpected_headers(16).queue_depth(64));
     me.greet(peers[role.other()], role.id == 0);
     let groups = [1, 2].map(|id| Group::new(&mut me, id, &peers).unwrap());
-    (0..16).filter(|_| role.id == 0).for_each(|_| me.send_pattern(peers[1], Tag(1), 8));
+    (0..16)
+        .filter(|_| role.id == 0)
+        .for_each(|_| me.send_pattern(peers[1], Tag(1), 8));
     me.barrier();
     assert!(sum(&mut me, groups[0], 1).is_err());
     me.barrier();
