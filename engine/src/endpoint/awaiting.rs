@@ -44,7 +44,7 @@ impl Wait {
 impl Endpoint {
     /// As [`wait_all`](Endpoint::wait_all), for operations that were submitted since the last wait. A
     /// completion that was set aside has given up its slot, so its id may have come round again.
-    pub(crate) fn wait_all_new(
+    pub fn wait_all_new(
         &mut self,
         ops: Vec<OpId>,
         timeout: Duration,
