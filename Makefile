@@ -14,9 +14,12 @@ BUILD_PACKAGES += libhwloc-dev libudev-dev libfabric-dev libevent-dev xz-utils
 # openmpi-bin brings PMIx, whose package has another name in each Debian release.
 TEST_PACKAGES := iproute2 nftables hwloc-nox libfabric-bin mpich openmpi-bin
 MPI_PACKAGES := hpcc libfabric1 libopenmpi-dev openmpi-bin
-PYTHON_SOURCE := tools/check-layers bench/apps/run bench/collectives/run bench/overlap/run $(wildcard bench/compare/*.py)
-PYTHON_FILES := $(PYTHON_SOURCE) bench/compare/tests
+PYTHON_SOURCE := tools/check-layers $(wildcard bench/compare/*.py)
+# To mypy these are all one module, `run`, so it checks each alone.
+PYTHON_SCRIPTS := bench/apps/run bench/collectives/run bench/overlap/run
+PYTHON_FILES := $(PYTHON_SOURCE) $(PYTHON_SCRIPTS) bench/compare/tests
 PYTHON_LINTERS := $(TARGET)/python/bin
+MYPY := $(PYTHON_LINTERS)/mypy --strict --explicit-package-bases --scripts-are-modules --cache-dir $(TARGET)/mypy
 
 .PHONY: run build install package crates compare bench-apps bench-collectives bench-verbs lint
 .PHONY: test test-compare test-workspace test-examples test-soak test-verbs test-mpi test-mpi-conda
@@ -135,7 +138,8 @@ lint: build-packages $(PYTHON_LINTERS)/ruff
 	git grep -nE '^#!.*\b(ba|da)?sh\b' | sed -n 's/:1:#!.*//p' | xargs shellcheck
 	$(PYTHON_LINTERS)/ruff format --no-cache --check $(PYTHON_FILES)
 	$(PYTHON_LINTERS)/ruff check --no-cache $(PYTHON_FILES)
-	$(PYTHON_LINTERS)/mypy --strict --explicit-package-bases --scripts-are-modules --cache-dir $(TARGET)/mypy $(PYTHON_SOURCE)
+	$(MYPY) $(PYTHON_SOURCE)
+	for script in $(PYTHON_SCRIPTS); do $(MYPY) $$script || exit; done
 
 $(PYTHON_LINTERS)/ruff:
 	@$(NEED) python3-venv
