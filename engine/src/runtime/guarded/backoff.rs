@@ -96,8 +96,10 @@ impl Backoff {
 
 fn rest(policy: Idle, polls: u32) {
     let now = Instant::now();
+    // A gap in which another thread had the CPU is no sign of work. MPICH yields between its polls.
     let is_waiting = |wait: &(Instant, Instant)| {
-        polls > MOST_PATIENCE && now - wait.1 < MOST_PATIENCE * BUSY_GAP
+        polls > MOST_PATIENCE
+            && (now - wait.1 < MOST_PATIENCE * BUSY_GAP || has_been_switched_out())
     };
     let began = WAIT.get().filter(is_waiting).map_or(now, |wait| wait.0);
     match policy {
