@@ -93,9 +93,9 @@ compare: build
 	@$(NEED) $(MPI_PACKAGES) gnuplot-nox hwloc-nox iproute2 libfabric-bin python3
 	python3 -m bench.compare $(ARGS)
 
-# LAMMPS, HPC Challenge and GROMACS, plain and on spinwire. Options: make bench-apps ARGS=--help
+# LAMMPS, HPC Challenge, GROMACS and NWChem, plain and on spinwire. Options: make bench-apps ARGS=--help
 bench-apps: build
-	@$(NEED) gromacs hpcc iproute2 lammps openmpi-bin python3
+	@$(NEED) gromacs hpcc iproute2 lammps nwchem-openmpi openmpi-bin python3
 	bench/apps/run --spinwire $(TARGET)/release/spinwire $(ARGS)
 
 # Each MPI collective from 8 B to 16 MiB, plain and on spinwire. Options: make bench-collectives ARGS=--help
