@@ -27,6 +27,9 @@ static int enable(mca_coll_base_module_t *super, ompi_communicator_t *comm) {
     module->beneath.name##_module = comm->c_coll->coll_##name##_module; \
     OBJ_RETAIN(module->beneath.name##_module);
     REDUCTIONS(KEEP)
+    /* MPI_Init is waiting for all ranks anyway. Between hosts that would take links which the job may never need. */
+    if (comm == &ompi_mpi_comm_world.comm && ompi_comm_size(comm) > 2 && !ompi_group_have_remote_peers(comm->c_local_group))
+        prepare_collectives(comm, module);
     return OMPI_SUCCESS;
 }
 

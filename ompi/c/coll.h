@@ -34,6 +34,8 @@ enum { SPINWIRE_OPEN = -1 };
 
 /* A communicator has one group for each `lane`. Null if it fails, and then `failure` says why. */
 spinwire_group_t *spinwire_new_group(spinwire_t *engine, uint16_t comm, uint32_t lane, int *failure);
+/* Its next collective makes its shared memory. */
+void spinwire_hasten_setup(spinwire_t *engine, const spinwire_group_t *group);
 /* It must have no open collective. The engine is null once it has been closed. */
 void spinwire_free_group(spinwire_t *engine, spinwire_group_t *group);
 /* Until it has an outcome, its memory belongs to the engine. A `patient` call may spin for a moment. */
@@ -99,6 +101,8 @@ void add_collective_calls(mca_coll_base_module_t *module);
 int run_collective(const call_t *call, ompi_communicator_t *comm, module_t *module, ompi_request_t **request);
 /* The short way for a blocking allreduce or a barrier, which need no staging. */
 int run_allreduce(const call_t *call, ompi_communicator_t *comm, module_t *module);
+/* Makes the shared memory of the blocking collectives now. It waits for all ranks. */
+void prepare_collectives(ompi_communicator_t *comm, module_t *module);
 
 /* coll_staging.c */
 /* Copies of the sides that have gaps, or that the result would write over. */

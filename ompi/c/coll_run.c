@@ -161,3 +161,10 @@ int run_allreduce(const call_t *call, ompi_communicator_t *comm, module_t *modul
     if (outcome == SPINWIRE_OPEN) outcome = await_outcome(&id);
     return OPAL_UNLIKELY(outcome) ? error_code(outcome) : OMPI_SUCCESS;
 }
+
+/* If this fails, so does the program's first collective, which can report it. */
+void prepare_collectives(ompi_communicator_t *comm, module_t *module) {
+    if (open_lane(comm, module, false)) return;
+    spinwire_hasten_setup(engine, module->lanes->group);
+    run_allreduce(&(call_t){.kind = BARRIER}, comm, module);
+}

@@ -117,4 +117,17 @@ impl Areas {
         // SAFETY: likewise.
         unsafe { self.kernel.combine(left, right, target, to.len) };
     }
+
+    /// # Safety
+    /// The areas are valid.
+    pub unsafe fn transpose(&self, from: &Span, to: &Span, rows: usize, block: usize) {
+        assert!(from.len == to.len);
+        let (source, target) = (self.address(from), self.address(to));
+        let columns = from.len / block / rows;
+        for (column, row) in (0..columns).flat_map(|it| (0..rows).map(move |row| (it, row))) {
+            let [from, to] = [row * columns + column, column * rows + row].map(|it| it * block);
+            // SAFETY: both blocks lie in spans that are checked, and apart.
+            unsafe { copy(source.add(from), target.add(to), block) };
+        }
+    }
 }

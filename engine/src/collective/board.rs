@@ -3,13 +3,14 @@
 //! All seats count the same rounds. In each, a seat may post once, and any other may read that. A post
 //! is announced in a line of its seat's, which also holds it if it is short. Otherwise it lies in the
 //! seat's ring, at a place that all seats work out alike. Each line has one writer, and a seat writes
-//! over a round only when all have ended it. Nothing that is read here is used as a place or a length.
+//! over a round only when all have ended it. A place or a length that is read here is checked.
 
 use std::fs::File;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::{hint, io, slice};
 
+use super::plan::LABEL;
 use crate::memory::{Segment, SegmentName, Stores, Trial, copy, uncached};
 
 const LINE: usize = 64;
@@ -29,6 +30,9 @@ const RING: [usize; 2] = [128 << 10, 512 << 10];
 pub const SHORTEST_BULK: usize = 4 << 10;
 /// How many rounds ahead a reader fetches the lines of a stream.
 const AHEAD: usize = 4;
+
+/// The first word in the line of a post of varied blocks, if that lies in the ring.
+const IN_RING: u64 = u64::MAX;
 
 /// This seat has posted for some other collective.
 pub struct Mismatch(pub usize);
@@ -153,9 +157,6 @@ impl Board {
             (self.posts, self.stride) = (self.line(0, 0) + SHORT_POST, LINES * LINE);
         } else {
             assert!(width <= self.widest());
-            if posts && width >= SHORTEST_BULK && !self.has_pages {
-                self.take_pages();
-            }
             len = width.next_multiple_of(LINE);
             let place = |taken| taken as usize & (self.ring - 1);
             if place(self.taken) + len > self.ring {
@@ -174,7 +175,7 @@ impl Board {
 
     /// One call for the whole ring costs a fraction of a fault for each page, which a refusal leaves.
     #[cold]
-    fn take_pages(&mut self) {
+    pub fn take_pages(&mut self) {
         let start = self.rings + self.seat * self.ring;
         self.segment.populate(start..start + self.ring);
         self.has_pages = true;
@@ -240,12 +241,37 @@ impl Board {
     pub unsafe fn put(&mut self, from: *const u8, at: usize, len: usize) {
         let to = self.post(self.seat, at, len).cast_mut();
         // SAFETY: the caller's promise, by which no other seat is reading that place.
+        unsafe { self.write(from, to, len) }
+    }
+
+    /// # Safety
+    /// As for [`copy`].
+    #[inline(always)]
+    unsafe fn write(&mut self, from: *const u8, to: *mut u8, len: usize) {
+        // SAFETY: the caller's promise.
         unsafe {
-            match &mut self.trial {
-                Some(trial) if len >= SHORTEST_BULK => put_bulk(trial, from, to, len),
+            match len < SHORTEST_BULK {
+                true => copy(from, to, len),
+                false => self.write_bulk(from, to, len),
+            }
+        }
+    }
+
+    /// # Safety
+    /// As for [`copy`].
+    #[inline(never)]
+    unsafe fn write_bulk(&mut self, from: *const u8, to: *mut u8, len: usize) {
+        if !self.has_pages {
+            self.take_pages();
+        }
+        // SAFETY: the caller's promise.
+        unsafe {
+            match self.trial.as_mut().map(Trial::begin) {
+                Some(Stores::Uncached) => uncached::copy(from, slice::from_raw_parts_mut(to, len)),
                 _ => copy(from, to, len),
             }
         }
+        self.trial.iter_mut().for_each(|it| it.end(len));
     }
 
     #[inline(always)]
@@ -288,6 +314,58 @@ impl Board {
     }
 }
 
+/// Posts of varied blocks. Each lies in its line if it fits there, however wide the round. A label has
+/// its block's place and length, or is zero.
+impl Board {
+    /// Where a seat's post lies, and its room.
+    #[inline(always)]
+    fn varied_post(&self, seat: usize) -> (usize, usize) {
+        assert!(seat < self.seats);
+        let short = self.line(seat, 0) + SHORT_POST;
+        match self.segment.word(short).load(Relaxed) {
+            IN_RING => (self.posts + seat * self.stride, self.width),
+            _ => (short, LONGEST_SHORT),
+        }
+    }
+
+    /// Begins this seat's post, in a round that has no laggard.
+    #[inline(always)]
+    pub fn open_post(&mut self, len: usize) {
+        let word = if len > LONGEST_SHORT { IN_RING } else { 0 };
+        (self.segment.word(self.line(self.seat, 0) + SHORT_POST)).store(word, Relaxed);
+    }
+
+    /// # Safety
+    /// As for [`Board::put`].
+    #[inline(always)]
+    pub unsafe fn label(&mut self, nth: usize, from: *const u8, at: Option<usize>, len: usize) {
+        let (post, room) = self.varied_post(self.seat);
+        let label = at.map_or(0, |at| (at as u64) << 32 | len as u64);
+        self.segment.word(post + nth * LABEL).store(label, Relaxed);
+        if let Some(at) = at {
+            assert!(at + len <= room);
+            // SAFETY: the caller's promise, and the place is checked.
+            unsafe { self.write(from, self.segment.start().add(post + at), len) };
+        }
+    }
+
+    /// The address and the length of a block, if it is in the post of this seat, which has posted.
+    #[inline(always)]
+    pub fn block(&self, seat: usize, nth: usize) -> Result<Option<(*const u8, usize)>, Mismatch> {
+        let (post, room) = self.varied_post(seat);
+        if (nth + 1) * LABEL > room {
+            return Err(Mismatch(seat));
+        }
+        let label = self.segment.word(post + nth * LABEL).load(Relaxed);
+        let (at, len) = ((label >> 32) as usize, label as u32 as usize);
+        let start = self.segment.start().wrapping_add(post + at).cast_const();
+        match at + len <= room {
+            true => Ok((label != 0).then_some((start, len))),
+            false => Err(Mismatch(seat)),
+        }
+    }
+}
+
 /// Waits for the next look, if one is left. Looks in quick succession keep a line from its writer,
 /// which makes a post a third slower.
 #[inline(always)]
@@ -299,18 +377,4 @@ fn pause(looks: &mut u32) -> bool {
     hint::spin_loop();
     *looks = left;
     true
-}
-
-/// # Safety
-/// As for [`copy`].
-#[inline(never)]
-unsafe fn put_bulk(trial: &mut Trial, from: *const u8, to: *mut u8, len: usize) {
-    // SAFETY: the caller's promise.
-    unsafe {
-        match trial.begin() {
-            Stores::Cached => copy(from, to, len),
-            Stores::Uncached => uncached::copy(from, slice::from_raw_parts_mut(to, len)),
-        }
-    }
-    trial.end(len);
 }

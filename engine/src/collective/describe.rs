@@ -1,11 +1,12 @@
 //! How a program says which collective it wants.
 
+use std::iter::empty;
 use std::marker::PhantomData;
 use std::ops::Range;
 use std::time::Instant;
 
 use super::call::Call;
-use super::plan::{Lists, Shape};
+use super::plan::{List, Lists, Shape};
 use crate::CollectiveKind::{self, *};
 use crate::{Element, Reduction, Scalar};
 
@@ -21,14 +22,14 @@ pub struct Collective<'a> {
     memory: PhantomData<&'a mut [u8]>,
 }
 
-fn side_by_side<T>(counts: &[usize]) -> Vec<Range<usize>> {
+fn side_by_side<T>(counts: &[usize]) -> impl List {
     let mut end = 0usize;
-    let block = |count: &usize| {
+    let block = move |count: &usize| {
         let start = end;
         end = end.saturating_add(count.saturating_mul(size_of::<T>()));
         start..end
     };
-    counts.iter().map(block).collect()
+    counts.iter().map(block)
 }
 
 impl<'a> Collective<'a> {
@@ -49,8 +50,9 @@ impl<'a> Collective<'a> {
     }
 
     /// The blocks of safe memory are checked against its length.
-    fn listed(mut self, input: Vec<Range<usize>>, output: Vec<Range<usize>>) -> Self {
-        self.call.shape.lists = Some(Box::new(Lists { input, output }));
+    #[inline(always)]
+    fn listed(mut self, input: impl List, output: impl List) -> Self {
+        self.call.shape.lists = Some(Lists::new(input, output));
         self
     }
 
@@ -112,7 +114,7 @@ impl<'a> Collective<'a> {
         output: &'a mut [T],
         counts: &[usize],
     ) -> Self {
-        Collective::gather(root, input, output).listed(Vec::new(), side_by_side::<T>(counts))
+        Collective::gather(root, input, output).listed(empty(), side_by_side::<T>(counts))
     }
 
     /// Makes each block of the root's input a rank's output.
@@ -128,7 +130,7 @@ impl<'a> Collective<'a> {
         counts: &[usize],
         output: &'a mut [T],
     ) -> Self {
-        Collective::scatter(root, input, output).listed(side_by_side::<T>(counts), Vec::new())
+        Collective::scatter(root, input, output).listed(side_by_side::<T>(counts), empty())
     }
 
     /// Makes each rank's input a block of every rank's output.
@@ -143,7 +145,7 @@ impl<'a> Collective<'a> {
         output: &'a mut [T],
         counts: &[usize],
     ) -> Self {
-        Collective::allgather(input, output).listed(Vec::new(), side_by_side::<T>(counts))
+        Collective::allgather(input, output).listed(empty(), side_by_side::<T>(counts))
     }
 
     /// Combines all ranks' inputs, element by element, and makes each block of that a rank's output.
@@ -159,7 +161,7 @@ impl<'a> Collective<'a> {
         output: &'a mut [T],
         by: Reduction,
     ) -> Self {
-        Collective::reduce_scatter(input, output, by).listed(side_by_side::<T>(counts), Vec::new())
+        Collective::reduce_scatter(input, output, by).listed(side_by_side::<T>(counts), empty())
     }
 
     /// Makes block `j` of rank `i`'s input block `i` of rank `j`'s output.
@@ -224,7 +226,17 @@ impl Collective<'_> {
     ///
     /// # Safety
     /// The promise for the memory covers these blocks, and those of the output lie apart.
-    pub unsafe fn with_blocks(self, input: Vec<Range<usize>>, output: Vec<Range<usize>>) -> Self {
+    #[inline(always)]
+    pub unsafe fn with_blocks(
+        self,
+        input: impl ExactSizeIterator<Item = Range<usize>>,
+        output: impl ExactSizeIterator<Item = Range<usize>>,
+    ) -> Self {
         self.listed(input, output)
+    }
+
+    #[inline(always)]
+    pub(crate) fn has_root(&self) -> bool {
+        self.call.shape.kind.has_root()
     }
 }

@@ -125,6 +125,10 @@ impl GroupState {
         self.setup.is_crowded()
     }
 
+    pub fn hasten_setup(&mut self) {
+        self.setup.hasten();
+    }
+
     /// A value that all its ranks share, and that is new after each collective.
     pub fn nonce(&self) -> u64 {
         super::digest([self.members.tag(), self.started])
@@ -244,6 +248,10 @@ impl GroupState {
             Err(error) => Err(error),
         };
         if let Ok(Progress::Done) = progress {
+            // Collectives with a root can follow each other as a stream, whose sends leave together.
+            if !call.shape.kind.has_root() || link.protocol.has_new_replies() {
+                runner.push(link);
+            }
             shared.keep(runner);
             self.oldest += 1;
             return true;
@@ -355,7 +363,9 @@ impl GroupState {
     }
 
     fn end_run(&mut self, link: &mut Link, shared: &mut Shared) {
-        shared.keep(self.runner.take().expect("it has run"));
+        let mut runner = self.runner.take().expect("it has run");
+        runner.push(link);
+        shared.keep(runner);
         if self.setup.call(&self.members).is_some() {
             self.setup.step(link, &self.members, &shared.boards);
         } else {

@@ -105,6 +105,10 @@ impl Collectives {
         (group.filter(|it| it.answers_to(key.serial))).ok_or(CollectiveError::Stale)
     }
 
+    pub fn hasten_setup(&mut self, key: Key) {
+        self.with(key, |group, _| group.hasten_setup());
+    }
+
     /// `None` if the key is stale.
     #[inline(always)]
     fn with<R>(

@@ -4,11 +4,11 @@
 //! in other widths, and such a load waits for every earlier store, that of a post included.
 
 use super::areas::Areas;
-use super::board::{Board, Mismatch};
+use super::board::{Board, Mismatch, SHORTEST_BULK};
 use super::call::{Call, Likeness};
 use super::flights::{Flights, Terms};
 use super::link::{Link, Members};
-use super::plan::{BoardStep, Hosts, Lists, Plan, Site, Step};
+use super::plan::{BoardStep, Hosts, Lists, Plan, Site, Span, Step};
 use crate::{CollectiveError, Error};
 
 /// How often a patient caller looks for a post before it turns to its endpoint. That is 1 to 2 µs.
@@ -77,7 +77,7 @@ impl Runner {
         debug_assert_eq!(self.flights.len(), 0);
         let likeness = call.likeness();
         let key = stamp.map(|it| (it, likeness));
-        let has_other_lists = (call.shape.lists.as_ref()).is_some_and(|it| **it != self.lists);
+        let has_other_lists = (call.shape.lists.as_ref()).is_some_and(|it| *it != self.lists);
         if key.is_none() || key != self.planned_for || has_other_lists {
             self.plan_anew(call, setting)?;
             self.planned_for = key;
@@ -100,8 +100,7 @@ impl Runner {
         let seats = board.map_or(0, |it| it.seats());
         self.areas.describe(extents, kernel, seats);
         if let Some(lists) = &call.shape.lists {
-            self.lists.input.clone_from(&lists.input);
-            self.lists.output.clone_from(&lists.output);
+            self.lists.copy_from(lists);
         }
         self.plan_slice(call, &site, 0)
     }
@@ -131,7 +130,8 @@ impl Runner {
         [self.next, self.seen, self.flights.len()]
     }
 
-    /// After an error, [`Runner::drain`] gets the memory back.
+    /// After an error, [`Runner::drain`] gets the memory back. When it is done, its last sends may
+    /// still be staged.
     ///
     /// # Safety
     /// `call` is the one that was loaded, and its memory stays valid until it is done or drained.
@@ -153,14 +153,13 @@ impl Runner {
                     // SAFETY: the caller's promise.
                     match unsafe { on_board(step, board, areas, signature, &mut self.seen, looks) }
                     {
-                        Ok(None) => self.seen = 0,
-                        Ok(Some(seat)) => return Ok(Progress::Waits(setting.rank_at(seat))),
+                        Ok(Turn::Takes(steps)) => (self.next, self.seen) = (self.next + steps, 0),
+                        Ok(Turn::Waits(seat)) => return Ok(Progress::Waits(setting.rank_at(seat))),
                         Err(Mismatch(seat)) => {
                             let rank = setting.rank_at(seat);
                             return Err(CollectiveError::Mismatch { rank });
                         }
                     }
-                    self.next += 1;
                 }
                 // SAFETY: likewise.
                 _ => match unsafe { self.run_off_board(link, setting.members) }? {
@@ -171,6 +170,7 @@ impl Runner {
         }
         match self.plan.next {
             Some(start) => {
+                self.push(link);
                 (self.plan_slice(call, &setting.site(), start)).map(|()| Progress::Paused)
             }
             None => Ok(Progress::Done),
@@ -202,13 +202,27 @@ impl Runner {
                             flights.receive(link, members, terms, from, areas.memory(to))?;
                         (!has_begun).then_some(from)
                     }
+                    Step::Wait if flights.len() == 0 && self.next + 1 == self.plan.steps.len() => {
+                        None
+                    }
                     Step::Wait => match flights.land(link, members, terms)? {
                         None => None,
                         rank => return Ok(rank),
                     },
                     Step::Copy { ref from, ref to } => {
-                        flights.push(link);
+                        if from.len >= SHORTEST_BULK {
+                            flights.push(link);
+                        }
                         areas.copy(from, to);
+                        None
+                    }
+                    Step::Transpose {
+                        ref from,
+                        ref to,
+                        rows,
+                        block,
+                    } => {
+                        areas.transpose(from, to, rows as usize, block as usize);
                         None
                     }
                     Step::Combine {
@@ -231,14 +245,25 @@ impl Runner {
         Ok(None)
     }
 
+    /// Sends what it has staged.
+    #[inline(always)]
+    pub fn push(&mut self, link: &mut Link) {
+        self.flights.push(link);
+    }
+
     /// Stops its messages. Returns whether all have ended, so that nothing touches the memory any more.
     pub fn drain(&mut self, link: &mut Link) -> bool {
         self.flights.drain(link)
     }
 }
 
-/// Does a step, or returns the seat that it waits for.
-///
+enum Turn {
+    /// So many steps are done.
+    Takes(usize),
+    /// The step waits for this seat.
+    Waits(usize),
+}
+
 /// # Safety
 /// The areas are valid.
 #[inline(always)]
@@ -249,20 +274,22 @@ unsafe fn on_board(
     signature: u64,
     seen: &mut usize,
     mut looks: u32,
-) -> Result<Option<usize>, Mismatch> {
+) -> Result<Turn, Mismatch> {
     match *step {
         BoardStep::Round { width, posts } => {
             if std::mem::replace(seen, 1) == 0 {
                 board.begin_round(width, posts);
             }
-            return Ok(posts.then(|| board.laggard(looks)).flatten());
+            if let Some(seat) = posts.then(|| board.laggard(looks)).flatten() {
+                return Ok(Turn::Waits(seat));
+            }
         }
         // SAFETY: the span is checked, and the round has waited until the place was free.
         BoardStep::Put { ref from, at } => unsafe { board.put(areas.address(from), at, from.len) },
         BoardStep::Publish => board.publish(signature),
         BoardStep::Take { seat, at, ref to } => {
             if !board.has_posted(seat, signature, &mut looks)? {
-                return Ok(Some(seat));
+                return Ok(Turn::Waits(seat));
             }
             // SAFETY: both are checked, and the post stays until this seat ends the round.
             unsafe { areas.fill(board.post(seat, at, to.len), to) };
@@ -276,7 +303,7 @@ unsafe fn on_board(
             for seat in *seen..board.seats() {
                 if seat != me && !board.has_posted(seat, signature, &mut looks)? {
                     *seen = seat;
-                    return Ok(Some(seat));
+                    return Ok(Turn::Waits(seat));
                 }
             }
             assert!(own.len == len);
@@ -291,6 +318,23 @@ unsafe fn on_board(
             // SAFETY: likewise. The input is the output, or is apart from it.
             unsafe { (areas.kernel()).fold(board.seats(), vector, areas.address(to), len) };
         }
+        BoardStep::Open { len } => board.open_post(len),
+        BoardStep::Label { nth, ref from, at } => {
+            // SAFETY: as for a put.
+            unsafe { board.label(nth, areas.address(from), at, from.len) }
+        }
+        BoardStep::Pick { seat, nth, ref to } => {
+            if !board.has_posted(seat, signature, &mut looks)? {
+                return Ok(Turn::Waits(seat));
+            }
+            match board.block(seat, nth)? {
+                Some((_, len)) if len > to.len => return Err(Mismatch(seat)),
+                // SAFETY: as for a take.
+                Some((from, len)) => unsafe { areas.fill(from, &Span { len, ..*to }) },
+                None => return Ok(Turn::Takes(1)),
+            }
+            return Ok(Turn::Takes(2));
+        }
     }
-    Ok(None)
+    Ok(Turn::Takes(1))
 }

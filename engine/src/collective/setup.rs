@@ -81,6 +81,8 @@ pub struct Setup {
     board: Option<Board>,
     /// Whether there is nothing left to find or to make.
     is_final: bool,
+    /// Whether the program would rather pay for everything at once, and now.
+    is_hastened: bool,
     used: u64,
     next_try: u64,
     attempt: Option<Box<Attempt>>,
@@ -125,6 +127,10 @@ impl Setup {
     #[inline(always)]
     pub fn is_final(&self) -> bool {
         self.is_final
+    }
+
+    pub fn hasten(&mut self) {
+        (self.is_hastened, self.used) = (true, self.used.max(RELUCTANCE * EARNED));
     }
 
     /// Counts a collective of the program's, and begins the setup if that should come first.
@@ -232,6 +238,9 @@ impl Setup {
                     attempt.board.iter_mut().for_each(Board::allow_bypass);
                 }
                 self.board = attempt.board.filter(|_| attempt.words[0] == 1);
+                if self.is_hastened {
+                    self.board.iter_mut().for_each(Board::take_pages);
+                }
                 (self.is_final, self.next_try) =
                     (self.board.is_some(), self.used.saturating_add(RETRY));
             }

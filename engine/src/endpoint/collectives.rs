@@ -87,13 +87,23 @@ impl Group {
         Group::new(endpoint, digest([parent.nonce(), color]), &peers)
     }
 
+    /// Makes the group's shared memory now, and not once it has been used enough, so that its first
+    /// collectives are as fast as its later ones. It is a collective itself, and a barrier.
+    pub fn prepare(self, endpoint: &mut Endpoint) -> Outcome {
+        endpoint.hasten_setup(self);
+        self.run(endpoint, Collective::barrier())
+    }
+
     /// Does a collective, and polls the endpoint until it has ended. Completions stay on its queue.
     #[inline]
     pub fn run(self, endpoint: &mut Endpoint, mut collective: Collective<'_>) -> Outcome {
-        let borrowed = AbortOnUnwind;
+        let (borrowed, has_root) = (AbortOnUnwind, collective.has_root());
         // SAFETY: the borrow lasts until this returns, and it neither returns nor unwinds before the end.
         let (id, has_succeeded) = unsafe { endpoint.start_collective(self, &mut collective, true) };
         let outcome = if has_succeeded {
+            if has_root {
+                endpoint.push();
+            }
             Ok(())
         } else {
             endpoint.wait_for_collective(id)
@@ -135,6 +145,7 @@ impl Group {
             let collective = &mut describe(&mut *buffers.0.get());
             collectives.start(&mut link, self.key, collective, Some(keeper), false)
         };
+        endpoint.push();
         let id = CollectiveId(self.key, number);
         Request { id, buffers }
     }
@@ -230,6 +241,8 @@ impl Endpoint {
     /// Starts a collective, and says whether it has already succeeded. A caller that is about to
     /// wait is `patient`, and then spins for a microsecond or two on the other ranks of its host.
     ///
+    /// The last sends of one with a root may stay staged until the next push or poll.
+    ///
     /// The collective is used up. It is passed in place, since a copy would slow a short one.
     ///
     /// # Safety
@@ -247,6 +260,12 @@ impl Endpoint {
         let (number, has_succeeded) =
             unsafe { collectives.start(&mut link, group.key, collective, None, patient) };
         (CollectiveId(group.key, number), has_succeeded)
+    }
+
+    /// Has the group's next collective do what [`Group::prepare`] does. All its ranks must call this
+    /// before the same one.
+    pub fn hasten_setup(&mut self, group: Group) {
+        self.collectives.hasten_setup(group.key);
     }
 
     /// Moves a collective on, and gives its outcome once it has ended. It does not poll.

@@ -36,22 +36,23 @@ impl Blocks {
     ///
     /// # Safety
     /// Each list is null, or has `ranks` numbers.
-    unsafe fn ranges(&self, ranks: usize) -> (*mut u8, Vec<Range<usize>>) {
+    #[inline(always)]
+    unsafe fn ranges(
+        &self,
+        ranks: usize,
+    ) -> (*mut u8, impl ExactSizeIterator<Item = Range<usize>>) {
         // SAFETY: the caller's promise.
         let list = |it: *const c_int| unsafe { array(it, if it.is_null() { 0 } else { ranks }) };
         let (counts, places, unit) = (list(self.counts), list(self.places), self.unit);
         let lowest = places.iter().copied().min().unwrap_or(0) as isize;
         let mut end = 0;
-        let ranges = counts.iter().enumerate().map(|(rank, &count)| {
+        let ranges = counts.iter().enumerate().map(move |(rank, &count)| {
             let start =
                 (places.get(rank)).map_or(end, |&it| (it as isize - lowest) as usize * unit);
             end = start + count as usize * unit;
             start..end
         });
-        (
-            self.start.wrapping_offset(lowest * unit as isize),
-            ranges.collect(),
-        )
+        (self.start.wrapping_offset(lowest * unit as isize), ranges)
     }
 }
 
@@ -105,6 +106,11 @@ extern "C" fn spinwire_new_group(
 ) -> Option<Box<Group>> {
     let group = engine.lock().new_group(comm, lane);
     group.map_err(|it| failure.write(it)).ok().map(Box::new)
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn spinwire_hasten_setup(engine: &Engine, group: &Group) {
+    engine.lock().engine.as_mut().hasten_setup(*group);
 }
 
 #[unsafe(no_mangle)]

@@ -5,7 +5,7 @@ use std::ops::Range;
 use super::{Blocks, Pairs, Planner, Span, Team};
 
 /// A rank has messages open with at most this many others at once.
-const WINDOW: usize = 32;
+pub(super) const WINDOW: usize = 32;
 
 /// Blocks side by side in scratch memory.
 pub(super) struct Row {

@@ -17,15 +17,17 @@ mod team;
 #[cfg(test)]
 mod tests;
 mod two_level;
+mod varied;
 mod vectors;
 
 pub use hosts::Hosts;
 pub use pairs::Pairs;
-pub use shape::{Lists, Shape};
+pub use shape::{List, Lists, Shape};
 use table::Facts;
 pub use table::MOST_EXCHANGING;
 pub use team::Site;
 use team::Team;
+pub use varied::LABEL;
 
 use crate::Algorithm::{self, *};
 use crate::CollectiveKind::{self, *};
@@ -84,6 +86,13 @@ pub enum Step {
         right: Span,
         to: Span,
     },
+    /// Copies a matrix of blocks that are `block` bytes long, and makes its columns rows.
+    Transpose {
+        from: Span,
+        to: Span,
+        rows: u32,
+        block: u32,
+    },
     Board(BoardStep),
 }
 
@@ -113,6 +122,23 @@ pub enum BoardStep {
         own: Span,
         to: Span,
     },
+    /// Begins a post of varied blocks, which has `len` bytes with their labels.
+    Open {
+        len: usize,
+    },
+    /// Writes a block's label, and the block if it has a place in the post.
+    Label {
+        nth: usize,
+        from: Span,
+        at: Option<usize>,
+    },
+    /// Waits for a seat's post. If the block is in it, this copies that and skips the next step, which
+    /// would receive it.
+    Pick {
+        seat: usize,
+        nth: usize,
+        to: Span,
+    },
 }
 
 /// The steps for one slice of a collective. A long one is cut into slices, which bounds the steps and
@@ -133,11 +159,11 @@ type Blocks<'a> = &'a dyn Fn(usize) -> Span;
 impl Plan {
     /// Becomes the plan for the slice that starts at `start`.
     pub fn make(&mut self, shape: &Shape, site: &Site, start: usize) {
-        if shape.is_private() {
-            return self.make_with(Direct, usize::MAX, shape, site, start);
-        }
         let (team, len) = (site.team(), shape.longest());
-        let row = table::choose(Facts::new(shape.kind, &team, len));
+        let row = table::choose(match shape.is_private() {
+            true => Facts::private(shape.kind, &team),
+            false => Facts::new(shape.kind, &team, len),
+        });
         self.make_with(
             row.algorithm,
             row.slice(shape.kind, team.size),
@@ -169,6 +195,12 @@ impl Plan {
             chosen: Some(how),
         };
         match shape.kind {
+            kind if how == Shared && shape.is_private() => {
+                it.choose(kind, team, || 0);
+                let inputs = &|it| if kind == Gather { input } else { inputs(it) };
+                let outputs = &|it| if kind == Scatter { output } else { outputs(it) };
+                it.shared_varied(team, (kind, root), inputs, outputs);
+            }
             Barrier => it.barrier(team),
             Broadcast => it.broadcast(team, root, output),
             Reduce => it.reduce(team, Some(root), input, output),
@@ -331,6 +363,7 @@ impl Planner<'_> {
     fn all_to_all(&mut self, team: &Team, inputs: Blocks, outputs: Blocks) {
         match self.choose(AllToAll, team, || inputs(0).len) {
             Shared => self.shared_all_to_all(team, inputs, outputs),
+            TwoLevel => self.two_level_all_to_all(inputs, outputs),
             Bruck => self.bruck_all_to_all(team, inputs, outputs),
             _ => self.direct_exchange(team, inputs, outputs),
         }

@@ -8,9 +8,30 @@ use crate::CollectiveKind::{self, *};
 /// Where each rank's block lies, in bytes. A list is empty where this rank has no blocks.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Lists {
-    pub input: Vec<Range<usize>>,
-    pub output: Vec<Range<usize>>,
+    /// Those of the input, and then those of the output. One allocation is much of a short collective.
+    blocks: Vec<Range<usize>>,
+    inputs: usize,
 }
+
+impl Lists {
+    #[inline]
+    pub fn new(input: impl List, output: impl List) -> Lists {
+        let mut blocks = Vec::with_capacity(input.len() + output.len());
+        blocks.extend(input);
+        let inputs = blocks.len();
+        blocks.extend(output);
+        Lists { blocks, inputs }
+    }
+
+    pub fn copy_from(&mut self, other: &Lists) {
+        self.blocks.clone_from(&other.blocks);
+        self.inputs = other.inputs;
+    }
+}
+
+pub trait List: ExactSizeIterator<Item = Range<usize>> {}
+
+impl<T: ExactSizeIterator<Item = Range<usize>>> List for T {}
 
 #[derive(Clone, Debug)]
 pub struct Shape {
@@ -19,7 +40,7 @@ pub struct Shape {
     /// The bytes of the vector, or of one block. With lists, those of this rank's own block.
     pub len: usize,
     /// They are there if the blocks vary.
-    pub lists: Option<Box<Lists>>,
+    pub lists: Option<Lists>,
 }
 
 impl Shape {
@@ -44,17 +65,14 @@ impl Shape {
         match &self.lists {
             None => self.len,
             Some(_) if self.is_private() => 0,
-            Some(lists) => {
-                let blocks = lists.input.iter().chain(&lists.output);
-                blocks.map(|it| it.len()).max().unwrap_or(0)
-            }
+            Some(lists) => lists.blocks.iter().map(|it| it.len()).max().unwrap_or(0),
         }
     }
 
     fn list(&self, area: Area) -> Option<&[Range<usize>]> {
         self.lists.as_ref().map(|it| match area {
-            Area::Input => &it.input[..],
-            _ => &it.output[..],
+            Area::Input => &it.blocks[..it.inputs],
+            _ => &it.blocks[it.inputs..],
         })
     }
 

@@ -4,7 +4,7 @@ use super::{Blocks, BoardStep, Planner, Span, Team};
 
 /// With a CPU for each rank, rounds this short let one rank write while another reads. Without, each
 /// round costs a switch between ranks, and so is as wide as it can be.
-const PIPELINED: usize = 32 << 10;
+pub(super) const PIPELINED: usize = 32 << 10;
 
 /// The start and the length of each piece of `len` bytes.
 fn pieces(len: usize, piece: usize) -> impl Iterator<Item = (usize, usize)> {

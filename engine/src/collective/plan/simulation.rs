@@ -3,7 +3,7 @@
 
 use std::collections::{HashMap, VecDeque};
 
-use super::{Area, BoardStep, Hosts, Pairs, Plan, Shape, Site, Span, Step};
+use super::{Area, BoardStep, Hosts, LABEL, Pairs, Plan, Shape, Site, Span, Step};
 use crate::collective::digest;
 
 /// An arithmetic in which any other order of operands gives another result.
@@ -188,6 +188,18 @@ impl<'a> World<'a> {
             Step::Combine { left, right, to } => {
                 it.write(to, &combine(&it.read(left), &it.read(right)))
             }
+            Step::Transpose {
+                from,
+                to,
+                rows,
+                block,
+            } => {
+                let bytes = it.read(from);
+                let blocks = Vec::from_iter(bytes.chunks(block as usize));
+                let columns = blocks.len() / rows as usize;
+                let turned = (0..columns).flat_map(|it| blocks[it..].iter().step_by(columns));
+                it.write(to, &Vec::from_iter(turned.copied()).concat());
+            }
             Step::Board(step) => return self.step_on_board(rank, step).is_some(),
         }
         true
@@ -223,6 +235,20 @@ impl<'a> World<'a> {
             BoardStep::Put { from, at } => {
                 let bytes = it.read(from);
                 it.draft[at..at + from.len].copy_from_slice(&bytes);
+            }
+            BoardStep::Open { len } => it.draft.truncate(len),
+            BoardStep::Label { nth, from, at } => {
+                let (bytes, label) = (it.read(from), at.unwrap_or(0) as u64);
+                it.draft[nth * LABEL..][..LABEL].copy_from_slice(&label.to_le_bytes());
+                at.inspect(|&at| it.draft[at..at + from.len].copy_from_slice(&bytes));
+            }
+            BoardStep::Pick { seat, nth, to } => {
+                let label = read(it, seats[seat], nth * LABEL, LABEL)?;
+                if let at @ 1.. = u64::from_le_bytes(label.try_into().unwrap()) {
+                    let bytes = read(it, seats[seat], at as usize, to.len)?;
+                    it.write(to, &bytes);
+                    it.next += 1;
+                }
             }
             BoardStep::Publish => {
                 let (round, post) = (it.round, (it.draft.clone(), it.past));

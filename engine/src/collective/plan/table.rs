@@ -20,18 +20,25 @@ pub struct Facts {
     place: Place,
     is_crowded: bool,
     ranks: usize,
-    /// The bytes of the vector, or of the longest block.
-    len: usize,
+    /// The bytes of the vector, or of the longest block, unless only each block's two ends know.
+    len: Option<usize>,
 }
 
 impl Facts {
     pub fn new(kind: CollectiveKind, team: &Team, len: usize) -> Facts {
         Facts {
+            len: Some(len),
+            ..Facts::private(kind, team)
+        }
+    }
+
+    pub fn private(kind: CollectiveKind, team: &Team) -> Facts {
+        Facts {
             kind,
             place: team.place,
             is_crowded: team.is_crowded,
             ranks: team.size,
-            len,
+            len: None,
         }
     }
 }
@@ -76,7 +83,7 @@ impl Row {
             When::Hosts => it.place == Place::Hosts,
             When::Crowded => it.is_crowded,
         };
-        holds && it.ranks <= self.most_ranks && it.len <= self.longest
+        holds && it.ranks <= self.most_ranks && it.len <= Some(self.longest)
     }
 }
 
@@ -93,9 +100,13 @@ macro_rules! rows {
 }
 
 #[rustfmt::skip]
-fn rows(kind: CollectiveKind) -> &'static [Row] {
+fn rows(facts: Facts) -> &'static [Row] {
     //      when          ranks  length     algorithm        slice
-    match kind {
+    match facts.kind {
+        _ if facts.len.is_none() => rows! {
+            Board,        ANY,   ANY,       Shared,          ANY;
+            Always,       ANY,   ANY,       Direct,          ANY;
+        },
         Barrier => rows! {
             Board,        64,    ANY,       Shared,          ANY;
             Board,        ANY,   ANY,       ReduceBroadcast, ANY;
@@ -165,12 +176,15 @@ fn rows(kind: CollectiveKind) -> &'static [Row] {
         },
         ReduceScatter => rows! {
             Board,        ANY,   ANY,       Shared,          MIB;
+            Hosts,        ANY,   ANY,       AllreduceCut,    4 * MIB;
             Always,       3,     ANY,       Direct,          MIB;
             Always,       ANY,   4 * KIB,   AllreduceCut,    4 * MIB;
             Always,       ANY,   ANY,       Direct,          4 * MIB;
         },
         AllToAll => rows! {
             Board,        ANY,   ANY,       Shared,          4 * MIB;
+            Hosts,        256,   KIB,       TwoLevel,        ANY;
+            Hosts,        ANY,   64,        TwoLevel,        ANY;
             Always,       7,     ANY,       Direct,          2 * MIB;
             Always,       ANY,   512,       Bruck,           ANY;
             Always,       ANY,   ANY,       Direct,          ANY;
@@ -179,6 +193,6 @@ fn rows(kind: CollectiveKind) -> &'static [Row] {
 }
 
 pub fn choose(facts: Facts) -> &'static Row {
-    let fitting = rows(facts.kind).iter().find(|row| row.fits(facts));
+    let fitting = rows(facts).iter().find(|row| row.fits(facts));
     fitting.expect("the last row of each kind fits anything")
 }

@@ -1,3 +1,4 @@
+use std::iter::empty;
 use std::ops::Range;
 
 use proptest::collection::vec;
@@ -20,7 +21,7 @@ const WAYS: [(CollectiveKind, [&[Algorithm]; 3]); 9] = [
     (Scatter,       [&[Direct, Tree],                       &[Shared],              &[TwoLevel]]),
     (Allgather,     [&[Direct, Bruck, Ring, GatherBroadcast], &[Shared],              &[TwoLevel]]),
     (ReduceScatter, [&[Direct, AllreduceCut],               &[Shared],              &[]]),
-    (AllToAll,      [&[Direct, Bruck],                      &[Shared],              &[]]),
+    (AllToAll,      [&[Direct, Bruck],                      &[Shared],              &[TwoLevel]]),
 ];
 
 /// One collective, as all its ranks see it.
@@ -76,7 +77,7 @@ impl Case {
             let ends = (0..self.size).scan(0, |end, it| {
                 Some(std::mem::replace(end, *end + len(it))..*end)
             });
-            Vec::<Range<usize>>::from_iter(ends)
+            Vec::<Range<usize>>::from_iter(ends).into_iter()
         };
         let (inputs, outputs) = (
             || list(&|to| self.len(rank, to)),
@@ -84,20 +85,10 @@ impl Case {
         );
         let lists = self.is_varied.then(|| match self.kind {
             Gather | Scatter if rank != self.root => Lists::default(),
-            Gather | Allgather => Lists {
-                input: Vec::new(),
-                output: outputs(),
-            },
-            Scatter | ReduceScatter => Lists {
-                input: inputs(),
-                output: Vec::new(),
-            },
-            _ => Lists {
-                input: inputs(),
-                output: outputs(),
-            },
+            Gather | Allgather => Lists::new(empty(), outputs()),
+            Scatter | ReduceScatter => Lists::new(inputs(), empty()),
+            _ => Lists::new(inputs(), outputs()),
         });
-        let lists = lists.map(Box::new);
         Shape {
             lists,
             ..Shape::new(self.kind, self.root, self.len(rank, rank))
@@ -224,6 +215,32 @@ fn direct_messages_pass_their_window() {
     for kind in [Gather, Scatter, Allgather, ReduceScatter, AllToAll] {
         Case::even(kind, 70, 2).run(None, &|_| None, Some((Direct, usize::MAX)));
     }
+}
+
+#[test]
+fn varied_blocks_on_a_board_are_messages_only_if_they_are_long() {
+    let hosts = Hosts::new((0..70).map(|_| Some(1)), false);
+    for (kind, words) in [Gather, Scatter, AllToAll]
+        .iter()
+        .flat_map(|&it| [(it, 2), (it, 300)])
+    {
+        let case = Case {
+            is_varied: true,
+            ..Case::even(kind, 70, words)
+        };
+        let ranks = case.run(Some(&hosts), &|_| Some(64 << 10), None);
+        assert_eq!(cost(&ranks)[2] > 0, words > 2, "{case:?}");
+    }
+}
+
+#[test]
+fn a_short_all_to_all_has_one_message_for_each_pair_of_hosts() {
+    let hosts = Hosts::new((0..256).map(|rank| Some(rank % 8)), false);
+    let ranks = Case::even(AllToAll, 256, 1).run(Some(&hosts), &|_| Some(128 << 10), None);
+    assert_eq!(
+        ranks.iter().map(|it| it.sent_to.len()).sum::<usize>(),
+        8 * 7
+    );
 }
 
 /// The longest chain of messages, the most bytes that a rank sends, and those that all do.

@@ -1,7 +1,7 @@
 //! Collectives across hosts, in which only one rank of each host sends to the others.
 
 use super::blocks::Row;
-use super::{Blocks, Planner, Span};
+use super::{Blocks, Planner, Span, Step};
 
 impl Planner<'_> {
     pub(super) fn two_level_broadcast(&mut self, root: usize, vector: Span) {
@@ -73,5 +73,58 @@ impl Planner<'_> {
             }
         };
         self.scatter(&self.site.host(), seat, of_seat, output);
+    }
+
+    /// The leader has a matrix of blocks, with a row for each seat and a column for each rank.
+    pub(super) fn two_level_all_to_all(&mut self, inputs: Blocks, outputs: Blocks) {
+        let (hosts, host) = (self.site.hosts(), self.site.host());
+        let ((seat, leaders), (row, _)) = (self.site.leaders(None), self.row_by_host(inputs));
+        let ranks = || hosts.order().iter().map(|&it| it as usize).enumerate();
+        let own = row.several(0..self.site.size);
+        let (block, width) = (inputs(0).len, own.len);
+        ranks().for_each(|(place, rank)| self.copy(inputs(rank), row.one(place)));
+
+        let [matrix, turned] = [(); 2].map(|()| {
+            let rows = leaders.map_or(0, |_| host.size);
+            self.scratch(rows * width)
+        });
+        // The other seats use only the length of a row.
+        let rows = &|it| leaders.map_or(own, |_| matrix.part(it * width, width));
+        self.gather(&host, seat, own, rows);
+        if let Some(leaders) = leaders.filter(|_| block > 0) {
+            let columns = |of: Span, other: usize| {
+                let places = hosts.places(other);
+                let column = host.size * block;
+                of.part(places.start * column, places.len() * column)
+            };
+            self.transpose(matrix, turned, host.size, block);
+            self.direct_exchange(&leaders, &|it| columns(turned, it), &|it| {
+                columns(matrix, it)
+            });
+            // Each host has sent a row for each seat here.
+            for other in 0..leaders.size {
+                let (theirs, places) = (columns(matrix, other), hosts.places(other));
+                let (at, len) = (places.start * block, places.len() * block);
+                for it in 0..host.size {
+                    self.copy(
+                        theirs.part(it * len, len),
+                        turned.part(it * width + at, len),
+                    );
+                }
+            }
+        }
+        let rows = &|it| leaders.map_or(own, |_| turned.part(it * width, width));
+        self.scatter(&host, seat, rows, own);
+        ranks().for_each(|(place, rank)| self.copy(row.one(place), outputs(rank)));
+    }
+
+    fn transpose(&mut self, from: Span, to: Span, rows: usize, block: usize) {
+        let [rows, block] = [rows, block].map(|it| it.try_into().expect("the table bounds it"));
+        self.push(Step::Transpose {
+            from,
+            to,
+            rows,
+            block,
+        });
     }
 }

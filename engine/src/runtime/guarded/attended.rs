@@ -178,7 +178,7 @@ impl Attended {
     }
 
     #[inline(always)]
-    fn sent(&mut self, len: usize) {
+    pub(super) fn sent(&mut self, len: usize) {
         let endpoint = &self.endpoint;
         match self
             .pacer

@@ -6,8 +6,8 @@ use crate::{Collective, CollectiveError, CollectiveId, Group};
 type Outcome = Option<Result<(), CollectiveError>>;
 
 impl Attended {
-    /// As [`Endpoint::start_collective`](crate::Endpoint::start_collective). It first sends what is
-    /// held back, and polls now and then.
+    /// As [`Endpoint::start_collective`](crate::Endpoint::start_collective). The sends of one with a
+    /// root are paced like any others. It polls now and then.
     ///
     /// # Safety
     /// As for that.
@@ -18,12 +18,17 @@ impl Attended {
         collective: &mut Collective<'_>,
         patient: bool,
     ) -> (CollectiveId, bool) {
-        self.push();
+        let has_root = collective.has_root();
+        if !has_root {
+            self.push();
+        }
         // SAFETY: the caller's promise.
         let (id, has_succeeded) =
             unsafe { self.endpoint.start_collective(group, collective, patient) };
         if id.should_poll() {
             self.poll();
+        } else if has_root && self.endpoint.holds_frames() {
+            self.sent(0);
         }
         // A caller that waits will poll.
         if has_succeeded || !patient {
