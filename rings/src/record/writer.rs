@@ -18,6 +18,7 @@ pub struct Writer {
     room: usize,
     /// Lines whose first word could pass for a fresh header.
     dirty: LineSet,
+    wraps: bool,
 }
 
 // SAFETY: the mapping belongs to no thread, and this is its only writer.
@@ -43,7 +44,38 @@ impl Writer {
             consumed: Stamp::FIRST,
             room: 0,
             dirty: LineSet::new(capacity),
+            wraps: true,
         }
+    }
+
+    /// Whether it reuses the room that the reader gives back, as it does by default. If not, the ring
+    /// is full at the end of its first lap.
+    pub fn set_wraps(&mut self, wraps: bool) {
+        self.wraps = wraps;
+    }
+
+    /// How many bytes of the ring it has used so far, modulo 2^32.
+    pub fn position(&self) -> u32 {
+        self.next.0.wrapping_sub(Stamp::FIRST.0)
+    }
+
+    /// Ends the ring with an empty record, for which even a full ring has room. The reader must not
+    /// read past it.
+    pub fn finish(self) {
+        // SAFETY: the offset is masked, and is that of the line which always stays free.
+        let header = unsafe { self.mapping.header(self.shape.offset(self.next)) };
+        header.store(self.next.header(0), Release);
+    }
+
+    /// Whether `len` bytes are known to have room, without a look at the reader or the ring's end.
+    #[inline(always)]
+    pub fn knows_of_room(&self, len: usize) -> bool {
+        len.saturating_add(HEADER_BYTES) <= self.room
+    }
+
+    /// Makes [`knows_of_room`](Self::knows_of_room) false until the next write.
+    pub fn forget_room(&mut self) {
+        self.room = 0;
     }
 
     /// Whether `write` would take `len` bytes. The room stays until the next write.
@@ -163,7 +195,7 @@ impl Writer {
     /// Where a record of `len` bytes would start, and the room from there on.
     #[inline]
     fn place(&mut self, len: usize) -> Option<(Stamp, usize)> {
-        if len.saturating_add(HEADER_BYTES) <= self.room {
+        if self.knows_of_room(len) {
             return Some((self.next, self.room));
         }
         self.find_place(len)
@@ -196,7 +228,8 @@ impl Writer {
     fn reread_consumed(&mut self) {
         let position = self.mapping.consumed().load(Acquire) as usize;
         let consumed = Stamp::FIRST.after(position);
-        if position.is_multiple_of(LINE)
+        if self.wraps
+            && position.is_multiple_of(LINE)
             && self.unread_after(consumed) <= self.unread_after(self.consumed)
         {
             self.consumed = consumed;

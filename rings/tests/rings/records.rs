@@ -215,3 +215,36 @@ fn a_record_can_be_read_a_part_at_a_time() {
         assert!(!ring.reader.is_ready());
     }
 }
+
+#[test]
+fn a_full_ring_can_be_finished_at_any_position() {
+    for lines_before in 0..32 {
+        for len in [8, 100, max_len(1024)] {
+            let mut ring = Ring::new(1024);
+            (0..lines_before).for_each(|_| ring.pass(8));
+            let mut lens = Vec::new();
+            for len in [len, 8] {
+                while ring.writer.write(len, |bytes| bytes.fill(0xff)) {
+                    lens.push(len);
+                }
+            }
+            ring.writer.finish();
+            for len in lens.into_iter().chain([0]) {
+                assert_eq!(ring.reader.read(<[u8]>::to_vec), Ok(Some(vec![0xff; len])));
+            }
+        }
+    }
+}
+
+#[test]
+fn a_ring_that_does_not_wrap_is_full_after_a_lap() {
+    let mut ring = Ring::new(1024);
+    ring.writer.set_wraps(false);
+    (0..15).for_each(|_| ring.pass(8));
+    assert_eq!(
+        (ring.writer.has_room(8), ring.writer.position()),
+        (false, 960)
+    );
+    ring.writer.set_wraps(true);
+    (0..32).for_each(|_| ring.pass(8));
+}
