@@ -1,13 +1,20 @@
 //! Anonymous memory that another process of the same user can map. It never has a name in a file
 //! system, so nothing is left behind when its holders are killed.
 
+mod lender;
+mod passing;
+
+use std::fmt::Display;
 use std::fs::{self, File};
 use std::io;
 use std::ops::Range;
 use std::os::fd::AsRawFd;
+use std::sync::OnceLock;
 use std::sync::atomic::AtomicU64;
 
+pub(crate) use lender::Lending;
 use memmap2::{Advice, MmapRaw, UncheckedAdvice};
+pub(crate) use passing::Mailbox;
 use rustix::fs::{MemfdFlags, Mode, SealFlags, fchmod, fcntl_add_seals, memfd_create};
 
 /// What a peer needs in order to open a segment.
@@ -15,7 +22,8 @@ use rustix::fs::{MemfdFlags, Mode, SealFlags, fchmod, fcntl_add_seals, memfd_cre
 pub(crate) struct SegmentName {
     pub pid: u32,
     pub fd: u32,
-    /// Random. It proves that `pid` means the same process to the peer as to the maker.
+    /// Random. It proves that `pid` means the same process to the peer as to the maker. Its high half
+    /// is the same for all of a process's segments, and leads to that process's lender.
     pub cookie: u64,
 }
 
@@ -31,6 +39,41 @@ impl SegmentName {
             cookie,
         }
     }
+
+    /// It fails where the two are in different containers.
+    pub fn open_in_proc(self) -> io::Result<File> {
+        self.open_in(self.pid)
+    }
+
+    /// For the maker, whose id may mean another process in /proc.
+    pub fn open_own(self) -> io::Result<File> {
+        self.open_in("self")
+    }
+
+    fn open_in(self, process: impl Display) -> io::Result<File> {
+        let expected = format!("/memfd:{} (deleted)", label(self.cookie));
+        let check = |path: &str| match fs::read_link(path)?.as_os_str() == expected.as_str() {
+            true => Ok(()),
+            false => Err(io::Error::other(
+                "that process id means another process here",
+            )),
+        };
+        let path = format!("/proc/{process}/fd/{}", self.fd);
+        // Checked before, so as never to open a stranger's device; and after, since numbers are reused.
+        check(&path)?;
+        let file = File::options().read(true).write(true).open(path)?;
+        check(&format!("/proc/self/fd/{}", file.as_raw_fd()))?;
+        Ok(file)
+    }
+}
+
+/// The high half of this process's cookies.
+fn maker() -> io::Result<u32> {
+    static MAKER: OnceLock<u32> = OnceLock::new();
+    match MAKER.get() {
+        Some(&maker) => Ok(maker),
+        None => Ok(getrandom::u32().map(|new| *MAKER.get_or_init(|| new))?),
+    }
 }
 
 fn label(cookie: u64) -> String {
@@ -45,7 +88,7 @@ pub(crate) struct Segment {
 impl Segment {
     /// A zeroed segment. Peers can open it by the name for as long as the file is kept.
     pub fn create(len: usize) -> io::Result<(Segment, SegmentName, File)> {
-        let cookie = getrandom::u64()?;
+        let cookie = u64::from(maker()?) << 32 | u64::from(getrandom::u32()?);
         let file = File::from(memfd_create(
             label(cookie),
             MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING,
@@ -59,32 +102,17 @@ impl Segment {
             fd: file.as_raw_fd() as u32,
             cookie,
         };
-        Ok((
-            Segment {
-                map: MmapRaw::map_raw(&file)?,
-            },
-            name,
-            file,
-        ))
+        Ok((Segment::map(&file)?, name, file))
     }
 
-    /// Maps a peer's segment. It fails where the two cannot see each other's processes.
+    /// Maps a peer's segment. Where /proc does not give it, this waits for the peer's lender.
     pub fn open(name: SegmentName) -> io::Result<Segment> {
-        let expected = format!("/memfd:{} (deleted)", label(name.cookie));
-        let check = |path: &str| match fs::read_link(path)?.as_os_str() == expected.as_str() {
-            true => Ok(()),
-            false => Err(io::Error::other(
-                "that process id means another process here",
-            )),
-        };
-        let path = format!("/proc/{}/fd/{}", name.pid, name.fd);
-        // Checked before, so as never to open a stranger's device; and after, since numbers are reused.
-        check(&path)?;
-        let file = File::options().read(true).write(true).open(path)?;
-        check(&format!("/proc/self/fd/{}", file.as_raw_fd()))?;
-        Ok(Segment {
-            map: MmapRaw::map_raw(&file)?,
-        })
+        let borrow = |error| lender::borrow(name).map_err(|_| error);
+        Segment::map(&name.open_in_proc().or_else(borrow)?)
+    }
+
+    pub fn map(file: &File) -> io::Result<Segment> {
+        MmapRaw::map_raw(file).map(|map| Segment { map })
     }
 
     /// Keeps a range that may never be needed from taking memory, even after `MCL_FUTURE`, with huge
@@ -93,15 +121,46 @@ impl Segment {
     /// # Safety
     /// Nobody has begun to use the range, since it is zeroed.
     pub unsafe fn set_aside(&self, range: Range<usize>) {
+        // A refusal costs only memory. Advice for a part would split the mapping, which takes longer.
+        let _ = self.map.advise(Advice::NoHugePage);
+        let _ = self.map.advise(Advice::DontDump);
+        // SAFETY: the caller's promise.
+        unsafe { self.free(range) };
+    }
+
+    /// Zeroes a range of whole pages, and frees them if the kernel will.
+    ///
+    /// # Safety
+    /// Nobody is using the range.
+    pub unsafe fn discard(&self, range: Range<usize>) {
+        // SAFETY: the caller's promise.
+        unsafe {
+            if !self.free(range.clone()) {
+                self.zero(range);
+            }
+        }
+    }
+
+    /// # Safety
+    /// Likewise.
+    pub unsafe fn zero(&self, range: Range<usize>) {
+        assert!(range.start <= range.end && range.end <= self.len());
+        // SAFETY: the range is in the mapping.
+        unsafe { self.start().add(range.start).write_bytes(0, range.len()) };
+    }
+
+    /// # Safety
+    /// Likewise.
+    unsafe fn free(&self, range: Range<usize>) -> bool {
         assert!(range.start <= range.end && range.end <= self.len());
         let (offset, len) = (range.start, range.len());
-        // A refusal costs only memory.
-        let _ = self.map.advise(Advice::NoHugePage);
-        let _ = self.map.advise_range(Advice::DontDump, offset, len);
-        // SAFETY: the range is in the mapping, and holds nothing yet.
-        unsafe {
-            libc::munlock(self.start().add(offset).cast(), len);
-            let _ = (self.map).unchecked_advise_range(UncheckedAdvice::Remove, offset, len);
+        // SAFETY: the range is in the mapping, and holds nothing that is needed.
+        let remove =
+            || unsafe { (self.map).unchecked_advise_range(UncheckedAdvice::Remove, offset, len) };
+        remove().is_ok() || {
+            // SAFETY: it changes no byte. Locked pages cannot be removed.
+            unsafe { libc::munlock(self.start().add(offset).cast(), len) };
+            remove().is_ok()
         }
     }
 
