@@ -39,7 +39,7 @@ pub(crate) use pins::Pins;
 pub use pool::Pool;
 pub(crate) use raw::RawSink;
 pub(crate) use region::{Backing, RegionState};
-pub(crate) use segment::{Segment, SegmentName};
+pub(crate) use segment::{Lending, Mailbox, Segment, SegmentName};
 pub use source::Source;
 pub use span::Memory;
 pub(crate) use span::Piece;
