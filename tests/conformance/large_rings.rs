@@ -1,10 +1,11 @@
-//! The large rings that shared-memory links earn by carrying bulk.
+//! The rings that shared-memory links earn by what they carry, from the space that they share.
 
 use std::collections::HashMap;
 use std::fs;
+use std::time::Duration;
 
-use spinwire::{Error, Operation, Peer, Tag};
-use spinwire_tests::{KIB, MIB, Node, Role, Scenario, Variant, scenario};
+use spinwire::{Driver, Endpoint, Error, Kind, Operation, Peer, Tag};
+use spinwire_tests::{KIB, MIB, Node, Role, Scenario, Variant, pattern, scenario};
 
 pub fn scenarios() -> Vec<Scenario> {
     let all = [
@@ -13,7 +14,8 @@ pub fn scenarios() -> Vec<Scenario> {
         scenario!(messages_keep_their_order_as_a_ring_grows),
         scenario!(a_large_ring_takes_a_lone_large_message_whole),
         scenario!(a_large_ring_is_read_to_its_end_after_a_death),
-        scenario!(only_four_links_are_large_at_once).roles(6),
+        scenario!(four_large_rings_go_to_the_links_that_use_them).roles(6),
+        scenario!(hundreds_of_links_share_their_endpoints_space).seconds(120),
     ];
     all.map(|it| it.only(Variant::is_shm)).into()
 }
@@ -145,16 +147,121 @@ fn a_large_ring_is_read_to_its_end_after_a_death(role: Role) {
     assert!(matches!(more, Err(Error::PeerDown(_))), "{more:?}");
 }
 
-fn only_four_links_are_large_at_once(role: Role) {
+fn four_large_rings_go_to_the_links_that_use_them(role: Role) {
     let (mut me, peers) = role.mesh(role.config());
-    if role.id != 0 {
-        (0..1 + role.id / 5).for_each(|_| grow(&mut me, peers[0]));
-        return me.barrier();
+    // The fifth waits for sixteen reviews, and the first comes back after it has lost its ring.
+    for (id, is_new) in [
+        (1, true),
+        (2, true),
+        (3, true),
+        (4, true),
+        (5, false),
+        (1, false),
+    ] {
+        for _ in 0..if is_new { 1 } else { 2 } {
+            match role.id {
+                0 => grow(&mut me, peers[id]),
+                _ if role.id == id => grow(&mut me, peers[0]),
+                _ => {}
+            }
+        }
+        // Only a large ring takes so much whole.
+        if role.id == id {
+            me.receive_pattern(peers[0], Tag(2), 512 * KIB);
+        } else if role.id == 0 {
+            let before = me.traffic().rendezvous_sent;
+            me.send_pattern(peers[id], Tag(2), 512 * KIB);
+            assert_eq!(me.traffic().rendezvous_sent, before);
+            assert_eq!(large_segments(), if is_new { id } else { 4 });
+        }
+        me.barrier();
     }
-    role.others().for_each(|id| grow(&mut me, peers[id]));
-    assert_eq!((resident_segments().len(), large_segments()), (5, 4));
-    me.forget(peers[1]).unwrap();
-    grow(&mut me, peers[5]);
-    assert_eq!((resident_segments().len(), large_segments()), (4, 4));
-    me.barrier();
+}
+
+/// Role 1 has an endpoint for each of role 0's links, and echoes what each receives.
+fn hundreds_of_links_share_their_endpoints_space(role: Role) {
+    const LINKS: usize = 255;
+    const LENGTHS: [usize; 8] = [8, 1900, 2000, 16 * KIB, 0, 9000, 20_000, 70_000];
+    let config = role.config().driver(Driver::Epoll);
+    if role.id == 1 {
+        return echo(
+            role,
+            (0..LINKS)
+                .map(|_| Endpoint::open(config.clone()).unwrap())
+                .collect(),
+        );
+    }
+    let mut me = role.open(config);
+    let peers = Vec::from_iter((0..LINKS).map(|_| me.peer(&role.hear_address(1)).unwrap()));
+    let exchange = |me: &mut Node, peers: &[Peer], lengths: &[usize]| {
+        let all = peers
+            .iter()
+            .flat_map(|&peer| lengths.iter().map(move |&len| (peer, len)));
+        let mut start = |(peer, len)| {
+            let tag = Tag(len as u64);
+            (
+                me.start_receive(peer, tag, len),
+                me.start_send(peer, tag, len),
+                len,
+            )
+        };
+        for (receive, send, len) in Vec::from_iter(all.map(&mut start)) {
+            me.wait_pattern(receive, len as u64, len);
+            me.wait_ok(send);
+        }
+    };
+    let before = LINKS * 12 * KIB;
+    exchange(&mut me, &peers, &[8]);
+    assert_eq!(resident_segments().iter().sum::<usize>(), before);
+
+    // With the peers stopped, the last link has no space. Only a send that is all in its ring may end.
+    role.stop(1);
+    let mut send = |&peer: &Peer| me.start_send(peer, Tag(SILENT), 16 * KIB);
+    let sends = Vec::from_iter(peers.iter().map(&mut send));
+    me.poll_for(Duration::from_millis(20));
+    assert!(!me.is_pending(sends[0]) && me.is_pending(sends[LINKS - 1]));
+    let taken = resident_segments().iter().sum::<usize>() - before;
+    assert!(taken < 2500 * KIB, "{taken}");
+    role.resume(1);
+    me.wait_all(sends);
+    exchange(&mut me, &peers, &LENGTHS);
+
+    // A link that is busy takes space from those that are not, and then ends a send by itself.
+    let last = peers[LINKS - 1];
+    (0..60).for_each(|_| exchange(&mut me, &[last], &[16 * KIB]));
+    role.stop(1);
+    me.send_pattern(last, Tag(SILENT), 16 * KIB);
+    role.resume(1);
+    exchange(&mut me, &peers, &LENGTHS[..4]);
+    role.kill(1);
+    peers.into_iter().for_each(|peer| me.forget(peer).unwrap());
+}
+
+/// A message with this tag gets no echo.
+const SILENT: u64 = 1;
+
+fn echo(role: Role, mut endpoints: Vec<Endpoint>) {
+    let listen = |endpoint: &mut Endpoint| {
+        let into = endpoint.buffer(70_000).unwrap();
+        (endpoint.submit(Operation::receive(None, Tag(0), into).ignore(!0))).unwrap();
+    };
+    for endpoint in &mut endpoints {
+        role.tell_address(0, endpoint.address());
+        listen(endpoint);
+    }
+    loop {
+        for endpoint in &mut endpoints {
+            while endpoint.poll() {}
+            while let Some(done) = endpoint.next_completion() {
+                if done.kind == Kind::Receive && done.result.is_ok() {
+                    pattern::check(done.tag.0, done.bytes());
+                    listen(endpoint);
+                    let copy = endpoint.domain().pool().copy_of(done.bytes()).unwrap();
+                    let reply = Operation::send(done.peer.unwrap(), done.tag, copy);
+                    (done.tag.0 != SILENT).then(|| endpoint.submit(reply).unwrap());
+                }
+            }
+        }
+        std::thread::yield_now();
+    }
 }

@@ -4,6 +4,7 @@
 //! waiting. Neither holds in an all-to-all, where large rings would also take much memory.
 
 use super::channel::Channel;
+use super::layout::Ring;
 use super::{FEW, FRAME, SMALL_RING_LOAD, Shm};
 use crate::wire::Limits;
 
@@ -29,10 +30,19 @@ impl Recent {
 
 impl Shm {
     pub(super) fn adapt_to_bulk(&mut self, slot: u32, len: usize, limits: &mut Limits) {
-        let is_spread = self.is_spread(slot);
+        let is_spread = len > FRAME && self.is_spread(slot);
+        let is_narrow = self.is_narrow(slot);
         let Some(channel) = self.channel(slot) else {
             return;
         };
+        if is_narrow {
+            channel.usage.diverted += if is_spread { 0 } else { len };
+            limits.direct = limits.direct.map(|direct| direct.min(limits.short));
+            (limits.copied, limits.pipelined) = (limits.short, 0);
+            return;
+        } else if len <= FRAME {
+            return;
+        }
         let is_lone = !channel.spoke_last && !channel.cma.is_exporting();
         let longest = match (channel.writes_large(), is_lone) {
             (true, true) => return,
@@ -52,15 +62,14 @@ impl Shm {
 
     /// Notes bulk on a lane. Returns whether it is one of many that take turns.
     fn is_spread(&mut self, slot: u32) -> bool {
-        let is_spread = self.hot.len() + self.cold.len() > FEW && !self.recent.note(slot);
+        let is_spread = self.links() > FEW && !self.recent.note(slot);
         if let Some(channel) = self.channel(slot).filter(|_| is_spread) {
             channel.bulk = 0;
         }
         is_spread
     }
 
-    /// Works toward a large ring for a lane as it earns one. Only a few lanes get one, since many
-    /// would push each other's lines out of the cache.
+    /// Works toward a large ring for a lane as it earns one.
     #[inline(never)]
     pub(super) fn count_bulk(&mut self, slot: u32, len: usize) {
         if self.is_spread(slot) {
@@ -74,11 +83,9 @@ impl Shm {
             return;
         }
         channel.bulk = 0;
-        let begun = channel.has_large_pages();
-        let channels = self.channels.iter().flatten();
-        if begun || channels.filter(|it| it.has_large_pages()).count() < FEW {
-            self.end_burst();
-            self.channel(slot).into_iter().for_each(Channel::grow);
+        channel.usage.diverted += BULK_PER_STEP;
+        if channel.rings.widest() == Ring::Large || self.admits_large(slot) {
+            self.change_rings(slot, Channel::grow);
         }
     }
 }

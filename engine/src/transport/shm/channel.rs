@@ -1,91 +1,34 @@
-//! One pair's segment: its layout, and this side's ends of the two rings.
-//!
-//! | Offset | Holds |
-//! |---|---|
-//! | 0 | the layout's version, then the cookie |
-//! | 128, 256 | whether each side sleeps |
-//! | 4 KiB | each side's table of exports |
-//! | after them | each side's small ring, then each side's large one |
-//!
-//! A side starts on its small ring, and may move to its large one for good by writing an empty
-//! record. Until then the large ring is never touched, and so takes no memory.
+//! One pair's segment, and this side's ends of the two rings that are in use.
 
 use std::fs::File;
 use std::io;
 use std::sync::atomic::Ordering;
 
-use spinwire_rings::record::{self, Reader, Writer};
+use spinwire_rings::record::{self, Reader};
 
-use super::cma::{self, Cma};
+use super::budget::Usage;
+use super::cma::Cma;
+use super::layout::{FIXED, Ring, SPARSE, Table, VERSION, sleep_flag};
 use super::outbound::Outbound;
 use super::process::Process;
+use super::rings::Rings;
 use super::{CHUNK, SMALL_RING_LOAD};
 use crate::Cause;
 use crate::memory::{Segment, SegmentName};
 use crate::wire::{LaneId, MAX_EAGER, MAX_HEADER, Sink};
 
-const VERSION: u64 = u64::from_le_bytes(*b"channel2");
-const COOKIE: usize = 8;
-const LINE_PAIR: usize = 128;
-const PAGE: usize = 4096;
-const TABLES: usize = PAGE;
-const SMALL: Rings = Rings {
-    start: TABLES + 2 * cma::TABLE_BYTES,
-    capacity: 64 << 10,
-};
-/// Twice a Zen 4 core's own cache. Half as much is a third slower, and more is no faster.
-const LARGE: Rings = Rings {
-    // On a page of any size, since `set_aside` works in whole ones.
-    start: SMALL.of(2).next_multiple_of(64 << 10),
-    capacity: 2 << 20,
-};
-/// How much of a large ring gets its pages at a time.
-const LARGE_STEP: usize = 32 << 10;
-const LEN: usize = LARGE.of(2);
-const _: () = assert!(LARGE.start <= 256 << 10);
-const _: () = assert!(super::FRAME + MAX_HEADER <= record::max_len(SMALL.capacity));
+const _: () = assert!(super::FRAME + MAX_HEADER <= record::max_len(Ring::Small.capacity()));
 // A drained ring has three quarters free. A frame's parts need that for a skip and their own lines.
-const _: () = assert!(SMALL_RING_LOAD + CHUNK + 1024 <= SMALL.capacity * 3 / 4);
-const _: () = assert!(2 * MAX_EAGER <= LARGE.capacity * 3 / 4);
+const _: () = assert!(SMALL_RING_LOAD + CHUNK + 1024 <= Ring::Small.capacity() * 3 / 4);
+const _: () = assert!(2 * MAX_EAGER <= Ring::Large.capacity() * 3 / 4);
 
 /// The most records that can be waiting.
-pub(super) const MOST_RECORDS: usize = (SMALL.capacity + LARGE.capacity) / 64;
+pub(super) const MOST_RECORDS: usize =
+    (Ring::Tiny.capacity() + Ring::Small.capacity() + Ring::Large.capacity()) / 64;
 const RECORDS_PER_TURN: usize = 128;
 
 const AWAKE: u64 = 0;
 const ASLEEP: u64 = 1;
-
-/// The offset of the word that says whether a side sleeps.
-const fn sleep_flag(side: usize) -> usize {
-    LINE_PAIR * (1 + side)
-}
-
-/// A ring for each side, one after the other.
-struct Rings {
-    start: usize,
-    capacity: usize,
-}
-
-impl Rings {
-    /// The offset of a side's ring.
-    const fn of(&self, side: usize) -> usize {
-        self.start + side * record::bytes_needed(self.capacity).next_multiple_of(PAGE)
-    }
-
-    /// # Safety
-    /// The segment is [`LEN`] bytes long and outlives the writer, and the ring never has another.
-    unsafe fn writer(&self, segment: &Segment, side: usize) -> Writer {
-        // SAFETY: the ring lies in the segment, which began as zeros.
-        unsafe { Writer::from_raw(segment.start().add(self.of(side)), self.capacity) }
-    }
-
-    /// # Safety
-    /// Likewise.
-    unsafe fn reader(&self, segment: &Segment, side: usize) -> Reader {
-        // SAFETY: as above.
-        unsafe { Reader::from_raw(segment.start().add(self.of(side)), self.capacity) }
-    }
-}
 
 #[derive(Clone, Copy, Debug)]
 pub(super) enum Side {
@@ -110,10 +53,8 @@ pub(super) struct Channel {
     pub spoke_last: bool,
     /// How much bulk there has been since the last step toward a large ring.
     pub bulk: usize,
-    writes_large: bool,
-    /// How many bytes of its large ring have pages.
-    populated: usize,
-    reads_large: bool,
+    pub rings: Rings,
+    pub usage: Usage,
     /// How many turns in a row have found nothing.
     pub idle: u32,
     /// Whether records have been coming several at a time.
@@ -125,53 +66,49 @@ pub(super) struct Channel {
 }
 
 impl Channel {
-    pub fn create() -> io::Result<(Segment, SegmentName, File)> {
-        let (segment, name, file) = Segment::create(LEN)?;
+    /// Makes a segment, for the other side to join.
+    pub fn create(side: Side) -> io::Result<(Segment, SegmentName, File)> {
+        let (segment, name, file) = Segment::create(SPARSE.end)?;
         // SAFETY: the segment is new.
-        unsafe { segment.set_aside(LARGE.start..LEN) };
-        segment.word(0).store(VERSION, Ordering::Relaxed);
-        segment.word(COOKIE).store(name.cookie, Ordering::Release);
+        unsafe { segment.set_aside(SPARSE) };
+        // One call costs less than a fault for each page, and the peer then maps them all in one.
+        segment.populate(0..FIXED);
+        Rings::await_peer(&segment, side as usize);
+        segment.word(0).store(VERSION, Ordering::Release);
         Ok((segment, name, file))
     }
 
-    /// `their_mapping` is where the peer has the same segment.
-    pub fn new(
-        segment: Segment,
-        side: Side,
-        (pid, their_mapping, cookie): (u32, u64, u64),
-        options: Options,
-    ) -> Option<Channel> {
-        if segment.len() != LEN || segment.word(0).load(Ordering::Acquire) != VERSION {
-            return None;
+    pub fn join(segment: Segment, side: Side) -> io::Result<Segment> {
+        if segment.len() != SPARSE.end || segment.word(0).load(Ordering::Acquire) != VERSION {
+            return Err(io::Error::other("its segment has another layout"));
         }
-        if let Side::Acceptor = side {
-            // SAFETY: the dialler writes nothing until it has this side's answer.
-            unsafe { segment.set_aside(LARGE.start..LEN) };
-        }
-        let (mine, theirs) = (side as usize, 1 - side as usize);
-        let table = |side: usize| TABLES + side * cma::TABLE_BYTES;
-        let peer = Process::new(pid, their_mapping.wrapping_add(COOKIE as u64), cookie);
-        Some(Channel {
-            // SAFETY: the length was checked, and only this side writes that ring.
-            outbound: Outbound::new(
-                unsafe { SMALL.writer(&segment, mine) },
-                options.bypass_cache,
-            ),
-            // SAFETY: likewise, and only this side reads that one.
-            reader: unsafe { SMALL.reader(&segment, theirs) },
+        // SAFETY: the maker keeps to the fixed part until this side has arrived.
+        unsafe { segment.set_aside(SPARSE) };
+        Rings::arrive(&segment, side as usize);
+        Ok(segment)
+    }
+
+    /// The segment comes from `create` or `join`.
+    pub fn new(segment: Segment, side: Side, peer: Process, options: Options) -> Channel {
+        assert_eq!(segment.len(), SPARSE.end);
+        let side = side as usize;
+        // SAFETY: the channel keeps the segment for longer than the ends.
+        let (rings, writer, reader) = unsafe { Rings::new(&segment, side) };
+        Channel {
+            outbound: Outbound::new(writer, options.bypass_cache),
+            reader,
             unsignalled: false,
             unfenced: false,
             spoke_last: false,
             bulk: 0,
-            writes_large: false,
-            populated: 0,
-            reads_large: false,
+            rings,
+            usage: Usage::default(),
             idle: 0,
             streaming: false,
-            side: mine,
-            cma: Cma::new(table(mine), table(theirs), peer, options),
+            side,
+            cma: Cma::new(Table(side), Table(1 - side), peer, options),
             segment,
-        })
+        }
     }
 
     pub fn set_asleep(&mut self, asleep: bool) {
@@ -201,37 +138,19 @@ impl Channel {
     }
 
     pub fn writes_large(&self) -> bool {
-        self.writes_large
+        self.rings.writes() == Ring::Large
     }
 
-    pub fn has_large_pages(&self) -> bool {
-        self.populated > 0
+    pub fn move_to_small(&mut self) {
+        (self.rings).move_to(&self.segment, &mut self.outbound, Ring::Small);
     }
 
-    /// Makes the next pages of the large ring, if there is memory. Once it has them all it moves to
-    /// that ring, if the small one has room to say so.
     pub fn grow(&mut self) {
-        let (start, end) = (LARGE.of(self.side), LARGE.of(self.side + 1));
-        let step = start + self.populated..end.min(start + self.populated + LARGE_STEP);
-        if !step.is_empty() && self.segment.populate(step.clone()) {
-            self.populated += step.len();
-        }
-        if !self.writes_large && start + self.populated == end {
-            // SAFETY: as in `new`, and the flag keeps this from happening twice.
-            let ring = || unsafe { LARGE.writer(&self.segment, self.side) };
-            self.writes_large = self.outbound.move_to(ring);
-        }
+        self.rings.grow(&self.segment, &mut self.outbound);
     }
 
-    /// The peer has moved to its large ring.
-    #[cold]
-    fn follow(&mut self) -> Result<(), record::Corrupt> {
-        if std::mem::replace(&mut self.reads_large, true) {
-            return Err(record::Corrupt);
-        }
-        // SAFETY: as in `new`, and the flag keeps this from happening twice.
-        self.reader = unsafe { LARGE.reader(&self.segment, 1 - self.side) };
-        Ok(())
+    pub fn shrink(&mut self) {
+        self.rings.shrink(&self.segment, &mut self.outbound);
     }
 
     /// Reads a turn's worth of records, and helps with one chunk of an export.
@@ -286,7 +205,7 @@ impl Channel {
             );
             let outcome = match read {
                 Ok(None) => return records,
-                Ok(Some(0)) => self.follow(),
+                Ok(Some(0)) => self.rings.follow(&self.segment, &mut self.reader),
                 other => other.map(drop),
             };
             if outcome.is_err() {

@@ -12,16 +12,11 @@ use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicU64, fence};
 
 use super::channel::Options;
+use super::layout::Table;
 use super::process::Process;
 use crate::OpId;
 use crate::memory::{Piece, Segment};
 use crate::wire::{Direction, Hold, Import, Progress, Rkey};
-
-const LINE: usize = 64;
-const LINES: u16 = 511;
-/// A line for each export, and a last one that counts the exports that the importer has opened for help.
-pub(super) const TABLE_BYTES: usize = (LINES as usize + 1) * LINE;
-const OPENED: usize = LINES as usize * LINE;
 
 /// The words of a line after the state: the importer's address, and the length.
 const ADDRESS: usize = 8;
@@ -104,6 +99,7 @@ fn chunk_size(len: usize) -> usize {
 #[derive(Debug)]
 struct Part {
     op: OpId,
+    line: usize,
     ticket: Ticket,
     memory: Piece,
     direction: Direction,
@@ -115,8 +111,8 @@ struct Part {
 
 #[derive(Debug)]
 pub(super) struct Cma {
-    my_table: usize,
-    their_table: usize,
+    my_table: Table,
+    their_table: Table,
     peer: Process,
     single_copy: bool,
     split_copy: bool,
@@ -130,7 +126,7 @@ pub(super) struct Cma {
 }
 
 impl Cma {
-    pub fn new(my_table: usize, their_table: usize, peer: Process, options: Options) -> Cma {
+    pub fn new(my_table: Table, their_table: Table, peer: Process, options: Options) -> Cma {
         let (exported, imported, free_lines) = Default::default();
         Cma {
             my_table,
@@ -168,7 +164,7 @@ impl Cma {
     ) -> Option<Rkey> {
         // Waiting for a writer to finish needs a way to tell whether it has died.
         if !self.single_copy
-            || self.exported.len() == usize::from(LINES)
+            || self.exported.len() == Table::LINES
             || direction == Direction::Write && !self.peer.is_reachable()
         {
             return None;
@@ -176,7 +172,7 @@ impl Cma {
         let line = self.free_lines.pop().unwrap_or(self.exported.len());
         self.tickets = self.tickets.wrapping_add(1);
         let ticket = Ticket {
-            offset: self.my_table + line * LINE,
+            offset: self.my_table.line(line),
             number: self.tickets,
         };
         // An exchange, so that it cannot hide the end of a late importer's claim.
@@ -185,6 +181,7 @@ impl Cma {
             .swap(u64::from(ticket.number) << 32, AcqRel);
         self.exported.push_back(Part {
             op,
+            line,
             ticket,
             memory,
             direction,
@@ -205,13 +202,13 @@ impl Cma {
         };
         let Rkey([address, len, line, number]) = import.rkey;
         let fits = memory.len as u64 <= len
-            && line < LINES.into()
+            && line < Table::LINES as u64
             && (memory.len / LARGEST_CHUNK) as u64 + 2 < NEXT_CHUNK;
         if !(self.single_copy && fits && self.peer.is_reachable()) {
             return false;
         }
         let ticket = Ticket {
-            offset: self.their_table + line as usize * LINE,
+            offset: self.their_table.line(line as usize),
             number: number as u32,
         };
         // If the line now serves another export, that may be open already and must be left alone.
@@ -222,11 +219,12 @@ impl Cma {
             }
             ticket.set(segment, SHARED);
             segment
-                .word(self.their_table + OPENED)
+                .word(self.their_table.opened())
                 .fetch_add(1, Release);
         }
         self.imported.push(Part {
             op: import.op,
+            line: line as usize,
             ticket,
             memory,
             direction: import.direction,
@@ -272,7 +270,7 @@ impl Cma {
     /// Copies one chunk as the exporter, if an importer has opened an export. Returns whether it did.
     #[inline(never)]
     pub fn help(&mut self, segment: &Segment) -> bool {
-        let opened = segment.word(self.my_table + OPENED).load(Acquire);
+        let opened = segment.word(self.my_table.opened()).load(Acquire);
         if opened == self.opened_seen || !self.split_copy || !self.peer.is_reachable() {
             return false;
         }
@@ -327,8 +325,7 @@ impl Cma {
             {
                 return Some(Hold::Peer);
             }
-            self.free_lines
-                .push((part.ticket.offset - self.my_table) / LINE);
+            self.free_lines.push(part.line);
             self.exported.remove(at);
         }
         Some(Hold::Nobody)

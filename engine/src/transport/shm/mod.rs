@@ -2,29 +2,41 @@
 //!
 //! Large transfers take one copy, straight between the two processes (`cma.rs`). Where that is
 //! refused, their data is pipelined through the same rings.
+//!
+//! A direction starts on a tiny ring, and moves to wider ones (`rings.rs`) as far as its endpoint has
+//! space for them (`budget.rs`).
 
+mod budget;
 mod bulk;
 mod burst;
 mod caching;
 mod channel;
 mod cma;
+mod guard;
 mod handshake;
+mod layout;
+mod narrow;
 mod outbound;
 mod polling;
 mod process;
+mod rings;
+mod yama;
 
-use std::fs::File;
 use std::sync::atomic::{Ordering, fence};
 
+use budget::Budget;
 use bulk::Recent;
 use burst::Burst;
 use channel::Channel;
 use foldhash::HashMap;
+use guard::Guard;
+use handshake::Offered;
 pub(super) use handshake::check;
+use narrow::Way;
 
 use super::faults::Faults;
 use crate::config::Settings;
-use crate::memory::{Segment, SegmentName, Stores};
+use crate::memory::{Lending, Stores};
 use crate::wire::{
     Acceptor, Direction, Hold, Import, LaneId, Limits, MAX_EAGER, Parting, Progress, Release, Rkey,
     Sink, SocketRequest, Transport, Turn,
@@ -56,11 +68,16 @@ pub(super) struct Shm {
     unfenced: Vec<u32>,
     defers_fences: bool,
     burst: Burst,
+    /// The slots that hold a frame which is too long for their ring.
+    holding: Vec<u32>,
     recent: Recent,
+    budget: Budget,
     /// Whether the peers have been told that this side sleeps.
     asleep: bool,
-    /// Segments that a handshake has offered, each with the file that keeps it open to the peer.
-    offered: HashMap<u32, (Segment, SegmentName, File)>,
+    offered: HashMap<u32, Offered>,
+    namespaces: [u64; 2],
+    guard: Option<Guard>,
+    lending: Option<Lending>,
     /// Closed channels whose peer may still be copying.
     closed: Vec<Channel>,
     longest_streamed: usize,
@@ -83,6 +100,7 @@ impl Shm {
             single_copy: settings.single_copy,
             split_copy: settings.split_copy,
             faults: Faults::new(1),
+            namespaces: handshake::namespaces(),
             ..Shm::default()
         }
     }
@@ -90,6 +108,11 @@ impl Shm {
     #[inline(always)]
     fn channel(&mut self, slot: u32) -> Option<&mut Channel> {
         self.channels.get_mut(slot as usize)?.as_deref_mut()
+    }
+
+    #[inline(always)]
+    fn links(&self) -> usize {
+        self.hot.len() + self.cold.len()
     }
 
     /// Writes a frame as a record of its own.
@@ -173,8 +196,20 @@ impl Transport for Shm {
         self.offered.remove(&slot);
         self.end_burst();
         if let Some(mut channel) = self.channels.get_mut(slot as usize).and_then(Option::take) {
-            for list in [&mut self.hot, &mut self.cold, &mut self.unsignalled] {
+            let lists = [
+                &mut self.hot,
+                &mut self.cold,
+                &mut self.unsignalled,
+                &mut self.holding,
+            ];
+            for list in lists {
                 list.retain(|&other| other != slot);
+            }
+            self.recount();
+            // The peer will read to the end, and then free the whole segment.
+            if channel.outbound.is_holding() {
+                channel.move_to_small();
+                channel.outbound.release();
             }
             if channel.cma.len() > 0 {
                 channel.cma.revoke_all(&channel.segment);
@@ -203,7 +238,7 @@ impl Transport for Shm {
     }
 
     fn adapt(&mut self, slot: u32, len: usize, limits: &mut Limits) {
-        if (FRAME + 1..=limits.pipelined).contains(&len) {
+        if len <= limits.longest_eager() {
             self.adapt_to_bulk(slot, len, limits);
         }
     }
@@ -217,8 +252,14 @@ impl Transport for Shm {
 
     #[inline(always)]
     fn emit(&mut self, slot: u32, len: usize, fill: impl FnOnce(&mut [u8], Stores)) -> bool {
-        let Some(room) = self.reserve(slot, len) else {
-            return self.write(slot, len, fill);
+        // `fill` must not go to a function that is not inlined, or all that it uses is kept in memory.
+        let room = match self.reserve(slot, len) {
+            Some(room) => room,
+            None => match self.way(slot, len) {
+                Way::Whole => return self.write(slot, len, fill),
+                Way::Held => self.hold(slot, len),
+                Way::Later => return false,
+            },
         };
         fill(room, Stores::Cached);
         true
@@ -232,6 +273,9 @@ impl Transport for Shm {
         fill: impl FnMut(usize, &mut [u8], Stores),
     ) -> bool {
         self.end_burst();
+        if self.widen(slot) {
+            return false;
+        }
         let Some(Some(channel)) = self.channels.get_mut(slot as usize) else {
             return false;
         };
@@ -247,11 +291,14 @@ impl Transport for Shm {
     /// Ends a burst, and wakes the sleeping peers that have been written to.
     #[inline(always)]
     fn flush(&mut self, sockets: &mut Vec<SocketRequest>) {
-        if self.unsignalled.is_empty() {
+        if !self.has_staged() {
             return;
         }
-        if self.burst.slot().is_some() {
+        if self.holds_frames() {
             self.end_burst();
+            if !self.holding.is_empty() {
+                self.release_held();
+            }
         }
         // Pairs with the fence in `arm`: either the peer sees the record, or this sees its flag.
         if !self.defers_fences {
@@ -275,12 +322,16 @@ impl Transport for Shm {
 
     #[inline(always)]
     fn has_staged(&self) -> bool {
-        !self.unsignalled.is_empty()
+        self.unsignalled.len() | self.holding.len() != 0
     }
 
     #[inline(always)]
     fn holds_frames(&self) -> bool {
-        self.burst.slot().is_some()
+        self.burst.slot().is_some() | !self.holding.is_empty()
+    }
+
+    fn unsent(&mut self, slot: u32) -> Option<u64> {
+        self.channel(slot)?.outbound.unsent()
     }
 
     fn export(&mut self, slot: u32, op: OpId, memory: &Memory, way: Direction) -> Option<Rkey> {
@@ -325,7 +376,7 @@ impl Transport for Shm {
 
     #[inline(always)]
     fn is_unused(&self) -> bool {
-        self.hot.len() + self.cold.len() == 0
+        self.links() == 0
     }
 
     #[inline(always)]
@@ -337,6 +388,9 @@ impl Transport for Shm {
         self.tell_asleep(true);
         // Its fence also orders those flags before the looks below.
         self.pay_fences(sockets);
+        if self.release_held() {
+            return false;
+        }
         let mut channels = self.channels.iter().flatten();
         !channels.any(|channel| channel.reader.is_ready() || channel.cma.is_copying())
     }

@@ -3,6 +3,7 @@
 use spinwire_rings::record::Writer;
 
 use super::caching::{Caching, SHORTEST_BULK};
+use super::layout::Ring;
 use super::{CHUNK, SMALL_RING_LOAD};
 use crate::memory::Stores;
 use crate::wire::first_fragment;
@@ -15,26 +16,88 @@ const FIRST_FRAGMENT: usize = 1 << 10;
 const SHORTEST_LATER_FRAGMENT: usize = 4 << 10;
 /// In a stream fewer fragments are faster. Only a large ring has room to skip so much at its end.
 const STREAMED_FRAGMENT: usize = 24 << 10;
+/// A quarter of a tiny ring, which is what its reader gives back at a time.
+const PIECE: usize = Ring::Tiny.capacity() / 4 - 8;
 
 pub(super) struct Outbound {
     ring: Writer,
     caching: Caching,
+    /// A frame that is too long for the ring, and how much of it has gone in.
+    held: Vec<u8>,
+    released: usize,
+    /// How many such frames there have been.
+    holds: u64,
 }
 
 impl Outbound {
     pub fn new(ring: Writer, may_bypass: bool) -> Outbound {
-        let caching = Caching::new(may_bypass);
-        Outbound { ring, caching }
+        Outbound {
+            ring,
+            caching: Caching::new(may_bypass),
+            held: Vec::new(),
+            released: 0,
+            holds: 0,
+        }
     }
 
-    /// Goes on in another ring, after an empty record that says so. False if that has no room.
-    pub fn move_to(&mut self, ring: impl FnOnce() -> Writer) -> bool {
-        let told = self.write_record(&[]);
-        if told {
-            self.ring = ring();
-            self.caching.restart_trials();
+    /// Goes on in another ring, after an empty record that says so.
+    pub fn move_to(&mut self, ring: Writer) {
+        std::mem::replace(&mut self.ring, ring).finish();
+        self.caching.restart_trials();
+        if self.is_holding() {
+            self.allow_wrapping();
         }
-        told
+    }
+
+    pub fn allow_wrapping(&mut self) {
+        self.ring.set_wraps(true);
+    }
+
+    pub fn position(&self) -> u32 {
+        self.ring.position()
+    }
+
+    /// It is false while a frame is held.
+    #[inline(always)]
+    pub fn knows_of_room(&self, len: usize) -> bool {
+        self.ring.knows_of_room(len)
+    }
+
+    pub fn has_room(&mut self, len: usize) -> bool {
+        !self.is_holding() && self.ring.has_room(len)
+    }
+
+    pub fn is_holding(&self) -> bool {
+        !self.held.is_empty()
+    }
+
+    /// The number of the frame that is held, if any.
+    pub fn unsent(&self) -> Option<u64> {
+        self.is_holding().then_some(self.holds)
+    }
+
+    /// Room for a frame that [`release`](Outbound::release) will write in pieces.
+    pub fn hold(&mut self, len: usize) -> &mut [u8] {
+        (self.held, self.holds) = (vec![0; len], self.holds + 1);
+        self.ring.forget_room();
+        &mut self.held
+    }
+
+    /// Writes as much of the held frame as has room. Returns whether any had.
+    pub fn release(&mut self) -> bool {
+        let before = self.released;
+        for piece in self.held[before..].chunks(PIECE) {
+            if !(self.ring).write(piece.len(), |out| out.copy_from_slice(piece)) {
+                break;
+            }
+            self.released += piece.len();
+        }
+        self.ring.forget_room();
+        let moved = self.released > before;
+        if self.released == self.held.len() {
+            (self.held, self.released) = (Vec::new(), 0);
+        }
+        moved
     }
 
     #[inline(always)]
@@ -125,7 +188,8 @@ impl Outbound {
         let first = first.min(len);
         let later = ((first..len).step_by(next)).map(|at| (at, next.min(len - at)));
         let lens = later.clone().map(|(_, len)| len);
-        let has_room = (self.ring).has_room_for_all(lens.chain([header.len() + first]));
+        let has_room =
+            !self.is_holding() && (self.ring).has_room_for_all(lens.chain([header.len() + first]));
         if has_room {
             let start = first_fragment(header, &mut fill);
             let mut written = self.write(header.len() + first, streams, start);

@@ -1,7 +1,7 @@
 //! Which lanes to read in a turn, when there are many.
 
 use super::{FEW, Shm, lane_id};
-use crate::wire::{LaneId, Sink};
+use crate::wire::{LaneId, Sink, Transport};
 
 /// For how many turns a lane is read every turn after its last traffic. Of a few lanes, all are.
 const HOT_TURNS: u32 = 1 << 14;
@@ -88,7 +88,7 @@ impl Shm {
                 channel.idle |= u32::from(channel.idle == 0);
             }
         }
-        !self.asleep & self.unsignalled.is_empty() & self.cold.is_empty()
+        !self.asleep & !self.has_staged() & self.cold.is_empty()
     }
 
     #[cold]
@@ -120,7 +120,7 @@ impl Shm {
 
     #[cold]
     fn cool(&mut self) {
-        if self.hot.len() + self.cold.len() > FEW {
+        if self.links() > FEW {
             let quiet = |slot: &mut u32| {
                 (self.channels[*slot as usize].as_ref()).is_some_and(|it| it.idle >= HOT_TURNS)
             };

@@ -1,8 +1,4 @@
-//! Copying to and from the peer's memory.
-//!
-//! A process id can be reused, and can mean another process in another namespace. So each read
-//! also reads the cookie from where the peer maps the pair's segment, which no other process has,
-//! and each write comes just after such a read.
+//! Copying to and from the peer's memory, and no other process's. Each copy begins at its [guard](super::guard).
 
 use std::cell::Cell;
 use std::io;
@@ -13,17 +9,18 @@ use rustix::event::{PollFd, PollFlags, poll};
 use rustix::process::{Pid, PidfdFlags, pidfd_open};
 use rustix::time::Timespec;
 
+use super::guard::{Mark, SCRATCH};
 use crate::memory::Piece;
 use crate::types::errno;
 
-/// A look at the cookie serves writes for this long. An interrupt between the two can last longer.
-const RECENT: Duration = Duration::from_micros(50);
+/// A look at the cookie serves writes for this long. It is a second check, for a process that happens
+/// to have a page at the guard's address.
+const RECENT: Duration = Duration::from_millis(1);
 
 #[derive(Debug)]
 pub(super) struct Process {
     pid: libc::pid_t,
-    cookie_address: u64,
-    cookie: u64,
+    guard: Mark,
     /// Whether the kernel allows the copies, once that has been tried.
     reachable: Option<bool>,
     /// Goes on naming the peer after its id has been reused.
@@ -48,11 +45,10 @@ fn whole(result: isize, len: usize) -> Result<(), i32> {
 }
 
 impl Process {
-    pub fn new(pid: u32, cookie_address: u64, cookie: u64) -> Process {
+    pub fn new(pid: u32, guard: Mark) -> Process {
         Process {
             pid: pid as libc::pid_t,
-            cookie_address,
-            cookie,
+            guard,
             reachable: None,
             handle: None,
             identified: Cell::new(None),
@@ -80,7 +76,7 @@ impl Process {
         // SAFETY: an empty piece is never written.
         unsafe {
             self.read(
-                self.cookie_address,
+                self.guard.address,
                 Piece {
                     start: std::ptr::dangling_mut(),
                     len: 0,
@@ -92,17 +88,17 @@ impl Process {
     /// # Safety
     /// `into` must be valid to write.
     pub unsafe fn read(&self, from: u64, into: Piece) -> Result<(), i32> {
-        let (mut cookie, began) = (!self.cookie, Instant::now());
+        let (mut cookie, began) = (!self.guard.cookie, Instant::now());
         let local = [
             part(&raw mut cookie as u64, 8),
             part(into.start as u64, into.len),
         ];
-        let remote = [part(self.cookie_address, 8), part(from, into.len)];
+        let remote = [part(self.guard.address, 8), part(from, into.len)];
         // SAFETY: the kernel checks the remote parts, and the local ones are valid to write.
         let result =
             unsafe { libc::process_vm_readv(self.pid, local.as_ptr(), 2, remote.as_ptr(), 2, 0) };
         whole(result, 8 + into.len)?;
-        if cookie != self.cookie {
+        if cookie != self.guard.cookie {
             return Err(libc::EFAULT);
         }
         self.identified.set(Some(began));
@@ -113,18 +109,19 @@ impl Process {
         if (self.identified.get()).is_none_or(|at| at.elapsed() > RECENT) {
             self.identify()?;
         }
-        // SAFETY: the call only reads this process's memory, and the kernel checks both ranges.
-        let result = unsafe {
-            libc::process_vm_writev(
-                self.pid,
-                &part(from.start as u64, from.len),
-                1,
-                &part(to, from.len),
-                1,
-                0,
-            )
-        };
-        whole(result, from.len)
+        let byte = 0u8;
+        let local = [
+            part(&raw const byte as u64, 1),
+            part(from.start as u64, from.len),
+        ];
+        let remote = [
+            part(self.guard.address.wrapping_add(SCRATCH), 1),
+            part(to, from.len),
+        ];
+        // SAFETY: the call only reads this process's memory, and the kernel checks all ranges.
+        let result =
+            unsafe { libc::process_vm_writev(self.pid, local.as_ptr(), 2, remote.as_ptr(), 2, 0) };
+        whole(result, 1 + from.len)
     }
 
     /// Stops trying if `errno` says that the kernel refuses.
@@ -138,7 +135,7 @@ impl Process {
     pub fn is_gone(&self) -> bool {
         match self.identify() {
             Ok(()) => false,
-            // It has unmapped the segment, or the id is now another process's.
+            // Its endpoint has gone, or the id is now another process's.
             Err(libc::EFAULT) => true,
             // Its first thread may have gone before the one that copies.
             Err(errno) => self.handle.as_ref().map_or(errno == libc::ESRCH, |handle| {
@@ -147,4 +144,40 @@ impl Process {
             }),
         }
     }
+}
+
+/// The worst stranger is a fork of the peer, which has the target at the same address. The id passes to it
+/// just after the cookie was seen.
+#[test]
+fn a_write_reaches_the_peer_and_no_other_process() {
+    let guard = super::guard::Guard::new().unwrap();
+    let (mut target, mut source, mut seen) = ([1u8; 64], [2u8; 64], [0u8; 64]);
+    let place = target.as_mut_ptr() as u64;
+    // SAFETY: the child only makes system calls, and ends within a minute whatever happens here.
+    let stranger = unsafe {
+        let pid = libc::fork();
+        if pid == 0 {
+            libc::sleep(60);
+            libc::_exit(0);
+        }
+        pid
+    };
+    assert!(stranger > 0);
+    let outcomes = [stranger as u32, std::process::id()].map(|pid| {
+        let process = Process::new(pid, guard.mark());
+        (process.identified).set(Some(Instant::now() + Duration::from_secs(60)));
+        let (start, len) = (source.as_mut_ptr(), source.len());
+        let written = process.write(place, Piece { start, len });
+        let (into, from) = (part(seen.as_mut_ptr() as u64, len), part(place, len));
+        // SAFETY: `seen` is valid to write.
+        unsafe { libc::process_vm_readv(process.pid, &into, 1, &from, 1, 0) };
+        (written, seen)
+    });
+    // SAFETY: the child has not been reaped, so the id is still its own.
+    unsafe {
+        libc::kill(stranger, libc::SIGKILL);
+        libc::waitpid(stranger, std::ptr::null_mut(), 0);
+    }
+    assert_eq!(outcomes[0], (Err(libc::EFAULT), [1; 64]));
+    assert_eq!(outcomes[1], (Ok(()), [2; 64]));
 }
