@@ -2,6 +2,7 @@
 
 mod error;
 mod file;
+mod interfaces;
 mod key;
 mod poller;
 mod settings;
@@ -16,6 +17,7 @@ use std::path::{Path, PathBuf};
 pub(crate) use error::{Origin, closest, excerpt};
 pub(crate) use file::read_lines;
 use file::read_text;
+pub(crate) use interfaces::Interfaces;
 use key::KeySource;
 pub use poller::Poller;
 pub(crate) use poller::{Format, slurm_list};

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use super::key::KeySource;
 use super::value::{self, at_least, list, number, size, switch, timeout, word};
-use super::{Config, ConfigError, Driver, Idle, Origin, Poller, ZeroCopy};
+use super::{Config, ConfigError, Driver, Idle, Interfaces, Origin, Poller, ZeroCopy};
 use crate::Transport;
 
 /// Each entry reads `name(builder argument => field value): field type = default, parser, check;`.
@@ -94,9 +94,12 @@ settings! {
     /// The ports to listen on: the first free one is taken. By default the kernel picks one.
     ports(range: RangeInclusive<u16> => range):
         RangeInclusive<u16> = 0..=0, value::ports, value::ascending;
-    /// The network interfaces whose addresses peers are told. By default, any.
+    /// The network interfaces whose addresses peers are told, best first. By default, any.
+    ///
+    /// An entry is a name, a pattern such as `ib*`, or a subnet such as `10.1.0.0/16`. One that
+    /// matches nothing on this host is passed over. `^` excludes its entry and all that follow.
     interfaces(names: impl IntoIterator<Item: Into<String>> => value::strings(names)):
-        Vec<String> = Vec::new(), list::<String>;
+        Vec<String> = Vec::new(), list::<String>, Interfaces::parse;
     /// The addresses that peers are told in place of this host's own, as behind NAT.
     advertise(addresses: impl IntoIterator<Item = IpAddr> => Vec::from_iter(addresses)):
         Vec<IpAddr> = Vec::new(), value::addresses;
@@ -112,6 +115,9 @@ settings! {
     queue_depth(operations: usize => operations): usize = 262_144, number::<usize>, at_least(1);
     /// The most bytes held for one peer's messages that have no receive yet. 4 MiB by default.
     unexpected_bytes(bytes: usize => bytes): usize = 4 << 20, size;
+    /// The most bytes held for such messages of all peers together. By default 256 MiB, or 64 times
+    /// `unexpected_bytes` if that is more.
+    unexpected_total(bytes: usize => Some(bytes)): Option<usize> = None, size;
     /// The most messages held for one peer that have no receive yet. 65536 by default.
     unexpected_headers(messages: u32 => messages): u32 = 65_536, number::<u32>, at_least(1);
     /// The largest message sent before its receive is known. By default each transport chooses.
@@ -156,6 +162,14 @@ settings! {
     /// Where an engine's pollers run. By default there is one, placed automatically.
     pollers(entries: impl IntoIterator<Item = Poller> => Vec::from_iter(entries)):
         Vec<Poller> = Vec::new(), |text| Poller::from_text(text).map(|entry| vec![entry]);
+}
+
+impl Settings {
+    /// `unexpected_total`, with its default. It is low enough that sums of credit cannot overflow.
+    pub(crate) fn total_unexpected(&self) -> u64 {
+        let default = self.unexpected_bytes.saturating_mul(64).max(256 << 20);
+        (self.unexpected_total.unwrap_or(default) as u64).min(1 << 62)
+    }
 }
 
 impl Layer {

@@ -146,7 +146,7 @@ pub(super) fn list<T: FromStr<Err: Display>>(text: &str) -> Result<Vec<T>, Strin
         .collect()
 }
 
-fn items(text: &str) -> impl Iterator<Item = &str> {
+pub(super) fn items(text: &str) -> impl Iterator<Item = &str> {
     text.split(|c: char| c == ',' || c.is_whitespace())
         .filter(|item| !item.is_empty())
 }

@@ -1,14 +1,21 @@
 //! This machine, as peers should see it.
 
+pub(crate) mod affinity;
 mod reach;
 
 use std::collections::HashSet;
 use std::fs;
 use std::io;
 use std::net::{IpAddr, SocketAddr};
+use std::sync::Once;
+
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use crate::OpenError;
-use crate::config::Settings;
+use crate::config::{Interfaces, Settings};
+
+/// Some programs close every descriptor up to the limit, and some containers allow a thousand million.
+const MOST_DESCRIPTORS: u64 = 1 << 20;
 
 fn digest(text: &[u8]) -> u64 {
     u64::from_le_bytes(std::array::from_fn(|at| blake3::hash(text).as_bytes()[at]))
@@ -30,6 +37,19 @@ pub(crate) fn loopback_id() -> u32 {
         .zip(namespace)
         .map(|(boot, namespace)| [&boot, namespace.as_os_str().as_encoded_bytes()].concat());
     both.map_or(0, |both| digest(&both) as u32 | 1)
+}
+
+/// Raises the soft limit on descriptors to the hard one, since each link takes one or two. It does so
+/// only once, so that a program can lower it again.
+pub(super) fn allow_descriptors() {
+    static RAISED: Once = Once::new();
+    RAISED.call_once(|| {
+        let Rlimit { current, maximum } = getrlimit(Resource::Nofile);
+        let wanted = maximum.unwrap_or(u64::MAX).min(MOST_DESCRIPTORS);
+        let current = current.map(|current| current.max(wanted));
+        // A refusal shows later, if at all, as an error that names the limit.
+        let _ = setrlimit(Resource::Nofile, Rlimit { current, maximum });
+    });
 }
 
 /// The port and addresses that peers should dial, best first.
@@ -59,25 +79,17 @@ fn interface_addresses(with_ipv6: bool, names: &[String]) -> io::Result<Vec<IpAd
     let mut interfaces = if_addrs::get_if_addrs()?;
     interfaces
         .retain(|interface| interface.ip().is_ipv4() || with_ipv6 && !interface.is_link_local());
-    let spelled = |name: &String| {
-        let known = || interfaces.iter().map(|interface| &interface.name);
-        let found = known()
-            .find(|known| *known == name)
-            .or_else(|| known().find(|known| known.eq_ignore_ascii_case(name)));
-        found.unwrap_or(name).clone()
-    };
-    let names = Vec::from_iter(names.iter().map(spelled));
-    if let Some(absent) = names
-        .iter()
-        .find(|&name| interfaces.iter().all(|interface| interface.name != *name))
-    {
+    let chosen = Interfaces::parse(names).map_err(io::Error::other)?;
+    let rank = |interface: &if_addrs::Interface| chosen.rank(&interface.name, interface.ip());
+    let others = Vec::from_iter(interfaces.extract_if(.., |interface| rank(interface).is_none()));
+    if interfaces.is_empty() && !others.is_empty() {
+        let others = others.iter().map(|it| format!("{} ({})", it.name, it.ip()));
         return Err(io::Error::other(format!(
-            "the interface {absent:?} has no address; `ip address` lists those that do"
+            "the setting interfaces = {names:?} leaves none of this host's, which are {}",
+            Vec::from_iter(others).join(", ")
         )));
     }
-    if !names.is_empty() {
-        interfaces.retain(|interface| names.contains(&interface.name));
-    } else if interfaces.iter().any(|interface| !interface.is_loopback()) {
+    if !chosen.names_any() && interfaces.iter().any(|interface| !interface.is_loopback()) {
         interfaces.retain(|interface| !interface.is_loopback());
     }
     // An address has room for eight IPv4 addresses, or two IPv6 and one IPv4.
@@ -87,7 +99,7 @@ fn interface_addresses(with_ipv6: bool, names: &[String]) -> io::Result<Vec<IpAd
         let is_spare = is_ipv6 && !with_one.insert(interface.name.clone());
         let reach = reach::of(interface);
         (
-            names.iter().position(|name| *name == interface.name),
+            rank(interface),
             !interface.is_oper_up(),
             is_spare,
             reach == reach::Reach::Guests,
@@ -113,5 +125,11 @@ mod tests {
     fn an_interface_is_found_in_any_letter_case() {
         let found = interface_addresses(false, &["LO".into()]).unwrap();
         assert!(found.contains(&IpAddr::from([127, 0, 0, 1])));
+    }
+
+    #[test]
+    fn a_setting_that_leaves_nothing_lists_what_there_is() {
+        let error = interface_addresses(false, &["absent*".into()]).unwrap_err();
+        assert!(error.to_string().contains("lo (127.0.0.1)"), "{error}");
     }
 }

@@ -7,6 +7,7 @@ use std::sync::OnceLock;
 
 use super::cpu_list::{self, CpuSet};
 use crate::ConfigError;
+use crate::transport::affinity;
 
 /// One hardware thread.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -47,21 +48,14 @@ pub(super) fn unreadable(source: &str, error: impl Display) -> ConfigError {
     ))
 }
 
-fn affinity() -> rustix::io::Result<CpuSet> {
-    let mask = rustix::thread::sched_getaffinity(None)?;
-    Ok((0..rustix::thread::CpuSet::MAX_CPU)
-        .filter(|cpu| mask.is_set(*cpu))
-        .collect())
+fn affinity() -> std::io::Result<CpuSet> {
+    affinity::get(0).map(CpuSet::from_iter)
 }
 
 /// The kernel cuts a request for every CPU down to the cpuset, in any version of cgroups. A thread
 /// of its own asks, so that the caller stays where it is.
 fn widest_affinity() -> Option<CpuSet> {
-    let ask = || {
-        let mut every = rustix::thread::CpuSet::new();
-        (0..rustix::thread::CpuSet::MAX_CPU).for_each(|cpu| every.set(cpu));
-        rustix::thread::sched_setaffinity(None, &every).and_then(|()| affinity())
-    };
+    let ask = || affinity::set(0..cpu_list::MAX_CPUS).and_then(|()| affinity());
     std::thread::Builder::new()
         .spawn(ask)
         .ok()?

@@ -55,14 +55,11 @@ impl Placement {
     /// that first writes to it.
     pub fn pin(&self) -> io::Result<()> {
         let cpu = self.cpu;
-        if cpu < rustix::thread::CpuSet::MAX_CPU
-            && core_affinity::set_for_current(core_affinity::CoreId { id: cpu })
-        {
-            return Ok(());
-        }
-        Err(io::Error::other(format!(
-            "cannot pin to CPU {cpu}: it is offline, or outside this process's cpuset"
-        )))
+        crate::transport::affinity::set([cpu]).map_err(|_| {
+            io::Error::other(format!(
+                "cannot pin to CPU {cpu}: it is offline, or outside this process's cpuset"
+            ))
+        })
     }
 }
 
