@@ -4,11 +4,8 @@
 //! alike when, from the calls so far. A group that is little used never pays for it.
 
 use std::collections::HashMap;
-use std::fs::{self, File};
-use std::os::unix::fs::MetadataExt;
+use std::fs::File;
 use std::sync::Arc;
-
-use rustix::thread::{CpuSet, sched_getaffinity};
 
 use super::board::Board;
 use super::call::Call;
@@ -18,7 +15,7 @@ use super::link::{Link, Members};
 use super::plan::{Hosts, Shape};
 use super::runner::Setting;
 use crate::memory::SegmentName;
-use crate::transport::{loopback_id, machine_id};
+use crate::transport::{affinity, loopback_id, machine_id};
 use crate::{CollectiveKind, Element, Reduction};
 
 /// An endpoint has at most so many boards. Further groups use messages until one is freed.
@@ -41,15 +38,12 @@ impl Whereabouts {
     /// equal on the same CPUs, and ends in their number.
     pub fn find(may_share_memory: bool) -> Whereabouts {
         let machine = machine_id();
-        let processes = fs::metadata("/proc/self/ns/pid").map_or(0, |it| it.ino());
-        let user = rustix::process::geteuid().as_raw().into();
-        let host = digest([machine, loopback_id().into(), processes, user]) | 1;
-        let allowed = sched_getaffinity(None).unwrap_or_default();
-        let cpus = (0..CpuSet::MAX_CPU).filter(|&cpu| allowed.is_set(cpu));
-        let cpus = digest(cpus.map(|it| it as u64).chain([machine]));
+        let host = digest([machine, loopback_id().into()]) | 1;
+        let allowed = affinity::get(0).unwrap_or_default();
+        let cpus = digest(allowed.iter().map(|&it| it as u64).chain([machine]));
         Whereabouts([
             if may_share_memory { host } else { 0 },
-            cpus << 16 | u64::from(allowed.count()),
+            cpus << 16 | allowed.len() as u64,
         ])
     }
 }

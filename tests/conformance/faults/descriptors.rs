@@ -139,6 +139,8 @@ fn last_descriptors_work_or_name_the_limit(role: Role) {
         assert!(named, "{what}: {result:?}");
         result.is_ok()
     };
+    // A process's first endpoint raises its limit.
+    drop(Endpoint::open(role.config()));
     let enough = (0..16).find(|&spare| {
         let _hogs = hog_descriptors(spare);
         let endpoint = Endpoint::open(role.config());

@@ -69,9 +69,10 @@ pub(super) fn single_copy() -> Finding {
     }
     // Yama lets a process read itself, so the call above cannot show this.
     match sysctl("kernel/yama/ptrace_scope") {
-        Some(scope @ 1..) => Finding::lacking(
+        Some(1) => Finding::good("Yama is on, so each process lets in its launcher's descendants"),
+        Some(scope @ 2..) => Finding::lacking(
             format!("kernel.yama.ptrace_scope is {scope}; without CAP_SYS_PTRACE, {otherwise}"),
-            "sysctl kernel.yama.ptrace_scope=0",
+            "sysctl kernel.yama.ptrace_scope=1",
         ),
         _ => Finding::good("process_vm_readv is allowed between processes of one user"),
     }
@@ -109,15 +110,12 @@ pub(super) fn memlock() -> Finding {
 
 pub(super) fn descriptors() -> Finding {
     const AMPLE: u64 = 4096;
-    let limit = getrlimit(Resource::Nofile);
     let detail = |count| format!("{count}; each linked peer takes one");
-    match (limit.current, limit.maximum) {
-        (None, _) => Finding::good("unlimited"),
-        (Some(count @ AMPLE..), _) => Finding::good(detail(count)),
-        (Some(count), Some(most @ AMPLE..)) => {
-            Finding::lacking(detail(count), format!("for a large job, ulimit -n {most}"))
-        }
-        (Some(count), _) => Finding::lacking(
+    // An endpoint raises the soft limit to this one.
+    match getrlimit(Resource::Nofile).maximum {
+        None => Finding::good("unlimited"),
+        Some(count @ AMPLE..) => Finding::good(detail(count)),
+        Some(count) => Finding::lacking(
             detail(count),
             "for a large job, raise nofile in /etc/security/limits.conf",
         ),
