@@ -1,13 +1,21 @@
 //! Flow control: a sender spends credit on each message, which bounds what its receiver must keep.
 
+mod window;
+
 use std::ops::{Add, Sub};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
+
+pub use window::Room;
+use window::Window;
 
 use crate::Error;
 use crate::protocol::frame::Violation;
 
 /// How long sends are refused for lack of credit before a strict peer is asked for more.
 const REQUEST_INTERVAL: Duration = Duration::from_secs(1);
+/// A window that grows takes at least this, which lets any message that waits for credit go.
+const LEAST_GROWN: u64 = 128 << 10;
 
 /// An amount of room for unexpected messages.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -177,7 +185,11 @@ pub struct Starvation {
 /// What they hold is always `cap + debt - room`.
 #[derive(Debug)]
 pub struct ReceiveCredit {
-    cap: Credit,
+    headers: u64,
+    /// The cap on bytes.
+    window: Window,
+    /// Whether that has grown since the last grant.
+    has_grown: bool,
     room: Credit,
     /// What has been freed here, and not yet granted back.
     owed: Credit,
@@ -189,10 +201,13 @@ pub struct ReceiveCredit {
 }
 
 impl ReceiveCredit {
-    pub fn new(cap: Credit) -> ReceiveCredit {
+    pub fn new(shared: &Arc<Room>) -> ReceiveCredit {
+        let headers = shared.headers();
         ReceiveCredit {
-            cap,
-            room: cap,
+            headers,
+            window: Window::new(shared),
+            has_grown: false,
+            room: Credit { headers, bytes: 0 },
             owed: Credit::NONE,
             debt: Credit::NONE,
             extension: Credit::NONE,
@@ -200,13 +215,66 @@ impl ReceiveCredit {
         }
     }
 
-    /// A lane has begun or ended. The peer starts the next one with no credit.
+    fn cap(&self) -> Credit {
+        Credit {
+            headers: self.headers,
+            bytes: self.window.bytes(),
+        }
+    }
+
+    /// A lane has begun, on which the peer starts with no credit.
     pub fn restart(&mut self) {
+        self.room.bytes += self.window.open();
+        self.recall();
+    }
+
+    /// The lane has ended. What no message holds goes back to the other peers.
+    pub fn stop(&mut self) {
+        self.window.close();
+        self.recall();
+        self.resize();
+    }
+
+    fn recall(&mut self) {
         (self.owed, self.extension, self.starvation) = (self.room, Credit::NONE, None);
+        self.has_grown = false;
+    }
+
+    /// Fits the window to its use and to the endpoint's room. Call it when a grant becomes due.
+    pub fn resize(&mut self) {
+        let Some(excess @ 1..) = self.window.bytes().checked_sub(self.window.ceiling()) else {
+            if self.starvation.is_some() || self.owed.bytes * 4 > self.room.bytes {
+                self.grow();
+            }
+            return;
+        };
+        let repaid = self.repayable().bytes;
+        let cut = excess.min(self.owed.bytes.min(self.room.bytes) - repaid);
+        self.window.shrink(cut);
+        self.debt.bytes -= repaid;
+        self.owed.bytes -= repaid + cut;
+        self.room.bytes -= repaid + cut;
+    }
+
+    /// A message that could have been eager has come by rendezvous. Returns whether a grant is due.
+    pub fn note_rendezvous(&mut self, len: usize) -> bool {
+        self.owed.bytes + 2 * len as u64 > self.room.bytes && self.grow()
+    }
+
+    fn grow(&mut self) -> bool {
+        let bytes = self.window.bytes();
+        let wanted = (2 * bytes).max(LEAST_GROWN).min(self.window.ceiling());
+        let grows = wanted > bytes && !std::mem::replace(&mut self.has_grown, true);
+        if grows {
+            self.window.grow(wanted - bytes);
+            self.room.bytes += wanted - bytes;
+            self.owed.bytes += wanted - bytes;
+        }
+        grows
     }
 
     pub fn held(&self) -> Credit {
-        self.cap + self.debt - self.room
+        self.cap() + self.debt - self.room
     }
 
     #[cfg(test)]
@@ -235,7 +303,7 @@ impl ReceiveCredit {
 
     /// Whether so many more unpaid bytes would keep the debt within the cap.
     pub fn may_owe(&self, len: usize) -> bool {
-        self.debt.bytes.saturating_sub(self.owed.bytes) + len as u64 <= self.cap.bytes
+        self.debt.bytes.saturating_sub(self.owed.bytes) + len as u64 <= self.window.bytes()
     }
 
     /// What a message held is free again.
@@ -262,7 +330,7 @@ impl ReceiveCredit {
 
     /// Has the next grant raise the cap by its own size, and by room for a message of `len` at least.
     pub fn extend(&mut self, len: usize) {
-        self.extension = self.cap.with(Credit::one(len), u64::max);
+        self.extension = self.cap().with(Credit::one(len), u64::max);
     }
 
     /// A peer that has sent past its credit may have taken the room that would repay its debt.
@@ -281,7 +349,7 @@ impl ReceiveCredit {
             self.starvation = None;
         }
         let (repaid, extension) = (self.repayable(), std::mem::take(&mut self.extension));
-        self.owed = Credit::NONE;
+        (self.owed, self.has_grown) = (Credit::NONE, false);
         self.debt = self.debt - repaid + extension;
         self.room = self.room - repaid + extension;
     }
@@ -315,7 +383,7 @@ mod tests {
             steps in vec((0..6u8, 0..40usize), 0..200),
         ) {
             let cap = Credit { headers, bytes };
-            let (mut sender, mut receiver) = (SendCredit::default(), ReceiveCredit::new(cap));
+            let (mut sender, mut receiver) = (SendCredit::default(), ReceiveCredit::new(&Room::new(cap, 1 << 20)));
             receiver.restart();
             let mut waiting = VecDeque::new();
             for (step, len) in steps {
@@ -347,6 +415,66 @@ mod tests {
             receiver.granted();
             prop_assert_eq!(sender.left(), cap + receiver.debt());
         }
+
+        #[test]
+        fn all_that_peers_hold_and_may_send_stays_within_the_total(
+            total in 0..4000u64,
+            steps in vec((0..12usize, 0..12u8, 0..60usize), 0..600),
+        ) {
+            let room = Room::new(Credit { headers: 1000, bytes: 300 }, total);
+            let new = |_| (SendCredit::default(), ReceiveCredit::new(&room), VecDeque::new());
+            let mut peers: [_; 12] = std::array::from_fn(new);
+            for (peer, step, len) in steps {
+                let (sender, receiver, waiting) = &mut peers[peer];
+                match step {
+                    0 => {
+                        receiver.stop();
+                        *sender = SendCredit::default();
+                    }
+                    _ if !sender.is_granted() && step < 9 => {
+                        receiver.restart();
+                        sender.grant(receiver.grant(), false);
+                        receiver.granted();
+                    }
+                    1..6 if sender.covers(len) => {
+                        sender.spend(Credit::one(len));
+                        prop_assert_eq!(receiver.hold(len), Ok(()));
+                        waiting.push_back(Credit::one(len));
+                    }
+                    1..6 => _ = receiver.note_rendezvous(len),
+                    6..9 => {
+                        receiver.resize();
+                        sender.grant(receiver.grant(), false);
+                        receiver.granted();
+                    }
+                    _ => waiting.pop_front().into_iter().for_each(|it| receiver.free(it)),
+                }
+                let claims = peers.iter().map(|it| it.0.left().bytes + it.1.held().bytes);
+                prop_assert!(claims.clone().all(|it| it <= 300) && claims.sum::<u64>() <= total);
+            }
+            // Peers that have gone keep nothing once their messages have been received.
+            for (_, receiver, waiting) in &mut peers {
+                receiver.stop();
+                waiting.drain(..).for_each(|it| receiver.free(it));
+                receiver.resize();
+                prop_assert_eq!(receiver.cap().bytes, 0);
+            }
+        }
+    }
+
+    #[test]
+    fn one_busy_peer_among_ten_thousand_gets_its_whole_cap() {
+        let room = Room::new(Credit::one(4 << 20), 256 << 20);
+        let mut peers = Vec::from_iter((0..10_000).map(|_| ReceiveCredit::new(&room)));
+        peers.iter_mut().for_each(ReceiveCredit::restart);
+        let last = &mut peers[9999];
+        for _ in 0..8 {
+            last.granted();
+            last.pass(Credit::bytes(last.cap().bytes as usize));
+            last.note_rendezvous(8);
+            last.resize();
+        }
+        assert_eq!(last.cap().bytes, 4 << 20);
     }
 
     #[test]

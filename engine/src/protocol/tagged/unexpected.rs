@@ -13,6 +13,14 @@ use crate::{Error, Filter, Probed};
 /// How many dropped messages an endpoint remembers. A recall of another fails, as if it had matched.
 const MOST_DROPPED: usize = 1 << 16;
 
+/// A message has come by rendezvous. If that was for lack of credit, its sender may get more.
+pub(super) fn note_rendezvous(cx: &mut Context, source: SessionId, len: usize) {
+    let session = &mut cx.sessions[source];
+    if len <= session.limits().longest_eager() && session.receive_credit.note_rendezvous(len) {
+        cx.sessions.ack_soon(source);
+    }
+}
+
 impl Message {
     #[inline(always)]
     pub(super) fn new(
