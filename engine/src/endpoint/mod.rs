@@ -114,6 +114,7 @@ impl Endpoint {
                 // Sums of credit must not overflow.
                 bytes: (settings.unexpected_bytes as u64).min(1 << 56),
             },
+            unexpected_total: settings.total_unexpected(),
             transfer_window: settings.transfer_window,
             connect_timeout: settings.connect_timeout,
             cancel_grace: settings.cancel_grace,

@@ -42,6 +42,7 @@ pub struct Setup {
     pub queue_depth: usize,
     /// The room for each peer's unexpected messages.
     pub unexpected: Credit,
+    pub unexpected_total: u64,
     pub transfer_window: usize,
     pub connect_timeout: Duration,
     pub cancel_grace: Duration,
@@ -79,7 +80,11 @@ impl Context {
     pub fn new(setup: Setup, brand: u32) -> Context {
         Context {
             ops: Operations::new(setup.queue_depth, brand),
-            sessions: Sessions::new(setup.unexpected, setup.queue_depth.max(1 << 16), brand),
+            sessions: Sessions::new(
+                super::session::Room::new(setup.unexpected, setup.unexpected_total),
+                setup.queue_depth.max(1 << 16),
+                brand,
+            ),
             lanes: Lanes::default(),
             timers: Timers::default(),
             counters: Counters::new(brand),

@@ -50,6 +50,7 @@ impl Setup {
                 headers: 1 << 16,
                 bytes: 4 << 20,
             },
+            unexpected_total: 256 << 20,
             transfer_window: 4,
             connect_timeout: Duration::from_secs(4),
             cancel_grace: Duration::from_secs(1),

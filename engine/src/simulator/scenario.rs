@@ -211,6 +211,7 @@ impl Scenario {
                 headers: random.pick(&[1, 2, 7, 1000]),
                 bytes: random.pick(&[0, 30, 250, 1 << 20]),
             },
+            unexpected_total: random.pick(&[0, 1000, 1 << 30, 1 << 30]),
             transfer_window: random.pick(&[1, 4]),
             ..Setup::example(number as u8)
         }

@@ -18,7 +18,7 @@ mod transfers;
 use acks::Acks;
 pub use acks::REQUEST_WINDOW;
 use backlog::Backlog;
-pub use credit::{Credit, Request};
+pub use credit::{Credit, Request, Room};
 use credit::{ReceiveCredit, SendCredit};
 use mappings::Mappings;
 use name::Name;
@@ -84,7 +84,7 @@ pub struct Session {
 }
 
 impl Session {
-    fn new(handle: Peer, cap: Credit) -> Session {
+    fn new(handle: Peer, room: &std::sync::Arc<Room>) -> Session {
         Session {
             handle,
             lane: None,
@@ -97,7 +97,7 @@ impl Session {
             name: Name::default(),
             sequence: Sequence::default(),
             send_credit: SendCredit::default(),
-            receive_credit: ReceiveCredit::new(cap),
+            receive_credit: ReceiveCredit::new(room),
             acks: Acks::default(),
             backlog: Backlog::default(),
             replies: Replies::default(),
@@ -175,7 +175,7 @@ impl Session {
             self.sequence.forget_history();
         }
         self.acks.restart(error);
-        self.receive_credit.restart();
+        self.receive_credit.stop();
         (
             self.send_credit,
             self.replies,

@@ -4,11 +4,12 @@ use std::collections::VecDeque;
 use std::net::SocketAddr;
 use std::num::NonZeroU32;
 use std::ops::{Index, IndexMut};
+use std::sync::Arc;
 
 use foldhash::HashMap;
 
 use super::name::Identity;
-use super::{Credit, SELF, Session, SessionId, Standing};
+use super::{Credit, Room, SELF, Session, SessionId, Standing};
 use crate::protocol::frame::{Frame, Outcome, Transfer, Violation};
 use crate::{Address, Error, Event, Peer, Traffic};
 
@@ -43,8 +44,8 @@ pub struct Sessions {
     departures: u64,
     events: VecDeque<Event>,
     most_events: usize,
-    /// The room that each peer starts with.
-    cap: Credit,
+    /// The room for unexpected messages.
+    cap: Arc<Room>,
     /// The traffic of forgotten peers.
     forgotten: Traffic,
     /// The generation of a new handle.
@@ -53,7 +54,7 @@ pub struct Sessions {
 
 /// Handles.
 impl Sessions {
-    pub fn new(cap: Credit, most_events: usize, brand: u32) -> Sessions {
+    pub fn new(cap: Arc<Room>, most_events: usize, brand: u32) -> Sessions {
         Sessions {
             entries: Vec::new(),
             free: Vec::new(),
@@ -75,7 +76,7 @@ impl Sessions {
         let Some(id) = self.free.pop() else {
             let (index, generation) = (self.entries.len() as u32, self.brand);
             self.entries.push(Entry {
-                session: Session::new(Peer { index, generation }, self.cap),
+                session: Session::new(Peer { index, generation }, &self.cap),
                 is_live: true,
                 departure: 0,
                 reuses: 0,
@@ -83,7 +84,7 @@ impl Sessions {
             return index;
         };
         let entry = &mut self.entries[id as usize];
-        (entry.session, entry.is_live) = (Session::new(entry.session.handle, self.cap), true);
+        (entry.session, entry.is_live) = (Session::new(entry.session.handle, &self.cap), true);
         id
     }
 
@@ -369,6 +370,7 @@ impl Sessions {
 
     #[inline(never)]
     pub fn ack_soon(&mut self, id: SessionId) {
+        self[id].receive_credit.resize();
         self[id].replies.ack_soon();
         self.mark_dirty(id);
     }

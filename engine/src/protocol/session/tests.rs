@@ -7,7 +7,7 @@ const LANE: LaneId = LaneId::new(1, Transport::Tcp);
 
 /// The sessions with oneself, with instance 7, and with whoever listens at a port.
 fn three() -> (Sessions, SessionId, SessionId) {
-    let mut sessions = Sessions::new(Credit::one(10), 100, 1);
+    let mut sessions = Sessions::new(Room::new(Credit::one(10), 1000), 100, 1);
     assert_eq!(sessions.add(), SELF);
     let socket = SocketAddr::from(([192, 0, 2, 1], 9));
     let known = sessions.for_address(&Address::new(Some([7; 16]), 9, [socket]), Some(7));

@@ -152,6 +152,7 @@ impl Tagged {
         first: usize,
     ) -> Result<Option<OpId>, Violation> {
         let message = count(cx, source, envelope, len as usize);
+        super::unexpected::note_rendezvous(cx, source, message.len);
         let Some(receive) = self.find_receive(cx, source, envelope, message.len) else {
             let session = &mut cx.sessions[source];
             // It would have been eager but for credit, which an elastic sender waits for instead.
