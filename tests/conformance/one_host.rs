@@ -1,9 +1,12 @@
 //! When shared memory is chosen, and what it leaves behind.
 
+mod containers;
+
 use std::fs;
 
-use spinwire::{Operation, Rights, Tag, Transport};
-use spinwire_tests::{MIB, Role, Scenario, Variant, pattern, refuse_system_calls, scenario};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use spinwire::{Config, Operation, Rights, Tag, Transport};
+use spinwire_tests::{KIB, MIB, Role, Scenario, Variant, pattern, refuse_system_calls, scenario};
 
 use crate::mid_copy;
 use crate::transfers::every_way;
@@ -18,7 +21,7 @@ pub fn scenarios() -> Vec<Scenario> {
             .roles(4)
             .only(|variant| matches!(variant, Variant::Uring | Variant::Epoll)),
         scenario!(a_put_that_has_been_copied_lets_its_origin_sleep).only(shm),
-        scenario!(another_pid_namespace_falls_back_to_tcp)
+        scenario!(a_container_with_its_own_network_falls_back_to_tcp)
             .only(shm)
             .namespaces()
             .launcher(|id| match id {
@@ -39,7 +42,19 @@ pub fn scenarios() -> Vec<Scenario> {
                 ]
             }),
         scenario!(single_copy_is_refused_on_one_side).only(shm),
+        scenario!(the_first_endpoint_raises_the_limit_on_descriptors).only(shm),
+        scenario!(a_kernel_for_thousands_of_cpus_can_place_pollers)
+            .roles(1)
+            .unlinked()
+            .only(shm),
+        scenario!(one_setting_of_interfaces_serves_unlike_hosts)
+            .only(|variant| variant == Variant::Epoll)
+            .namespaces(),
+        scenario!(all_peers_together_are_held_to_one_cap)
+            .roles(7)
+            .only(Variant::is_plain),
     ];
+    all.extend(containers::scenarios());
     all.extend(mid_copy::scenarios());
     all
 }
@@ -119,7 +134,7 @@ fn a_quiet_socket_is_heard_soon_beside_shared_memory(role: Role) {
     me.barrier();
 }
 
-fn another_pid_namespace_falls_back_to_tcp(role: Role) {
+fn a_container_with_its_own_network_falls_back_to_tcp(role: Role) {
     assert_eq!(std::process::id() == 1, role.id == 1);
     for dialler in [0, 1] {
         let (mut me, peer) = role.pair(role.config().transports([Transport::Shm, Transport::Tcp]));
@@ -187,5 +202,90 @@ fn a_put_that_has_been_copied_lets_its_origin_sleep(role: Role) {
     assert!((0..100).any(|_| !me.turn() && me.prepare_to_sleep()));
     role.barrier();
     me.wait_ok(put);
+    me.barrier();
+}
+
+fn the_first_endpoint_raises_the_limit_on_descriptors(role: Role) {
+    let limit = |current| Rlimit {
+        current: Some(current),
+        maximum: Some(512),
+    };
+    setrlimit(Resource::Nofile, limit(64)).unwrap();
+    let _first = role.linked_pair(role.config());
+    assert_eq!(getrlimit(Resource::Nofile), limit(512));
+    setrlimit(Resource::Nofile, limit(100)).unwrap();
+    let _second = role.open(role.config());
+    assert_eq!(getrlimit(Resource::Nofile), limit(100));
+}
+
+/// Such a kernel refuses a mask with fewer bits than it has CPUs, and so does this filter.
+fn a_kernel_for_thousands_of_cpus_can_place_pollers(_: Role) {
+    use seccompiler::{BpfProgram, SeccompAction, SeccompCondition, SeccompFilter, SeccompRule};
+    let before = Config::default().placements().unwrap()[0];
+    let (dword, below) = (
+        seccompiler::SeccompCmpArgLen::Dword,
+        seccompiler::SeccompCmpOp::Lt,
+    );
+    let is_short = SeccompCondition::new(1, dword, below, 4096 / 8).unwrap();
+    let rules = vec![SeccompRule::new(vec![is_short]).unwrap()];
+    let filter = SeccompFilter::new(
+        [(libc::SYS_sched_getaffinity, rules)].into(),
+        SeccompAction::Allow,
+        SeccompAction::Errno(libc::EINVAL as u32),
+        std::env::consts::ARCH.try_into().unwrap(),
+    );
+    seccompiler::apply_filter(&BpfProgram::try_from(filter.unwrap()).unwrap()).unwrap();
+    assert!(rustix::thread::sched_getaffinity(None).is_err());
+    let after = Config::default().placements().unwrap()[0];
+    assert_eq!(after.cpu, before.cpu);
+    after.pin().unwrap();
+    assert_eq!(rustix::thread::sched_getcpu(), after.cpu);
+}
+
+/// Only role 0 has `ib0` and `docker0`, and neither leads anywhere.
+fn one_setting_of_interfaces_serves_unlike_hosts(role: Role) {
+    if role.id == 0 {
+        role.shell(
+            "ip link add ib0 type veth peer name docker0
+             ip address add 10.9.0.2/24 dev ib0; ip address add 172.17.0.1/16 dev docker0
+             ip link set ib0 up; ip link set docker0 up",
+        );
+    }
+    let (own, fabric) = (format!("10.0.{}.2", role.id), "10.9.0.2".to_owned());
+    let both = Vec::from_iter(
+        [own.clone()]
+            .into_iter()
+            .chain((role.id == 0).then_some(fabric)),
+    );
+    for (setting, expected) in [
+        ("eth*,ib0", &both[..]),
+        ("10.0.0.0/16", &both[..1]),
+        ("^docker0,ib*", &both[..1]),
+    ] {
+        let (me, _) = role.linked_pair(role.config().interfaces([setting]));
+        let told = me.address().sockets().iter().filter(|it| it.is_ipv4());
+        assert_eq!(Vec::from_iter(told.map(|it| it.ip().to_string())), expected);
+    }
+}
+
+/// Each sender is within the cap for one peer. Its last message, which is wanted first, must get through.
+fn all_peers_together_are_held_to_one_cap(role: Role) {
+    const TOTAL: usize = 256 * KIB;
+    const MESSAGES: u64 = 60;
+    let (mut me, peers) = role.mesh(role.config().unexpected_total(TOTAL));
+    if role.id != 0 {
+        let sends = (0..MESSAGES).map(|tag| me.start_send(peers[0], Tag(tag), 4 * KIB));
+        let sends = Vec::from_iter(sends);
+        me.wait_all(sends);
+        return me.barrier();
+    }
+    me.until(|me| me.stats().in_use.unexpected_messages == 6 * MESSAGES as usize);
+    let held = me.stats().in_use.unexpected_bytes;
+    assert!((TOTAL / 16..=TOTAL).contains(&held), "{held}");
+    for tag in (0..MESSAGES).rev() {
+        role.others()
+            .for_each(|id| me.receive_pattern(peers[id], Tag(tag), 4 * KIB));
+        assert!(me.stats().in_use.unexpected_bytes <= 2 * TOTAL);
+    }
     me.barrier();
 }
