@@ -39,6 +39,10 @@ pub enum Test {
     Links,
     /// Memory and CPU when idle, and memory over large transfers and cancel races
     Footprint,
+    /// The shared memory of 256 processes that all talk to each other, and of a tenth as many
+    Crowd,
+    /// What a receiver holds when 256 peers flood it, and when a tenth as many do
+    Flood,
 }
 
 impl Test {
@@ -56,7 +60,8 @@ impl Test {
     }
 
     pub fn is_survey(self) -> bool {
-        matches!(self, Test::Matching | Test::Links | Test::Footprint)
+        use Test::{Crowd, Flood, Footprint, Links, Matching};
+        matches!(self, Matching | Links | Footprint | Crowd | Flood)
     }
 
     pub fn is_one_sided(self) -> bool {

@@ -1,6 +1,7 @@
-//! The follower's process, when both ends run on this host.
+//! The follower's process, when both ends run on this host, or one rank of a crowd.
 
-use std::io::{BufRead, BufReader};
+use std::fmt::Display;
+use std::io::{BufRead, BufReader, Write};
 use std::process::{self, ChildStdout, Command, Stdio};
 use std::thread;
 use std::time::{Duration, Instant};
@@ -17,7 +18,7 @@ pub struct Child {
 }
 
 impl Child {
-    pub fn spawn(options: &Options) -> Result<Child> {
+    pub fn spawn(options: &Options, arguments: &[&str]) -> Result<Child> {
         let mut command = Command::new(std::env::current_exe()?);
         command.args([
             "bench",
@@ -31,7 +32,10 @@ impl Child {
         if let Some(path) = &options.config {
             command.arg("--config").arg(std::path::absolute(path)?);
         }
-        let command = command.stdin(Stdio::null()).stdout(Stdio::piped());
+        let command = command
+            .args(arguments)
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped());
         let mut process = command.spawn().context("cannot start the other end")?;
         let output = BufReader::new(process.stdout.take().context("the pipe is missing")?);
         Ok(Child { process, output })
@@ -47,6 +51,27 @@ impl Child {
         match self.line()? {
             line if line.starts_with("spinwire:") => Ok(line.parse()?),
             line => Err(self.failure(line)),
+        }
+    }
+
+    pub fn id(&self) -> u32 {
+        self.process.id()
+    }
+
+    pub fn tell(&mut self, line: impl Display) -> Result<()> {
+        let input = self.process.stdin.as_mut().context("the pipe is missing")?;
+        input
+            .write_all(format!("{line}\n").as_bytes())
+            .or_else(|_| self.done())
+    }
+
+    /// Waits for an empty line.
+    pub fn done(&mut self) -> Result<()> {
+        let mut line = String::new();
+        self.output.read_line(&mut line)?;
+        match line.as_str() {
+            "\n" => Ok(()),
+            reason => Err(self.failure(reason.trim().to_owned())),
         }
     }
 

@@ -9,9 +9,10 @@ use rustix::process::{Signal, set_parent_process_death_signal};
 use spinwire::Job;
 
 use crate::Options;
+use crate::case::Test;
 use crate::link::{Link, Request};
 use crate::setup::{configure, open_pinned, placements, ports};
-use crate::survey::{self, footprint, links, matching};
+use crate::survey::{self, crowd, footprint, links, matching};
 use crate::workload::Workload;
 
 /// Runs the following end, for `--listen`, as rank 1 of a job or as a child.
@@ -21,7 +22,11 @@ pub fn run(options: &Options, job: &mut Option<Job>) -> Result<()> {
     }
     // If the parent has died already, printing the addresses fails and ends this process.
     set_parent_process_death_signal(Some(Signal::KILL))?;
-    if let Err(error) = serve_all(options, job) {
+    let outcome = match options.test {
+        Some(Test::Crowd) => crowd::be_a_rank(options),
+        _ => serve_all(options, job),
+    };
+    if let Err(error) = outcome {
         // The parent reports it, so that one failure makes one message.
         drop(writeln!(std::io::stdout(), "{error:#}"));
         process::exit(1);

@@ -14,6 +14,7 @@ use crate::sizes::{self, Sizes};
 
 const SIZES: [usize; 7] = [8, 64, 512, 4 << 10, 32 << 10, 256 << 10, 1 << 20];
 const WINDOW: usize = 64;
+const MOST_PEERS: usize = 1024;
 
 /// The options of `spinwire bench`.
 #[derive(clap::Args, Clone, Debug)]
@@ -63,7 +64,7 @@ pub struct Options {
     /// Aim one-sided tests at a registered buffer, not at a region that the library allocated
     #[arg(long)]
     registered: bool,
-    /// The transfers, and the cancel races, that footprint runs [default: 1000000]
+    /// The transfers, and the cancel races, that footprint runs [default: 1000000], or the peers of crowd and flood [default: 256]
     #[arg(long, value_name = "N", value_parser = up_to(1_000_000_000))]
     pub(crate) count: Option<usize>,
     /// Be the second end of the process that started this one
@@ -94,6 +95,15 @@ impl Options {
                 self.pollers == 1,
                 "{test} runs one pair: leave out --pollers"
             );
+            ensure!(
+                test == Test::Footprint
+                    || self.count.is_none_or(|it| (2..=MOST_PEERS).contains(&it)),
+                "{test} takes a --count from 2 to {MOST_PEERS}"
+            );
+            ensure!(
+                test != Test::Crowd || self.transport.is_none_or(|it| it == Transport::Shm),
+                "{test} measures shared memory: leave out --transport"
+            );
         }
         Ok(())
     }
@@ -102,11 +112,12 @@ impl Options {
     fn refuse_idle_flags(&self) -> Result<()> {
         let any = |fits: fn(Test) -> bool| self.tests().iter().copied().any(fits);
         let is_timed = any(|test| test != Test::Matching);
+        let has_peers = any(|test| matches!(test, Test::Crowd | Test::Flood));
         let flags = [
             ("TEST", self.test.is_some(), true),
             ("--size", self.size.is_some(), is_timed),
             ("--window", self.window.is_some(), any(Test::has_window)),
-            ("--time", self.time.is_some(), is_timed),
+            ("--time", self.time.is_some(), is_timed && !has_peers),
             (
                 "--iterations",
                 self.iterations.is_some(),
@@ -122,7 +133,7 @@ impl Options {
             (
                 "--count",
                 self.count.is_some(),
-                any(|test| test == Test::Footprint),
+                has_peers || any(|test| test == Test::Footprint),
             ),
             ("--json", self.json, true),
             ("--csv", self.csv, true),

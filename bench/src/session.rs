@@ -38,7 +38,7 @@ impl Session {
             ),
             None if let Some(job) = job => (None, ranks::followers(job, options.pollers)?),
             None => {
-                let mut child = Child::spawn(options)?;
+                let mut child = Child::spawn(options, &[])?;
                 let addresses = (0..options.pollers).map(|_| child.address());
                 let addresses = addresses.collect::<Result<Vec<_>>>()?;
                 (Some(child), addresses)

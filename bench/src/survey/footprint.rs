@@ -6,7 +6,7 @@ use anyhow::{Result, ensure};
 use rustix::time::{ClockId, clock_gettime};
 use spinwire::{Buffer, Error, Idle, Idler, InUse, OpId, Operation, Tag};
 
-use super::{figure, resident_bytes};
+use super::{MIB, figure, resident_bytes};
 use crate::case::{Case, Test, size_text};
 use crate::end::End;
 use crate::leader::Timer;
@@ -19,7 +19,6 @@ pub const WINDOW: usize = 16;
 const RACE: Tag = Tag(3);
 /// A load runs in this many steps. The first fills the pools, and growth is counted after it.
 const STEPS: usize = 100;
-const MIB: f64 = (1 << 20) as f64;
 
 pub fn survey(
     link: &mut Link,

@@ -1,6 +1,8 @@
 //! Measurements of scale and memory. Each gives a list of named figures.
 
 mod busy;
+pub mod crowd;
+mod flood;
 pub mod footprint;
 pub mod links;
 pub mod matching;
@@ -14,6 +16,10 @@ use crate::case::{Case, Test};
 use crate::report::{Figure, Report};
 use crate::session::Session;
 
+const MIB: f64 = (1 << 20) as f64;
+/// How many make a crowd or a flood.
+const PEERS: usize = 256;
+
 pub fn run(test: Test, options: &Options, session: &Session, report: &mut Report) -> Result<()> {
     let (size, window) = match test {
         Test::Footprint => (
@@ -21,6 +27,8 @@ pub fn run(test: Test, options: &Options, session: &Session, report: &mut Report
             footprint::WINDOW,
         ),
         Test::Matching => (matching::SIZE, 1),
+        Test::Crowd => (options.size().unwrap_or(crowd::LARGE), 2),
+        Test::Flood => (options.size().unwrap_or(flood::SIZE), 1),
         _ => (options.size().unwrap_or(8), 2),
     };
     let case = Case {
@@ -30,7 +38,10 @@ pub fn run(test: Test, options: &Options, session: &Session, report: &mut Report
         verify: options.verify,
         registered: false,
     };
-    case.check(2)?;
+    let peers = options.count.unwrap_or(PEERS);
+    let has_peers = matches!(test, Test::Crowd | Test::Flood);
+    case.check(if has_peers { 2 * peers } else { 2 })?;
+    let options = options.clone();
     let count = options.count.unwrap_or(1_000_000);
     let (time, transport) = (options.time_per_case(), session.transport);
     let progress = report.progress(test.to_string());
@@ -39,6 +50,8 @@ pub fn run(test: Test, options: &Options, session: &Session, report: &mut Report
         let figures = match test {
             Test::Footprint => footprint::survey(link, case, count, time, &progress),
             Test::Matching => matching::survey(link, &progress),
+            Test::Crowd => crowd::survey(&options, case, &progress),
+            Test::Flood => flood::survey(link, case, peers, &progress),
             _ => links::survey(link, case, time, &progress),
         };
         figures.and_then(|figures| link.confirm(transport).map(|()| figures))
@@ -47,6 +60,13 @@ pub fn run(test: Test, options: &Options, session: &Session, report: &mut Report
         .iter()
         .flatten()
         .try_for_each(|figure| report.figure(session, case, figure))
+}
+
+/// The counts at which to measure: a tenth, if that is at `least` so many, and then the whole.
+fn tenth_and_whole(count: usize, least: usize) -> impl Iterator<Item = usize> {
+    [count.div_ceil(10), count]
+        .into_iter()
+        .filter(move |&it| it >= least)
 }
 
 fn figure(

@@ -371,3 +371,28 @@ fn the_childs_death_ends_the_run_with_one_line() {
         "{message}"
     );
 }
+
+#[test]
+fn a_crowd_and_a_tenth_of_it_show_their_shared_memory() {
+    let rows = rows("crowd --count 12 --verify");
+    for ranks in [2, 12] {
+        let each = figure(&rows, &format!("pair-{ranks}"));
+        assert!((12.0..=160.0).contains(&each), "{rows:?}");
+    }
+    assert!(rows.iter().all(|row| row["transport"] == "shm"));
+}
+
+#[test]
+fn a_flood_is_held_to_the_endpoints_cap_and_then_all_received() {
+    for transport in TRANSPORTS {
+        let arguments =
+            format!("flood --count 12 --size 16KiB --verify --json --transport {transport}");
+        let text = output(bench(&arguments).env("SPINWIRE_UNEXPECTED_TOTAL", "8 MiB"));
+        let rows = Vec::from_iter(text.lines().map(|line| serde_json::from_str(line).unwrap()));
+        assert_eq!(
+            (figure(&rows, "sent-2"), figure(&rows, "sent-12")),
+            (8.0, 48.0)
+        );
+        assert!((2.0..=8.0).contains(&figure(&rows, "held-12")), "{rows:?}");
+    }
+}
