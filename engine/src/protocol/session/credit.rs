@@ -328,9 +328,11 @@ impl ReceiveCredit {
         self.owed.headers * 4 > self.room.headers || self.owed.bytes * 4 > self.room.bytes
     }
 
-    /// Has the next grant raise the cap by its own size, and by room for a message of `len` at least.
+    /// Has the next grant raise the cap by its own size, and by room for a message of `len` at least. A
+    /// small window gives way faster each time, so that a long backlog is passed in few steps.
     pub fn extend(&mut self, len: usize) {
-        self.extension = self.cap().with(Credit::one(len), u64::max);
+        let bytes = (len as u64).max(self.debt.bytes.min(self.window.most()));
+        self.extension = self.cap().with(Credit { headers: 1, bytes }, u64::max);
     }
 
     /// A peer that has sent past its credit may have taken the room that would repay its debt.

@@ -64,6 +64,11 @@ impl Window {
         self.base + self.loan
     }
 
+    /// The cap for one peer.
+    pub fn most(&self) -> u64 {
+        self.room.each.bytes
+    }
+
     /// Its peer has linked. Returns by how much it has grown.
     pub fn open(&mut self) -> u64 {
         self.close();
