@@ -3,6 +3,7 @@
 
 #include <unistd.h>
 
+#include "opal/mca/shmem/base/base.h"
 #include "opal/util/info_subscriber.h"
 
 /* Above those of Open MPI's own components. */
@@ -10,6 +11,27 @@ enum { PRIORITY = 200 };
 
 /* Set while this thread has osc/sm make a window, only for its memory. */
 static __thread bool borrowing;
+
+/* Open MPI does not map a segment whose maker has this process's id. Between PID namespaces that may be
+ * another process, so the id is wiped while a rank other than the maker borrows. */
+static __thread bool is_guest;
+static opal_shmem_base_module_segment_attach_fn_t plain_attach;
+
+static void *attach_segment(opal_shmem_ds_t *segment) {
+    if (is_guest) segment->seg_cpid = 0;
+    return plain_attach(segment);
+}
+
+static void set_guest(bool guest) {
+    static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+    static int guests;
+    if (guest == is_guest) return;
+    is_guest = guest;
+    pthread_mutex_lock(&lock);
+    if (guest && !guests++) plain_attach = opal_shmem_base_module->segment_attach, opal_shmem_base_module->segment_attach = attach_segment;
+    if (!guest && !--guests) opal_shmem_base_module->segment_attach = plain_attach;
+    pthread_mutex_unlock(&lock);
+}
 
 static size_t page(void) { return sysconf(_SC_PAGESIZE); }
 
@@ -27,7 +49,9 @@ static int share_memory(window_t *window, MPI_Comm host, size_t size, opal_info_
     if (!contiguous) PMPI_Info_set(info, "alloc_shared_noncontig", "true");
     char *base;
     borrowing = true;
+    set_guest(ompi_comm_rank(host) != 0);
     error = PMPI_Win_allocate_shared(size + (ompi_comm_rank(host) ? 0 : before), 1, info, host, &base, &window->shared);
+    set_guest(false);
     borrowing = false;
     PMPI_Info_free(&info);
     if (error) return window->shared = MPI_WIN_NULL, error;
