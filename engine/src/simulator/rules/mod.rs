@@ -338,6 +338,12 @@ impl World {
             held.len(),
             "ordered: {held:?}"
         );
+        let whole = held.iter().filter(|it| it.whole && !it.put_back);
+        let in_all = whole.map(|it| it.len as u64).sum::<u64>();
+        assert!(
+            state.setup.policy.elastic || in_all <= state.setup.unexpected_total,
+            "bounded: all peers together"
+        );
         for peer in state.protocol.peers() {
             let theirs = held.iter().filter(|it| it.source == peer && !it.put_back);
             let bytes: usize = theirs.clone().filter(|it| it.whole).map(|it| it.len).sum();
