@@ -1,6 +1,5 @@
 //! This machine, as peers should see it.
 
-pub(crate) mod affinity;
 mod reach;
 
 use std::collections::HashSet;

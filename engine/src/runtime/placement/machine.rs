@@ -5,9 +5,9 @@ use std::fmt::Display;
 use std::path::PathBuf;
 use std::sync::OnceLock;
 
+use super::affinity;
 use super::cpu_list::{self, CpuSet};
 use crate::ConfigError;
-use crate::transport::affinity;
 
 /// One hardware thread.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -5,6 +5,7 @@
 //! own thread computes. None of them talks to the other ranks: every rank works out the same
 //! answer from the same file.
 
+pub(super) mod affinity;
 mod assign;
 mod beside;
 mod cpu_list;
@@ -55,7 +56,7 @@ impl Placement {
     /// that first writes to it.
     pub fn pin(&self) -> io::Result<()> {
         let cpu = self.cpu;
-        crate::transport::affinity::set([cpu]).map_err(|_| {
+        affinity::set([cpu]).map_err(|_| {
             io::Error::other(format!(
                 "cannot pin to CPU {cpu}: it is offline, or outside this process's cpuset"
             ))
