@@ -7,6 +7,8 @@ use std::collections::HashMap;
 use std::fs::File;
 use std::sync::Arc;
 
+use rustix::thread::{CpuSet, sched_getaffinity};
+
 use super::board::Board;
 use super::call::Call;
 use super::digest;
@@ -15,7 +17,7 @@ use super::link::{Link, Members};
 use super::plan::{Hosts, Shape};
 use super::runner::Setting;
 use crate::memory::SegmentName;
-use crate::transport::{affinity, loopback_id, machine_id};
+use crate::transport::{loopback_id, machine_id};
 use crate::{CollectiveKind, Element, Reduction};
 
 /// An endpoint has at most so many boards. Further groups use messages until one is freed.
@@ -39,11 +41,12 @@ impl Whereabouts {
     pub fn find(may_share_memory: bool) -> Whereabouts {
         let machine = machine_id();
         let host = digest([machine, loopback_id().into()]) | 1;
-        let allowed = affinity::get(0).unwrap_or_default();
-        let cpus = digest(allowed.iter().map(|&it| it as u64).chain([machine]));
+        let allowed = sched_getaffinity(None).unwrap_or_default();
+        let cpus = (0..CpuSet::MAX_CPU).filter(|&cpu| allowed.is_set(cpu));
+        let cpus = digest(cpus.map(|it| it as u64).chain([machine]));
         Whereabouts([
             if may_share_memory { host } else { 0 },
-            cpus << 16 | allowed.len() as u64,
+            cpus << 16 | u64::from(allowed.count()),
         ])
     }
 }

@@ -47,7 +47,7 @@ use std::net::SocketAddr;
 use std::time::Instant;
 
 use choice::Allowed;
-pub(crate) use host::{affinity, loopback_id, machine_id};
+pub(crate) use host::{loopback_id, machine_id};
 use local::Local;
 use shm::Shm;
 pub(crate) use sleep::Sleeper;
