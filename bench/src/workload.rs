@@ -103,7 +103,8 @@ impl Workload {
     }
 }
 
-/// `VERIFY` is a constant so that the timed loops carry no trace of it.
+/// `VERIFY` is a constant so that the timed loops carry no trace of it. Each loop is a function of its
+/// own, as in a program, since all of them in one would run out of registers.
 struct Round<'a, const VERIFY: bool> {
     state: &'a mut Workload,
     link: &'a mut Link,
@@ -113,7 +114,7 @@ impl<const VERIFY: bool> Round<'_, VERIFY> {
     fn lead(mut self, rounds: u64) -> Result<()> {
         let mut rounds = 0..rounds;
         match self.state.case.test {
-            Test::Latency => rounds.try_for_each(|_| self.ping()),
+            Test::Latency => self.pings(rounds.end),
             Test::Rate | Test::Bandwidth => rounds.try_for_each(|_| self.send_window()),
             Test::BiBandwidth => rounds.try_for_each(|_| self.swap_windows()),
             Test::PutRate => rounds.try_for_each(|_| self.put_window()),
@@ -137,15 +138,19 @@ impl<const VERIFY: bool> Round<'_, VERIFY> {
         }
     }
 
-    #[inline(always)]
-    fn ping(&mut self) -> Result<()> {
-        self.send()?;
-        self.link.end.endpoint.push();
-        self.receive()?;
-        self.reap(2)
+    #[inline(never)]
+    fn pings(&mut self, rounds: u64) -> Result<()> {
+        for _ in 0..rounds {
+            self.send()?;
+            self.link.end.endpoint.push();
+            self.receive()?;
+            self.reap(2)?;
+        }
+        Ok(())
     }
 
     /// Each pong's completion is reaped together with the next ping.
+    #[inline(never)]
     fn pongs(&mut self, rounds: u64) -> Result<()> {
         let mut pongs_in_flight = 0;
         for _ in 0..rounds {
@@ -158,6 +163,7 @@ impl<const VERIFY: bool> Round<'_, VERIFY> {
         self.reap(pongs_in_flight)
     }
 
+    #[inline(never)]
     fn send_window(&mut self) -> Result<()> {
         let window = self.state.case.window;
         (0..window).try_for_each(|_| self.send())?;
@@ -166,6 +172,7 @@ impl<const VERIFY: bool> Round<'_, VERIFY> {
         self.await_reply()
     }
 
+    #[inline(never)]
     fn receive_window(&mut self) -> Result<()> {
         let window = self.state.case.window;
         (0..window).try_for_each(|_| self.receive())?;
@@ -174,6 +181,7 @@ impl<const VERIFY: bool> Round<'_, VERIFY> {
     }
 
     /// It needs no reply, since neither end can get more than a round ahead.
+    #[inline(never)]
     fn swap_windows(&mut self) -> Result<()> {
         let (window, first) = (self.state.case.window, self.state.sequence);
         (0..window).try_for_each(|_| self.receive())?;
@@ -184,6 +192,7 @@ impl<const VERIFY: bool> Round<'_, VERIFY> {
         self.reap(2 * window)
     }
 
+    #[inline(never)]
     fn put_window(&mut self) -> Result<()> {
         let Case { size, window, .. } = self.state.case;
         let (peer, remote) = (self.link.peer, self.state.remote);

@@ -5,7 +5,8 @@ use std::time::{Duration, Instant};
 use foldhash::HashMap;
 
 use crate::operation::Set;
-use crate::{Completion, Endpoint, Error, Kind, OpId};
+use crate::protocol::Aside;
+use crate::{Completion, Endpoint, Error, OpId};
 
 /// How long a wait polls with nothing moving before it sleeps.
 const SPIN: Duration = Duration::from_micros(50);
@@ -14,18 +15,24 @@ struct Wait {
     /// The operations that have yet to end, each with its place in the set.
     left: HashMap<OpId, usize>,
     set: Set,
-    others: Vec<Completion>,
+    others: Aside,
 }
 
 impl Wait {
     fn reap(&mut self, endpoint: &mut Endpoint) {
-        while !self.left.is_empty()
-            && let Some(done) = endpoint.next_completion()
-        {
-            let is_end = !matches!(done.kind, Kind::Piece | Kind::RemotePut);
-            match is_end.then(|| self.left.remove(&done.op)).flatten() {
-                Some(index) => self.set.end(index, done),
-                None => self.others.push(done),
+        while !self.left.is_empty() {
+            if endpoint.protocol.is_next_unflushed() {
+                endpoint.send_completed();
+            }
+            let Some(op) = endpoint.protocol.next_done() else {
+                return;
+            };
+            match self.left.remove(&op) {
+                Some(index) => {
+                    let done = endpoint.protocol.next_completion();
+                    self.set.end(index, done.expect("it was just seen"));
+                }
+                None => endpoint.protocol.set_aside(&mut self.others),
             }
         }
     }
@@ -42,20 +49,6 @@ impl Wait {
 
 /// # Waiting
 impl Endpoint {
-    /// As [`wait_all`](Endpoint::wait_all), for operations that were submitted since the last wait. A
-    /// completion that was set aside has given up its slot, so its id may have come round again.
-    pub fn wait_all_new(
-        &mut self,
-        ops: Vec<OpId>,
-        timeout: Duration,
-    ) -> Result<Vec<Completion>, Error> {
-        let earlier = std::mem::take(&mut self.set_aside);
-        let result = self.wait_all(ops, timeout);
-        let later = std::mem::replace(&mut self.set_aside, earlier);
-        self.set_aside.extend(later);
-        result
-    }
-
     /// As [`wait_all`](Endpoint::wait_all), for one operation.
     pub fn wait_for(&mut self, op: OpId, timeout: Duration) -> Result<Completion, Error> {
         let done = self.wait_all([op], timeout)?.pop();
@@ -64,7 +57,7 @@ impl Endpoint {
 
     /// Polls, and soon sleeps, until these operations have ended. Returns their completions in the same
     /// order. Other completions stay, in order, for [`next_completion`](Endpoint::next_completion) or
-    /// a later wait. The embedding calls do not see them.
+    /// a later wait.
     ///
     /// When one fails, or at the timeout, it cancels the rest and waits for that. It then returns the
     /// first error, or [`Error::TimedOut`], and drops the buffers. An operation that has been reaped, or
@@ -82,7 +75,7 @@ impl Endpoint {
         let mut wait = Wait {
             set: Set::new(left.len()),
             left,
-            others: Vec::new(),
+            others: Aside::EMPTY,
         };
         let began = Instant::now();
         let mut moved_at = Duration::ZERO;
@@ -94,7 +87,7 @@ impl Endpoint {
                 wait.stop(self);
             }
             if wait.set.is_over() {
-                (wait.others.into_iter().rev()).for_each(|done| self.set_aside.push_front(done));
+                self.protocol.put_back(wait.others);
                 return wait.set.finish();
             } else if moved {
                 moved_at = waited;

@@ -10,7 +10,6 @@ mod submit;
 mod turn;
 mod waiting;
 
-use std::collections::VecDeque;
 use std::mem::ManuallyDrop;
 use std::path::PathBuf;
 use std::time::Duration;
@@ -25,8 +24,8 @@ use crate::collective::Collectives;
 use crate::protocol::{Credit, Protocol, Setup, route_table};
 use crate::transport::{Sleeper, Transports, loopback_id};
 use crate::{
-    Address, Buffer, Completion, Config, Counter, CounterId, Domain, Error, OpenError, Peer,
-    PeerStats, Policy, RouteRule, Stats,
+    Address, Buffer, Config, Counter, CounterId, Domain, Error, OpenError, Peer, PeerStats, Policy,
+    RouteRule, Stats,
 };
 
 /// One end of any number of links, driven by whoever calls [`poll`](Endpoint::poll).
@@ -65,8 +64,6 @@ pub struct Endpoint {
     address: Address,
     domain: Domain,
     sleeper: Option<Sleeper>,
-    /// The completions that a wait for other operations has passed over.
-    set_aside: VecDeque<Completion>,
     cancel_grace: Duration,
     counters_file: Option<PathBuf>,
     closed: Option<Result<(), Error>>,
@@ -131,7 +128,6 @@ impl Endpoint {
             address,
             domain: domain.clone(),
             sleeper: None,
-            set_aside: VecDeque::new(),
             cancel_grace: settings.cancel_grace,
             counters_file: settings.counters_file.clone(),
             closed: None,
@@ -149,7 +145,6 @@ impl Endpoint {
             address: self.address.clone(),
             domain: self.domain.clone(),
             sleeper: self.sleeper.take(),
-            set_aside: VecDeque::new(),
             counters_file: self.counters_file.take(),
             ..*self
         }

@@ -114,10 +114,6 @@ impl Endpoint {
     /// that operation's own frames may be.
     #[inline(always)]
     pub fn next_completion(&mut self) -> Option<Completion> {
-        if !self.set_aside.is_empty() {
-            std::hint::cold_path();
-            return self.set_aside.pop_front();
-        }
         if self.protocol.is_next_unflushed() {
             self.send_completed();
         }

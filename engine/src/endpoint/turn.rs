@@ -6,6 +6,7 @@ use crate::Endpoint;
 
 /// One turn in this many is timed even if it has no parked work.
 const TIMED_TURNS: u32 = 1 << 12;
+const GLANCES: u32 = 16;
 
 /// # Polling
 impl Endpoint {
@@ -34,6 +35,12 @@ impl Endpoint {
     #[inline(never)]
     pub(super) fn spin_at_least_once(&mut self, turns: u32) -> bool {
         self.quick_turns(turns)
+    }
+
+    /// Where only shared memory can bring anything, it runs a few turns that are much shorter than polls.
+    #[inline(always)]
+    pub(crate) fn glance(&mut self) -> bool {
+        self.wire.has_only_shm() && self.spin_at_least_once(GLANCES)
     }
 
     #[inline(always)]

@@ -47,10 +47,7 @@ impl Endpoint {
     /// the next call on this endpoint. False means that there is something to do: poll, reap and
     /// try again. Events do not count, since a user need not take them.
     pub fn prepare_to_sleep(&mut self) -> bool {
-        self.set_aside.is_empty()
-            && !self.protocol.has_completion()
-            && self.arm()
-            && !self.protocol.has_completion()
+        !self.protocol.has_completion() && self.arm() && !self.protocol.has_completion()
     }
 
     /// As [`prepare_to_sleep`](Endpoint::prepare_to_sleep), whatever completions wait to be reaped.

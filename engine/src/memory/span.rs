@@ -489,6 +489,21 @@ unsafe fn read_region(cells: Cells, from: *mut u8, into: &mut [u8]) {
 #[cold]
 unsafe fn write_region(cells: Cells, to: *mut u8, bytes: &[u8]) {
     // SAFETY: the contract is the same.
+    unsafe {
+        match bytes.len() {
+            8 if to.addr().is_multiple_of(8) => cells.store(bytes.as_ptr(), to, 8),
+            _ => write_cells(cells, to, bytes),
+        }
+    }
+}
+
+/// Apart, so that a single word does not pay for saving its registers.
+///
+/// # Safety
+/// As for [`write_region`].
+#[inline(never)]
+unsafe fn write_cells(cells: Cells, to: *mut u8, bytes: &[u8]) {
+    // SAFETY: the contract is the same.
     unsafe { cells.store(bytes.as_ptr(), to, bytes.len()) }
 }
 

@@ -178,6 +178,7 @@ impl Context {
         }
     }
 
+    #[inline]
     pub fn send_fin(&mut self, id: OpId) {
         if let Some(fin) = self.ops[id].take_fin() {
             self.sessions.reply(self.ops[id].session(), fin);

@@ -7,6 +7,7 @@ use crate::wire::{LaneId, MAX_HEADER, Role, Wire};
 use crate::{Memory, OpId};
 
 /// With no payload.
+#[inline(always)]
 pub fn header(wire: &mut impl Wire, lane: LaneId, frame: Frame) -> bool {
     wire.emit(lane, frame.header_len(), |out, _| {
         frame.write(0, out);

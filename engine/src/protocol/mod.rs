@@ -52,6 +52,7 @@ use connect::{Connector, hello};
 use context::Context;
 pub(crate) use context::Setup;
 use flow::FlowControl;
+pub(crate) use operations::Aside;
 pub(crate) use route::table as route_table;
 pub(crate) use session::Credit;
 use session::SessionId;
@@ -59,7 +60,7 @@ use tagged::Tagged;
 
 use crate::memory::RegionTable;
 use crate::wire::{LaneId, Wire};
-use crate::{Completion, Counter, CounterId, Error, Event, Kind, Policy, Probed};
+use crate::{Completion, Counter, CounterId, Error, Event, Kind, OpId, Policy, Probed};
 
 pub(crate) struct Protocol {
     cx: Context,
@@ -133,5 +134,20 @@ impl Protocol {
     #[inline(always)]
     pub fn next_event(&mut self) -> Option<Event> {
         self.cx.sessions.next_event()
+    }
+}
+
+/// Waiting for certain completions.
+impl Protocol {
+    pub fn next_done(&self) -> Option<OpId> {
+        self.cx.ops.next_done()
+    }
+
+    pub fn set_aside(&mut self, aside: &mut Aside) {
+        self.cx.ops.set_aside(aside);
+    }
+
+    pub fn put_back(&mut self, aside: Aside) {
+        self.cx.ops.put_back(aside);
     }
 }

@@ -146,7 +146,7 @@ impl Protocol {
         let (session, mut has_moved) = (&mut self.cx.sessions[id], false);
         while session
             .replies
-            .pop_if(|frame| emit::header(wire, lane, frame))
+            .pop_if(|frame| emit_reply(wire, lane, frame))
         {
             has_moved = true;
         }
@@ -213,4 +213,10 @@ impl Protocol {
             _ => rma::origin::start_access(cx, wire, lane, id),
         }
     }
+}
+
+/// Of any kind, which takes much more code than a frame whose kind is known.
+#[inline(never)]
+fn emit_reply(wire: &mut impl Wire, lane: LaneId, frame: Frame) -> bool {
+    emit::header(wire, lane, frame)
 }

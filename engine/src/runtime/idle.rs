@@ -46,7 +46,7 @@ impl Idler {
     /// endpoint has work or its [`Waker`](crate::Waker) is used.
     #[inline]
     pub fn poll(&mut self, endpoint: &mut Endpoint) {
-        if self.should_sleep(endpoint.poll()) {
+        if self.should_sleep(endpoint.poll() || endpoint.glance()) {
             endpoint.sleep(None);
         }
     }
@@ -54,7 +54,7 @@ impl Idler {
     /// As [`poll`](Self::poll), but never sleeps past `deadline`.
     #[inline]
     pub fn poll_until(&mut self, endpoint: &mut Endpoint, deadline: Instant) {
-        if self.should_sleep(endpoint.poll()) {
+        if self.should_sleep(endpoint.poll() || endpoint.glance()) {
             endpoint.sleep(Some(deadline.saturating_duration_since(Instant::now())));
         }
     }

@@ -124,7 +124,7 @@ impl<'env> Scope<'env> {
         let result = match self.0.into_inner() {
             Started::OnPort(_, all) => Pending::wait_all(all, patience(worked.is_ok())),
             Started::OnEndpoint(endpoint, all, refusal) => {
-                refusal.and(endpoint.wait_all_new(all, patience(worked.is_ok() && refusal.is_ok())))
+                refusal.and(endpoint.wait_all(all, patience(worked.is_ok() && refusal.is_ok())))
             }
         };
         std::mem::forget(must_end);

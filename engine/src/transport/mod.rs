@@ -148,7 +148,7 @@ impl Transports {
 
     /// Whether frames can come only through shared memory.
     #[inline(always)]
-    fn has_only_shm(&self) -> bool {
+    pub fn has_only_shm(&self) -> bool {
         #[cfg(feature = "verbs")]
         if self.verbs.as_ref().is_some_and(|it| !it.is_unused()) {
             return false;

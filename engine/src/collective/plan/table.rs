@@ -131,7 +131,7 @@ fn rows(facts: Facts) -> &'static [Row] {
             Board,        ANY,   ANY,       SharedSplit,     MIB;
             Hosts,        ANY,   ANY,       TwoLevel,        4 * MIB;
             Always,       3,     ANY,       Tree,            256 * KIB;
-            Crowded,      FEW,   32 * KIB,  Direct,          ANY;
+            Crowded,      FEW,   4 * KIB,   Direct,          ANY;
             Crowded,      ANY,   ANY,       Tree,            256 * KIB;
             Always,       ANY,   64 * KIB,  Tree,            ANY;
             Always,       ANY,   ANY,       Halving,         8 * MIB;

@@ -1,6 +1,7 @@
 //! The table of operations. A slot lives from submission until its completion is reaped, so room
 //! for the completion is reserved from the start.
 
+mod aside;
 mod op;
 #[cfg(test)]
 mod tests;
@@ -10,6 +11,7 @@ mod unnamed;
 use std::mem::{self, ManuallyDrop};
 use std::ops::{Index, IndexMut};
 
+pub use aside::Aside;
 pub use op::{Match, Op, State};
 pub use timers::{Alarm, Timers};
 pub use unnamed::Unnamed;

@@ -93,7 +93,9 @@ pub struct Match {
     pub sequence: u64,
 }
 
+/// It takes three cache lines, and no store to it crosses one.
 #[derive(Debug)]
+#[repr(align(64))]
 pub struct Op {
     pub(super) request: Operation,
     pub(super) state: State,

@@ -40,6 +40,7 @@ impl Target {
 
     /// The short path: applies the whole puts and atomics at the start of `bytes` that one region
     /// allows, entering it only once. Returns what follows them, if there were any.
+    #[inline(never)]
     pub fn apply_at_once<'a>(
         &self,
         cx: &mut Context,
