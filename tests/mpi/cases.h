@@ -95,7 +95,7 @@ void unsend_first(void), unsend(void), unsend_away(void), unsend_matched(void), 
 void unsend_threads(void), unsend_freed(void);
 void flood(void), flood_memory(void), flood_late_tag(void), flood_third_rank(void), flood_mutual(void);
 void flood_offered(void), spread(void);
-void computing(void), computing_burst(void), computing_large(void), crowded(void);
+void computing(void), computing_root(void), computing_burst(void), computing_large(void), crowded(void);
 void long_wait(void), pollers(void);
 void killed(void), dead_peer(void), dead_stranger(void);
 

@@ -49,7 +49,7 @@ static const struct test {
     CASE_OF(THREADED, unsend_threads), CASE(unsend_freed),
     CASE(flood), CASE(flood_memory), CASE(flood_late_tag), CASE(flood_third_rank), CASE(flood_mutual),
     CASE(flood_offered), CASE(spread),
-    CASE(computing), CASE(computing_burst), CASE(computing_large), CASE(crowded),
+    CASE(computing), CASE(computing_root), CASE(computing_burst), CASE(computing_large), CASE(crowded),
     CASE(long_wait), CASE(pollers),
     CASE(killed), CASE(dead_peer), CASE(dead_stranger),
 #ifdef HAS_MPI_4

@@ -18,6 +18,17 @@ void computing(void) {
     burst(50, 32);
 }
 
+/* The root's last broadcasts are held back, to leave together. */
+void computing_root(void) {
+    for (int i = 0; i < 100; i++) {
+        int value = rank == 0 ? i : -1;
+        MPI_Bcast(&value, 1, MPI_INT, 0, WORLD);
+        CHECK(value == i);
+    }
+    if (rank == 0) await_flag("received");
+    if (rank == 1) raise_flag("received");
+}
+
 /* The receiver is away at first, so that they are more than a ring or a socket holds. */
 void computing_burst(void) {
     enum { MESSAGES = 10000, BYTES = 1000 };

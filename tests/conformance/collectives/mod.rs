@@ -9,7 +9,7 @@ use std::os::fd::AsFd;
 use answers::{every_collective, every_reduction, sum_ranks};
 use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
 use spinwire::Algorithm::{self, *};
-use spinwire::{Collective, Error, Group, Operation, Peer, Reduction, Tag};
+use spinwire::{Collective, CollectiveError, Error, Group, Operation, Peer, Reduction, Tag};
 use spinwire_tests::{Node, Role, Scenario, Variant, scale, scenario};
 
 pub fn scenarios() -> Vec<Scenario> {
@@ -36,6 +36,10 @@ pub fn scenarios() -> Vec<Scenario> {
         scenario!(collective_sums_always_have_the_same_bits)
             .roles(6)
             .only(on_sockets_or_shm),
+        scenario!(a_prepared_host_sends_no_short_block)
+            .roles(4)
+            .only(shm),
+        scenario!(a_varied_block_must_fit_its_room).only(shm),
         scenario!(collectives_are_invisible).only(Variant::is_plain),
         scenario!(open_collectives_move_with_any_poll)
             .roles(3)
@@ -139,6 +143,9 @@ fn on_hosts(role: Role, host_of: fn(usize) -> usize) {
     };
     let before = sent(&me);
     assert!(used(&mut me, |me| sum_ranks(me, group, 600_000)).contains(&TwoLevel));
+    let (input, mut output) = (vec![role.id as u8; role.count], vec![0; role.count]);
+    (group.run(&mut me, Collective::all_to_all(&input, &mut output))).unwrap();
+    assert!(output.iter().copied().eq(0..role.count as u8));
     let told = Vec::from_iter((0..role.count).filter(|&id| sent(&me)[id] > before[id]));
     assert_eq!(
         !told.is_empty(),
@@ -216,6 +223,46 @@ fn collective_sums_always_have_the_same_bits(role: Role) {
         );
         assert!(role.id != 3 || at_root == all);
     }
+}
+
+fn a_prepared_host_sends_no_short_block(role: Role) {
+    let (mut me, _, group) = world(role);
+    group.prepare(&mut me).unwrap();
+    let sent = me.traffic().messages_sent;
+    for count in [1, 2, 0, 100] {
+        every_collective(&mut me, group, count);
+    }
+    assert_eq!(me.traffic().messages_sent, sent);
+    // Some of these blocks fit in a post, and some do not.
+    for count in [700, 3000] {
+        every_collective(&mut me, group, count);
+    }
+    assert!(me.traffic().messages_sent > sent);
+}
+
+fn a_varied_block_must_fit_its_room(role: Role) {
+    let (mut me, _, group) = world(role);
+    group.prepare(&mut me).unwrap();
+    let mut gather = |len: usize, room: usize| {
+        let (input, mut output) = (vec![7u8; len * role.id], vec![0; room]);
+        let counts = [0, room];
+        let gather = Collective::gather_varied(0, &input, &mut output, &counts);
+        group.run(&mut me, gather).map(|()| output)
+    };
+    let outcomes = [gather(2, 3), gather(2, 100_000), gather(3, 2)];
+    if role.id == 0 {
+        for output in &outcomes[..2] {
+            assert_eq!(output.as_ref().unwrap()[..3], [7, 7, 0]);
+        }
+        assert!(matches!(
+            outcomes[2],
+            Err(CollectiveError::Mismatch { rank: 1, .. })
+        ));
+    } else {
+        // It is told, although its own part succeeded.
+        me.until(|it| it.stats().in_use.unexpected_messages > 0);
+    }
+    group.free(&mut me);
 }
 
 fn collectives_are_invisible(role: Role) {
