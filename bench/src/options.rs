@@ -116,7 +116,12 @@ impl Options {
         let flags = [
             ("TEST", self.test.is_some(), true),
             ("--size", self.size.is_some(), is_timed),
-            ("--window", self.window.is_some(), any(Test::has_window)),
+            // Scripts give every test the usual window, which changes nothing for any of them.
+            (
+                "--window",
+                self.window.is_some_and(|it| it != WINDOW),
+                any(Test::has_window),
+            ),
             ("--time", self.time.is_some(), is_timed && !has_peers),
             (
                 "--iterations",

@@ -67,7 +67,11 @@ fn every_test_moves_the_right_bytes_on_the_transport_asked_for() {
     ];
     for transport in TRANSPORTS {
         for (test, unit) in tests {
-            let window = if unit == "us" { "" } else { "--window 3" };
+            let window = if unit == "us" {
+                "--window 64"
+            } else {
+                "--window 3"
+            };
             let large = match &test[..3] {
                 "put" | "get" => "130KiB --registered",
                 _ => "130KiB",
