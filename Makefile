@@ -14,6 +14,7 @@ BUILD_PACKAGES += libhwloc-dev libudev-dev libfabric-dev libevent-dev xz-utils
 # openmpi-bin brings PMIx, whose package has another name in each Debian release.
 TEST_PACKAGES := iproute2 nftables hwloc-nox libfabric-bin mpich openmpi-bin
 MPI_PACKAGES := hpcc libfabric1 libopenmpi-dev openmpi-bin
+APPLICATIONS := gromacs hpcc lammps nwchem-openmpi
 PYTHON_SOURCE := tools/check-layers $(wildcard bench/compare/*.py)
 # To mypy these are all one module, `run`, so it checks each alone.
 PYTHON_SCRIPTS := bench/apps/run bench/collectives/run bench/overlap/run
@@ -90,12 +91,12 @@ debug-build: test-packages
 
 # Leaves tables and plots in target/compare; needs micromamba. Options: make compare ARGS=--help
 compare: build
-	@$(NEED) $(MPI_PACKAGES) gnuplot-nox hwloc-nox iproute2 libfabric-bin python3
+	@$(NEED) $(MPI_PACKAGES) $(APPLICATIONS) gnuplot-nox hwloc-nox iproute2 libfabric-bin python3
 	python3 -m bench.compare $(ARGS)
 
 # LAMMPS, HPC Challenge, GROMACS and NWChem, plain and on spinwire. Options: make bench-apps ARGS=--help
 bench-apps: build
-	@$(NEED) gromacs hpcc iproute2 lammps nwchem-openmpi openmpi-bin python3
+	@$(NEED) $(APPLICATIONS) iproute2 openmpi-bin python3
 	bench/apps/run --spinwire $(TARGET)/release/spinwire $(ARGS)
 
 # Each MPI collective from 8 B to 16 MiB, plain and on spinwire. Options: make bench-collectives ARGS=--help

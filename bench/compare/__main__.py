@@ -4,7 +4,7 @@ import os
 import signal
 import sys
 
-from . import machine, options, report, rounds
+from . import applications, machine, options, report, rounds
 from .project import RunError
 
 
@@ -20,6 +20,7 @@ def compare() -> None:
     chosen.out.mkdir(parents=True, exist_ok=True)
     (chosen.out / report.SETTING).write_text(setting)
     rounds.run(jobs, chosen.rounds, chosen.out)
+    applications.run(chosen, prepared.built)
     report.write(chosen.out)
 
 

@@ -12,7 +12,6 @@ class Job:
     stack: str
     sizes: list[int]
     milliseconds: int
-    hpcc: int
     congestion: str
     cpus: list[int]
     # The folders of spinwire, of the compiled C, and of conda-forge's Open MPI.

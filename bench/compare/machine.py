@@ -68,5 +68,5 @@ def describe(machine: Machine, arguments: str) -> str:
     return (
         f"- Command: `make compare ARGS='{arguments}'`\n"
         f"- Machine: {', '.join(models)}, {cpus} CPUs, {system.sysname} {system.release}\n"
-        f"- Versions: {', '.join(versions)}; HPC Challenge on Open MPI {debian}\n"
+        f"- Versions: {', '.join(versions)}; the applications on Open MPI {debian}\n"
     )

@@ -1,7 +1,9 @@
-/* Latency, message rate and put rate between two MPI ranks. timing.h describes the arguments. */
+/* Latency, message rate, put rate and the steps of jobs, between two MPI ranks. timing.h describes the arguments. */
 #include <mpi.h>
 
 #include "timing.h"
+
+#include "steps.h"
 
 enum { DATA, REPLY };
 
@@ -61,6 +63,8 @@ int main(int argc, char **argv) {
     leads = rank == 0;
     memset(memory, 1, sizeof memory);
     sweep(argv + 1, ping_pong, stream);
-    if (!getenv("NO_PUTS")) time_puts(budget_of(argv[1]));
+    double budget = budget_of(argv[1]);
+    time_steps(budget);
+    if (!getenv("NO_PUTS")) time_puts(budget), time_tiles(budget);
     MPI_Finalize();
 }

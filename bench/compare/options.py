@@ -11,6 +11,7 @@ from pathlib import Path
 from .project import TARGET
 
 TRANSPORTS = ("tcp", "shm")
+APPLICATIONS = ("lammps", "hpcc", "gromacs", "nwchem")
 # The limits of timing.h.
 MOST_IN_FLIGHT, WIDEST = 64 << 20, 64
 
@@ -21,6 +22,7 @@ class Options:
     transports: list[str]
     sizes: list[int]
     milliseconds: int
+    applications: list[str]
     hpcc: int
     congestion: str
     stacks: re.Pattern[str]
@@ -54,6 +56,15 @@ def read_transports(text: str) -> list[str]:
     if not names or not set(names) <= set(TRANSPORTS):
         raise ValueError("--transports takes tcp, shm or both")
     return names
+
+
+def read_applications(text: str, hpcc: int) -> list[str]:
+    names = words(text.lower())
+    if names != ["none"] and not (names and set(names) <= set(APPLICATIONS)):
+        raise ValueError(
+            f"--applications takes none, or some of: {' '.join(APPLICATIONS)}"
+        )
+    return [name for name in APPLICATIONS if name in names and (hpcc or name != "hpcc")]
 
 
 def read_size(text: str) -> int:
@@ -104,19 +115,22 @@ def parse(arguments: Sequence[str], congestion: str, allowed: Sequence[str]) -> 
     add("transports", "LIST", "tcp,shm", "tcp, shm or both")
     add("sizes", "LIST", sizes, "from 1 to 64M, such as 8,4K,1M")
     add("milliseconds", "N", "30", "spent on each figure in each round")
+    add("applications", "LIST", ",".join(APPLICATIONS), "those to time, or none")
     add("hpcc", "ORDER", "1000", "of HPC Challenge's matrix, or 0 to leave it out")
     add("congestion", "NAME", congestion, "the TCP congestion control of every stack")
     add("stacks", "PATTERN", ".", "only the stacks that match this regular expression")
     add("out", "FOLDER", str(TARGET / "compare"), "for the results")
     given = vars(parser.parse_args(arguments))
-    quoted = ("rounds", "transports", "sizes", "milliseconds", "hpcc", "congestion")
+    quoted = ("rounds", "transports", "sizes", "milliseconds", "congestion")
     try:
+        hpcc = read_order(given["hpcc"])
         return Options(
             rounds=read_count("--rounds", given["rounds"]),
             transports=read_transports(given["transports"]),
             sizes=read_sizes(given["sizes"]),
             milliseconds=read_count("--milliseconds", given["milliseconds"]),
-            hpcc=read_order(given["hpcc"]),
+            applications=read_applications(given["applications"], hpcc),
+            hpcc=hpcc,
             congestion=read_congestion(given["congestion"], allowed),
             stacks=read_pattern(given["stacks"]),
             out=Path(given["out"]).resolve(),

@@ -2,16 +2,10 @@
 
 import json
 import math
-import re
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from . import hpcc
 from .project import RunError
-
-HPCC_RESULTS = re.compile(
-    r"HPL_Tflops|PTRANS_GBs|MPIRandomAccess_GUPs|MPIFFT_Gflops|RandomlyOrderedRing.*"
-)
 
 
 class Figure(NamedTuple):
@@ -77,9 +71,3 @@ def fi_pingpong(lines: Iterable[str], size: int) -> Iterator[Figure]:
         match line.split():
             case [_, _, _, _, _, _, mean, _]:
                 yield from figure("latency", str(size), mean)
-
-
-def hpc_challenge(output: str, order: int) -> Iterator[Figure]:
-    for key, value in hpcc.summary(output).items():
-        if HPCC_RESULTS.fullmatch(key):
-            yield from figure(key, str(order), value)

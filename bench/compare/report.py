@@ -5,12 +5,22 @@ import sys
 from collections.abc import Iterable
 from pathlib import Path
 
-from . import samples, summary, tables
+from . import applications, samples, summary, tables
 from .options import TRANSPORTS
 from .processes import Command, finish, started
 from .project import HERE, RunError
 
-SETTING = "setting.md"
+SETTING, STEP_GAINS = "setting.md", "steps.tsv"
+GAINS = {
+    STEP_GAINS: "Steps of jobs: Open MPI on spinwire against the best other MPI",
+    applications.GAINS: "Applications, start to exit: spinwire against plain Open MPI",
+}
+
+
+def draw(file: Path, script: str, *arguments: str) -> None:
+    command: Command = ["gnuplot", "-c", HERE / script, *arguments]
+    with file.open("w") as svg, started(command, svg, cwd=file.parent) as process:
+        finish(process, command)
 
 
 def plot(folder: Path, keys: Iterable[samples.Key]) -> None:
@@ -20,11 +30,13 @@ def plot(folder: Path, keys: Iterable[samples.Key]) -> None:
             file = folder / f"{transport}-{test}.svg"
             # An earlier run's plot would pass for this one's.
             file.unlink(missing_ok=True)
-            if (transport, test) not in measured:
-                continue
-            command: Command = ["gnuplot", "-c", HERE / "plot.gnuplot", transport, test]
-            with file.open("w") as svg, started(command, svg, cwd=folder) as process:
-                finish(process, command)
+            if (transport, test) in measured:
+                draw(file, "plot.gnuplot", transport, test)
+    for name, title in GAINS.items():
+        gains = folder / name
+        gains.with_suffix(".svg").unlink(missing_ok=True)
+        if gains.is_file() and gains.read_text():
+            draw(gains.with_suffix(".svg"), "gains.gnuplot", name, title)
 
 
 def write(folder: Path) -> None:
@@ -35,9 +47,13 @@ def write(folder: Path) -> None:
     rounds = samples.read((folder / samples.FILE).read_text().splitlines())
     cells = summary.cells(rounds)
     (folder / "summary.tsv").write_text(summary.text(cells))
-    (folder / "tables.md").write_text(tables.document(setting, cells))
+    steps = (tables.Section(name, cells).step_gains() for name in TRANSPORTS)
+    (folder / STEP_GAINS).write_text("".join(steps))
+    table = folder / applications.TABLE
+    ending = f"\n## applications\n\n{table.read_text()}" if table.is_file() else ""
+    (folder / "tables.md").write_text(tables.document(setting, cells) + ending)
     plot(folder, cells)
-    print(tables.document(setting, cells, by_size=False))
+    print(tables.document(setting, cells, by_size=False) + ending)
     print(f"The tables by size and the plots are in {folder}")
 
 

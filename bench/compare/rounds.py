@@ -22,7 +22,6 @@ def jobs(options: Options, machine: Machine) -> list[Job]:
             stack=stack.name,
             sizes=options.sizes,
             milliseconds=options.milliseconds,
-            hpcc=options.hpcc,
             congestion=options.congestion,
             cpus=machine.cpus,
             built=str(machine.built),
@@ -32,14 +31,11 @@ def jobs(options: Options, machine: Machine) -> list[Job]:
         for transport in options.transports
         for stack in stacks.of(transport)
         if options.stacks.search(stack.name)
-        and (options.hpcc or stack.role != stacks.Role.APPLICATION)
     ]
 
 
 def seconds_allowed(job: Job) -> int:
-    if job.stack in (stacks.HPCC_PLAIN, stacks.HPCC_OURS):
-        return 60 + job.hpcc // 10
-    return 30 + len(job.sizes) * (1 + job.milliseconds // 50)
+    return 30 + (len(job.sizes) + 4) * (1 + job.milliseconds // 50)
 
 
 def command(job: Job) -> Command:

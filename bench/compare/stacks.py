@@ -1,20 +1,17 @@
 """The stacks and their commands. They run inside tools/isolated, in `job.programs`."""
 
-import sys
-import time
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from enum import Enum, auto
 from pathlib import Path
 
-from . import hpcc, parsing, witness
+from . import parsing, witness
 from .job import Job
 from .options import WIDEST, window
 from .parsing import Figure
-from .processes import STDERR, Command, call, finish, lines, pair, started
+from .processes import Command, call, finish, lines, pair, started
 from .project import TOOLS, RunError
 
-HPCC_PLAIN, HPCC_OURS = "HPCC on Open MPI 4", "HPCC on spinwire"
 UCX_PORT, FI_PINGPONG_PORT = 13337, 47592
 # Prints "TEST SIZE VALUE" lines, as timing.h does.
 Measure = Callable[[Job], None]
@@ -26,7 +23,6 @@ class Role(Enum):
     OUR_MPI = auto()
     PEER = auto()
     PEER_MPI = auto()
-    APPLICATION = auto()
 
 
 @dataclass(frozen=True)
@@ -138,20 +134,6 @@ def mpi_on_spinwire(mpi: str, *variables: str) -> Measure:
     return measure
 
 
-def hpc_challenge(job: Job) -> None:
-    command = two_ranks("debian", "hpcc")
-    began = time.perf_counter()
-    hpcc.prepare(Path(), job.hpcc)
-    if job.stack == HPCC_OURS:
-        for line in call_on_spinwire(job, command):
-            print(line, file=sys.stderr)
-    else:
-        btl = "tcp" if job.transport == "tcp" else "vader"
-        call(["env", *mca(pml="ob1", btl=f"self,{btl}"), *command], STDERR)
-    whole = Figure("Whole_run_seconds", job.hpcc, time.perf_counter() - began)
-    show([whole, *parsing.hpc_challenge(Path(hpcc.OUTPUT).read_text(), job.hpcc)])
-
-
 def of(transport: str) -> list[Stack]:
     """A transport's stacks, in the order in which they run and are shown."""
     tcp = transport == "tcp"
@@ -178,6 +160,4 @@ def of(transport: str) -> list[Stack]:
         Stack("MPICH on libfabric", Role.PEER_MPI, mpi_alone("mpich", *mpich_ofi)),
         Stack("Open MPI on spinwire", Role.OUR_MPI, mpi_on_spinwire("openmpi")),
         Stack("MPICH on spinwire", Role.OUR_MPI, mpi_on_spinwire("mpich", no_local)),
-        Stack(HPCC_PLAIN, Role.APPLICATION, hpc_challenge),
-        Stack(HPCC_OURS, Role.APPLICATION, hpc_challenge),
     ]

@@ -15,7 +15,7 @@ class Cell(NamedTuple):
 
 
 def is_time(test: str) -> bool:
-    return re.search(r"[Ll]atency|p99|seconds", test) is not None
+    return re.search(r"latency|p99|^step-", test) is not None
 
 
 def cell(test: str, values: Sequence[float]) -> Cell:

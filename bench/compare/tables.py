@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from . import stacks
 from .options import TRANSPORTS
 from .samples import Key
-from .stacks import HPCC_OURS, HPCC_PLAIN, Role
+from .stacks import Role
 from .summary import Cell, ratio
 
 LEGEND = """\
@@ -24,6 +24,17 @@ UNITS = {
     "bandwidth": "GB/s",
     "put-rate": "M/s",
 }
+STEP = "step-"
+STEPS = (
+    "halo",
+    "strided",
+    "dot",
+    "gradient",
+    "transpose",
+    "frontier",
+    "overlap",
+    "tiles",
+)
 BY_SIZE = ("latency", "rate", "bandwidth")
 # For each of our roles: what to call its rivals, and which they are.
 RIVALS = {
@@ -44,6 +55,12 @@ def size_name(size: int) -> str:
     if size % MIB == 0:
         return f"{size // MIB} MiB"
     return f"{size // 1024} KiB" if size % 1024 == 0 else f"{size} B"
+
+
+def heading(test: str, size: int) -> str:
+    if test.startswith(STEP):
+        return f"{test.removeprefix(STEP)}, us"
+    return f"{test}, {size_name(size)}, {UNITS[test]}"
 
 
 def markdown(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
@@ -68,24 +85,31 @@ class Section:
             return "-"
         return f"{short(cell.value)} ({short(cell.lowest)} to {short(cell.highest)})"
 
-    def against(self, stack: str, rivals: Sequence[str], column: Column) -> str:
-        ours = self.cell(stack, column)
-        peers = [cell.value for name in rivals if (cell := self.cell(name, column))]
-        if ours is None or not peers:
-            return "-"
-        return f"**{ratio(column[0], ours.value, peers):.2f}x**"
+    def gain(self, ours: stacks.Stack, column: Column) -> float | None:
+        """How many times faster than the best of its rivals."""
+        rivals = [
+            s for s in stacks.of(self.transport) if s.role in RIVALS[ours.role][1]
+        ]
+        peers = [cell.value for s in rivals if (cell := self.cell(s.name, column))]
+        cell = self.cell(ours.name, column)
+        return ratio(column[0], cell.value, peers) if cell and peers else None
 
-    def table(self, columns: Sequence[Column]) -> str:
-        listed = [s for s in stacks.of(self.transport) if s.role != Role.APPLICATION]
+    def table(self, columns: Sequence[Column], roles: Iterable[Role] = Role) -> str:
+        listed = [s for s in stacks.of(self.transport) if s.role in roles]
         rows = [[s.name, *(self.shown(s.name, c) for c in columns)] for s in listed]
-        for ours in listed:
-            if ours.role in RIVALS:
-                title, roles = RIVALS[ours.role]
-                rivals = [stack.name for stack in listed if stack.role in roles]
-                ratios = [self.against(ours.name, rivals, each) for each in columns]
-                rows.append([f"**{ours.name} against the best {title}**", *ratios])
-        headings = [f"{t}, {size_name(size)}, {UNITS[t]}" for t, size in columns]
-        return markdown(["", *headings], rows)
+        for ours in (stack for stack in listed if stack.role in RIVALS):
+            gains = [self.gain(ours, each) for each in columns]
+            title = f"**{ours.name} against the best {RIVALS[ours.role][0]}**"
+            rows.append([title, *(f"**{it:.2f}x**" if it else "-" for it in gains)])
+        return markdown(["", *(heading(*each) for each in columns)], rows)
+
+    def step_gains(self) -> str:
+        """Those of Open MPI on spinwire, as gains.gnuplot reads them."""
+        ours = next(s for s in stacks.of(self.transport) if s.role == Role.OUR_MPI)
+        gains = {name: self.gain(ours, (STEP + name, 0)) for name in STEPS}
+        return "".join(
+            f"{self.transport}\t{n}\t{it}\n" for n, it in gains.items() if it
+        )
 
     def headline(self, sizes: Sequence[int]) -> str:
         small = 8 if 8 in sizes else sizes[0]
@@ -93,31 +117,18 @@ class Section:
         columns = [("latency", small), ("p99.9", 8), ("rate", small)]
         return self.table([*columns, ("bandwidth", large), ("put-rate", 8)])
 
-    def hpcc(self, results: Mapping[str, int]) -> str:
-        order = next(iter(results.values()))
-        rows = (
-            [each[0], self.shown(HPCC_PLAIN, each), self.shown(HPCC_OURS, each)]
-            for each in results.items()
-        )
-        title = f"HPC Challenge, order {order}"
-        return markdown([title, "Open MPI 4", "on spinwire"], rows)
-
     def blocks(self, by_size: bool) -> list[str]:
         keys = sorted(key for key in self.cells if key.transport == self.transport)
         if not keys:
             return []
-        applications = (HPCC_PLAIN, HPCC_OURS)
-        results = {key.test: key.size for key in keys if key.stack in applications}
-        # Puts are timed at 8 bytes, whichever sizes were asked for.
-        swept = (
-            k for k in keys if k.stack not in applications and k.test != "put-rate"
-        )
-        sizes = sorted({key.size for key in swept})
+        # Puts are timed at 8 bytes and steps at none, whichever sizes were asked for.
+        sizes = sorted({k.size for k in keys if k.size and k.test != "put-rate"})
         blocks = [f"## {self.transport}\n"]
         if sizes:
             blocks.append(self.headline(sizes))
-        if results:
-            blocks.append(self.hpcc(results))
+        if any(key.test.startswith(STEP) for key in keys):
+            steps = [(STEP + name, 0) for name in STEPS]
+            blocks.append(self.table(steps, (Role.PEER_MPI, Role.OUR_MPI)))
         if sizes and by_size:
             for test in BY_SIZE:
                 blocks.append(f"### {test} by size\n")

@@ -9,7 +9,6 @@ JOB = Job(
     stack="floor",
     sizes=[8, 8 << 20],
     milliseconds=30,
-    hpcc=1000,
     congestion="reno",
     cpus=[2, 4],
     built="/built",

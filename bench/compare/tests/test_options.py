@@ -14,7 +14,7 @@ class OptionsTest(unittest.TestCase):
         self.assertEqual(
             parse().arguments,
             "--rounds 12 --transports tcp,shm --sizes 1,8,64,512,2K,8K,32K,128K,1M,8M,64M"
-            " --milliseconds 30 --hpcc 1000 --congestion bbr",
+            " --milliseconds 30 --congestion bbr",
         )
 
     def test_lists_take_any_case_and_separator(self):
@@ -30,6 +30,7 @@ class OptionsTest(unittest.TestCase):
         bad = {
             "--rounds": ("0", "100000", "two"),
             "--milliseconds": ("0", "1.5"),
+            "--applications": ("", "none,hpcc", "namd"),
             "--hpcc": ("99", "100000"),
             "--transports": ("", "tcp,verbs"),
             "--sizes": ("", "0", "65M", "1.5", "8,K"),

@@ -1,6 +1,6 @@
 import unittest
 
-from .. import parsing
+from .. import hpcc, parsing
 from ..project import RunError
 
 SPINWIRE = '{"median":0.106,"p99":0.155,"p99.9":0.245,"size":8,"test":"latency"}'
@@ -68,19 +68,8 @@ class ParsingTest(unittest.TestCase):
         figures = parsing.fi_pingpong(FI_PINGPONG.splitlines(), 2050)
         self.assertEqual(list(figures), [("latency", 2050, 6.56)])
 
-    def test_hpc_challenge(self):
-        self.assertEqual(
-            list(parsing.hpc_challenge(HPCC, 1000)),
-            [
-                ("HPL_Tflops", 1000, 0.0075296),
-                ("PTRANS_GBs", 1000, 2.66223),
-                ("MPIRandomAccess_GUPs", 1000, 0.0532538),
-                ("RandomlyOrderedRingLatency_usec", 1000, 0.410681),
-                ("RandomlyOrderedRingBandwidth_GBytes", 1000, 9.12783),
-            ],
-        )
-
     def test_hpc_challenge_must_succeed(self):
+        self.assertEqual(hpcc.summary(HPCC)["HPL_Tflops"], "0.0075296")
         for output in ("", HPCC.replace("Success=1", "Success=0")):
             with self.assertRaisesRegex(RunError, "checks failed"):
-                list(parsing.hpc_challenge(output, 1000))
+                hpcc.summary(output)

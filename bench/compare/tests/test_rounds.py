@@ -4,7 +4,7 @@ from contextlib import redirect_stderr, redirect_stdout
 from pathlib import Path
 from unittest import mock
 
-from .. import options, processes, report, rounds
+from .. import applications, options, processes, report, rounds
 from ..machine import Machine
 from ..project import TOOLS, RunError
 from .support import folder, job
@@ -19,21 +19,25 @@ def chosen(*arguments):
 class PlanTest(unittest.TestCase):
     def test_the_pattern_matches_anywhere_in_a_name(self):
         self.assertEqual(
-            chosen("--stacks", "UCX|^MPICH$|4", "--transports", "shm,tcp"),
-            ["shm Open MPI on UCX", "shm MPICH", "shm HPCC on Open MPI 4"]
-            + ["tcp Open MPI on UCX", "tcp HPCC on Open MPI 4"],
+            chosen("--stacks", "UCX|^MPICH$", "--transports", "shm,tcp"),
+            ["shm Open MPI on UCX", "shm MPICH", "tcp Open MPI on UCX"],
         )
 
     def test_order_0_leaves_hpc_challenge_out(self):
-        self.assertEqual(chosen("--stacks", "HPCC", "--hpcc", "0"), [])
+        given = options.parse(
+            ["--hpcc=0", "--applications=NWChem,hpcc"], "reno", ["reno"]
+        )
+        self.assertEqual(
+            applications.command(given, Path())[-3:],
+            ["--transport=tcp", "--transport=shm", "--only=nwchem"],
+        )
 
     def test_every_job_is_watched_isolated_and_pinned(self):
         self.assertEqual(
             rounds.command(job(milliseconds=100))[:7],
-            ["timeout", "--kill-after=2", "36", TOOLS / "isolated"]
+            ["timeout", "--kill-after=2", "48", TOOLS / "isolated"]
             + ["taskset", "-c", "2,4"],
         )
-        self.assertEqual(rounds.seconds_allowed(job(stack="HPCC on spinwire")), 160)
 
 
 class FailureTest(unittest.TestCase):

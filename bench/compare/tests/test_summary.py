@@ -4,8 +4,8 @@ from .. import samples, summary
 from ..project import RunError
 
 TWELVE = [7, 12, 1, 9, 4, 11, 2, 8, 5, 10, 3, 6]
-TIMES = ("latency", "p99.9", "Whole_run_seconds", "RandomlyOrderedRingLatency_usec")
-RATES = ("rate", "bandwidth", "put-rate", "HPL_Tflops", "PTRANS_GBs")
+TIMES = ("latency", "p99.9", "step-halo")
+RATES = ("rate", "bandwidth", "put-rate")
 
 
 class SummaryTest(unittest.TestCase):

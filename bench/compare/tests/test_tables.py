@@ -98,16 +98,15 @@ class TablesTest(unittest.TestCase):
         self.assertNotIn("| Open MPI on libfabric |", shm)
         self.assertNotIn("| MPICH |", tcp)
 
-    def test_hpc_challenge_alone(self):
+    def test_steps_are_times_and_only_mpis_have_them(self):
         rounds = {
-            ("HPCC on spinwire", "Whole_run_seconds", 200): [3, 2],
-            ("HPCC on spinwire", "HPL_Tflops", 200): [0.5],
-            ("HPCC on Open MPI 4", "HPL_Tflops", 200): [0.25, 0.75],
+            ("Open MPI on spinwire", "step-dot", 0): [3, 2],
+            ("Open MPI", "step-dot", 0): [8],
+            ("MPICH", "step-dot", 0): [5, 6],
+            ("MPICH", "step-halo", 0): [1],
         }
-        self.assertEqual(
-            document(rounds),
-            f"{START}## shm\n\n"
-            "| HPC Challenge, order 200 | Open MPI 4 | on spinwire |\n|---|---|---|\n"
-            "| HPL_Tflops | 0.75 (0.25 to 0.75) | 0.5 (0.5 to 0.5) |\n"
-            "| Whole_run_seconds | - | 2 (2 to 3) |\n",
-        )
+        text = document(rounds)
+        self.assertIn("other MPI** | - | - | **2.50x** | - |", text)
+        self.assertEqual(starting("| floor", text), [])
+        cells = summary.cells({Key("shm", *key): rounds[key] for key in rounds})
+        self.assertEqual(tables.Section("shm", cells).step_gains(), "shm\tdot\t2.5\n")
