@@ -49,10 +49,12 @@ RARE static void apply_here(window_t *window, tally_t *tally, const spinwire_acc
     }
     char old[SPINWIRE_MOST_OPERANDS];
     size_t len = access->op == SPINWIRE_COMPARE_SWAP ? access->len / 2 : access->len;
-    if (access->kind == SPINWIRE_FETCH) memcpy(old, place, len);
-    if (!spinwire_apply(access, place, len)) tally->engine.failure = SPINWIRE_UNDEFINED;
+    /* Global Arrays reads all its data this way. With no operands, the result can go straight to its place. */
+    bool only_reads = access->op == SPINWIRE_READ;
+    if (access->kind == SPINWIRE_FETCH) memmove(only_reads ? access->start : old, place, len);
+    if (!only_reads && !spinwire_apply(access, place, len)) tally->engine.failure = SPINWIRE_UNDEFINED;
     __atomic_clear(busy, __ATOMIC_RELEASE);
-    if (access->kind == SPINWIRE_FETCH) memcpy(access->start, old, len);
+    if (access->kind == SPINWIRE_FETCH && !only_reads) memcpy(access->start, old, len);
 }
 
 void start_access(window_t *window, target_t *target, tally_t *tally, spinwire_access_t *access) {

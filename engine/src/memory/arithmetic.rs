@@ -29,6 +29,9 @@ impl AtomicOp {
         if self.target_len(element, operands.len()) != Some(target.len()) {
             return Err(Error::BadOperands);
         }
+        if self == AtomicOp::Read {
+            return Ok(());
+        }
         if self == AtomicOp::Swap {
             let (start, len) = (target.as_mut_ptr(), target.len());
             // SAFETY: the two are as long. Cells store a word whole, for a reader in another process.
@@ -77,7 +80,6 @@ impl Memory {
         old.into_iter().for_each(|old| self.read(offset, old));
         match op {
             _ if len == 0 => {}
-            AtomicOp::Read => {}
             // This stores each byte once, so it never raises a flag that has just been taken.
             AtomicOp::Swap => self.write(offset, operands),
             _ => {
