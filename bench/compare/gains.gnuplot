@@ -5,9 +5,9 @@ set title ARG2
 set ylabel "times faster"
 set logscale y 2
 set format y "%g"
-set offsets 0.6, 0.6, graph 0.1, graph 0.05
+set offsets 0.6, 0.6, graph 0.1, graph 0.02
 set grid ytics linecolor "#d0d0d0"
-set key outside right top reverse Left
+set key below horizontal reverse Left
 set style fill solid
 
 # Both transports list their names in one order, but either may lack some.
@@ -22,5 +22,5 @@ array colour[2] = ["#d7191c", "#f0a030"]
 x(t) = strcol(1) eq transport[t] ? place(strcol(2)) + 0.36 * (t - 1.5) : NaN
 # A bar starts at 1, so a loss hangs below that line.
 plot for [t = 1:2] ARG1 using (x(t)):3:(x(t) - 0.17):(x(t) + 0.17):(1):3 with boxxyerror linecolor rgb colour[t] title label[t], \
-    for [t = 1:2] ARG1 using (x(t)):($3 > 1 ? $3 : 1):(sprintf($3 < 10 ? "%.2f" : "%.0f", $3)) with labels offset 0,0.7 font ",11" notitle, \
+    for [t = 1:2] ARG1 using (x(t)):($3 > 1 ? $3 : 1):(sprintf($3 < 10 ? "%.2f" : "%.0f", $3)) with labels offset 0,0.7 font ",10" notitle, \
     1 linecolor "black" notitle

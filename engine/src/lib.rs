@@ -43,6 +43,10 @@ mod wire;
 #[doc = include_str!("../../README.md")]
 struct Readme;
 
+#[cfg(doctest)]
+#[doc = include_str!("../../docs/guides/rust.md")]
+struct Guide;
+
 pub use collective::Collective;
 pub use config::{Config, Driver, Idle, Poller, ZeroCopy};
 pub use endpoint::{CollectiveId, Endpoint, Group, PutBack, Request, Waker};
