@@ -8,9 +8,9 @@ use spinwire_tests::{KIB, MIB, Role, Scenario, pattern, scale, scenario};
 pub fn scenarios() -> Vec<Scenario> {
     vec![
         scenario!(messages_outlast_a_client_that_is_forgotten),
-        // An emulated device takes half a second for each of its thousand clients.
+        // An emulated machine is too slow for its thousand clients.
         scenario!(clients_that_have_gone_are_freed_unasked)
-            .only(|variant| variant != spinwire_tests::Variant::Verbs),
+            .only(|_| std::env::var_os("RDMA_GUEST").is_none()),
         scenario!(a_stalled_client_does_not_hold_a_receive_from_any_peer).roles(3),
         scenario!(a_backlog_is_received_without_a_round_trip_for_each_message),
     ]

@@ -65,7 +65,8 @@ impl Variant {
     /// What this machine lacks for it.
     pub(crate) fn lack(self) -> Option<&'static str> {
         let has_device = || fs::read_dir("/sys/class/infiniband").is_ok_and(|all| all.count() > 0);
-        (self == Self::Verbs && !has_device()).then_some("an RDMA device: use `make test-verbs`")
+        let lacks = self == Self::Verbs && env::var_os("STAND_IN_VERBS").is_none() && !has_device();
+        lacks.then_some("an RDMA device: use `make test-verbs`")
     }
 
     /// The transport that its links must use.
