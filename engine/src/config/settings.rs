@@ -154,6 +154,16 @@ settings! {
     rdma_port(port: u8 => Some(port)): Option<u8> = None, number::<u8>;
     /// The index of the RDMA port's GID. By default one is chosen.
     rdma_gid(index: u8 => Some(index)): Option<u8> = None, number::<u8>;
+    /// The RDMA partition key, such as `0x8001`. By default the port's first with full membership.
+    rdma_pkey(key: u16 => Some(key)): Option<u16> = None, value::partition_key;
+    /// The RDMA service level, up to 15. By default 0, or on RoCE the traffic class's priority.
+    rdma_service_level(level: u8 => Some(level)):
+        Option<u8> = None, number::<u8>, value::service_level;
+    /// The traffic class of RDMA packets: on RoCE, four times the DSCP. By default the port's.
+    rdma_traffic_class(class: u8 => Some(class)): Option<u8> = None, number::<u8>;
+    /// How long an RDMA packet waits for its acknowledgement before it is sent again. 67 ms by default.
+    rdma_timeout(limit: Duration => limit):
+        Duration = Duration::from_millis(67), value::duration, timeout;
     /// A file to which each endpoint appends a line with its counters, as it closes. By default none.
     counters_file(path: impl Into<PathBuf> => Some(path.into())):
         Option<PathBuf> = None, |text| Ok::<_, String>(PathBuf::from(text));

@@ -95,6 +95,21 @@ pub(super) fn number<T: FromStr<Err = ParseIntError>>(text: &str) -> Result<T, S
     })
 }
 
+pub(super) fn partition_key(text: &str) -> Result<u16, String> {
+    match text.to_ascii_lowercase().strip_prefix("0x") {
+        Some(digits) => u16::from_str_radix(digits, 16).ok(),
+        None => text.parse().ok(),
+    }
+    .ok_or_else(|| format!("{} is not a partition key such as 0x8001", excerpt(text)))
+}
+
+pub(super) fn service_level(level: &Option<u8>) -> Result<(), String> {
+    match level {
+        Some(level @ 16..) => Err(format!("{level} is too large; the most is 15")),
+        _ => Ok(()),
+    }
+}
+
 pub(super) fn size(text: &str) -> Result<usize, String> {
     let units = parse_size::Config::new().with_binary();
     let bytes = units.parse_size(text.replace(char::is_whitespace, ""));
