@@ -108,6 +108,8 @@ pub struct VerbsStats {
     pub bytes_direct: u64,
     /// Registrations made of buffers, regions and raw memory.
     pub registrations: u64,
+    /// The size of the send and receive buffers that it has pinned.
+    pub buffer_bytes: u64,
 }
 
 /// An endpoint's counters.
@@ -154,6 +156,11 @@ impl fmt::Display for Stats {
         fields!(direct_transfers direct_fallbacks credit_stalls dials links);
         for transport in [Transport::Tcp, Transport::Shm, Transport::Verbs] {
             write!(f, "links.{transport}={} ", self.links_over(transport))?;
+        }
+        if let verbs @ VerbsStats { doorbells: 1.., .. } = self.verbs {
+            write!(f, "verbs.work_requests={} ", verbs.work_requests)?;
+            write!(f, "verbs.registrations={} ", verbs.registrations)?;
+            write!(f, "verbs.bytes_copied={} ", verbs.bytes_copied)?;
         }
         for (route, count) in self.traffic.routes.taken() {
             write!(f, "route.{route}={count} ")?;
