@@ -85,7 +85,7 @@ impl Endpoint {
         getrandom::fill(&mut token)
             .and(getrandom::fill(&mut seed))
             .map_err(OpenError::system("get random bytes"))?;
-        let mut wire = Transports::open(settings)?;
+        let mut wire = Transports::open(settings, &domain.regions)?;
         let (port, sockets) = wire.listening(settings)?;
         let host = loopback_id();
         let mut address = Address::new(Some(token), port, sockets);

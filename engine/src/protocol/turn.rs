@@ -124,6 +124,7 @@ impl Protocol {
             .map_answered(|name| wire.map_region(name));
         rma::Target::export(cx, wire, id, lane);
         rendezvous::advance_imports(cx, wire, id, lane);
+        rma::one_sided::advance(cx, wire, id, lane);
         self.tagged.settle(cx);
         rma::flush::end_flushes(cx, id);
         if self.emit_replies(wire, id, lane) {
@@ -138,6 +139,7 @@ impl Protocol {
         }
         has_staged
             || session.transfers.is_busy()
+            || !session.mappings.flights.is_empty()
             || !(session.replies.is_empty() && session.backlog.is_empty())
     }
 

@@ -83,7 +83,6 @@ impl Transports {
         };
         let machine = rest.first_chunk().map_or(0, |&id| u64::from_le_bytes(id));
         let acceptor = Acceptor {
-            machine,
             is_on_this_machine: machine == self.allowed.machine,
             allows_tcp: self.allowed.usable(theirs).any(|it| it.0 == Transport::Tcp),
         };
@@ -94,14 +93,30 @@ impl Transports {
         offers.flatten().collect()
     }
 
+    /// Only verbs holds trials, and by then the acceptor has turned shared memory down.
+    pub(super) fn make_next_offer(&mut self, slot: u32, request: &[u8]) -> Option<Vec<u8>> {
+        let offers = self
+            .allowed
+            .usable(u8::MAX)
+            .filter(|it| it.0 != Transport::Shm);
+        let offers = offers.map(|(name, code)| {
+            let terms = on!((&mut) self, name, |it| it.offer_again(slot, request))?;
+            Some(entry(code, &terms))
+        });
+        Some(offers.collect::<Option<Vec<_>>>()?.concat())
+    }
+
     pub(super) fn choose(&mut self, slot: u32, offer: &[u8]) -> Option<(LaneId, Vec<u8>)> {
         self.allowed.usable(u8::MAX).find_map(|(name, code)| {
             let terms = terms_in(offer, code)?;
-            let answer = on!((&mut) self, name, |it| it.answer(slot, terms))?;
+            let Some(answer) = on!((&mut) self, name, |it| it.answer(slot, terms)) else {
+                // A worse transport must wait for the outcome of a trial.
+                return on!((&) self, name, |it| it.trial(slot)).map(|_| None);
+            };
             let lane = LaneId::new(slot, name);
             self.tcp.establish(lane);
-            Some((lane, entry(code, &answer)))
-        })
+            Some(Some((lane, entry(code, &answer))))
+        })?
     }
 
     pub(super) fn adopt(&mut self, slot: u32, answer: &[u8]) -> Option<LaneId> {

@@ -44,6 +44,7 @@ mod tcp;
 mod verbs;
 
 use std::net::SocketAddr;
+use std::sync::Arc;
 use std::time::Instant;
 
 use choice::Allowed;
@@ -54,10 +55,10 @@ pub(crate) use sleep::Sleeper;
 use tcp::Tcp;
 
 use crate::config::Settings;
-use crate::memory::{Mapping, Piece, SegmentName, Stores};
+use crate::memory::{Mapping, Piece, RegionTable, SegmentName, Stores};
 use crate::wire::{
-    Direction, Hold, Import, LaneId, Limits, Parting, Progress, Release, Rkey, Role, Sink,
-    SocketRequest, Transport as _, Turn, Wire,
+    Access, Direction, Hold, Import, LaneId, Limits, Parting, Progress, Release, Rkey, Role, Sink,
+    SocketRequest, Transport as _, Trial, Turn, Wire,
 };
 use crate::{Cause, Memory, OpId, OpenError, Stats, Transport};
 
@@ -75,12 +76,15 @@ pub(crate) struct Transports {
 }
 
 impl Transports {
-    pub fn open(settings: &Settings) -> Result<Transports, OpenError> {
+    #[cfg_attr(not(feature = "verbs"), allow(unused_variables))]
+    pub fn open(settings: &Settings, regions: &Arc<RegionTable>) -> Result<Transports, OpenError> {
         host::allow_descriptors();
         let mut allowed = Allowed::new();
         allowed.admit(Transport::Shm, settings, shm::check)?;
         #[cfg(feature = "verbs")]
-        let verbs = allowed.admit(Transport::Verbs, settings, || verbs::Verbs::open(settings))?;
+        let verbs = allowed.admit(Transport::Verbs, settings, || {
+            verbs::Verbs::open(settings, regions)
+        })?;
         #[cfg(not(feature = "verbs"))]
         allowed.admit::<()>(Transport::Verbs, settings, || {
             Err("this build has no verbs; build with `--features verbs`".into())
@@ -304,6 +308,16 @@ impl Wire for Transports {
         self.choose(lane.slot, offer)
     }
 
+    fn trial(&self, lane: LaneId) -> Option<Trial> {
+        let mut trial = None;
+        each!((&) self, |it| trial = trial.or(it.trial(lane.slot)));
+        trial
+    }
+
+    fn offer_again(&mut self, lane: LaneId, request: &[u8]) -> Option<Vec<u8>> {
+        self.make_next_offer(lane.slot, request)
+    }
+
     fn confirm(&mut self, lane: LaneId, answer: &[u8]) -> Option<LaneId> {
         self.adopt(lane.slot, answer)
     }
@@ -376,6 +390,10 @@ impl Wire for Transports {
 
     fn import(&mut self, lane: LaneId, import: Import<'_>) -> bool {
         on!((&mut) self, lane.transport, |it| it.import(lane.slot, import))
+    }
+
+    fn access(&mut self, lane: LaneId, access: Access<'_>) -> bool {
+        on!((&mut) self, lane.transport, |it| it.access(lane.slot, access))
     }
 
     fn advance_import(&mut self, lane: LaneId, op: OpId) -> Progress {

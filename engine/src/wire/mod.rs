@@ -17,7 +17,7 @@ use std::time::Instant;
 
 pub use limits::{Limits, MAX_EAGER, MAX_HEADER, MAX_PAYLOAD};
 pub use sink::{Intake, Sink};
-pub use transport::{Acceptor, SocketRequest, Transport, Turn};
+pub use transport::{Acceptor, SocketRequest, Transport, Trial, Turn};
 
 use crate::memory::{Mapping, Piece, SegmentName, Stores};
 use crate::{Cause, Memory, OpId, types};
@@ -82,6 +82,18 @@ pub struct Import<'a> {
     pub memory: &'a Memory,
     /// How many bytes to move, from the start of both memories.
     pub len: usize,
+}
+
+/// A put or get that the wire may be able to carry out with no word to its target.
+#[derive(Clone, Copy, Debug)]
+#[cfg_attr(not(feature = "verbs"), allow(dead_code))]
+pub struct Access<'a> {
+    pub op: OpId,
+    /// The region, and the place in it.
+    pub key: u64,
+    pub offset: u64,
+    pub direction: Direction,
+    pub memory: &'a Memory,
 }
 
 /// How a direct transfer stands.
@@ -168,6 +180,16 @@ pub trait Wire {
     /// Chooses from an offer. The answer still travels on the old `lane`; frames use the new one.
     fn answer(&mut self, lane: LaneId, offer: &[u8]) -> Option<(LaneId, Vec<u8>)>;
 
+    /// If `answer` has given none because a path is still on trial, what that needs.
+    fn trial(&self, _lane: LaneId) -> Option<Trial> {
+        None
+    }
+
+    /// The dialler's next offer, for a trial's `request`. `None` means a wait, as for [`Trial::Time`].
+    fn offer_again(&mut self, _lane: LaneId, _request: &[u8]) -> Option<Vec<u8>> {
+        Some(Vec::new())
+    }
+
     /// Completes the choice on the dialler's side.
     fn confirm(&mut self, lane: LaneId, answer: &[u8]) -> Option<LaneId>;
 
@@ -205,6 +227,10 @@ pub trait Wire {
     fn export(&mut self, lane: LaneId, op: OpId, memory: &Memory, way: Direction) -> Option<Rkey>;
 
     fn import(&mut self, lane: LaneId, import: Import<'_>) -> bool;
+
+    fn access(&mut self, _lane: LaneId, _access: Access<'_>) -> bool {
+        false
+    }
 
     fn advance_import(&mut self, lane: LaneId, op: OpId) -> Progress;
 

@@ -4,7 +4,8 @@ use std::os::fd::BorrowedFd;
 use std::time::Instant;
 
 use super::{
-    Direction, Hold, Import, Limits, Parting, Progress, Release, Rkey, Role, Sink, first_fragment,
+    Access, Direction, Hold, Import, Limits, Parting, Progress, Release, Rkey, Role, Sink,
+    first_fragment,
 };
 use crate::memory::{Piece, Stores};
 use crate::{Memory, OpId, Stats};
@@ -13,11 +14,19 @@ use crate::{Memory, OpId, Stats};
 #[derive(Clone, Copy, Debug)]
 #[cfg_attr(not(feature = "verbs"), allow(dead_code))]
 pub struct Acceptor {
-    /// Equal wherever the same kernel runs.
-    pub machine: u64,
     pub is_on_this_machine: bool,
     /// Whether TCP will do, if nothing better is offered.
     pub allows_tcp: bool,
+}
+
+/// What an acceptor needs before it can answer, while it proves that a path works.
+#[derive(Clone, Debug)]
+#[cfg_attr(not(feature = "verbs"), allow(dead_code))]
+pub enum Trial {
+    /// The lane will receive no bytes, as a sign to give the same offer again.
+    Time,
+    /// The dialler must be sent this request, and will make another offer.
+    Dialler(Vec<u8>),
 }
 
 /// What the transports have found so far in one turn.
@@ -56,6 +65,16 @@ pub trait Transport {
 
     /// The acceptor's terms, if the offer works. The lane then exists on its side.
     fn answer(&mut self, slot: u32, offer: &[u8]) -> Option<Vec<u8>> {
+        Some(Vec::new())
+    }
+
+    /// If `answer` has given none because a path is still on trial, what that needs.
+    fn trial(&self, slot: u32) -> Option<Trial> {
+        None
+    }
+
+    /// The dialler's next terms, for a trial's `request`. `None` while they take time.
+    fn offer_again(&mut self, slot: u32, request: &[u8]) -> Option<Vec<u8>> {
         Some(Vec::new())
     }
 
@@ -144,6 +163,11 @@ pub trait Transport {
 
     /// Starts a direct transfer. False if it cannot.
     fn import(&mut self, slot: u32, import: Import<'_>) -> bool {
+        false
+    }
+
+    /// Starts a one-sided access, which then goes on as an import does. False if it cannot.
+    fn access(&mut self, slot: u32, access: Access<'_>) -> bool {
         false
     }
 

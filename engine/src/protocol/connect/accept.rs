@@ -8,7 +8,7 @@ use super::{Connector, Role, Step, say};
 use crate::Cause;
 use crate::protocol::context::{Context, Setup};
 use crate::protocol::session::{SELF, SessionId};
-use crate::wire::{LaneId, Wire};
+use crate::wire::{LaneId, Trial, Wire};
 
 /// How long a caller has for each of its two messages.
 const PATIENCE: Duration = Duration::from_secs(5);
@@ -136,6 +136,14 @@ impl Connector {
             return Ok(Step::Drop);
         }
         let Some((chosen, answer)) = wire.answer(lane, terms.transports) else {
+            match wire.trial(lane) {
+                Some(Trial::Time) => return Ok(Step::Wait(body.to_vec())),
+                Some(Trial::Dialler(request)) => {
+                    say(wire, lane, &verdict(verdict::TRIAL, &request));
+                    return Ok(Step::Trial);
+                }
+                None => {}
+            }
             if wire.is_out_of_descriptors() {
                 say(wire, lane, &[]);
                 return Err(Cause::NO_DESCRIPTORS);

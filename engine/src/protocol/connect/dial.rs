@@ -352,6 +352,15 @@ impl Connector {
                 let lane = wire.confirm(handshake.lane, terms.transports);
                 Ok(Step::Linked(id, lane.ok_or(Cause::NoTransport)?))
             }
+            verdict::TRIAL => {
+                let (lane, (code, secret)) = (handshake.lane, dial.credential);
+                let Some(offer) = wire.offer_again(lane, terms.transports) else {
+                    return Ok(Step::Wait(body.to_vec()));
+                };
+                let proof = self.terms(cx, code, &offer);
+                say(wire, lane, &proof.encode(&secret, &handshake.greetings));
+                Ok(Step::Continue)
+            }
             verdict::CROSSED => {
                 (dial.tried, dial.next_try) = (0, wire.now() + STAGGER);
                 Ok(Step::Drop)

@@ -103,6 +103,8 @@ pub mod verdict {
     pub const CROSSED: u8 = 5;
     pub const DENIED: u8 = 6;
     pub const NO_TRANSPORT: u8 = 7;
+    /// A path is on trial, and the dialler must offer again.
+    pub const TRIAL: u8 = 16;
 }
 
 /// The dialler's proof, and the acceptor's verdict.

@@ -64,6 +64,10 @@ enum Role {
 /// What became of a handshake after one message.
 enum Step {
     Continue,
+    /// The caller has proved itself, and a path is on trial.
+    Trial,
+    /// The wire needs time, and the message must then be heard again.
+    Wait(Vec<u8>),
     Linked(SessionId, LaneId),
     /// It is not needed, which is no fault.
     Drop,
@@ -207,6 +211,14 @@ impl Connector {
         self.note_change(cx);
         match step {
             Ok(Step::Continue) => self.heard.push(slot),
+            Ok(Step::Trial) => {
+                self.callers.retain(|&caller| caller != slot);
+                self.heard.push(slot);
+            }
+            Ok(Step::Wait(body)) => {
+                let inbox = &mut self.handshakes.get_mut(&slot).expect("it waits").inbox;
+                inbox.splice(..0, hello::wrap(&body));
+            }
             Ok(Step::Drop) => self.close(cx, wire, lane, Parting::Graceful),
             Ok(Step::Linked(session, chosen)) => {
                 // After a move to another transport, the socket carries only wake-ups.

@@ -6,6 +6,7 @@
 mod acks;
 mod backlog;
 mod credit;
+pub mod flights;
 mod mappings;
 mod name;
 mod replies;
@@ -174,6 +175,7 @@ impl Session {
         if self.has_heard_goodbye {
             self.sequence.forget_history();
         }
+        (self.acks).note_unreported(self.mappings.flights.has_puts().then_some(error));
         self.acks.restart(error);
         self.receive_credit.stop();
         (
