@@ -2,7 +2,7 @@
 
 use std::net::Ipv6Addr;
 
-use crate::{Error, GidKind};
+use crate::{Error, Gid, GidKind};
 
 /// Queue pair and sequence numbers have this many.
 pub(crate) const LOW_24_BITS: u32 = 0xff_ffff;
@@ -18,12 +18,12 @@ pub struct QueuePairAddress {
     /// As verbs codes it: 1 for 256 bytes, up to 5 for 4096.
     pub(crate) mtu: u8,
     pub(crate) reads_served: u8,
+    pub(crate) needs_grh: bool,
 }
 
 impl QueuePairAddress {
     /// The length of the encoded form.
-    pub const LEN: usize = 29;
-    const KINDS: [GidKind; 3] = [GidKind::InfiniBand, GidKind::RoceV1, GidKind::RoceV2];
+    pub const LEN: usize = 30;
 
     /// Encodes the address, the same on every architecture.
     pub fn to_bytes(&self) -> [u8; Self::LEN] {
@@ -32,7 +32,8 @@ impl QueuePairAddress {
         bytes[16..20].copy_from_slice(&self.number.to_le_bytes());
         bytes[20..24].copy_from_slice(&self.first_sequence.to_le_bytes());
         bytes[24..26].copy_from_slice(&self.lid.to_le_bytes());
-        bytes[26..].copy_from_slice(&[self.kind as u8, self.mtu, self.reads_served]);
+        bytes[26..29].copy_from_slice(&[self.kind as u8, self.mtu, self.reads_served]);
+        bytes[29] = self.needs_grh.into();
         bytes
     }
 
@@ -42,7 +43,7 @@ impl QueuePairAddress {
         let (&number, bytes) = bytes.split_first_chunk()?;
         let (&first_sequence, bytes) = bytes.split_first_chunk()?;
         let (&lid, bytes) = bytes.split_first_chunk()?;
-        let &[kind, mtu @ 1..=5, reads_served] = bytes else {
+        let &[kind, mtu @ 1..=5, reads_served, needs_grh] = bytes else {
             return None;
         };
         let address = Self {
@@ -50,26 +51,26 @@ impl QueuePairAddress {
             number: u32::from_le_bytes(number),
             first_sequence: u32::from_le_bytes(first_sequence),
             lid: u16::from_le_bytes(lid),
-            kind: *Self::KINDS.get(usize::from(kind))?,
+            kind: *GidKind::ALL.get(usize::from(kind))?,
             mtu,
             reads_served,
+            needs_grh: needs_grh != 0,
         };
         (address.number | address.first_sequence <= LOW_24_BITS).then_some(address)
     }
 
     pub(crate) fn can_reach(&self, remote: &Self) -> Result<(), Error> {
-        if self.kind != remote.kind {
-            return Err(Error::Incompatible(
-                "InfiniBand, RoCE v1 and RoCE v2 do not mix",
-            ));
+        let gid = |it: &Self| Gid {
+            index: 0,
+            kind: it.kind,
+            address: it.gid,
+        };
+        match gid(self).is_compatible(&gid(remote)) {
+            true => Ok(()),
+            false => Err(Error::Incompatible(
+                "InfiniBand, RoCE v1, and RoCE v2 on IPv4 and on IPv6 do not mix",
+            )),
         }
-        let is_v4 = |address: &Self| address.gid.to_ipv4_mapped().is_some();
-        if self.kind == GidKind::RoceV2 && is_v4(self) != is_v4(remote) {
-            return Err(Error::Incompatible(
-                "one end's GID is IPv4 and the other's IPv6",
-            ));
-        }
-        Ok(())
     }
 }
 
@@ -85,11 +86,12 @@ mod tests {
         kind: GidKind::RoceV2,
         mtu: 5,
         reads_served: 16,
+        needs_grh: true,
     };
 
     #[test]
     fn addresses_survive_encoding_and_malformed_ones_are_refused() {
-        for kind in QueuePairAddress::KINDS {
+        for kind in GidKind::ALL {
             let address = QueuePairAddress { kind, ..ADDRESS };
             assert_eq!(
                 QueuePairAddress::from_bytes(&address.to_bytes()),

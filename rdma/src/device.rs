@@ -36,7 +36,7 @@ impl Device {
         let mut open = OPEN.lock().unwrap_or_else(PoisonError::into_inner);
         open.retain(|device| device.strong_count() > 0);
         let same = |other: &Arc<Shared>| {
-            let identity = |port: &Port| (port.number, port.lid, port.mtu);
+            let identity = |port: &Port| (port.number, port.lid, port.mtu, port.gids.clone());
             other.port.device == port.device
                 && identity(&other.port) == identity(port)
                 && other.gid == gid
@@ -77,7 +77,7 @@ impl Device {
         &self.0.port
     }
 
-    /// The source address of this device's queue pairs.
+    /// The best of the port's addresses that the selector allows.
     pub fn gid(&self) -> Gid {
         self.0.gid
     }

@@ -11,6 +11,9 @@ use crate::error::{Error, check};
 use crate::library::{Library, Owned, library};
 use crate::{Gid, GidKind, Limits, Port};
 
+/// `IBV_QPF_GRH_REQUIRED`, which the bindings lack.
+const GRH_REQUIRED: u8 = 1;
+
 /// Lists every port of every device, usable or not. The list is never empty.
 pub fn ports() -> Result<Vec<Port>, Error> {
     DeviceList::get().map(|list| list.ports())
@@ -97,6 +100,8 @@ impl DeviceList {
             mtu: 128 << state.active_mtu.min(IBV_MTU_4096),
             rate_mbps: rate_mbps(state),
             lid: state.lid,
+            needs_grh: state.flags & GRH_REQUIRED != 0,
+            partitions: state.pkey_tbl_len,
             numa_node,
             gids: gids.iter().filter_map(|entry| gid(entry, number)).collect(),
             limits: limits(&attributes, state),

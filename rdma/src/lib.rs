@@ -11,12 +11,12 @@
 //! ```no_run
 //! use spinwire_rdma::*;
 //! # fn swap_with_peer(address: QueuePairAddress) -> QueuePairAddress { address }
-//! # fn main() -> Result<(), Error> {
+//! # fn example(service: Service) -> Result<(), Error> {
 //! let device = Device::open(&Selector::default())?;
 //! let completions = CompletionQueue::new(&device, 256)?;
 //! let receives = SharedReceiveQueue::new(&completions, 128)?;
-//! let mut pair = QueuePair::new(&receives, 64)?;
-//! pair.connect(&swap_with_peer(pair.address()), std::time::Duration::from_secs(5))?;
+//! let mut pair = QueuePair::new(&receives, 64, Routing::new(&device, &service)?)?;
+//! pair.connect(&swap_with_peer(pair.address()))?;
 //!
 //! let memory = PinnedMemory::new(&device, 4096, Access::LOCAL_WRITE)?;
 //! let mut chain = SendChain::default();
@@ -30,6 +30,7 @@
 //! ```
 
 mod address;
+mod barrier;
 mod completion;
 mod device;
 mod discovery;
@@ -40,10 +41,12 @@ mod memory;
 mod port;
 mod queue_pair;
 mod receive;
+mod routing;
 mod select;
 mod send;
 
 pub use address::QueuePairAddress;
+pub use barrier::{order_loads_from_device, order_stores_for_device};
 pub use completion::{Completion, CompletionQueue, Completions, WorkError};
 pub use device::Device;
 pub use discovery::ports;
@@ -53,5 +56,6 @@ pub use memory::{Access, PinnedMemory, Registration, RemoteAddress, Segment};
 pub use port::{Gid, GidKind, Limits, Port};
 pub use queue_pair::QueuePair;
 pub use receive::{ReceiveChain, SharedReceiveQueue};
+pub use routing::{Routing, Service};
 pub use select::Selector;
 pub use send::{Request, SendChain};

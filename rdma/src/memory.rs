@@ -23,6 +23,10 @@ impl Access {
     pub const REMOTE_WRITE: Self =
         Self(ibv_access_flags::IBV_ACCESS_REMOTE_WRITE.0 | Self::LOCAL_WRITE.0);
 
+    /// The device may place writes in any order, which some hosts need for full speed. A completion,
+    /// or the answer to a later read, still shows that all have landed.
+    pub const RELAXED: Self = Self(ibv_access_flags::IBV_ACCESS_RELAXED_ORDERING.0);
+
     /// Whether this allows all that `other` does.
     pub fn contains(self, other: Self) -> bool {
         self.0 & other.0 == other.0
@@ -121,7 +125,7 @@ impl Registration {
 
     /// Whether `len` bytes at `start` are all inside the registration.
     #[inline]
-    fn covers(&self, start: *const u8, len: usize) -> bool {
+    pub fn covers(&self, start: *const u8, len: usize) -> bool {
         let offset = start.addr().wrapping_sub(self.start);
         offset <= self.len && len <= self.len - offset
     }

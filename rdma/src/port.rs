@@ -17,6 +17,10 @@ pub struct Port {
     pub rate_mbps: u32,
     /// The InfiniBand local identifier; 0 on Ethernet.
     pub lid: u16,
+    /// Whether every packet needs a global route header, as on some virtual functions.
+    pub needs_grh: bool,
+    /// The length of its table of partition keys.
+    pub partitions: u16,
     /// The NUMA node that the device is attached to, where the kernel knows it.
     pub numa_node: Option<u32>,
     /// The port's addresses.
@@ -65,6 +69,28 @@ pub struct Limits {
     pub reads_started: u32,
     /// RDMA reads that a queue pair may be serving.
     pub reads_served: u32,
+}
+
+impl Gid {
+    /// Whether it is an address that its interface has without being given one.
+    pub fn is_link_local(&self) -> bool {
+        let is_automatic = self
+            .address
+            .to_ipv4_mapped()
+            .is_some_and(|it| it.is_link_local());
+        self.kind != GidKind::InfiniBand && (self.address.is_unicast_link_local() || is_automatic)
+    }
+
+    /// Whether the two are of one protocol and address family.
+    pub fn is_compatible(&self, other: &Gid) -> bool {
+        let is_v4 = |gid: &Gid| gid.address.to_ipv4_mapped().is_some();
+        self.kind == other.kind && (self.kind != GidKind::RoceV2 || is_v4(self) == is_v4(other))
+    }
+}
+
+impl GidKind {
+    /// Each kind, at the place of its value as a number.
+    pub const ALL: [GidKind; 3] = [Self::InfiniBand, Self::RoceV1, Self::RoceV2];
 }
 
 impl fmt::Display for Port {

@@ -4,14 +4,13 @@ use std::ffi::c_int;
 use std::hash::{BuildHasher, RandomState};
 use std::net::Ipv6Addr;
 use std::ptr;
-use std::time::Duration;
 
 use ibverbs_sys::*;
 
 use crate::address::LOW_24_BITS;
 use crate::error::{check, within};
 use crate::library::Owned;
-use crate::{Device, Error, GidKind, QueuePairAddress, SendChain, SharedReceiveQueue};
+use crate::{Device, Error, GidKind, QueuePairAddress, Routing, SendChain, SharedReceiveQueue};
 
 /// The inline sizes to ask for, in turn: verbs has no query for the limit.
 const INLINE_SIZES: [u32; 4] = [220, 96, 32, 0];
@@ -34,12 +33,13 @@ pub struct QueuePair {
     receives: SharedReceiveQueue,
     post: unsafe extern "C" fn(*mut ibv_qp, *mut ibv_send_wr, *mut *mut ibv_send_wr) -> c_int,
     address: QueuePairAddress,
+    routing: Routing,
     inline_limit: usize,
 }
 
 impl QueuePair {
     /// Makes an unconnected queue pair with room for `depth` sends, reads and writes.
-    pub fn new(receives: &SharedReceiveQueue, depth: u32) -> Result<Self, Error> {
+    pub fn new(receives: &SharedReceiveQueue, depth: u32, routing: Routing) -> Result<Self, Error> {
         let device = receives.completions().device();
         within(
             "work requests in a send queue",
@@ -54,14 +54,15 @@ impl QueuePair {
         // SAFETY: the queue pair is alive.
         let number = unsafe { (*pair.as_ptr()).qp_num };
         let address = QueuePairAddress {
-            gid: device.gid().address,
+            gid: routing.gid.address,
             number,
             // Random, so that stray packets for an earlier owner of the number are not accepted.
             first_sequence: RandomState::new().hash_one(number) as u32 & LOW_24_BITS,
             lid: device.port().lid,
-            kind: device.gid().kind,
+            kind: routing.gid.kind,
             mtu: (device.port().mtu / 128).ilog2() as u8,
             reads_served: device.limits().reads_served.min(READS_IN_FLIGHT) as u8,
+            needs_grh: device.port().needs_grh,
         };
         let post = device.driver("ibv_post_send", |table| table.post_send)?;
         let pair = Self {
@@ -69,6 +70,7 @@ impl QueuePair {
             receives: receives.clone(),
             post,
             address,
+            routing,
             inline_limit,
         };
 
@@ -77,6 +79,7 @@ impl QueuePair {
         let attributes = ibv_qp_attr {
             qp_state: ibv_qp_state::IBV_QPS_INIT,
             port_num: device.port().number,
+            pkey_index: routing.partition_index,
             qp_access_flags: remote_access.0,
             ..ibv_qp_attr::default()
         };
@@ -100,9 +103,20 @@ impl QueuePair {
         self.inline_limit
     }
 
-    /// Connects to `remote`. A request that it leaves unacknowledged for about `patience` fails,
+    /// Whether it takes its receives from `queue`.
+    pub fn receives_from(&self, queue: &SharedReceiveQueue) -> bool {
+        self.receives.as_ptr() == queue.as_ptr()
+    }
+
+    /// Whether [`connect`](Self::connect) may wait for the network. On RoCE the kernel asks for the
+    /// neighbour's Ethernet address there, and waits up to a second for it.
+    pub fn may_block(&self) -> bool {
+        self.address.kind != GidKind::InfiniBand
+    }
+
+    /// Connects to `remote`. A request that it leaves unacknowledged through seven timeouts fails,
     /// so post nothing until the other end has connected too.
-    pub fn connect(&mut self, remote: &QueuePairAddress, patience: Duration) -> Result<(), Error> {
+    pub fn connect(&mut self, remote: &QueuePairAddress) -> Result<(), Error> {
         let local = self.address;
         local.can_reach(remote)?;
         let receiving = ibv_qp_attr {
@@ -131,7 +145,7 @@ impl QueuePair {
         let sending = ibv_qp_attr {
             qp_state: ibv_qp_state::IBV_QPS_RTS,
             sq_psn: local.first_sequence,
-            timeout: timeout_code(patience),
+            timeout: self.routing.timeout_code,
             retry_cnt: RETRIES,
             rnr_retry: RETRY_FOR_EVER,
             max_rd_atomic: reads as u8,
@@ -178,16 +192,19 @@ impl QueuePair {
         let subnet = |gid: Ipv6Addr| gid.to_bits() >> 64;
         let by_lid = remote.kind == GidKind::InfiniBand
             && remote.lid != 0
+            && !(remote.needs_grh || self.address.needs_grh)
             && subnet(remote.gid) == subnet(self.address.gid);
         ibv_ah_attr {
             dlid: remote.lid,
+            sl: self.routing.level,
             port_num: self.device().port().number,
             is_global: (!by_lid).into(),
             grh: ibv_global_route {
                 dgid: ibv_gid {
                     raw: remote.gid.octets(),
                 },
-                sgid_index: self.device().gid().index,
+                sgid_index: self.routing.gid.index,
+                traffic_class: self.routing.traffic_class,
                 hop_limit: 64,
                 ..ibv_global_route::default()
             },
@@ -239,22 +256,4 @@ fn create(
         Owned::new("ibv_create_qp", pair, verbs.ibv_destroy_qp)?
     };
     Ok((pair, attributes.cap.max_inline_data as usize))
-}
-
-/// Each try waits 4.096 us times two to the power of the code; zero would mean for ever.
-fn timeout_code(patience: Duration) -> u8 {
-    let units = patience.as_nanos() / u128::from(RETRIES + 1) / 4096;
-    units.max(2).ilog2().min(31) as u8
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn all_tries_fit_in_the_patience() {
-        assert_eq!(timeout_code(Duration::from_secs(10)), 18);
-        assert_eq!(timeout_code(Duration::ZERO), 1);
-        assert_eq!(timeout_code(Duration::MAX), 31);
-    }
 }

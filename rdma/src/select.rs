@@ -4,8 +4,11 @@ use std::cmp::Reverse;
 
 use crate::{Error, Gid, GidKind, Port};
 
+/// A port with more addresses than this offers only its best.
+const GIDS_PER_PORT: usize = 4;
+
 /// Which port to use. Whatever is left open is chosen: an active port with a routable address,
-/// then the one on the given NUMA node, then the fastest.
+/// then the fastest, then the one on the given NUMA node.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Selector {
     /// The device's name.
@@ -19,25 +22,32 @@ pub struct Selector {
 }
 
 impl Selector {
-    /// Picks from `ports`, or says what is wrong with each.
-    pub(crate) fn choose<'a>(&self, ports: &'a [Port]) -> Result<(&'a Port, Gid), Error> {
-        let mut refusals = Vec::new();
-        let usable = ports.iter().filter_map(|port| match self.gid_of(port) {
-            Ok(gid) => Some((port, gid)),
-            Err(why) => {
-                refusals.push(format!("{port} ({why})"));
-                None
+    /// The ports and addresses that may be used, best first, or what is wrong with each port.
+    pub fn rank<'a>(&self, ports: &'a [Port]) -> Result<Vec<(&'a Port, Gid)>, Error> {
+        let (mut usable, mut refusals) = (Vec::new(), Vec::new());
+        for port in ports {
+            match self.gids_of(port) {
+                Ok(gids) => usable.extend(gids.into_iter().map(|gid| (port, gid))),
+                Err(why) => refusals.push(format!("{port} ({why})")),
             }
-        });
-        let best = usable.min_by_key(|(port, gid)| {
+        }
+        usable.sort_by_key(|(port, gid)| {
             let far = self.numa_node.is_some() && port.numa_node != self.numa_node;
-            // A port whose interface was never given an address reaches nobody, however near.
-            (is_link_local(gid), far, Reverse(port.rate_mbps), rank(gid))
+            // A port whose interface was never given an address is seldom meant for use.
+            (gid.is_link_local(), Reverse(port.rate_mbps), far, rank(gid))
         });
-        best.ok_or_else(|| Error::NoUsablePort(refusals.join(", ")))
+        match usable.is_empty() {
+            true => Err(Error::NoUsablePort(refusals.join(", "))),
+            false => Ok(usable),
+        }
     }
 
-    fn gid_of(&self, port: &Port) -> Result<Gid, String> {
+    pub(crate) fn choose<'a>(&self, ports: &'a [Port]) -> Result<(&'a Port, Gid), Error> {
+        Ok(self.rank(ports)?[0])
+    }
+
+    /// Its best address, and any others that it was given, since each may lead to another network.
+    fn gids_of(&self, port: &Port) -> Result<Vec<Gid>, String> {
         if let Some(name) = self.device.as_ref().filter(|&name| *name != port.device) {
             return Err(format!("device {name} was asked for"));
         }
@@ -47,29 +57,26 @@ impl Selector {
         if let Some(problem) = &port.problem {
             return Err(problem.clone());
         }
-        let mut gids = port.gids.iter().copied();
+        let mut gids = port.gids.clone();
+        gids.retain(|gid| self.gid_index.is_none_or(|index| gid.index == index));
+        gids.sort_by_key(rank);
+        let is_given = |gid: &&Gid| gid.kind == GidKind::RoceV2 && !gid.is_link_local();
+        gids.truncate(gids.iter().filter(is_given).count().clamp(1, GIDS_PER_PORT));
         match self.gid_index {
-            Some(index) => gids
-                .find(|gid| gid.index == index)
-                .ok_or_else(|| format!("it has no GID at index {index}")),
-            None => gids
-                .min_by_key(rank)
-                .ok_or_else(|| "it has no GID; give its interface an IP address".into()),
+            _ if !gids.is_empty() => Ok(gids),
+            Some(index) => Err(format!("it has no GID at index {index}")),
+            None => Err("it has no GID; give its interface an IP address".into()),
         }
     }
-}
-
-fn is_link_local(gid: &Gid) -> bool {
-    gid.kind != GidKind::InfiniBand && gid.address.is_unicast_link_local()
 }
 
 /// Lower is better. Hosts that choose by the same rule end up in the same address family.
 fn rank(gid: &Gid) -> u8 {
     match gid.kind {
         GidKind::InfiniBand => 0,
+        GidKind::RoceV2 if gid.is_link_local() => 3,
         GidKind::RoceV2 if gid.address.to_ipv4_mapped().is_some() => 1,
-        GidKind::RoceV2 if !is_link_local(gid) => 2,
-        GidKind::RoceV2 => 3,
+        GidKind::RoceV2 => 2,
         GidKind::RoceV1 => 4,
     }
 }
@@ -137,15 +144,16 @@ mod tests {
     }
 
     #[test]
-    fn prefers_near_then_fast_but_never_unconfigured_or_down() {
+    fn prefers_fast_then_near_but_never_unconfigured_or_down() {
         let mut ports = [roce("a", 0, CONFIGURED), roce("b", 1, CONFIGURED)];
         assert_eq!(choice(Selector::default(), &ports), "a:1:5");
-        ports[1].rate_mbps = 100_000;
-        assert_eq!(choice(Selector::default(), &ports), "b:1:5");
-        assert_eq!(choice(near(0), &ports), "a:1:5");
+        assert_eq!(choice(near(1), &ports), "b:1:5");
+        ports[0].rate_mbps = 100_000;
+        assert_eq!(choice(near(1), &ports), "a:1:5");
         ports[0].problem = Some("down".into());
         assert_eq!(choice(near(0), &ports), "b:1:5");
-        ports[0] = roce("a", 0, &["fe80::1"]);
+        ports[0] = roce("a", 0, &["fe80::1", "::ffff:169.254.0.1"]);
+        ports[0].rate_mbps = 100_000;
         assert_eq!(choice(near(0), &ports), "b:1:5");
     }
 

@@ -43,6 +43,12 @@ impl SendChain {
             .at(from)
     }
 
+    /// The request that was added last.
+    #[inline]
+    pub fn last(&mut self) -> Option<&mut Request> {
+        self.0.last_mut()
+    }
+
     /// The number of requests.
     pub fn len(&self) -> usize {
         self.0.len()

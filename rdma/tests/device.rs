@@ -35,13 +35,20 @@ fn have_device() -> bool {
 }
 
 impl End {
-    fn new() -> Self {
+    fn new(timeout: Duration) -> Self {
         let device = device();
+        let service = Service {
+            partition: None,
+            level: None,
+            traffic_class: None,
+            timeout,
+        };
+        let routing = Routing::new(&device, &service).unwrap();
         let completions = CompletionQueue::new(&device, 128).unwrap();
         let receives = SharedReceiveQueue::new(&completions, 64).unwrap();
         let access = Access::REMOTE_READ | Access::REMOTE_WRITE;
         Self {
-            pair: QueuePair::new(&receives, 64).unwrap(),
+            pair: QueuePair::new(&receives, 64, routing).unwrap(),
             receives,
             events: Events::new(&completions).unwrap(),
             memory: PinnedMemory::new(&device, MEMORY, access).unwrap(),
@@ -94,10 +101,10 @@ impl End {
     }
 }
 
-fn connected(patience: Duration) -> (End, End) {
-    let (mut a, mut b) = (End::new(), End::new());
-    a.pair.connect(&b.pair.address(), patience).unwrap();
-    b.pair.connect(&a.pair.address(), patience).unwrap();
+fn connected(timeout: Duration) -> (End, End) {
+    let (mut a, mut b) = (End::new(timeout), End::new(timeout));
+    a.pair.connect(&b.pair.address()).unwrap();
+    b.pair.connect(&a.pair.address()).unwrap();
     (a, b)
 }
 
@@ -137,7 +144,7 @@ mod verbs {
         if !have_device() {
             return;
         }
-        let (mut a, mut b) = connected(WATCHDOG);
+        let (mut a, mut b) = connected(WATCHDOG / 8);
         a.fill();
         b.post_receives(4);
         let lengths = [0, 1, a.pair.inline_limit(), SLOT];
@@ -172,7 +179,7 @@ mod verbs {
             return;
         }
         const HALF: usize = MEMORY / 2;
-        let (mut a, mut b) = connected(WATCHDOG);
+        let (mut a, mut b) = connected(WATCHDOG / 8);
         a.fill();
         let remote = b.memory.remote(0, MEMORY).offset(3);
         a.chain.write(1, a.memory.segment(0, HALF), remote);
@@ -212,7 +219,7 @@ mod verbs {
         if !have_device() {
             return;
         }
-        let (mut a, _b) = connected(WATCHDOG);
+        let (mut a, _b) = connected(WATCHDOG / 8);
         let revoked = PinnedMemory::new(&device(), SLOT, Access::REMOTE_WRITE)
             .unwrap()
             .remote(0, 8);
@@ -235,7 +242,7 @@ mod verbs {
         if !have_device() {
             return;
         }
-        let (mut a, b) = connected(WATCHDOG);
+        let (mut a, b) = connected(WATCHDOG / 8);
         // The peer has posted no receive, so these cannot finish.
         a.chain.send(1, a.memory.segment(0, 8), 0);
         a.post();
@@ -261,7 +268,7 @@ mod verbs {
         if !have_device() {
             return;
         }
-        let (mut a, b) = connected(Duration::from_millis(200));
+        let (mut a, b) = connected(Duration::from_millis(16));
         drop(b);
         a.chain.send(1, Segment::EMPTY, 0).signalled();
         a.post();
@@ -274,7 +281,7 @@ mod verbs {
         if !have_device() {
             return;
         }
-        let (mut a, mut b) = connected(WATCHDOG);
+        let (mut a, mut b) = connected(WATCHDOG / 8);
         b.post_receives(2);
         let queue = b.receives.completions();
         for round in 0..2 {

@@ -1,12 +1,18 @@
 //! What only the verbs transport has: work requests, registrations, queue pairs and ports.
 
+mod crowds;
+mod one_sided;
+mod paths;
+mod registrations;
+mod stand_in;
+
 use std::process::Command;
 use std::time::Instant;
 use std::{env, fs};
 
 use rustix::process::{Resource, Rlimit, setrlimit};
 use rustix::thread::{CapabilitySet, capabilities, set_capabilities};
-use spinwire::{Cause, Error, Event, Memory, Operation, Peer, Tag, Transport};
+use spinwire::{Cause, Error, Event, Operation, Peer, Tag, Transport};
 use spinwire_tests::{KIB, MIB, Node, Role, Scenario, Variant, pattern, scale, scenario};
 
 pub fn scenarios() -> Vec<Scenario> {
@@ -14,14 +20,17 @@ pub fn scenarios() -> Vec<Scenario> {
         scenario!(small_sends_share_doorbells_and_signals),
         scenario!(a_stopped_receiver_is_never_overrun),
         scenario!(large_transfers_copy_nothing),
-        scenario!(raw_memory_is_registered_afresh),
         scenario!(a_low_memlock_limit_falls_back_to_copying),
-        scenario!(queues_grow_with_the_links),
+        scenario!(links_share_the_receive_buffers),
         scenario!(a_killed_lender_is_down_and_is_relinked),
         scenario!(a_lent_region_is_taken_back_by_a_reset),
     ];
-    // These add devices and take them down, which only a throw-away machine can allow.
-    if env::var_os("RDMA_GUEST").is_some() {
+    all.extend([one_sided::scenarios(), registrations::scenarios()].concat());
+    if stand_in::is_in_use() {
+        all.extend([crowds::scenarios(), paths::scenarios()].concat());
+        all.push(scenario!(a_port_that_goes_down_fails_its_links));
+    } else if env::var_os("RDMA_GUEST").is_some() {
+        // These add devices and take them down, which only a throw-away machine can allow.
         all.push(scenario!(a_port_that_goes_down_fails_its_links));
         all.push(scenario!(an_unreachable_port_gives_way_to_tcp));
     }
@@ -124,34 +133,6 @@ fn large_transfers_copy_nothing(role: Role) {
     assert_eq!(after.registrations, 1 + role.id as u64);
 }
 
-/// The same address holds other pages in each round, which a cache of registrations would miss.
-fn raw_memory_is_registered_afresh(role: Role) {
-    const LEN: usize = 600 * KIB;
-    let (mut me, peer) = role.linked_pair(role.config());
-    let mut start = std::ptr::null_mut();
-    for round in 0..3 {
-        let fixed = if round == 0 { 0 } else { libc::MAP_FIXED };
-        let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | fixed;
-        // SAFETY: it replaces only the last round's mapping, whose operation has ended.
-        start = unsafe { libc::mmap(start, LEN, libc::PROT_READ | libc::PROT_WRITE, flags, -1, 0) };
-        assert_ne!(start, libc::MAP_FAILED);
-        // SAFETY: the range is mapped, and the slice is used only while no operation has it.
-        let bytes = || unsafe { std::slice::from_raw_parts_mut(start.cast::<u8>(), LEN) };
-        // SAFETY: the range stays mapped and untouched until the operation has ended.
-        let memory = unsafe { Memory::from_raw(start.cast(), LEN) };
-        if role.id == 0 {
-            pattern::fill(round, bytes());
-            // SAFETY: nothing writes the range again.
-            assert_eq!(unsafe { libc::mprotect(start, LEN, libc::PROT_READ) }, 0);
-            me.run(Operation::send(peer, Tag(round), memory));
-        } else {
-            me.run(Operation::receive(peer, Tag(round), memory));
-            pattern::check(round, bytes());
-            assert_eq!(me.traffic().direct_transfers, round + 1);
-        }
-    }
-}
-
 fn limit_locked_memory(bytes: usize) {
     let mut sets = capabilities(None).unwrap();
     sets.effective.remove(CapabilitySet::IPC_LOCK);
@@ -181,18 +162,18 @@ fn a_low_memlock_limit_falls_back_to_copying(role: Role) {
     } else {
         me.send_pattern(peer, Tag(1), LIMIT);
         assert!(role.output().contains("ulimit -l"));
-        // The side that reads can pin a fragment at a time.
         me.receive_pattern(peer, Tag(2), LIMIT);
-        assert_eq!(me.traffic().direct_transfers, 1);
+        assert_eq!(me.traffic().direct_transfers, 0);
         // This leaves a chunk of 2 MiB pinned, which must give way to another endpoint's queues.
         me.receive_pattern(peer, Tag(3), 200 * KIB);
+        assert_eq!(me.traffic().direct_transfers, 1);
     }
     me.barrier();
-    role.linked_pair(role.config());
+    (0..2).for_each(|_| _ = role.linked_pair(role.config()));
 }
 
-/// More links than the first completion queue and the first receive buffers provide for.
-fn queues_grow_with_the_links(role: Role) {
+/// More links than have receive buffers of their own.
+fn links_share_the_receive_buffers(role: Role) {
     const LINKS: u64 = 36;
     if role.id == 0 {
         let mut me = role.open(role.config());
@@ -292,7 +273,16 @@ fn add_device(name: &str, address: &str) {
 }
 
 fn a_port_that_goes_down_fails_its_links(role: Role) {
-    if role.id == 0 {
+    let set_port = |is_up| match (stand_in::is_in_use(), is_up) {
+        (true, _) => stand_in::set_port(0, is_up),
+        (false, false) => shell("ip link set falling_net down"),
+        (false, true) => shell(
+            "ip link set falling_net up; until rdma link show falling/1 | grep -q ACTIVE; do :; done",
+        ),
+    };
+    if stand_in::is_in_use() {
+        stand_in::plug_in("falling");
+    } else if role.id == 0 {
         add_device("falling", "198.51.100.1");
     }
     role.barrier();
@@ -306,32 +296,24 @@ fn a_port_that_goes_down_fails_its_links(role: Role) {
         return me.receive_pattern(None, Tag(2), MIB);
     }
     let receive = me.start_receive(peer, Tag(1), 8);
-    shell("ip link set falling_net down");
+    set_port(false);
     assert_eq!(me.wait_err(receive), Error::PeerDown(Cause::PortDown));
     assert_eq!(expect_peer_down(&mut me, peer), Cause::PortDown);
-    shell(
-        "ip link set falling_net up; until rdma link show falling/1 | grep -q ACTIVE; do :; done",
-    );
+    set_port(true);
     role.tell(1, ());
     me.hear::<()>(1);
     me.send_pattern(peer, Tag(2), MIB);
 }
 
-/// The handshake succeeds, and then the device's retries run out.
+/// Each device is on an interface that leads nowhere.
 fn an_unreachable_port_gives_way_to_tcp(role: Role) {
     let name = ["island0", "island1"][role.id];
     add_device(name, &format!("203.0.113.{}", role.id + 1));
     let both = [Transport::Verbs, Transport::Tcp];
     let config = role.config().transports(both).rdma_device(name);
-    let (mut me, peer) = role.pair(config.peer_timeout(scale::millis(500)));
-    me.expect_transports(&both);
-    if role.id == 1 {
-        expect_peer_down(&mut me, peer);
-        return me.receive_after_a_reset(Tag(2), 8);
-    }
-    let first = me.outcome(Operation::send(peer, Tag(1), me.poisoned(MIB)));
-    assert_eq!(first, Err(Error::PeerDown(Cause::Silent)));
+    let (mut me, peer) = role.pair(config.rdma_timeout(scale::millis(16)));
+    me.expect_transports(&[Transport::Tcp]);
+    me.greet(peer, role.id == 0);
     assert!(role.output().contains("rdma_device"));
-    me.send_pattern(peer, Tag(2), 8);
-    assert_eq!(me.peer_stats(peer).unwrap().transport, Some(Transport::Tcp));
+    assert_eq!((me.traffic().links, me.next_event()), (1, None));
 }

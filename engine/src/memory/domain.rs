@@ -73,6 +73,7 @@ impl Domain {
         Ok(Region {
             state,
             table: self.regions.clone(),
+            is_awaited: false,
         })
     }
 }
@@ -112,6 +113,8 @@ impl From<Unregistered> for Error {
 pub struct Region {
     state: Arc<RegionState>,
     table: Arc<RegionTable>,
+    /// Whether it has been given a [`Deregistration`].
+    is_awaited: bool,
 }
 
 impl Region {
@@ -188,7 +191,8 @@ impl Region {
     }
 
     /// Refuses new access, and starts waiting for the access in flight.
-    pub fn deregister(self) -> Deregistration {
+    pub fn deregister(mut self) -> Deregistration {
+        self.is_awaited = true;
         Deregistration(self.state.clone())
     }
 }
@@ -197,6 +201,9 @@ impl Drop for Region {
     fn drop(&mut self) {
         self.table.remove(&self.state);
         self.state.close();
+        if !self.is_awaited {
+            self.state.abandon();
+        }
     }
 }
 

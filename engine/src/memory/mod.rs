@@ -6,9 +6,13 @@ mod arithmetic;
 mod arithmetic_tests;
 mod attached;
 mod buffer;
+#[cfg(feature = "verbs")]
+mod cache;
 mod copy;
 mod domain;
 mod kernel;
+#[cfg(feature = "verbs")]
+pub(crate) mod loans;
 mod mapping;
 mod numa;
 mod packer;
@@ -25,10 +29,14 @@ mod spare;
 mod table;
 mod trial;
 pub(crate) mod uncached;
+#[cfg(feature = "verbs")]
+mod unmaps;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use buffer::Buffer;
+#[cfg(feature = "verbs")]
+pub(crate) use cache::{Cache, Uncached};
 pub(crate) use copy::copy;
 pub use domain::{Deregistration, Domain, Region, Unregistered};
 pub(crate) use kernel::Kernel;
@@ -47,6 +55,8 @@ pub(crate) use spare::Spare;
 pub(crate) use table::RegionTable;
 pub(crate) use trial::Trial;
 pub(crate) use uncached::Stores;
+#[cfg(feature = "verbs")]
+pub(crate) use unmaps::spawn_unsignalled;
 
 /// Ignores poison, because buffers and regions take these locks as they drop.
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {

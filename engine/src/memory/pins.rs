@@ -1,8 +1,8 @@
 //! RDMA registrations, kept by the chunk or region that owns the memory.
 //!
-//! A cache keyed by address would serve stale pages after `munmap`. These end with their owner.
+//! These end with their owner, so they need no watch on the address space, as those of `cache.rs` do.
 
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, Mutex, Once, Weak};
 
 use spinwire_rdma::{Access, Device, Error, Registration};
 
@@ -12,14 +12,34 @@ use super::{Piece, lock};
 type Kept = Mutex<Option<Vec<Arc<Registration>>>>;
 
 /// Every owner that has kept a registration, since the limit on locked memory is the process's.
-static OWNERS: Mutex<Vec<Weak<Kept>>> = Mutex::new(Vec::new());
+static OWNERS: Mutex<Vec<Weak<dyn Evict>>> = Mutex::new(Vec::new());
+
+/// Keeps registrations that it can do without.
+pub(super) trait Evict: Send + Sync {
+    fn evict(&self);
+}
+
+impl Evict for Kept {
+    fn evict(&self) {
+        lock(self).iter_mut().for_each(Vec::clear);
+    }
+}
+
+/// Has `owner` asked to make room, for as long as it lives.
+pub(super) fn enrol(owner: &Arc<impl Evict + 'static>) {
+    let (mut owners, owner) = (lock(&OWNERS), Arc::downgrade(owner) as Weak<dyn Evict>);
+    if owners.len() == owners.capacity() {
+        owners.retain(|owner| owner.strong_count() > 0);
+    }
+    owners.push(owner);
+}
 
 #[derive(Debug)]
-pub(crate) struct Pins(Arc<Kept>);
+pub(crate) struct Pins(Arc<Kept>, Once);
 
 impl Default for Pins {
     fn default() -> Pins {
-        Pins(Arc::new(Mutex::new(Some(Vec::new()))))
+        Pins(Arc::new(Mutex::new(Some(Vec::new()))), Once::new())
     }
 }
 
@@ -31,10 +51,8 @@ impl Pins {
 
     /// Lets go of every kept registration in the process, to make room for another.
     pub fn evict_all() {
-        let owners = std::mem::take(&mut *lock(&OWNERS));
-        for kept in owners.iter().filter_map(Weak::upgrade) {
-            lock(&kept).iter_mut().for_each(Vec::clear);
-        }
+        let owners = lock(&OWNERS).clone();
+        (owners.iter().filter_map(Weak::upgrade)).for_each(|owner| owner.evict());
     }
 }
 
@@ -65,11 +83,7 @@ impl Home<'_> {
         {
             kept.push(made.clone());
         }
-        let mut owners = lock(&OWNERS);
-        if owners.len() == owners.capacity() {
-            owners.retain(|owner| owner.strong_count() > 0);
-        }
-        owners.push(Arc::downgrade(&self.pins.0));
+        self.pins.1.call_once(|| enrol(&self.pins.0));
         Ok(made)
     }
 }

@@ -99,15 +99,16 @@ impl Lease {
         self.0.len
     }
 
+    /// A user's vector has none, since it gets a new chunk each time that it is given.
     #[cfg(feature = "verbs")]
-    pub(super) fn home(&self) -> super::pins::Home<'_> {
+    pub(super) fn home(&self) -> Option<super::pins::Home<'_>> {
         use spinwire_rdma::Access;
-        super::pins::Home {
+        matches!(self.0.chunk.storage, Storage::Mapped(_)).then(|| super::pins::Home {
             pins: &self.0.chunk.pins,
             whole: self.0.chunk.whole(),
             // Peers write only to regions, which have registrations of their own.
             access: Access::LOCAL_WRITE | Access::REMOTE_READ,
-        }
+        })
     }
 
     /// A further share, of a range of this one.

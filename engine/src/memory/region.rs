@@ -34,6 +34,8 @@ pub(crate) struct RegionState {
     serial: AtomicBool,
     #[cfg(feature = "verbs")]
     pins: super::Pins,
+    #[cfg(feature = "verbs")]
+    pub(super) loans: super::loans::Loans,
     backing: Mutex<Option<Backing>>,
 }
 
@@ -61,6 +63,8 @@ impl RegionState {
             serial: AtomicBool::new(false),
             #[cfg(feature = "verbs")]
             pins: super::Pins::default(),
+            #[cfg(feature = "verbs")]
+            loans: Default::default(),
             backing: Mutex::new(Some(backing)),
         }
     }
@@ -125,20 +129,35 @@ impl RegionState {
     pub fn close(&self) {
         self.accesses.fetch_or(CLOSED, Ordering::AcqRel);
         #[cfg(feature = "verbs")]
-        self.pins.close();
-        let mut backing = lock(&self.backing);
-        if let Some(Backing::Shared(pages)) = &*backing {
+        {
+            self.pins.close();
+            self.loans.recall();
+        }
+        if let Some(Backing::Shared(pages)) = &*lock(&self.backing) {
             pages.close();
-            // The table drops its reference only epochs later, too late for a descriptor.
-            if self.is_idle() {
-                *backing = None;
-            }
+        }
+        self.free_idle_pages();
+    }
+
+    /// The table drops its reference only epochs later, too late for a descriptor.
+    pub(super) fn free_idle_pages(&self) {
+        lock(&self.backing).take_if(|it| matches!(it, Backing::Shared(_)) && self.is_idle());
+    }
+
+    /// Nobody will wait for this closed region, so raw memory may be freed at any moment.
+    pub(super) fn abandon(&self) {
+        #[cfg(feature = "verbs")]
+        if matches!(&*lock(&self.backing), Some(Backing::Given(memory)) if memory.is_raw()) {
+            self.loans.cut();
         }
     }
 
     /// Whether it is closed and no access is in flight. Once true it stays true.
     pub fn is_idle(&self) -> bool {
-        self.accesses.load(Ordering::Acquire) == CLOSED
+        let is_idle = self.accesses.load(Ordering::Acquire) == CLOSED;
+        #[cfg(feature = "verbs")]
+        let is_idle = is_idle && self.loans.have_ended();
+        is_idle
     }
 
     pub fn take_memory(&self) -> Option<Memory> {
@@ -172,6 +191,11 @@ impl Access {
             access: grant(Rights::READ, Access::REMOTE_READ)
                 | grant(Rights::WRITE, Access::REMOTE_WRITE),
         })
+    }
+
+    #[cfg(feature = "verbs")]
+    pub fn lend(&self, terms: super::loans::Terms) -> Option<super::loans::Loan> {
+        super::loans::Loan::new(&self.0, terms)
     }
 
     pub fn can_be_leaked(&self) -> bool {

@@ -286,9 +286,18 @@ impl Memory {
     #[cfg(feature = "verbs")]
     pub(crate) fn home(&self) -> Option<super::pins::Home<'_>> {
         match &self.owner {
-            Owner::Buffer { lease, .. } | Owner::Sink { lease, .. } => Some(lease.home()),
+            Owner::Buffer { lease, .. } | Owner::Sink { lease, .. } => lease.home(),
             Owner::Region(access) => access.home(),
             Owner::Caller | Owner::Shared(_) | Owner::Scattered(_) | Owner::Packed(_) => None,
+        }
+    }
+
+    /// Lends the region that this is part of, unless it has been closed.
+    #[cfg(feature = "verbs")]
+    pub(crate) fn lend(&self, terms: super::loans::Terms) -> Option<super::loans::Loan> {
+        match &self.owner {
+            Owner::Region(access) => access.lend(terms),
+            _ => None,
         }
     }
 

@@ -52,15 +52,17 @@ const SENDS: [Rule; 6] = [
     rule(Route::RendezvousStream, any,                              always,        ""),
 ];
 #[rustfmt::skip]
-const PUTS: [Rule; 4] = [
+const PUTS: [Rule; 5] = [
     rule(Route::Mapped,           any,                              is_mappable,   "an allocated region, no side data"),
+    rule(Route::OneSided,         |_| 1..=usize::MAX,               is_on_a_nic,   "a lent region, no side data"),
     rule(Route::PutEager,         |it| 0..=it.copied,               always,        ""),
     rule(Route::PutDirect,        direct,                           always,        ""),
     rule(Route::PutStream,        any,                              always,        ""),
 ];
 #[rustfmt::skip]
-const GETS: [Rule; 3] = [
+const GETS: [Rule; 4] = [
     rule(Route::Mapped,           any,                              is_mappable,   "an allocated region"),
+    rule(Route::OneSided,         |_| 1..=usize::MAX,               is_on_a_nic,   "a lent region"),
     rule(Route::GetDirect,        direct,                           always,        ""),
     rule(Route::GetStream,        any,                              always,        ""),
 ];
@@ -108,6 +110,10 @@ fn can_attach(it: &Request) -> bool {
 fn is_mappable(it: &Request) -> bool {
     it.transport == Transport::Shm
         && it.operation.flags & (flag::MAPPABLE | flag::DATA) == flag::MAPPABLE
+}
+
+fn is_on_a_nic(it: &Request) -> bool {
+    it.transport == Transport::Verbs && !it.operation.has(flag::DATA)
 }
 
 /// The routes that fit an operation, best first. The last one needs nothing that may be lacking.
@@ -160,8 +166,11 @@ pub fn table(transport: Transport, limits: Limits) -> impl Iterator<Item = Route
         sizes: (rule.sizes)(&limits),
         condition: rule.condition,
     });
-    let maps = transport == Transport::Shm;
-    rows.filter(move |row| !row.sizes.is_empty() && (maps || row.route != Route::Mapped))
+    rows.filter(move |row| match row.route {
+        Route::Mapped => transport == Transport::Shm,
+        Route::OneSided => transport == Transport::Verbs,
+        _ => !row.sizes.is_empty(),
+    })
 }
 
 /// Where credit is elastic, a message of up to this length waits for credit rather than for its

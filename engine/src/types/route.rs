@@ -51,6 +51,8 @@ routes! {
     GetStream = "get-stream",
     /// The target applies an atomic.
     Atomic = "atomic",
+    /// A put or get goes from this side's RDMA device to a region that its target has lent.
+    OneSided = "one-sided",
 }
 
 /// How many operations have taken each route. Index it with a [`Route`].

@@ -31,6 +31,7 @@ pub fn start_flush(cx: &mut Context, wire: &mut impl Wire, lane: LaneId, id: OpI
         cx.ops[id].enter(State::Unacknowledged);
         cx.ops[id].set_error(acks.take_unreported());
         acks.add_flush(id);
+        cx.sessions[session].mappings.flights.add_flush(id);
         end_flushes(cx, session);
     }
     started
@@ -43,6 +44,7 @@ pub fn start_fence(cx: &mut Context, wire: &mut impl Wire, lane: LaneId, id: OpI
     let is_open_send =
         |op: &Op| op.kind() == Kind::Send && op.session() == session && op.state() != State::Queued;
     let has_passed = cx.sessions[session].acks.is_idle()
+        && cx.sessions[session].mappings.flights.is_empty()
         && !(cx.ops[id].request().level == Level::Applied
             && cx.ops.all_pending().any(|(_, op)| is_open_send(op)));
     if has_passed {
@@ -53,10 +55,16 @@ pub fn start_fence(cx: &mut Context, wire: &mut impl Wire, lane: LaneId, id: OpI
 
 pub fn end_flushes(cx: &mut Context, session: SessionId) {
     while let Some(id) = cx.sessions[session].acks.pop_settled_flush() {
-        if cx.ops.is(id, State::Unacknowledged) {
-            cx.note_moved();
-            cx.complete(id);
+        if !cx.sessions[session].mappings.flights.keeps_flush(id) {
+            end_flush(cx, id);
         }
+    }
+}
+
+pub(super) fn end_flush(cx: &mut Context, id: OpId) {
+    if cx.ops.is(id, State::Unacknowledged) {
+        cx.note_moved();
+        cx.complete(id);
     }
 }
 
@@ -88,9 +96,15 @@ pub fn on_fin(cx: &mut Context, session: SessionId, id: OpId, outcome: Outcome) 
     let Some(number) = cx.sessions[session].acks.close_large_put(id) else {
         return;
     };
+    // A flush may have begun between a one-sided put and the request that replaced it.
+    let flushes = cx.sessions[session].mappings.flights.end_put(id);
+    let flush = (flushes.into_iter()).find(|&it| cx.ops.is(it, State::Unacknowledged));
     // A withdrawal is the echo of a cancel on this side, which its own completion reports.
     if let Some(error) = outcome.result().err().filter(|&it| it != Error::Withdrawn) {
-        report(cx, session, number, None, error);
+        match flush {
+            Some(flush) => cx.ops[flush].note_error(error),
+            None => report(cx, session, number, None, error),
+        }
     }
     // Serving the session ends the flushes, after the put's own completion.
     cx.sessions.mark_dirty(session);

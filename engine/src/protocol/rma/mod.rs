@@ -1,6 +1,8 @@
 //! Remote memory access. The target checks every key, bound and right, and applies every atomic.
+//! A region that it has mapped or lent to a peer has those checks made there.
 
 pub mod flush;
+pub mod one_sided;
 pub mod origin;
 mod target;
 

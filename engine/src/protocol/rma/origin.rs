@@ -1,5 +1,6 @@
 //! Starting puts, gets and atomics.
 
+use super::one_sided;
 use crate::memory::Mapping;
 use crate::operation::flag;
 use crate::protocol::context::Context;
@@ -46,7 +47,7 @@ pub fn access_at_once(
         _ if access.has(flag::MAPPABLE) && lane.transport == Transport::Shm => {
             return access_mapped(session, access).then_some(Route::Mapped);
         }
-        Kind::Put => (
+        Kind::Put if lane.transport != Transport::Verbs => (
             Route::PutEager,
             Frame::Put {
                 place,
@@ -85,20 +86,32 @@ fn access_mapped(session: &mut Session, access: &mut Operation) -> bool {
     done
 }
 
-/// The general path. False if the operation must wait, and nothing of it has left.
-pub fn start_access(cx: &mut Context, wire: &mut impl Wire, lane: LaneId, id: OpId) -> bool {
-    let (op, session) = (&cx.ops[id], cx.ops[id].session());
-    let (len, notifies) = (op.len(), op.request().needs_header_credit());
+#[inline(always)]
+pub(super) fn routes_of(cx: &Context, lane: LaneId, id: OpId) -> Routes {
     let request = Request {
-        operation: op.request(),
+        operation: cx.ops[id].request(),
         transport: lane.transport,
         credit: 0,
         is_streaming: false,
     };
-    let mut routes = Routes::of(request, cx.sessions[session].limits());
+    Routes::of(request, cx.sessions[cx.ops[id].session()].limits())
+}
+
+/// The general path. False if the operation must wait, and nothing of it has left.
+pub fn start_access(cx: &mut Context, wire: &mut impl Wire, lane: LaneId, id: OpId) -> bool {
+    let (op, session) = (&cx.ops[id], cx.ops[id].session());
+    let (len, notifies) = (op.len(), op.request().needs_header_credit());
+    let mut routes = routes_of(cx, lane, id);
     let mut route = routes.next();
     if route == Some(Route::Mapped) {
         if try_mapping(cx, wire, lane, id) {
+            return true;
+        }
+        route = routes.next();
+    } else if route == Some(Route::OneSided) {
+        if cx.ops[id].kind() == Kind::Get && !cx.sessions[session].acks.has_room_for_request() {
+            return false;
+        } else if one_sided::start(cx, wire, lane, id) {
             return true;
         }
         route = routes.next();
@@ -168,7 +181,7 @@ fn write_eagerly(cx: &mut Context, wire: &mut impl Wire, lane: LaneId, id: OpId)
 }
 
 /// A get, a fetching atomic or a large put, for which the target keeps state.
-fn send_request(
+pub(super) fn send_request(
     cx: &mut Context,
     wire: &mut impl Wire,
     lane: LaneId,
@@ -179,7 +192,9 @@ fn send_request(
     if !cx.sessions[session].acks.has_room_for_request() {
         return false;
     }
-    cx.copy_if_injected(id);
+    if cx.ops[id].holder().is_none() {
+        cx.copy_if_injected(id);
+    }
     let (state, op) = (&mut cx.sessions[session], &mut cx.ops[id]);
     let (request, len) = (op.request(), op.len());
     let (place, arithmetic) = (place_of(request), request.arithmetic);
@@ -212,6 +227,8 @@ fn send_request(
     if !emit::copied(wire, lane, frame, &request.memory, 0, payload) {
         return false;
     }
+    // It may have been tried as a one-sided access.
+    op.leave_transfer();
     if direct {
         op.await_rkey();
     }

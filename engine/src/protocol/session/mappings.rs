@@ -1,7 +1,8 @@
-//! The regions of a peer on this host that are mapped here, by key.
+//! A peer's regions that this side reaches by itself: through a mapping, or through its RDMA device.
 
 use foldhash::HashMap;
 
+use super::flights::Flights;
 use crate::memory::{Mapping, SegmentName};
 
 #[derive(Debug, Default)]
@@ -10,6 +11,7 @@ pub struct Mappings {
     by_key: HashMap<u64, Option<Mapping>>,
     /// Answers that have yet to be mapped.
     named: Vec<(u64, SegmentName)>,
+    pub flights: Flights,
 }
 
 impl Mappings {

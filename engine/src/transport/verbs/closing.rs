@@ -4,8 +4,9 @@
 use std::time::{Duration, Instant};
 
 use super::lane::{Lane, Phase};
-use super::{COMPLETIONS_PER_POLL, Verbs};
-use crate::wire::Parting;
+use super::nic::{COMPLETIONS_PER_POLL, Nic};
+use super::transfer::Held;
+use crate::wire::{Parting, SocketRequest};
 
 /// How long a closed lane may take to send its last frames.
 const LINGER: Duration = Duration::from_secs(2);
@@ -13,7 +14,7 @@ const LINGER: Duration = Duration::from_secs(2);
 /// never report the last receive; destroying the queue pair stops the device all the same.
 const LONGEST_WAIT: Duration = Duration::from_millis(100);
 
-impl Verbs {
+impl Nic {
     /// The protocol leaves a quarter of the cancel grace for a reset to take effect.
     fn short_wait(&self) -> Duration {
         LONGEST_WAIT.min(self.cancel_grace / 8)
@@ -28,17 +29,12 @@ impl Verbs {
             self.reset(slot);
             return false;
         };
-        lane.held.values().for_each(|held| held.revoke(&self.keys));
+        lane.held.values().for_each(Held::revoke);
         let now = Instant::now();
-        lane.phase = Phase::Lingering(
-            now + if lane.held.is_empty() {
-                LINGER
-            } else {
-                short_wait
-            },
-        );
+        let holds_memory = lane.held.len() + lane.borrowings.accesses() > 0;
+        lane.phase = Phase::Lingering(now + if holds_memory { short_wait } else { LINGER });
         self.lingering.push(slot);
-        self.due = Some(now);
+        self.closing_due = Some(now);
         true
     }
 
@@ -48,44 +44,45 @@ impl Verbs {
         self.reset(slot);
     }
 
-    fn stop_all_lingering(&mut self) {
-        while let Some(&slot) = self.lingering.first() {
-            self.stop_lingering(slot);
-        }
-    }
-
     pub(super) fn reset(&mut self, slot: u32) {
         let Some(mut lane) = self.lanes.remove(slot) else {
             return;
         };
-        self.senders.retain(|&other| other != slot);
-        if lane.phase == Phase::Offered {
-            return self.destroy(lane);
+        if lane.listed {
+            self.senders.retain(|&other| other != slot);
         }
-        lane.held.values().for_each(|held| held.revoke(&self.keys));
+        lane.held.values().for_each(Held::revoke);
         let until = Instant::now() + self.short_wait();
         lane.begin_drain(&mut self.bell, until);
-        self.lanes.draining.push(lane);
-        self.due = Some(self.due.map_or(until, |due| due.min(until)));
+        self.lanes.draining.insert(lane.queue.pair.number(), lane);
+        self.closing_due = Some(self.closing_due.map_or(until, |due| due.min(until)));
     }
 
-    fn destroy(&mut self, mut lane: Lane) {
-        self.queues.inbox.close_window(&lane.credits);
-        let held = std::mem::take(&mut lane.held);
-        drop(lane);
-        held.into_values().for_each(|held| held.end(&mut self.keys));
+    fn destroy(&mut self, lane: Lane) {
+        self.inbox.close_window();
+        lane.destroy(&mut self.bell, &mut self.keys);
+    }
+
+    /// Has the sockets closed that were kept open for a queue pair's last frames.
+    #[inline]
+    pub(super) fn free_sockets(&mut self, sockets: &mut Vec<SocketRequest>) {
+        if !self.parted.is_empty() {
+            sockets.extend(self.parted.drain(..).map(SocketRequest::Close));
+        }
     }
 
     /// Destroys every queue pair at once. The protocol still hears of those that it had lost.
     pub(super) fn destroy_all(&mut self) {
-        self.stop_all_lingering();
+        self.parted.append(&mut self.lingering);
+        self.senders.clear();
         for slot in self.lanes.slots() {
-            self.reset(slot);
-        }
-        for lane in std::mem::take(&mut self.lanes.draining) {
+            let lane = self.lanes.remove(slot).expect("it was just listed");
             self.destroy(lane);
         }
-        self.due = None;
+        for lane in std::mem::take(&mut self.lanes.draining).into_values() {
+            self.destroy(lane);
+        }
+        self.closing_due = None;
     }
 
     /// Moves closing lanes on, and returns whether any did. Destroying a queue pair discards its
@@ -94,37 +91,34 @@ impl Verbs {
     pub(super) fn tend_closing(&mut self, emptied: bool) -> bool {
         let now = Instant::now();
         let is_late = |lane: &Lane| deadline(lane).is_some_and(|until| until <= now);
-        let mut moved = false;
-        for slot in self.lingering.clone() {
-            let Some(lane) = self.lanes.get(slot) else {
-                continue;
-            };
+        let (mut moved, mut due) = (false, None::<Instant>);
+        let mut note = |lane: &Lane| due = due.into_iter().chain(deadline(lane)).min();
+        for slot in std::mem::take(&mut self.lingering) {
+            let lane = self.lanes.get(slot).expect("a removed link is on no list");
             if is_late(lane) || lane.has_delivered(&mut self.bell).unwrap_or(true) {
-                self.stop_lingering(slot);
+                self.parted.push(slot);
+                self.reset(slot);
                 moved = true;
+            } else {
+                note(lane);
+                self.lingering.push(slot);
             }
         }
-        let is_over = |lane: &mut Lane| emptied && lane.is_drained() || is_late(lane);
-        for lane in Vec::from_iter(self.lanes.draining.extract_if(.., is_over)) {
+        let is_over = |_: &u32, lane: &mut Lane| emptied && lane.is_drained() || is_late(lane);
+        for (_, lane) in Vec::from_iter(self.lanes.draining.extract_if(is_over)) {
             self.destroy(lane);
             moved = true;
         }
-        self.due = self.lanes.iter().filter_map(deadline).min();
+        self.lanes.draining.values().for_each(note);
+        self.closing_due = due;
         moved
     }
 
-    /// Gives the last frames a moment to leave, and then ends every lane.
+    /// Gives the last frames a moment to leave, and then ends every lane. It waits for no drain, which
+    /// would only save receive buffers.
     pub(super) fn close_all(&mut self) {
-        self.settle(|verbs| verbs.lingering.is_empty());
-        self.stop_all_lingering();
-        self.settle(|verbs| verbs.lanes.draining.is_empty());
-        self.destroy_all();
-    }
-
-    /// Drives the closing lanes alone, until `done` or for a short wait.
-    fn settle(&mut self, done: impl Fn(&Verbs) -> bool) {
         let until = Instant::now() + self.short_wait();
-        while !done(self) && Instant::now() < until {
+        while !self.lingering.is_empty() && Instant::now() < until {
             self.post_staged();
             self.heed_events();
             let reaped = self.reap(|_, _| {});
@@ -132,12 +126,13 @@ impl Verbs {
                 std::thread::sleep(Duration::from_micros(100));
             }
         }
+        self.destroy_all();
     }
 }
 
 fn deadline(lane: &Lane) -> Option<Instant> {
     match lane.phase {
         Phase::Lingering(until) | Phase::Draining(until) => Some(until),
-        Phase::Offered | Phase::Open | Phase::Lost => None,
+        Phase::Trying | Phase::Open | Phase::Lost => None,
     }
 }

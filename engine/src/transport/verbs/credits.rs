@@ -1,4 +1,4 @@
-//! Receive credits: a side sends only when the other has a receive posted for it.
+//! Receive credits: a side has only so many sends on their way to the other's shared receives.
 //!
 //! Every send spends one credit, and returns in its immediate word all that are owed. The last
 //! credit is kept for a send that only returns credits, so two starved sides cannot deadlock.
@@ -12,8 +12,11 @@ pub(super) struct Credits {
     held: u32,
     /// How many the peer may make, counting those on their way here.
     granted: u32,
-    /// How many receives are set aside for the peer. Never less than `granted`.
+    /// How many sends the peer is allowed at once. Never less than `granted`.
     pub window: u32,
+    /// The last of the inbox's periods in which the peer used up half its window.
+    pub busy_in: u64,
+    has_heard: bool,
 }
 
 impl Credits {
@@ -26,6 +29,12 @@ impl Credits {
 
     pub fn granted(&self) -> u32 {
         self.granted
+    }
+
+    /// Whether any send has arrived.
+    #[inline]
+    pub fn has_heard(&self) -> bool {
+        self.has_heard
     }
 
     /// Grants all that is owed, and returns how many that is.
@@ -43,13 +52,19 @@ impl Credits {
     /// One of the peer's sends has arrived.
     #[inline]
     pub fn arrived(&mut self, credits: u32) {
-        self.granted = self.granted.saturating_sub(1);
+        (self.granted, self.has_heard) = (self.granted.saturating_sub(1), true);
         self.gain(credits);
     }
 
     #[inline]
     pub fn allow_frames(&self) -> bool {
         self.held > 1
+    }
+
+    /// Notes can wait, and must leave a peer that is not polling enough for a goodbye.
+    #[inline]
+    pub fn allow_notes(&self) -> bool {
+        self.held > LEAST_WINDOW
     }
 
     /// Whether the peer has used half its window, so that credits should not wait for a frame.

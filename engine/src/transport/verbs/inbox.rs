@@ -1,6 +1,9 @@
 //! The shared receive queue's buffers, and their division into the lanes' windows.
 //!
-//! A batch more is posted than the windows add up to. So a credit can go back as soon as its
+//! Their number follows the lanes that are busy, so the windows of all lanes may add up to more. If
+//! many idle ones then send at once, the devices try again until the next poll has made room.
+//!
+//! A batch more is posted than the windows count on. So a credit can go back as soon as its
 //! buffer is read, though buffers are reposted only a batch at a time.
 
 use spinwire_rdma::{
@@ -14,11 +17,11 @@ use super::keys::with_room;
 /// Set in the id of a receive, and of nothing else.
 pub(super) const RECEIVE: u64 = 1 << 63;
 const BATCH: u32 = 16;
-/// The buffers that busy lanes share, beyond the least window that each lane brings.
-const SHARED: u32 = 128;
 const FIRST_WINDOW: u32 = 16;
+const NARROWEST_WINDOW: u32 = 2 * LEAST_WINDOW;
 const WIDEST_WINDOW: u32 = 64;
-const DEPTH: u32 = 8192;
+/// This many lanes have buffers for their first window, whether they are busy or not.
+const BACKED_LANES: u32 = 16;
 
 pub(super) struct Inbox {
     pub queue: SharedReceiveQueue,
@@ -32,13 +35,21 @@ pub(super) struct Inbox {
     newest_filled: u64,
     repost: ReceiveChain,
     lanes: u32,
-    /// How many of the shared buffers are in no window.
-    unshared: u32,
+    /// How many buffers the device has kept, when they were last counted.
+    lost: u32,
+    /// Whether the last try to pin more has failed. A new lane brings another.
+    is_tight: bool,
+    /// A period lasts until each busy lane has been given credits a few times.
+    period: u64,
+    grants: u32,
+    /// How many lanes have been busy in this period, and in the last.
+    busy: [u32; 2],
 }
 
 impl Inbox {
-    pub fn new(completions: &CompletionQueue) -> Result<Inbox, Error> {
-        let depth = DEPTH.min(completions.device().limits().receive_depth);
+    /// It never has more than `depth` buffers.
+    pub fn new(completions: &CompletionQueue, depth: u32) -> Result<Inbox, Error> {
+        let depth = (depth.min(completions.device().limits().receive_depth)).max(2 * BATCH);
         let mut inbox = Inbox {
             queue: with_room(0, || SharedReceiveQueue::new(completions, depth))?,
             depth,
@@ -48,31 +59,41 @@ impl Inbox {
             newest_filled: 0,
             repost: ReceiveChain::default(),
             lanes: 0,
-            unshared: SHARED,
+            lost: 0,
+            is_tight: false,
+            period: 1,
+            grants: 0,
+            busy: [0; 2],
         };
-        inbox.provide_for(1)?;
+        inbox.provide()?;
         Ok(inbox)
     }
 
-    pub fn buffers(&self) -> u32 {
+    pub fn depth(&self) -> u32 {
+        self.depth
+    }
+
+    fn buffers(&self) -> u32 {
         self.order.len() as u32
     }
 
-    /// Posts enough buffers for `lanes` lanes.
-    pub fn provide_for(&mut self, lanes: u32) -> Result<(), Error> {
-        let wanted = (BATCH + SHARED + LEAST_WINDOW * lanes + self.lost()).next_multiple_of(BATCH);
-        if wanted > self.depth {
-            return Err(Error::DeviceLimit {
-                what: "shared receives",
-                wanted,
-                limit: self.depth,
-            });
-        }
-        while self.buffers() < wanted {
+    pub fn pinned(&self) -> usize {
+        self.order.len() * SLOT
+    }
+
+    fn busy_lanes(&self) -> u32 {
+        self.busy[0].max(self.busy[1]).min(self.lanes)
+    }
+
+    /// Posts as many buffers as the lanes are worth.
+    fn provide(&mut self) -> Result<(), Error> {
+        let firsts = FIRST_WINDOW * self.lanes.clamp(1, BACKED_LANES);
+        let widened = (WIDEST_WINDOW - FIRST_WINDOW) * self.busy_lanes();
+        let wanted = BATCH + self.lost + firsts + widened;
+        while self.buffers() < wanted && self.buffers() + BATCH <= self.depth {
             let (device, len) = (self.queue.completions().device(), BATCH as usize * SLOT);
-            self.blocks.push(with_room(len, || {
-                PinnedMemory::new(device, len, Access::LOCAL_WRITE)
-            })?);
+            let access = Access::LOCAL_WRITE | Access::RELAXED;
+            (self.blocks).push(with_room(len, || PinnedMemory::new(device, len, access))?);
             for _ in 0..BATCH {
                 self.order.push(0);
                 self.recycle(self.order.len() - 1)?;
@@ -81,47 +102,40 @@ impl Inbox {
         Ok(())
     }
 
-    /// Soft-RoCE never returns the buffer of a message that a reset cut short. Such a buffer has
-    /// been overtaken by later ones, as has at most one for each lane that is still receiving.
-    fn lost(&self) -> u32 {
-        let overtaken = self
-            .order
-            .iter()
-            .filter(|&&order| order < self.newest_filled);
-        (overtaken.count() as u32).saturating_sub(self.lanes)
-    }
-
-    pub fn lanes(&self) -> u32 {
-        self.lanes
-    }
-
-    /// Sets aside a window for a new lane, which `provide_for` has made room for.
+    /// The first window of a new lane.
     pub fn open_window(&mut self) -> Credits {
+        // Soft-RoCE never returns the buffer of a message that a reset cut short. Such a buffer has
+        // been overtaken by later ones, as has one for each lane that is in mid-message.
+        let overtaken = self.order.iter().filter(|&&it| it < self.newest_filled);
+        self.lost = (overtaken.count() as u32).saturating_sub(self.lanes.min(BACKED_LANES));
         self.lanes += 1;
-        let mut credits = Credits::new(LEAST_WINDOW);
-        self.set_window(&mut credits, FIRST_WINDOW);
-        credits
+        self.is_tight = self.provide().is_err();
+        Credits::new(FIRST_WINDOW)
     }
 
-    pub fn close_window(&mut self, credits: &Credits) {
+    pub fn close_window(&mut self) {
         self.lanes -= 1;
-        self.unshared += credits.window - LEAST_WINDOW;
     }
 
-    /// Widens a window that the peer is using up, and narrows one that is more than its share.
+    /// Moves the window of a peer that is using it up toward its share.
     #[inline]
     pub fn adjust_window(&mut self, credits: &mut Credits) {
-        if credits.are_due() || self.unshared == 0 {
-            let growth = if credits.are_due() { 2 } else { 1 };
-            self.set_window(credits, growth * credits.window);
+        if credits.are_due() && credits.has_heard() {
+            self.share_with(credits);
         }
     }
 
-    fn set_window(&mut self, credits: &mut Credits, wanted: u32) {
-        let share = WIDEST_WINDOW.min(LEAST_WINDOW + SHARED / self.lanes);
-        let available = credits.window + self.unshared;
-        credits.window = wanted.min(share).min(available).max(credits.granted());
-        self.unshared = available - credits.window;
+    fn share_with(&mut self, credits: &mut Credits) {
+        self.busy[0] +=
+            u32::from(std::mem::replace(&mut credits.busy_in, self.period) != self.period);
+        self.is_tight = self.is_tight || self.provide().is_err();
+        let usable = self.buffers().saturating_sub(BATCH + self.lost);
+        let share = (usable / self.busy_lanes().max(1)).clamp(NARROWEST_WINDOW, WIDEST_WINDOW);
+        credits.window = share.min(2 * credits.window).max(credits.granted());
+        self.grants += 1;
+        if self.grants > 4 * self.busy_lanes() {
+            (self.period, self.grants, self.busy) = (self.period + 1, 0, [0, self.busy[0]]);
+        }
     }
 
     /// Lends the bytes of a completed receive to `read`, and then takes the buffer back.

@@ -1,17 +1,21 @@
-//! Registering operations' memory, and the words that show an importer that an export is still valid.
+//! The registrations of operations' memory, and the words that show a peer that it may use one.
 
 use std::hash::{BuildHasher, RandomState};
 use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
 
 use spinwire_rdma::{
-    Access, Device, Error, PinnedMemory, Registration, RemoteAddress, Segment, locked_memory_limit,
+    Access, Device, Error, PinnedMemory, Registration, Segment, locked_memory_limit,
 };
 
 use crate::Memory;
-use crate::memory::{Piece, Pins};
+use crate::memory::loans::{Loan, Word};
+use crate::memory::{Cache, Piece, Pins, Uncached};
+use crate::wire::Direction;
 
-const WORDS_PER_PAGE: u32 = 512;
+/// No port's packets are longer than this.
+pub(super) const PAGE: usize = 4096;
+/// Scattered memory in shorter pieces than this is cheaper to copy than to register.
+const SHORTEST_PIECE: usize = 16 << 10;
 
 /// Runs `pin`, which pins about `len` bytes. If kept registrations may be what stops it, it is
 /// run again without them: otherwise buffers that were used once could keep out a new lane.
@@ -26,13 +30,11 @@ pub(super) fn with_room<T>(len: usize, pin: impl Fn() -> Result<T, Error>) -> Re
     })
 }
 
-/// One of the registered words.
-#[derive(Clone, Copy, Debug)]
-pub(super) struct Word(u32);
-
 pub(super) struct Keys {
     device: Device,
-    pages: Vec<PinnedMemory>,
+    pub cache: Cache,
+    /// A page that anyone may read and write, and whose bytes mean nothing.
+    pub scratch: PinnedMemory,
     free: Vec<Word>,
     tokens: u64,
     pub registrations: u64,
@@ -40,52 +42,52 @@ pub(super) struct Keys {
     warned: bool,
 }
 
+fn register(device: &Device, piece: Piece, access: Access) -> Result<Registration, Error> {
+    // SAFETY: a key is given out only while an operation or a loan holds the memory. Peers are told
+    // where to write only in regions, which nothing refers to.
+    unsafe { Registration::new(device, piece.start, piece.len, access | Access::RELAXED) }
+}
+
 impl Keys {
-    pub fn new(device: &Device) -> Keys {
-        Keys {
+    pub fn new(device: &Device) -> Result<Keys, Error> {
+        let open = Access::REMOTE_READ | Access::REMOTE_WRITE;
+        Ok(Keys {
             device: device.clone(),
-            pages: Vec::new(),
+            cache: Cache::default(),
+            scratch: with_room(PAGE, || PinnedMemory::new(device, PAGE, open))?,
             free: Vec::new(),
             // Words also receive the peers' tokens, which must not pass for this side's.
             tokens: RandomState::new().hash_one(()) >> 1,
             registrations: 0,
             warned: false,
-        }
-    }
-
-    /// Starts afresh on `device`. No word may be in use.
-    pub fn move_to(&mut self, device: &Device) {
-        self.device = device.clone();
-        self.pages.clear();
-        self.free.clear();
-    }
-
-    pub fn largest_message(&self) -> usize {
-        self.device.limits().message_bytes as usize
+        })
     }
 
     /// The registration that the owner of `memory` keeps, if it has an owner and that can be pinned.
     pub fn kept(&mut self, memory: &Memory, access: Access) -> Option<Arc<Registration>> {
         let home = memory.home().filter(|home| home.access.contains(access))?;
-        let device = self.device.clone();
-        home.registration(&device, || self.pin(home.whole, home.access))
-            .ok()
+        let kept = home.registration(&self.device, || {
+            with_room(home.whole.len, || {
+                register(&self.device, home.whole, home.access)
+            })
+            .inspect(|_| self.registrations += 1)
+        });
+        self.or_warn(kept)
     }
 
-    /// Registers part of an operation's memory, for that operation alone.
-    pub fn register(&mut self, piece: Piece, access: Access) -> Option<Arc<Registration>> {
-        let made = self.pin(piece, access);
-        self.or_warn(made).map(Arc::new)
+    /// A registration of a piece of memory that has no owner to keep one.
+    pub fn cached(&mut self, piece: Piece, access: Access) -> Option<Arc<Registration>> {
+        // One entry serves a buffer that is both sent from and received into.
+        let cached = (self.cache).cover(piece, access | Access::REMOTE_READ, |whole, access| {
+            register(&self.device, whole, access).inspect(|_| self.registrations += 1)
+        });
+        match cached {
+            Err(Uncached::Shunned) => None,
+            other => self.or_warn(other),
+        }
     }
 
-    fn pin(&mut self, piece: Piece, access: Access) -> Result<Registration, Error> {
-        // SAFETY: the memory's owner, or the operation that holds it, outlasts the registration.
-        // Peers are told where to write only in regions, which nothing refers to.
-        let pin = || unsafe { Registration::new(&self.device, piece.start, piece.len, access) };
-        with_room(piece.len, pin).inspect(|_| self.registrations += 1)
-    }
-
-    fn or_warn<T>(&mut self, result: Result<T, Error>) -> Option<T> {
+    fn or_warn<T>(&mut self, result: Result<T, impl std::fmt::Display>) -> Option<T> {
         if let Err(error) = &result
             && !std::mem::replace(&mut self.warned, true)
         {
@@ -102,45 +104,71 @@ impl Keys {
 
     pub fn take_word(&mut self) -> Option<Word> {
         if self.free.is_empty() {
-            let (len, access) = (
-                8 * WORDS_PER_PAGE as usize,
-                Access::LOCAL_WRITE | Access::REMOTE_READ,
-            );
-            let page = with_room(len, || PinnedMemory::new(&self.device, len, access));
+            let access = Access::LOCAL_WRITE | Access::REMOTE_READ;
+            let page = with_room(PAGE, || PinnedMemory::new(&self.device, PAGE, access));
             let page = self.or_warn(page)?;
-            let first = self.pages.len() as u32 * WORDS_PER_PAGE;
-            self.pages.push(page);
-            self.free
-                .extend((first..first + WORDS_PER_PAGE).rev().map(Word));
+            self.free.extend(Word::all_in(page, PAGE));
         }
         self.free.pop()
     }
 
-    /// An export's word may be given back while a peer still reads it, since tokens never repeat.
+    /// A flag may be given back while a peer still reads it, since tokens never repeat.
     pub fn give_word(&mut self, word: Word) {
         self.free.push(word);
     }
 
-    fn place(&self, Word(index): Word) -> (&PinnedMemory, usize) {
-        (
-            &self.pages[(index / WORDS_PER_PAGE) as usize],
-            8 * (index % WORDS_PER_PAGE) as usize,
-        )
+    pub fn end_loan(&mut self, loan: Loan) {
+        self.give_word(loan.flag.clone());
+    }
+}
+
+/// This side's memory in a transfer, and the registrations that its requests use.
+pub(super) struct Local {
+    pub memory: Memory,
+    keys: Vec<Arc<Registration>>,
+}
+
+impl Local {
+    pub fn new(memory: &Memory, len: usize) -> Local {
+        Local {
+            memory: memory.part(0, len),
+            keys: Vec::new(),
+        }
     }
 
-    pub fn value(&self, word: Word) -> &AtomicU64 {
-        let (page, offset) = self.place(word);
-        // SAFETY: the word is aligned and inside the page, and this process uses it only atomically.
-        unsafe { AtomicU64::from_ptr(page.as_ptr().add(offset).cast()) }
+    /// Finds the first registration, given the memory that this was made from. False if copying
+    /// would be better.
+    pub fn register(&mut self, keys: &mut Keys, whole: &Memory, direction: Direction) -> bool {
+        let (memory, len) = (&self.memory, self.memory.len());
+        let next = |&at: &usize| Some(at + memory.piece(at).len).filter(|&next| next < len);
+        let mut pieces = std::iter::successors(Some(0), next);
+        if pieces.nth((len / SHORTEST_PIECE).max(1)).is_some() {
+            return false;
+        }
+        let access = match direction {
+            Direction::Read => Access::LOCAL_WRITE,
+            Direction::Write => Access::LOCAL_READ,
+        };
+        let key = keys.kept(whole, access);
+        (self.keys).extend(key.or_else(|| keys.cached(memory.piece(0), Access::LOCAL_WRITE)));
+        !self.keys.is_empty()
     }
 
-    pub fn segment(&self, word: Word) -> Segment {
-        let (page, offset) = self.place(word);
-        page.segment(offset, 8)
-    }
-
-    pub fn remote(&self, word: Word) -> RemoteAddress {
-        let (page, offset) = self.place(word);
-        page.remote(offset, 8)
+    /// Up to `most` bytes from `offset`, and their number.
+    pub fn fragment(
+        &mut self,
+        keys: &mut Keys,
+        offset: usize,
+        most: usize,
+    ) -> Option<(Segment, usize)> {
+        let rest = self.memory.piece(offset);
+        if !(self.keys.last()).is_some_and(|key| key.covers(rest.start, rest.len)) {
+            self.keys.push(keys.cached(rest, Access::LOCAL_WRITE)?);
+        }
+        let len = rest
+            .len
+            .min(most)
+            .min(keys.device.limits().message_bytes as usize);
+        Some((self.keys.last()?.segment(rest.start, len)?, len))
     }
 }

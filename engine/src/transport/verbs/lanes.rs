@@ -1,4 +1,4 @@
-//! An endpoint's queue pairs, found by the protocol's slot or by the device's number.
+//! A port's queue pairs, found by the protocol's slot or by the device's number.
 
 use foldhash::HashMap;
 
@@ -9,8 +9,8 @@ pub(super) struct Lanes {
     by_slot: Vec<Option<Box<Lane>>>,
     /// The slots of those, by queue pair number.
     slots: HashMap<u32, u32>,
-    /// Lanes that have given up their slot, and are in the error state.
-    pub draining: Vec<Lane>,
+    /// Lanes that have given up their slot and are in the error state, by queue pair number.
+    pub draining: HashMap<u32, Lane>,
 }
 
 impl Lanes {
@@ -21,7 +21,7 @@ impl Lanes {
 
     pub fn insert(&mut self, lane: Lane) {
         let slot = lane.slot as usize;
-        self.slots.insert(lane.pair.number(), lane.slot);
+        self.slots.insert(lane.queue.pair.number(), lane.slot);
         self.by_slot
             .resize_with(self.by_slot.len().max(slot + 1), || None);
         self.by_slot[slot] = Some(Box::new(lane));
@@ -29,8 +29,13 @@ impl Lanes {
 
     pub fn remove(&mut self, slot: u32) -> Option<Lane> {
         let lane = self.by_slot.get_mut(slot as usize)?.take()?;
-        self.slots.remove(&lane.pair.number());
+        self.slots.remove(&lane.queue.pair.number());
         Some(*lane)
+    }
+
+    #[inline(always)]
+    pub fn has(&self, slot: u32) -> bool {
+        self.by_slot.get(slot as usize).is_some_and(Option::is_some)
     }
 
     #[inline(always)]
@@ -49,10 +54,7 @@ impl Lanes {
     pub fn numbered(&mut self, number: u32) -> Option<&mut Lane> {
         match self.slots.get(&number) {
             Some(&slot) => self.get(slot),
-            None => self
-                .draining
-                .iter_mut()
-                .find(|lane| lane.pair.number() == number),
+            None => self.draining.get_mut(&number),
         }
     }
 
@@ -64,7 +66,7 @@ impl Lanes {
             .and_then(|lane| lane.as_deref_mut());
         present.into_iter().chain(
             self.draining
-                .iter_mut()
+                .values_mut()
                 .filter(move |lane| lane.slot == slot),
         )
     }
@@ -78,6 +80,6 @@ impl Lanes {
             .iter()
             .flatten()
             .map(|lane| &**lane)
-            .chain(&self.draining)
+            .chain(self.draining.values())
     }
 }

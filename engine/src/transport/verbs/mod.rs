@@ -1,220 +1,241 @@
 //! The verbs transport: a reliable queue pair for each lane, agreed in the TCP handshake.
 //!
-//! Frames are packed into sends (`outbox.rs`), which land in a shared receive queue (`inbox.rs`)
-//! on credit (`credits.rs`). Large transfers are RDMA reads and writes on the user's memory
-//! (`rdma.rs`). This file makes lanes, `turn.rs` drives them, and `closing.rs` ends them.
+//! | Files | Purpose |
+//! |---|---|
+//! | `paths.rs`, `trial.rs`, `resolver.rs` | choosing a pair of ports for a lane, and proving it |
+//! | `nic.rs`, `turn.rs`, `closing.rs` | an open port, which drives its lanes and ends them |
+//! | `lane.rs`, `outbox.rs`, `buffers.rs`, `send_queue.rs` | frames, packed into sends |
+//! | `inbox.rs`, `credits.rs` | the shared receive queue that they land in |
+//! | `transfer.rs`, `keys.rs` | large transfers, as RDMA on the user's memory |
+//! | `lending.rs`, `borrowing.rs`, `notes.rs` | puts and gets that need nothing of their target |
 
+mod borrowing;
+mod buffers;
 mod closing;
 mod credits;
 mod inbox;
 mod keys;
 mod lane;
 mod lanes;
+mod lending;
+mod nic;
+mod notes;
 mod outbox;
-mod queues;
-mod rdma;
+mod paths;
+mod resolver;
+mod send_queue;
+mod transfer;
+mod trial;
 mod turn;
 
+use std::net::Ipv6Addr;
 use std::os::fd::{AsFd, BorrowedFd};
-use std::time::{Duration, Instant};
+use std::sync::Arc;
+use std::time::Instant;
 
-use foldhash::HashSet;
-use keys::Keys;
-use lane::{Doorbell, Lane, Phase};
-use lanes::Lanes;
-use queues::Queues;
-use rdma::Pipeline;
+use foldhash::HashMap;
+use lending::Lender;
+use nic::Nic;
+use paths::OwnPath;
+use resolver::Resolver;
 use rustix::event::epoll;
 use rustix::io::{Errno, fcntl_dupfd_cloexec};
-use spinwire_rdma::{Completions, QueuePairAddress, Selector};
+use spinwire_rdma::QueuePair;
 
-use crate::bell::AnyOf;
+use crate::bell::{AnyOf, Bell};
 use crate::config::Settings;
+use crate::memory::RegionTable;
 use crate::wire::{
-    Acceptor, Direction, Hold, Import, Limits, MAX_HEADER, Parting, Progress, Release, Rkey, Sink,
-    SocketRequest, Transport, Turn,
+    Acceptor, Access, Direction, Hold, Import, Limits, MAX_HEADER, Parting, Progress, Release,
+    Rkey, Sink, SocketRequest, Transport, Trial, Turn,
 };
-use crate::{Cause, Memory, OpId, Stats};
+use crate::{Cause, Memory, OpId, Stats, VerbsStats};
 
 /// The longest payload that is copied. Longer ones move by RDMA.
 const FRAME: usize = 8 << 10;
-/// The size of a receive buffer, and so the most that one send carries.
+/// The size of a send or receive buffer, and so the most that one send carries.
 const SLOT: usize = FRAME + 128;
 const _: () = assert!(MAX_HEADER <= 128);
-const COMPLETIONS_PER_POLL: u16 = 64;
 /// How many descriptors opening a device may need at once.
 const DESCRIPTORS: usize = 6;
 
 pub(super) struct Verbs {
-    /// First, so that the queue pairs have stopped before any memory that they use is let go.
-    lanes: Lanes,
-    keys: Keys,
-    queues: Queues,
-    selector: Selector,
-    /// Whether the port or the queues have failed, and the next lane needs them opened afresh.
-    stale: bool,
-    /// Watches the queues' descriptors, and stays the same when they are opened afresh.
+    /// By slot. First, since a queue pair must go before the buffers of its port.
+    trials: HashMap<u32, trial::Trial>,
+    resolver: Resolver,
+    /// The trials that wait for room to post their probe.
+    deferred: Vec<u32>,
+    /// The best port, and any others that a lane has needed. There is always one.
+    nics: Vec<Nic>,
+    paths: Vec<OwnPath>,
+    /// When one of those paths last failed to reach an address.
+    failures: HashMap<(usize, Ipv6Addr), Instant>,
+    has_warned: bool,
+    /// Watches the ports' descriptors, and the bell that other threads ring.
     wake: AnyOf,
-    bell: Doorbell,
-    pipeline: Pipeline,
-    /// The last poll's completions, and whether they have yet to be dealt with.
-    reaped: Completions,
-    unread: bool,
-    /// The slots of lanes with frames or credits to send.
-    senders: Vec<u32>,
-    lingering: Vec<u32>,
-    /// Lanes that the protocol has yet to hear are lost.
-    losses: Vec<(u32, Cause)>,
-    /// Slots whose lane has finished lingering, and whose socket can now be closed.
-    parted: Vec<u32>,
-    /// When a closing lane next runs out of time.
-    due: Option<Instant>,
-    /// Machines that TCP reaches and this port does not.
-    unreachable: HashSet<u64>,
-    peer_timeout: Duration,
-    cancel_grace: Duration,
+    bell: Arc<Bell>,
+    /// The counts of the ports that have been closed.
+    past: VerbsStats,
+    regions: Arc<RegionTable>,
+    settings: Box<Settings>,
 }
 
 impl Verbs {
-    /// Opens the device, or says what is lacking.
-    pub fn open(settings: &Settings) -> Result<Verbs, String> {
-        let selector = queues::selector(settings);
-        let wake = AnyOf::new([]).map_err(lacking)?;
+    /// Opens the best port that can be had, or says what is lacking.
+    pub fn open(settings: &Settings, regions: &Arc<RegionTable>) -> Result<Verbs, String> {
+        let bell = Arc::new(Bell::new().map_err(lacking)?);
+        let wake = AnyOf::new([bell.as_fd()]).map_err(lacking)?;
         // Short of descriptors, libibverbs reports a missing library or device, and remembers it.
         let spare = (0..DESCRIPTORS).map(|_| fcntl_dupfd_cloexec(&wake, 0));
         spare.collect::<Result<Vec<_>, _>>().map_err(lacking)?;
-        let queues = Queues::open(&selector).map_err(|error| error.to_string())?;
-        wake.add(queues.descriptors()).map_err(lacking)?;
-        crate::log::info!(
-            "RDMA port {}, with {:?}",
-            queues.device(),
-            queues.device().gid()
-        );
-        Ok(Verbs {
-            lanes: Lanes::default(),
-            keys: Keys::new(queues.device()),
-            queues,
-            selector,
-            stale: false,
+        let mut verbs = Verbs {
+            trials: HashMap::default(),
+            resolver: Resolver::new(bell.clone()),
+            deferred: Vec::new(),
+            nics: Vec::new(),
+            paths: paths::list(settings).map_err(|error| error.to_string())?,
+            failures: HashMap::default(),
+            has_warned: false,
             wake,
-            bell: Doorbell::default(),
-            pipeline: Pipeline::new(settings),
-            reaped: Completions::with_capacity(COMPLETIONS_PER_POLL),
-            unread: false,
-            senders: Vec::new(),
-            lingering: Vec::new(),
-            losses: Vec::new(),
-            parted: Vec::new(),
-            due: None,
-            unreachable: HashSet::default(),
-            peer_timeout: settings.peer_timeout,
-            cancel_grace: settings.cancel_grace,
-        })
-    }
-
-    /// After a failure the port may have another address, and the queues may be broken.
-    fn reopen(&mut self) -> Result<(), String> {
-        let queues = Queues::open(&self.selector).map_err(|error| error.to_string())?;
-        self.destroy_all();
-        for descriptor in self.queues.descriptors() {
-            // It fails only if an earlier attempt got this far.
-            let _ = epoll::delete(&self.wake, descriptor);
-        }
-        self.keys.move_to(queues.device());
-        (self.queues, self.unread) = (queues, false);
-        self.wake.add(self.queues.descriptors()).map_err(lacking)?;
-        self.stale = false;
-        Ok(())
-    }
-
-    fn add_lane(&mut self, slot: u32) -> Option<&mut Lane> {
-        let ready = if self.stale { self.reopen() } else { Ok(()) };
-        let lane = ready.and_then(|()| {
-            self.queues
-                .new_lane(slot)
-                .map_err(|error| error.to_string())
-        });
-        let lane = lane.inspect_err(|why| crate::log::warn!("no RDMA for a link: {why}"));
-        self.lanes.insert(lane.ok()?);
-        self.lanes.get(slot)
-    }
-
-    fn connect(&mut self, slot: u32, address: &[u8]) -> Option<&mut Lane> {
-        let lane = self
-            .lanes
-            .get(slot)
-            .filter(|lane| lane.phase == Phase::Offered)?;
-        let connected = match QueuePairAddress::from_bytes(address) {
-            Some(address) => lane
-                .pair
-                .connect(&address, self.peer_timeout)
-                .map_err(|error| error.to_string()),
-            None => Err("the peer's queue pair address is malformed".into()),
+            bell,
+            past: VerbsStats::default(),
+            regions: regions.clone(),
+            settings: Box::new(settings.clone()),
         };
-        match connected {
-            Ok(()) => lane.phase = Phase::Open,
-            Err(why) => {
-                crate::log::warn!("no RDMA for a link: {why}");
-                self.unreachable.extend(lane.unproven);
-                self.reset(slot);
+        let mut refusal = None;
+        while let Err(why) = verbs.nic_for(0) {
+            verbs.paths.remove(0);
+            let first = refusal.get_or_insert(why);
+            if verbs.paths.is_empty() {
+                return Err(first.clone());
             }
         }
-        self.lanes.open(slot)
+        Ok(verbs)
     }
 
+    /// The open port of a path. One that has failed is opened afresh, since its address may differ.
+    fn nic_for(&mut self, path: usize) -> Result<&mut Nic, String> {
+        let selector = &self.paths[path].selector;
+        let is_it = |nic: &Nic| {
+            let port = nic.device().port();
+            (Some(&port.device), Some(port.number)) == (selector.device.as_ref(), selector.port)
+        };
+        let old = self.nics.iter().position(is_it);
+        if let Some(at) = old.filter(|&at| !self.nics[at].has_failed) {
+            return Ok(&mut self.nics[at]);
+        }
+        let (regions, bell) = (self.regions.clone(), self.bell.clone());
+        let lender = Lender::new(regions, bell, self.settings.cancel_grace);
+        let mut nic = Nic::open(selector, &self.settings, lender).map_err(|it| it.to_string())?;
+        crate::log::info!("RDMA port {}, with {:?}", nic.device(), nic.device().gid());
+        let at = old.unwrap_or(self.nics.len());
+        if old.is_some() {
+            let old = self.nics.remove(at);
+            self.retire(old, &mut nic);
+        }
+        self.nics.insert(at, nic);
+        let added = self.wake.add(self.nics[at].descriptors());
+        self.nics[at].has_failed = added.is_err();
+        added.map(|()| &mut self.nics[at]).map_err(lacking)
+    }
+
+    /// The protocol still hears of the lanes that a port had lost, through its `successor`.
+    fn retire(&mut self, mut old: Nic, successor: &mut Nic) {
+        old.destroy_all();
+        for descriptor in old.descriptors() {
+            // It fails only if it was never added.
+            let _ = epoll::delete(&self.wake, descriptor);
+        }
+        let mut stats = Stats {
+            verbs: self.past,
+            ..Stats::default()
+        };
+        old.add_stats(&mut stats);
+        self.past = stats.verbs;
+        self.past.buffer_bytes = 0;
+        (successor.losses, successor.parted, successor.probed) =
+            (old.losses, old.parted, old.probed);
+    }
+
+    fn new_pair(&mut self, path: usize) -> Result<QueuePair, String> {
+        let gid = self.paths[path].path.gid;
+        (self.nic_for(path)?.new_pair(gid)).map_err(|error| error.to_string())
+    }
+
+    #[inline(always)]
+    fn nic_of(&mut self, slot: u32) -> Option<&mut Nic> {
+        self.nics.iter_mut().find(|nic| nic.lanes.has(slot))
+    }
+
+    fn drop_lane(&mut self, slot: u32) {
+        self.nics.iter_mut().for_each(|nic| nic.reset(slot));
+    }
+
+    /// The port that it likes best.
     pub fn port(&self) -> String {
-        self.queues.device().to_string()
+        self.nics[0].device().to_string()
     }
 
-    /// Has the sockets closed that were kept open for a queue pair's last frames.
-    #[inline]
-    fn free_sockets(&mut self, sockets: &mut Vec<SocketRequest>) {
-        sockets.extend(self.parted.drain(..).map(SocketRequest::Close));
+    /// Apart from `poll`, which is inlined into every turn.
+    #[inline(never)]
+    fn turn(&mut self, sink: &mut impl Sink, turn: &mut Turn, sockets: &mut Vec<SocketRequest>) {
+        let mut has_trials = self.resolver.is_busy() | !self.deferred.is_empty();
+        for nic in &mut self.nics {
+            if !nic.is_unused() | turn.thorough {
+                turn.moved |= nic.turn(sink, turn.thorough);
+                nic.free_sockets(sockets);
+                has_trials |= !nic.probed.is_empty();
+            }
+        }
+        if has_trials {
+            turn.moved |= self.resume_trials(sink);
+        }
+        turn.spins |= !self.is_unused();
     }
 }
 
 impl Transport for Verbs {
     fn offer(&mut self, slot: u32, to: Acceptor) -> Option<Vec<u8>> {
-        if to.allows_tcp && self.unreachable.contains(&to.machine) {
-            return None;
-        }
-        let lane = self.add_lane(slot)?;
-        lane.unproven = Some(to.machine);
-        Some(lane.pair.address().to_bytes().to_vec())
+        Some(self.offer_paths(slot, to.allows_tcp))
     }
 
-    /// This side starts with no credit, and so sends nothing until the dialler can receive.
     fn answer(&mut self, slot: u32, offer: &[u8]) -> Option<Vec<u8>> {
-        self.add_lane(slot)?;
-        let lane = self.connect(slot, offer)?;
-        let credits = lane.credits.grant().to_le_bytes();
-        Some([&credits[..], &lane.pair.address().to_bytes()].concat())
+        self.judge(slot, offer)
+    }
+
+    fn trial(&self, slot: u32) -> Option<Trial> {
+        self.trials.get(&slot).map(trial::Trial::need)
+    }
+
+    fn offer_again(&mut self, slot: u32, request: &[u8]) -> Option<Vec<u8>> {
+        self.take_part(slot, request)
     }
 
     fn confirm(&mut self, slot: u32, answer: &[u8]) -> Option<()> {
-        let (&credits, address) = answer.split_first_chunk()?;
-        let lane = self.connect(slot, address)?;
-        lane.credits.gain(u32::from_le_bytes(credits));
-        lane.listed = true;
-        self.senders.push(slot);
-        Some(())
+        self.adopt(slot, answer)
     }
 
     fn close(&mut self, slot: u32, how: Parting) -> bool {
-        self.close_lane(slot, how)
+        self.trials.remove(&slot);
+        (self.nics.iter_mut()).fold(false, |lingers, nic| nic.close_lane(slot, how) | lingers)
     }
 
     fn drain(&mut self, slot: u32, sink: &mut impl Sink) -> bool {
-        self.deliver_all(sink);
-        if self.lingering.contains(&slot) {
-            self.stop_lingering(slot);
+        if let Some(nic) = self.nic_of(slot) {
+            nic.deliver_all(sink);
+            if nic.lingering.contains(&slot) {
+                nic.stop_lingering(slot);
+            }
         }
-        !self.parted.contains(&slot)
+        !self.nics.iter().any(|nic| nic.parted.contains(&slot))
     }
 
     fn shut_down(&mut self, sockets: &mut Vec<SocketRequest>) {
-        self.close_all();
-        self.free_sockets(sockets);
+        self.trials.clear();
+        for nic in &mut self.nics {
+            nic.close_all();
+            nic.free_sockets(sockets);
+        }
     }
 
     fn limits(&self) -> Limits {
@@ -225,54 +246,58 @@ impl Transport for Verbs {
     }
 
     fn reserve(&mut self, slot: u32, len: usize) -> Option<&mut [u8]> {
-        self.stage(slot, len)
+        self.nic_of(slot)?.stage(slot, len)
     }
 
     #[inline]
     fn flush(&mut self, sockets: &mut Vec<SocketRequest>) {
-        if self.has_staged() {
-            self.post_staged();
-            self.free_sockets(sockets);
+        for nic in self.nics.iter_mut().filter(|nic| nic.has_staged()) {
+            nic.post_staged();
+            nic.free_sockets(sockets);
         }
     }
 
     #[inline]
     fn has_staged(&self) -> bool {
-        self.senders.len() + self.lingering.len() + self.parted.len() > 0
+        self.nics.iter().any(Nic::has_staged)
     }
 
     fn unsent(&mut self, slot: u32) -> Option<u64> {
-        self.lanes.get(slot)?.unsent()
+        self.nic_of(slot)?.lanes.get(slot)?.unsent()
     }
 
     fn export(&mut self, slot: u32, op: OpId, memory: &Memory, way: Direction) -> Option<Rkey> {
-        self.export_memory(slot, op, memory, way)
+        self.nic_of(slot)?.export(slot, op, memory, way)
     }
 
     fn import(&mut self, slot: u32, import: Import<'_>) -> bool {
-        self.start_transfer(slot, import)
+        (self.nic_of(slot)).is_some_and(|nic| nic.import(slot, import).is_some())
+    }
+
+    fn access(&mut self, slot: u32, access: Access<'_>) -> bool {
+        self.nic_of(slot)
+            .is_some_and(|nic| nic.access(slot, access))
     }
 
     fn advance_import(&mut self, slot: u32, op: OpId) -> Progress {
-        self.advance_transfer(slot, op)
+        (self.nic_of(slot)).map_or(Progress::Pending, |nic| nic.advance(slot, op))
     }
 
     fn release(&mut self, slot: u32, op: OpId, why: Release) -> Hold {
-        self.release_memory(slot, op, why)
+        let hold = (self.nics.iter_mut()).find_map(|nic| nic.release(slot, op, why));
+        hold.unwrap_or(Hold::Nobody)
     }
 
     #[inline(always)]
     fn poll(&mut self, sink: &mut impl Sink, turn: &mut Turn, sockets: &mut Vec<SocketRequest>) {
         if !self.is_unused() | turn.thorough {
-            turn.moved |= self.turn(sink, turn.thorough);
-            turn.spins |= !self.is_unused();
-            self.free_sockets(sockets);
+            self.turn(sink, turn, sockets);
         }
     }
 
     #[inline(always)]
     fn is_unused(&self) -> bool {
-        self.lanes.is_empty()
+        !self.resolver.is_busy() && self.nics.iter().all(Nic::is_unused)
     }
 
     #[inline(always)]
@@ -282,11 +307,13 @@ impl Transport for Verbs {
 
     #[inline(always)]
     fn due(&self) -> Option<Instant> {
-        self.due
+        self.nics.iter().filter_map(Nic::due).min()
     }
 
     fn arm(&mut self, _: &mut Vec<SocketRequest>) -> bool {
-        self.arm_queue()
+        self.bell.silence();
+        let is_idle = !self.resolver.has_results();
+        (self.nics.iter_mut()).fold(is_idle, |is_idle, nic| nic.arm() & is_idle)
     }
 
     fn descriptor(&self) -> Option<BorrowedFd<'_>> {
@@ -294,10 +321,8 @@ impl Transport for Verbs {
     }
 
     fn add_stats(&self, stats: &mut Stats) {
-        let held = (self.lanes.iter()).map(|lane| lane.held.len() + lane.fragments.len());
-        stats.in_use.fragments += held.sum::<usize>();
-        stats.verbs = self.bell.stats;
-        stats.verbs.registrations = self.keys.registrations;
+        stats.verbs = self.past;
+        self.nics.iter().for_each(|nic| nic.add_stats(stats));
     }
 }
 

@@ -4,27 +4,39 @@ use spinwire_rdma::{Completion, Error, Event, WorkError};
 
 use super::inbox::RECEIVE;
 use super::lane::Phase;
-use super::{COMPLETIONS_PER_POLL, Verbs};
-use crate::wire::LaneId;
-use crate::wire::Sink;
+use super::nic::{COMPLETIONS_PER_POLL, Nic};
+use super::notes;
+use crate::wire::{LaneId, Sink};
 use crate::{Cause, Transport};
 
 fn lane_id(slot: u32) -> LaneId {
     LaneId::new(slot, Transport::Verbs)
 }
 
-impl Verbs {
-    /// Room for one frame, if the ring has any. A completion or a credit will make more.
+impl Nic {
+    #[inline(always)]
+    pub(super) fn is_unused(&self) -> bool {
+        self.lanes.is_empty()
+    }
+
+    #[inline(always)]
+    pub(super) fn has_staged(&self) -> bool {
+        self.senders.len() + self.lingering.len() + self.parted.len() > 0
+    }
+
+    /// Room for one frame, if the lane can have a buffer. A completion or a credit will bring one.
     #[inline(never)]
     pub(super) fn stage(&mut self, slot: u32, len: usize) -> Option<&mut [u8]> {
-        if self.lanes.open(slot)?.is_worth_posting() {
+        let lane = self.lanes.open(slot)?;
+        // Posting frees the buffers of short packets, which go inline.
+        if !lane.outbox.has_room_for(len)
+            && (lane.is_worth_posting() || self.bell.buffers.is_empty())
+        {
             self.post_staged();
         }
         let lane = self.lanes.open(slot)?;
-        if !std::mem::replace(&mut lane.listed, true) {
-            self.senders.push(slot);
-        }
-        lane.outbox.reserve(len)
+        lane.enlist(&mut self.senders);
+        (lane.outbox).reserve(&mut self.bell.buffers, len, lane.queue.buffers())
     }
 
     /// Posts what is staged, with one doorbell for each lane. Returns whether anything left.
@@ -34,12 +46,16 @@ impl Verbs {
         while let Some(&slot) = self.senders.get(at) {
             let lane = self.lanes.get(slot).expect("a removed link is on no list");
             let sent = match lane.phase {
-                Phase::Open | Phase::Lingering(_) => {
-                    lane.send(&mut self.bell, &mut self.queues.inbox)
-                }
+                Phase::Open | Phase::Lingering(_) => lane.send(
+                    &mut self.bell,
+                    &mut self.inbox,
+                    (&mut self.keys, &self.pipeline),
+                ),
                 _ => Ok(false),
             };
-            lane.listed = sent.is_ok() && lane.phase != Phase::Lost && lane.has_unsent();
+            lane.listed = sent.is_ok()
+                && !matches!(lane.phase, Phase::Lost | Phase::Trying)
+                && lane.has_unsent();
             if lane.listed {
                 at += 1;
             } else {
@@ -54,10 +70,17 @@ impl Verbs {
     }
 
     /// Returns whether anything moved. Events cost a system call, so most turns leave them out.
-    #[inline(never)]
+    #[inline]
     pub(super) fn turn(&mut self, sink: &mut impl Sink, thorough: bool) -> bool {
+        self.bell.buffers.begin_turn();
+        if thorough || self.lender.recalls.has_any() {
+            self.recall_loans();
+        }
         let mut moved = self.post_staged();
-        if thorough || self.due.is_some() {
+        if thorough {
+            self.tidy();
+        }
+        if thorough || self.closing_due.is_some() {
             self.heed_events();
         }
         let reaped = self.reap(|slot, bytes| sink.received(lane_id(slot), bytes));
@@ -65,7 +88,7 @@ impl Verbs {
             self.post_staged();
             moved = true;
         }
-        if self.due.is_some() {
+        if self.closing_due.is_some() {
             moved |= self.tend_closing(reaped < usize::from(COMPLETIONS_PER_POLL));
         }
         if !self.losses.is_empty() {
@@ -78,6 +101,24 @@ impl Verbs {
         moved
     }
 
+    /// Takes back what idle lanes and unmapped memory still have of the port's.
+    #[cold]
+    fn tidy(&mut self) {
+        self.keys.cache.forget_unmapped();
+        if !self.bell.is_crowded() {
+            return;
+        }
+        if self.bell.unfinished >= self.bell.most_unfinished {
+            self.deepen();
+        }
+        for slot in self.lanes.slots() {
+            let lane = self.lanes.open(slot);
+            if let Some(Err(error)) = lane.map(|it| it.queue.ask_for_report(&mut self.bell)) {
+                self.refused(slot, &error);
+            }
+        }
+    }
+
     /// Passes on all that has arrived, since a lane is about to be reported lost.
     pub(super) fn deliver_all(&mut self, sink: &mut impl Sink) {
         // Nothing is posted meanwhile, not even credits, so the completions run out.
@@ -86,24 +127,28 @@ impl Verbs {
     }
 
     /// Has later traffic make the descriptor readable. False if there is something to do already.
-    pub(super) fn arm_queue(&mut self) -> bool {
-        if !self.lanes.is_empty() && !self.unread && !self.stale {
-            let armed = self.queues.completions.arm();
-            match armed.and_then(|()| self.queues.completions.poll(&mut self.reaped)) {
+    pub(super) fn arm(&mut self) -> bool {
+        if !self.lanes.is_empty() && !self.unread && !self.has_failed {
+            let armed = self.completions.arm();
+            match armed.and_then(|()| self.completions.poll(&mut self.reaped)) {
                 Ok(found) => self.unread = found > 0,
                 Err(error) => self.break_down(&error),
             }
         } else {
-            self.queues.completions.clear_wake_ups();
+            self.completions.clear_wake_ups();
         }
-        !self.unread && self.losses.is_empty() && self.parted.is_empty()
+        let has_news = self.losses.len() + self.parted.len() + self.probed.len() > 0;
+        !(self.unread
+            || has_news
+            || self.lender.recalls.has_any()
+            || self.bell.buffers.is_rationed())
     }
 
     /// Deals with one batch of completions, and returns their number.
     #[inline]
     pub(super) fn reap(&mut self, mut deliver: impl FnMut(u32, &[u8])) -> usize {
         if !std::mem::take(&mut self.unread)
-            && let Err(error) = self.queues.completions.poll(&mut self.reaped)
+            && let Err(error) = self.completions.poll(&mut self.reaped)
         {
             self.break_down(&error);
         }
@@ -123,10 +168,19 @@ impl Verbs {
 
     #[inline]
     fn request_ended(&mut self, done: &Completion) {
-        match self.lanes.numbered(done.queue_pair()) {
-            Some(lane) if matches!(lane.phase, Phase::Draining(_)) => lane.flushed(done.id()),
-            Some(lane) if done.result().is_ok() => lane.finish(done.id()),
-            _ => {}
+        let Some(lane) = self.lanes.numbered(done.queue_pair()) else {
+            return;
+        };
+        if done.result().is_err() || matches!(lane.phase, Phase::Draining(_)) {
+            return lane.queue.note_flushed(done.id());
+        }
+        lane.queue.finish(&mut self.bell, done.id());
+        if lane.phase == Phase::Trying {
+            self.probed.push(lane.slot);
+        } else if lane.borrowings.has_rounds() {
+            let (finished, notes) = (lane.queue.finished, &mut lane.notes);
+            (lane.borrowings).end_rounds(finished, &mut self.bell, &mut self.keys, notes);
+            lane.enlist(&mut self.senders);
         }
     }
 
@@ -139,31 +193,29 @@ impl Verbs {
         let lane = self.lanes.numbered(done.queue_pair());
         let lane =
             lane.filter(|lane| done.result().is_ok() && !matches!(lane.phase, Phase::Draining(_)));
-        self.queues
-            .inbox
-            .consume(done.id(), done.received(), |bytes| {
-                let Some(lane) = lane else { return };
-                lane.unproven = None;
-                lane.credits.arrived(done.immediate().unwrap_or(0));
-                if lane.credits.are_due() && !std::mem::replace(&mut lane.listed, true) {
-                    self.senders.push(lane.slot);
-                }
-                if !bytes.is_empty() && matches!(lane.phase, Phase::Open | Phase::Lost) {
-                    deliver(lane.slot, bytes);
-                }
-            })
+        let slot = lane.as_ref().map_or(0, |lane| lane.slot);
+        let reposted = self.inbox.consume(done.id(), done.received(), |bytes| {
+            let Some(lane) = lane else { return };
+            let immediate = done.immediate().unwrap_or(0);
+            lane.credits.arrived(immediate & !notes::FLAG);
+            if lane.credits.are_due() || !lane.notes.is_empty() {
+                lane.enlist(&mut self.senders);
+            }
+            if immediate & notes::FLAG != 0 {
+                self.notes.extend(notes::unpack(bytes));
+            } else if !bytes.is_empty() && matches!(lane.phase, Phase::Open | Phase::Lost) {
+                deliver(slot, bytes);
+            }
+        });
+        if !self.notes.is_empty() {
+            (std::mem::take(&mut self.notes).into_iter()).for_each(|note| self.on_note(slot, note));
+        }
+        reposted
     }
 
     #[cold]
     fn work_failed(&mut self, number: u32, error: WorkError) {
         let silent = error == WorkError::RETRIES_EXHAUSTED;
-        let unproven = self.lanes.numbered(number).and_then(|lane| lane.unproven);
-        if silent && unproven.is_some_and(|machine| self.unreachable.insert(machine)) {
-            crate::log::warn!(
-                "RDMA port {} does not reach a host that TCP does: check rdma_device and rdma_gid",
-                self.queues.device()
-            );
-        }
         self.pair_failed(
             number,
             if silent { Cause::Silent } else { Cause::Reset },
@@ -197,7 +249,10 @@ impl Verbs {
                 lane.phase = Phase::Lost;
                 self.losses.push((slot, cause));
             }
-            Phase::Offered => lane.phase = Phase::Lost,
+            Phase::Trying => {
+                lane.phase = Phase::Lost;
+                self.probed.push(slot);
+            }
             Phase::Lingering(_) => self.stop_lingering(slot),
             Phase::Lost | Phase::Draining(_) => {}
         }
@@ -206,8 +261,8 @@ impl Verbs {
     /// The port or the shared queues have failed, and every lane with them.
     #[cold]
     fn break_down(&mut self, why: &dyn std::fmt::Display) {
-        if !std::mem::replace(&mut self.stale, true) {
-            crate::log::warn!("RDMA port {} has failed: {why}", self.queues.device());
+        if !std::mem::replace(&mut self.has_failed, true) {
+            crate::log::warn!("RDMA port {} has failed: {why}", self.device());
         }
         for slot in self.lanes.slots() {
             self.lose(slot, Cause::PortDown, why);
@@ -215,7 +270,7 @@ impl Verbs {
     }
 
     pub(super) fn heed_events(&mut self) {
-        while let Some(event) = self.queues.events.take() {
+        while let Some(event) = self.events.take() {
             match event {
                 Event::PortDown => self.break_down(&"its link is down"),
                 Event::Fatal => self.break_down(&"the device reported a fatal error"),
