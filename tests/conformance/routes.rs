@@ -88,7 +88,12 @@ fn size_and_region_give_an_accesss_route(role: Role) {
         true => [Route::PutDirect, Route::GetDirect],
         false => [Route::PutStream, Route::GetStream],
     };
-    for (len, [put, get]) in [(8, [Route::PutEager, Route::GetStream]), (MIB, large)] {
+    // Over verbs, the first access borrows the region.
+    let (get, large) = match role.variant {
+        Variant::Verbs => (Route::OneSided, [Route::OneSided; 2]),
+        _ => (Route::GetStream, large),
+    };
+    for (len, [put, get]) in [(8, [Route::PutEager, get]), (MIB, large)] {
         let operations = [
             (Operation::put(peer, me.patterned(1, len), registered), put),
             (Operation::get(peer, me.poisoned(len), registered), get),
@@ -126,6 +131,8 @@ fn size_and_region_give_an_accesss_route(role: Role) {
     });
     let second = if role.variant.is_shm() {
         Route::Mapped
+    } else if role.variant == Variant::Verbs {
+        Route::OneSided
     } else {
         Route::PutEager
     };
