@@ -3,18 +3,18 @@
 
 use std::sync::atomic::{Ordering, fence};
 
-/// The device sees every earlier store before any later one.
+/// The device sees every earlier store before any later load or store is made.
 #[inline]
 pub fn order_stores_for_device() {
     // SAFETY: a barrier changes no register or memory.
     #[cfg(target_arch = "aarch64")]
     unsafe {
-        std::arch::asm!("dmb oshst", options(nostack, preserves_flags));
+        std::arch::asm!("dmb osh", options(nostack, preserves_flags));
     }
     // SAFETY: as above.
     #[cfg(target_arch = "riscv64")]
     unsafe {
-        std::arch::asm!("fence ow,ow", options(nostack, preserves_flags));
+        std::arch::asm!("fence iorw,iorw", options(nostack, preserves_flags));
     }
     fence(Ordering::SeqCst);
 }

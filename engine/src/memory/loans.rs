@@ -3,6 +3,9 @@
 //! Each borrower reads a flag here with every access, and starts none unless it has lately seen the
 //! flag up. Closing the region lowers the flags and recalls the loans. One that is not returned runs
 //! out, and the end of its registration then stops the device for certain.
+//!
+//! Many regions serve one transfer. So a borrower sets a mark here before its first read of the flag,
+//! and a loan that is unmarked once its flag is down ends at once.
 
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
@@ -38,13 +41,13 @@ impl Word {
         unsafe { AtomicU64::from_ptr(self.page.as_ptr().add(self.offset).cast()) }
     }
 
-    /// The device sees it before anything that is stored later.
+    /// The device sees it before this thread stores or loads anything more.
     pub fn set(&self, value: u64) {
         self.value().store(value, Ordering::Relaxed);
         spinwire_rdma::order_stores_for_device();
     }
 
-    /// What a read that has completed left in it.
+    /// What the device has left in it.
     pub fn get(&self) -> u64 {
         spinwire_rdma::order_loads_from_device();
         self.value().load(Ordering::Relaxed)
@@ -110,6 +113,7 @@ pub(crate) struct Terms {
     pub id: LoanId,
     pub _registration: Arc<Registration>,
     pub flag: Word,
+    pub mark: Word,
     /// How long it may last once the region is closed.
     pub notice: Duration,
     pub recalls: Arc<Recalls>,
@@ -132,10 +136,11 @@ impl Loans {
         if std::mem::replace(&mut book.is_closed, true) {
             return;
         }
-        for terms in book.by_token.values() {
+        book.by_token.retain(|_, terms| {
             terms.flag.set(0);
             terms.recalls.add(terms.id);
-        }
+            terms.mark.get() != 0
+        });
         let notice = book.by_token.values().map(|terms| terms.notice).max();
         book.ends_at = notice.map(|notice| Instant::now() + notice);
     }
@@ -160,19 +165,22 @@ pub(crate) struct Loan {
     region: Arc<RegionState>,
     pub token: u64,
     pub flag: Word,
+    pub mark: Word,
 }
 
 impl Loan {
     /// `None` if the region has been closed.
     pub(super) fn new(region: &Arc<RegionState>, terms: Terms) -> Option<Loan> {
         let mut book = Some(lock(&region.loans.0)).filter(|book| !book.is_closed)?;
-        let (token, flag) = (terms.id.token, terms.flag.clone());
+        let (token, flag, mark) = (terms.id.token, terms.flag.clone(), terms.mark.clone());
+        mark.set(0);
         flag.set(token);
         book.by_token.insert(token, terms);
         Some(Loan {
             region: region.clone(),
             token,
             flag,
+            mark,
         })
     }
 }

@@ -6,28 +6,36 @@ use spinwire::{Error, Level, Operation, Peer, RemoteAddress, RemoteRegion, Right
 use spinwire_tests::pattern::{self, POISON};
 use spinwire_tests::{KIB, MIB, Node, Role, Scenario, scale, scenario};
 
+use super::stand_in;
+
 pub fn scenarios() -> Vec<Scenario> {
-    vec![
+    let mut all = vec![
         scenario!(puts_and_gets_need_nothing_of_a_stopped_target),
         scenario!(flushes_and_fences_wait_for_the_device),
         scenario!(a_loan_is_returned_at_once_by_a_peer_that_polls),
+        scenario!(a_loan_that_was_never_used_ends_at_once),
         scenario!(a_loan_runs_out_while_its_borrower_is_stopped),
         scenario!(an_access_that_meets_a_closed_flag_goes_to_the_target),
         scenario!(a_cancelled_access_lets_go_of_its_memory),
-    ]
+    ];
+    if stand_in::is_in_use() {
+        all.push(scenario!(a_cancel_does_not_wait_for_a_device_that_is_stuck));
+    }
+    all
 }
 
 /// A lease then lasts for a second, so that no load on the machine makes one run out unasked.
 const LONG_GRACE: Duration = Duration::from_secs(32);
 
-/// The first access asks for the loan.
+/// The first access asks for the loan, and the second starts to use it.
 fn borrow(me: &mut Node, peer: Peer, region: RemoteRegion) -> RemoteAddress {
-    me.run(Operation::get(peer, me.poisoned(8), region.at(0)));
+    (0..2).for_each(|_| _ = me.run(Operation::get(peer, me.poisoned(8), region.at(0))));
     region.at(0)
 }
 
+/// How many there have been since the region was borrowed.
 fn one_sided(me: &Node) -> u64 {
-    me.traffic().routes[Route::OneSided]
+    me.traffic().routes[Route::OneSided] - 1
 }
 
 fn puts_and_gets_need_nothing_of_a_stopped_target(role: Role) {
@@ -116,6 +124,29 @@ fn a_loan_is_returned_at_once_by_a_peer_that_polls(role: Role) {
     me.barrier();
     let late = me.outcome(Operation::put(peer, me.patterned(2, 8), place));
     assert_eq!((late, one_sided(&me)), (Err(Error::RegionClosed), 1));
+    me.barrier();
+}
+
+fn a_loan_that_was_never_used_ends_at_once(role: Role) {
+    let (mut me, peer) = role.linked_pair(role.config().cancel_grace(LONG_GRACE));
+    if role.id == 1 {
+        let region = me.expose(me.poisoned(8));
+        me.hear::<()>(0);
+        let buffer = region.deregister().finish().unwrap().unwrap();
+        role.tell(0, ());
+        role.hear::<()>(0);
+        me.barrier();
+        return pattern::check_poison(&buffer);
+    }
+    let place = me.hear_region(1).at(0);
+    me.run(Operation::get(peer, me.poisoned(8), place));
+    role.tell(1, ());
+    role.hear::<()>(1);
+    let late = me.start(Operation::put(peer, me.patterned(1, 8), place));
+    role.tell(1, ());
+    assert_eq!(me.wait_err(late), Error::RegionClosed);
+    let traffic = me.traffic();
+    assert_eq!((traffic.routes[Route::OneSided], traffic.links), (1, 1));
     me.barrier();
 }
 
@@ -219,4 +250,27 @@ fn a_cancelled_access_lets_go_of_its_memory(role: Role) {
     assert_eq!((one_sided(&me), me.traffic().links), (4, 1));
     role.resume(1);
     me.barrier();
+}
+
+/// The target's port goes down, and the device would go on trying for longer than the watchdog waits.
+fn a_cancel_does_not_wait_for_a_device_that_is_stuck(role: Role) {
+    let config = role.config().rdma_timeout(scale::seconds(60));
+    let (mut me, peer) = role.linked_pair(config.cancel_grace(scale::millis(400)));
+    if role.id == 1 {
+        let _region = me.expose(me.poisoned(MIB));
+        me.hear::<()>(0);
+        stand_in::set_port(0, false);
+        role.tell(0, ());
+        role.hear::<()>(0);
+        return stand_in::set_port(0, true);
+    }
+    let region = me.hear_region(1);
+    let place = borrow(&mut me, peer, region);
+    role.tell(1, ());
+    role.hear::<()>(1);
+    let put = me.start(Operation::put(peer, me.patterned(1, MIB), place));
+    me.poll_for(scale::millis(10));
+    me.cancel(put);
+    assert!(matches!(me.wait_err(put), Error::Cancelled(_)));
+    role.tell(1, ());
 }

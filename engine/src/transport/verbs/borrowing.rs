@@ -28,7 +28,7 @@ const REFUSED_ACCESSES: u32 = 1024;
 const MOST_REFUSALS: usize = 1024;
 
 enum Standing {
-    Asked(Instant),
+    Asked,
     Refused(u32),
     Lent(Borrowed),
 }
@@ -36,7 +36,7 @@ enum Standing {
 struct Borrowed {
     lease: Lease,
     /// When the last round that found the flag up was begun.
-    renewed: Instant,
+    renewed: Option<Instant>,
     renewals: u32,
     rounds: usize,
     /// Whether it is to be returned once its rounds have ended.
@@ -87,7 +87,7 @@ pub(super) struct Borrowings {
 fn borrowed(regions: &mut HashMap<u64, Standing>, key: u64) -> Option<&mut Borrowed> {
     match regions.get_mut(&key)? {
         Standing::Lent(borrowed) => Some(borrowed),
-        Standing::Asked(_) | Standing::Refused(_) => None,
+        Standing::Asked | Standing::Refused(_) => None,
     }
 }
 
@@ -98,13 +98,13 @@ impl Borrowings {
         let (key, len) = (access.key, access.memory.len());
         let lease = match self.regions.get_mut(&key) {
             Some(Standing::Lent(it)) if !it.is_recalled => it.lease,
-            Some(Standing::Lent(_) | Standing::Asked(_)) => return false,
+            Some(Standing::Lent(_) | Standing::Asked) => return false,
             Some(Standing::Refused(left @ 1..)) => {
                 *left -= 1;
                 return false;
             }
             Some(Standing::Refused(0)) | None => {
-                self.regions.insert(key, Standing::Asked(Instant::now()));
+                self.regions.insert(key, Standing::Asked);
                 notes.push_back(Note::Ask(key));
                 return false;
             }
@@ -163,9 +163,9 @@ impl Borrowings {
 /// What the peer says.
 impl Borrowings {
     pub fn on_answer(&mut self, key: u64, lease: Option<Lease>) {
-        let Some(&Standing::Asked(asked)) = self.regions.get(&key) else {
+        if !matches!(self.regions.get(&key), Some(Standing::Asked)) {
             return;
-        };
+        }
         self.refusals += usize::from(lease.is_none());
         if self.refusals > MOST_REFUSALS {
             (self.regions).retain(|_, it| !matches!(it, Standing::Refused(_)));
@@ -174,7 +174,7 @@ impl Borrowings {
         let lent = |lease| {
             Standing::Lent(Borrowed {
                 lease,
-                renewed: asked,
+                renewed: None,
                 renewals: 0,
                 rounds: 0,
                 is_recalled: false,
@@ -230,7 +230,7 @@ impl Borrowings {
                 continue;
             };
             let (began, lease) = (Instant::now(), it.lease);
-            let is_renewal = began.duration_since(it.renewed) >= lease.term;
+            let is_renewal = it.renewed.is_none_or(|at| began - at >= lease.term);
             it.renewals = if is_renewal { it.renewals + 1 } else { 0 };
             if it.renewals > MOST_RENEWALS {
                 (open.has_failed, it.renewals) = (true, 0);
@@ -238,6 +238,11 @@ impl Borrowings {
                 continue;
             }
             it.rounds += 1;
+            if it.renewed.is_none() {
+                word.set(lease.grant.token);
+                let number = queue.next(bell);
+                bell.chain.write(number, word.segment(), lease.mark);
+            }
             let (key, number) = (open.key, queue.next(bell));
             // It comes first: a target that sees a put land may close the region at once.
             bell.chain.read(number, word.segment(), lease.grant.flag);
@@ -339,7 +344,7 @@ impl Borrowings {
             let it = borrowed(&mut self.regions, round.key).expect("its rounds keep a lease");
             let token = it.lease.grant.token;
             let was_open = round.word.get() == token;
-            (it.rounds, it.renewed) = (it.rounds - 1, round.began);
+            (it.rounds, it.renewed) = (it.rounds - 1, Some(round.began));
             if it.is_recalled || !was_open {
                 self.on_recall(round.key, token, notes);
             }

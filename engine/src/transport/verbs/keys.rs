@@ -36,6 +36,8 @@ pub(super) struct Keys {
     /// A page that anyone may read and write, and whose bytes mean nothing.
     pub scratch: PinnedMemory,
     free: Vec<Word>,
+    /// Words that peers write. A late write only makes another loan seem to be in use.
+    marks: Vec<Word>,
     tokens: u64,
     pub registrations: u64,
     /// Whether the user has been told that transfers are being copied.
@@ -56,6 +58,7 @@ impl Keys {
             cache: Cache::default(),
             scratch: with_room(PAGE, || PinnedMemory::new(device, PAGE, open))?,
             free: Vec::new(),
+            marks: Vec::new(),
             // Words also receive the peers' tokens, which must not pass for this side's.
             tokens: RandomState::new().hash_one(()) >> 1,
             registrations: 0,
@@ -104,12 +107,22 @@ impl Keys {
 
     pub fn take_word(&mut self) -> Option<Word> {
         if self.free.is_empty() {
-            let access = Access::LOCAL_WRITE | Access::REMOTE_READ;
-            let page = with_room(PAGE, || PinnedMemory::new(&self.device, PAGE, access));
-            let page = self.or_warn(page)?;
-            self.free.extend(Word::all_in(page, PAGE));
+            self.free = self.new_words(Access::LOCAL_WRITE | Access::REMOTE_READ)?;
         }
         self.free.pop()
+    }
+
+    /// A loan's flag and its mark.
+    pub fn take_loan_words(&mut self) -> Option<(Word, Word)> {
+        if self.marks.is_empty() {
+            self.marks = self.new_words(Access::REMOTE_WRITE)?;
+        }
+        Some((self.take_word()?, self.marks.pop()?))
+    }
+
+    fn new_words(&mut self, access: Access) -> Option<Vec<Word>> {
+        let page = with_room(PAGE, || PinnedMemory::new(&self.device, PAGE, access));
+        Some(Word::all_in(self.or_warn(page)?, PAGE).collect())
     }
 
     /// A flag may be given back while a peer still reads it, since tokens never repeat.
@@ -117,8 +130,13 @@ impl Keys {
         self.free.push(word);
     }
 
+    pub fn give_loan_words(&mut self, flag: Word, mark: Word) {
+        self.free.push(flag);
+        self.marks.push(mark);
+    }
+
     pub fn end_loan(&mut self, loan: Loan) {
-        self.give_word(loan.flag.clone());
+        self.give_loan_words(loan.flag.clone(), loan.mark.clone());
     }
 }
 

@@ -67,7 +67,7 @@ impl Nic {
         let memory = self.lender.regions.enter_whole(key, Rights::NONE)?;
         let home = memory.home().filter(|home| home.whole.len > 0)?;
         let registration = self.keys.kept(&memory, Access::LOCAL_READ)?;
-        let (flag, token) = (self.keys.take_word()?, self.keys.new_token());
+        let ((flag, mark), token) = (self.keys.take_loan_words()?, self.keys.new_token());
         let right = |access, right: Rights| right.0 * u8::from(home.access.contains(access));
         let lease = Lease {
             grant: Grant {
@@ -75,6 +75,7 @@ impl Nic {
                 flag: flag.remote(),
                 token,
             },
+            mark: mark.remote(),
             len: home.whole.len as u64,
             rights: Rights(
                 right(Access::REMOTE_READ, Rights::READ)
@@ -87,11 +88,12 @@ impl Nic {
             id: LoanId { slot, key, token },
             _registration: registration,
             flag: flag.clone(),
+            mark: mark.clone(),
             notice: self.lender.notice,
             recalls: self.lender.recalls.clone(),
         });
         if loan.is_none() {
-            self.keys.give_word(flag);
+            self.keys.give_loan_words(flag, mark);
         }
         Some((loan?, lease))
     }

@@ -40,7 +40,7 @@ use paths::OwnPath;
 use resolver::Resolver;
 use rustix::event::epoll;
 use rustix::io::{Errno, fcntl_dupfd_cloexec};
-use spinwire_rdma::QueuePair;
+use spinwire_rdma::{QueuePair, QueuePairAddress};
 
 use crate::bell::{AnyOf, Bell};
 use crate::config::Settings;
@@ -71,6 +71,8 @@ pub(super) struct Verbs {
     /// When one of those paths last failed to reach an address.
     failures: HashMap<(usize, Ipv6Addr), Instant>,
     has_warned: bool,
+    /// False while a turn has nothing to do here, so that other transports' turns pay one test.
+    is_active: bool,
     /// Watches the ports' descriptors, and the bell that other threads ring.
     wake: AnyOf,
     bell: Arc<Bell>,
@@ -96,6 +98,7 @@ impl Verbs {
             paths: paths::list(settings).map_err(|error| error.to_string())?,
             failures: HashMap::default(),
             has_warned: false,
+            is_active: false,
             wake,
             bell,
             past: VerbsStats::default(),
@@ -157,6 +160,12 @@ impl Verbs {
             (old.losses, old.parted, old.probed);
     }
 
+    /// Starts connecting a trial's queue pair, and returns the resolver's ticket.
+    fn connect(&mut self, slot: u32, pair: QueuePair, peer: QueuePairAddress) -> u64 {
+        self.is_active = true;
+        self.resolver.connect(slot, pair, peer)
+    }
+
     fn new_pair(&mut self, path: usize) -> Result<QueuePair, String> {
         let gid = self.paths[path].path.gid;
         (self.nic_for(path)?.new_pair(gid)).map_err(|error| error.to_string())
@@ -176,6 +185,14 @@ impl Verbs {
         self.nics[0].device().to_string()
     }
 
+    #[inline(never)]
+    fn post_staged(&mut self, sockets: &mut Vec<SocketRequest>) {
+        for nic in self.nics.iter_mut().filter(|nic| nic.has_staged()) {
+            nic.post_staged();
+            nic.free_sockets(sockets);
+        }
+    }
+
     /// Apart from `poll`, which is inlined into every turn.
     #[inline(never)]
     fn turn(&mut self, sink: &mut impl Sink, turn: &mut Turn, sockets: &mut Vec<SocketRequest>) {
@@ -190,7 +207,8 @@ impl Verbs {
         if has_trials {
             turn.moved |= self.resume_trials(sink);
         }
-        turn.spins |= !self.is_unused();
+        self.is_active = self.resolver.is_busy() || !self.nics.iter().all(Nic::is_unused);
+        turn.spins |= self.is_active;
     }
 }
 
@@ -251,15 +269,14 @@ impl Transport for Verbs {
 
     #[inline]
     fn flush(&mut self, sockets: &mut Vec<SocketRequest>) {
-        for nic in self.nics.iter_mut().filter(|nic| nic.has_staged()) {
-            nic.post_staged();
-            nic.free_sockets(sockets);
+        if self.is_active {
+            self.post_staged(sockets);
         }
     }
 
     #[inline]
     fn has_staged(&self) -> bool {
-        self.nics.iter().any(Nic::has_staged)
+        self.is_active && self.nics.iter().any(Nic::has_staged)
     }
 
     fn unsent(&mut self, slot: u32) -> Option<u64> {
@@ -297,7 +314,7 @@ impl Transport for Verbs {
 
     #[inline(always)]
     fn is_unused(&self) -> bool {
-        !self.resolver.is_busy() && self.nics.iter().all(Nic::is_unused)
+        !self.is_active
     }
 
     #[inline(always)]
@@ -307,7 +324,8 @@ impl Transport for Verbs {
 
     #[inline(always)]
     fn due(&self) -> Option<Instant> {
-        self.nics.iter().filter_map(Nic::due).min()
+        let due = || self.nics.iter().filter_map(Nic::due).min();
+        self.is_active.then(due)?
     }
 
     fn arm(&mut self, _: &mut Vec<SocketRequest>) -> bool {

@@ -10,7 +10,7 @@ use crate::Rights;
 
 /// Set in the immediate word of a send that holds notes.
 pub(super) const FLAG: u32 = 1 << 31;
-const WORDS: usize = 8;
+const WORDS: usize = 9;
 
 /// A way into a peer's memory, which is open while the word at `flag` holds `token`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -42,6 +42,8 @@ impl Grant {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Lease {
     pub grant: Grant,
+    /// The word to set before the flag is first read.
+    pub mark: RemoteAddress,
     pub len: u64,
     pub rights: Rights,
     /// For how long after the flag was seen up an access may start.
@@ -61,22 +63,38 @@ pub(super) enum Note {
 impl Note {
     fn to_words(self) -> [u64; WORDS] {
         match self {
-            Note::Ask(key) => [1, key, 0, 0, 0, 0, 0, 0],
-            Note::Answer(key, None) => [2, key, 0, 0, 0, 0, 0, 0],
+            Note::Ask(key) => [1, key, 0, 0, 0, 0, 0, 0, 0],
+            Note::Answer(key, None) => [2, key, 0, 0, 0, 0, 0, 0, 0],
             Note::Answer(key, Some(lease)) => {
                 let [data, flag, keys, token] = lease.grant.to_words();
-                let kind = 3 | u64::from(lease.rights.0) << 8;
+                let kind = 3 | u64::from(lease.rights.0) << 8 | u64::from(lease.mark.key) << 32;
                 let term = lease.term.as_micros() as u64;
-                [kind, key, data, flag, keys, token, lease.len, term]
+                [
+                    kind,
+                    key,
+                    data,
+                    flag,
+                    keys,
+                    token,
+                    lease.len,
+                    term,
+                    lease.mark.address,
+                ]
             }
-            Note::Recall(key, token) => [4, key, 0, 0, 0, token, 0, 0],
-            Note::Return(key, token) => [5, key, 0, 0, 0, token, 0, 0],
+            Note::Recall(key, token) => [4, key, 0, 0, 0, token, 0, 0, 0],
+            Note::Return(key, token) => [5, key, 0, 0, 0, token, 0, 0, 0],
         }
     }
 
-    fn from_words([kind, key, data, flag, keys, token, len, term]: [u64; WORDS]) -> Option<Note> {
+    fn from_words(
+        [kind, key, data, flag, keys, token, len, term, mark]: [u64; WORDS],
+    ) -> Option<Note> {
         let lease = Lease {
             grant: Grant::from_words([data, flag, keys, token]),
+            mark: RemoteAddress {
+                address: mark,
+                key: (kind >> 32) as u32,
+            },
             len,
             rights: Rights((kind >> 8) as u8),
             term: Duration::from_micros(term),
@@ -112,6 +130,10 @@ pub(super) fn unpack(packet: &[u8]) -> impl Iterator<Item = Note> {
 fn notes_survive_packing_and_wait_for_room() {
     let lease = Lease {
         grant: Grant::from_words([1, 2, 3 << 32 | 4, 5]),
+        mark: RemoteAddress {
+            address: 10,
+            key: 11,
+        },
         len: 6,
         rights: Rights::WRITE,
         term: Duration::from_millis(7),

@@ -100,7 +100,7 @@ impl Verbs {
                 return Some(vec![offer::WITHDRAWN]);
             };
             trial.stage = match self.new_pair(path) {
-                Ok(pair) => Stage::Connecting(self.resolver.connect(slot, pair, address)),
+                Ok(pair) => Stage::Connecting(self.connect(slot, pair, address)),
                 Err(why) => Stage::Failed(why),
             };
         }
@@ -206,7 +206,7 @@ impl Verbs {
         };
         let is_probing = match stage {
             Stage::Asked(pair) => {
-                return Ok(Stage::Connecting(self.resolver.connect(slot, pair, peer)));
+                return Ok(Stage::Connecting(self.connect(slot, pair, peer)));
             }
             Stage::Connecting(_) => return Ok(stage),
             Stage::Failed(why) => return Err(why),

@@ -16,7 +16,7 @@ fn lane_id(slot: u32) -> LaneId {
 impl Nic {
     #[inline(always)]
     pub(super) fn is_unused(&self) -> bool {
-        self.lanes.is_empty()
+        self.lanes.is_empty() && self.losses.is_empty()
     }
 
     #[inline(always)]
