@@ -35,7 +35,7 @@ pub enum Test {
     Barrier,
     /// Up to 100,000 posted receives, matched in reverse order
     Matching,
-    /// The cost of idle links: 1,000 over TCP, 64 over shared memory
+    /// The cost of idle links: 1,000 over TCP, 64 over shared memory, 10,000 over verbs
     Links,
     /// Memory and CPU when idle, and memory over large transfers and cancel races
     Footprint,

@@ -19,7 +19,17 @@ pub struct Child {
 
 impl Child {
     pub fn spawn(options: &Options, arguments: &[&str]) -> Result<Child> {
+        Child::start(Command::new(std::env::current_exe()?), options, arguments)
+    }
+
+    /// One that takes no CPU while it waits.
+    pub fn spawn_sleeper(options: &Options) -> Result<Child> {
         let mut command = Command::new(std::env::current_exe()?);
+        command.env("SPINWIRE_IDLE", "sleep");
+        Child::start(command, options, &[])
+    }
+
+    fn start(mut command: Command, options: &Options, arguments: &[&str]) -> Result<Child> {
         command.args([
             "bench",
             "--child",

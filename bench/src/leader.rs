@@ -47,16 +47,17 @@ pub struct Timing {
     /// How many rounds `grouped` covers.
     pub rounds: u64,
     /// What the leader asked of its RDMA device for each message, by name.
-    pub verbs: [(&'static str, f64); 4],
+    pub verbs: [(&'static str, f64); 5],
 }
 
-fn verbs_counts(link: &Link) -> [(&'static str, u64); 4] {
+fn verbs_counts(link: &Link) -> [(&'static str, u64); 5] {
     let verbs = link.end.endpoint.stats().verbs;
     [
         ("work_requests", verbs.work_requests),
         ("doorbells", verbs.doorbells),
         ("signalled", verbs.signalled),
         ("bytes_copied", verbs.bytes_copied),
+        ("registrations", verbs.registrations),
     ]
 }
 

@@ -17,7 +17,7 @@ pub struct Measurement {
     tails: Option<[f64; 2]>,
     samples: u64,
     rounds: u64,
-    verbs: [(&'static str, f64); 4],
+    verbs: [(&'static str, f64); 5],
 }
 
 impl Measurement {

@@ -64,7 +64,7 @@ pub struct Options {
     /// Aim one-sided tests at a registered buffer, not at a region that the library allocated
     #[arg(long)]
     registered: bool,
-    /// The transfers, and the cancel races, that footprint runs [default: 1000000], or the peers of crowd and flood [default: 256]
+    /// The transfers, and the cancel races, that footprint runs [default: 1000000], the peers of crowd and flood [default: 256], or the most idle links
     #[arg(long, value_name = "N", value_parser = up_to(1_000_000_000))]
     pub(crate) count: Option<usize>,
     /// Be the second end of the process that started this one
@@ -138,7 +138,7 @@ impl Options {
             (
                 "--count",
                 self.count.is_some(),
-                has_peers || any(|test| test == Test::Footprint),
+                has_peers || any(|test| matches!(test, Test::Footprint | Test::Links)),
             ),
             ("--json", self.json, true),
             ("--csv", self.csv, true),

@@ -44,6 +44,10 @@ pub fn run(test: Test, options: &Options, session: &Session, report: &mut Report
     let options = options.clone();
     let count = options.count.unwrap_or(1_000_000);
     let (time, transport) = (options.time_per_case(), session.transport);
+    let (crowd, _processes) = match test {
+        Test::Links => links::Crowd::gather(&options, transport)?,
+        _ => Default::default(),
+    };
     let progress = report.progress(test.to_string());
     // A survey goes for long with no request.
     let figures = session.crew.each(Duration::MAX, move |link| {
@@ -52,7 +56,7 @@ pub fn run(test: Test, options: &Options, session: &Session, report: &mut Report
             Test::Matching => matching::survey(link, &progress),
             Test::Crowd => crowd::survey(&options, case, &progress),
             Test::Flood => flood::survey(link, case, peers, &progress),
-            _ => links::survey(link, case, time, &progress),
+            _ => links::survey(link, case, &crowd, time, &progress),
         };
         figures.and_then(|figures| link.confirm(transport).map(|()| figures))
     })?;
