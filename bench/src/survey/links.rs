@@ -4,10 +4,12 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
-use spinwire::{Address, Driver, Idle, Idler, Operation, Tag, Transport};
+use spinwire::{Address, Driver, Idle, Idler, Operation, Peer, Tag, Transport};
 
 use super::{figure, median, resident_bytes};
+use crate::Options;
 use crate::case::Case;
+use crate::child::Child;
 use crate::end::End;
 use crate::leader::{Length, Timer, nanoseconds};
 use crate::link::{Link, Request};
@@ -18,20 +20,52 @@ const GREETING: Tag = Tag(2);
 /// changes in the machine's speed.
 const TURNS: u32 = 9;
 
+/// An endpoint on verbs has seven descriptors, so a crowd of them is spread over processes.
+const PER_PROCESS: usize = 500;
+
+/// The idle peers.
+#[derive(Clone, Default)]
+pub struct Crowd {
+    /// The numbers at which to measure.
+    sizes: Vec<usize>,
+    /// The followers that open them. With none, the timed one does.
+    hosts: Vec<Address>,
+}
+
+impl Crowd {
+    /// The processes end when they are dropped.
+    pub fn gather(options: &Options, transport: Transport) -> Result<(Crowd, Vec<Child>)> {
+        let most = options.count.unwrap_or(match transport {
+            Transport::Tcp => 1000,
+            Transport::Verbs => 10_000,
+            _ => 64,
+        });
+        let tenth = Some(most / 10).filter(|&tenth| tenth >= 10);
+        let sizes = Vec::from_iter(tenth.into_iter().chain([most]));
+        let processes = most.div_ceil(PER_PROCESS) * usize::from(transport == Transport::Verbs);
+        let (mut hosts, mut children) = (Vec::new(), Vec::new());
+        for _ in 0..processes {
+            let mut child = Child::spawn_sleeper(options)?;
+            hosts.push(child.address()?);
+            children.push(child);
+        }
+        Ok((Crowd { sizes, hosts }, children))
+    }
+}
+
 /// `alone` stays its endpoint's only link, while a second endpoint gains the idle ones.
 pub fn survey(
     alone: &mut Link,
     case: Case,
+    crowd: &Crowd,
     time: Duration,
     progress: &Progress,
 ) -> Result<Vec<Figure>> {
     let transport = alone.transport()?;
-    let counts: &[usize] = if transport == Transport::Tcp {
-        &[100, 1000]
-    } else {
-        &[64]
-    };
+    let counts = &crowd.sizes;
     allow_all_descriptors()?;
+    let lead = |address| Link::lead(alone.end.sibling()?, address, Default::default());
+    let mut hosts = crowd.hosts.iter().map(lead).collect::<Result<Vec<_>>>()?;
     let spare: String = alone.ask(Request::OpenSpare)?;
     let hub = &mut Link::lead(alone.end.sibling()?, &spare.parse()?, Default::default())?;
     let mut timer = Timer::prepare(alone, Case::ping_pong(case.size, case.verify))?;
@@ -40,10 +74,20 @@ pub fn survey(
     let (mut figures, mut linked, mut seconds, mut bytes) = (Vec::new(), 0, 0.0, 0.0);
     for (step, &count) in counts.iter().enumerate() {
         let (before, start) = (resident_bytes()?, Instant::now());
-        welcome_crowd(alone, hub, count - linked, transport)?;
+        while linked < count {
+            let (host, room) = match hosts.get_mut(linked / PER_PROCESS) {
+                Some(host) => {
+                    let watched = hub.end.endpoint.peer(&crowd.hosts[linked / PER_PROCESS])?;
+                    ((host, watched), PER_PROCESS - linked % PER_PROCESS)
+                }
+                None => ((&mut *alone, hub.peer), count),
+            };
+            let more = room.min(count - linked);
+            welcome_crowd(host, hub, more, transport)?;
+            linked += more;
+        }
         seconds += start.elapsed().as_secs_f64();
         bytes += resident_bytes()? - before;
-        linked = count;
         let [lone, crowded, ratio] = compare(&mut timer, alone, hub, time)?;
         let each = bytes / count as f64 / 1024.0;
         let label = format!("{count} idle links: opening their peers and linking them");
@@ -74,6 +118,11 @@ pub fn survey(
                 "x",
             ),
         ]);
+        if transport == Transport::Verbs {
+            let pinned = hub.end.endpoint.stats().verbs.buffer_bytes as f64 / 1024.0;
+            let label = "  pinned buffers for all of them";
+            figures.push(figure(format!("buffers-{count}"), label, pinned, "KiB"));
+        }
         progress.set((step + 1) as f64 / counts.len() as f64);
     }
     let live = hub.end.endpoint.next_event().is_none();
@@ -107,19 +156,19 @@ fn compare(
     Ok(columns.map(median))
 }
 
-/// Has `count` new peers exchange one message with the hub.
+/// Has `count` new peers in the process of `host` exchange one message with the hub.
 fn welcome_crowd(
-    alone: &mut Link,
+    (host, watched): (&mut Link, Peer),
     hub: &mut Link,
     count: usize,
     transport: Transport,
 ) -> Result<()> {
-    alone.tell(Request::Crowd(
+    host.tell(Request::Crowd(
         count,
         hub.end.endpoint.address().to_string(),
     ))?;
     // A directed receive fails if the follower does, which one from any peer would not.
-    let watch = Operation::receive(hub.peer, GREETING, hub.end.pool.take(0)?);
+    let watch = Operation::receive(watched, GREETING, hub.end.pool.take(0)?);
     let watch = hub.end.endpoint.submit(watch)?;
     for _ in 0..count {
         hub.end
@@ -140,7 +189,7 @@ fn welcome_crowd(
     hub.end.endpoint.cancel(watch);
     hub.end.next();
     hub.end.endpoint.push();
-    alone.hear()
+    host.hear()
 }
 
 /// The follower's part: opens `count` endpoints, each of which greets `hub` and is answered.

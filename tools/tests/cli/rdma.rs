@@ -65,7 +65,30 @@ mod verbs {
         let small = bench("rate", "8", "64");
         assert!(small("doorbells") > 0.0 && small("doorbells") <= 1.0 / 8.0);
         assert!(small("signalled") <= 1.0 / 16.0);
-        assert!(bench("bandwidth", "256KiB", "2")("bytes_copied") < 256.0);
+        let large = bench("bandwidth", "256KiB", "2");
+        assert!(large("bytes_copied") < 256.0 && large("registrations") == 0.0);
+    }
+
+    #[test]
+    fn the_survey_of_links_shows_buffers_that_do_not_grow_with_them() {
+        // An emulated machine is too slow for so many.
+        if std::env::var_os("RDMA_GUEST").is_some() || !have_device() {
+            return;
+        }
+        let mut command = watched(SPINWIRE);
+        command.args(["bench", "links", "--transport", "verbs", "--count", "200"]);
+        let output = command.args(["--time", "10ms", "--json"]).output().unwrap();
+        assert!(output.status.success(), "{output:?}");
+        let rows = String::from_utf8(output.stdout).unwrap();
+        let figure = |name: &str| {
+            let row = rows.lines().find(|row| row.contains(name)).unwrap();
+            serde_json::from_str::<serde_json::Value>(row).unwrap()["median"].as_f64()
+        };
+        let (few, many) = (figure("\"buffers-20\""), figure("\"buffers-200\""));
+        assert!(
+            few > Some(0.0) && many < few.map(|few| 1.25 * few),
+            "{rows}"
+        );
     }
 
     #[test]
