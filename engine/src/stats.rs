@@ -37,6 +37,8 @@ pub struct Traffic {
     pub dials: u64,
     /// Links made.
     pub links: u64,
+    /// How often a link's connection broke, and the link went on over another with nothing lost.
+    pub reconnects: u64,
     /// How many sends, puts, gets and atomics have started on each route.
     pub routes: RouteCounts,
 }
@@ -58,6 +60,7 @@ impl Traffic {
         self.credit_stalls += other.credit_stalls;
         self.dials += other.dials;
         self.links += other.links;
+        self.reconnects += other.reconnects;
         (other.routes.taken()).for_each(|(route, count)| self.routes.add(route, count));
     }
 }
@@ -70,6 +73,8 @@ pub struct PeerStats {
     pub traffic: Traffic,
     /// The transport of the present link, if there is one.
     pub transport: Option<Transport>,
+    /// Whether that link's connection has stalled or broken, and another is being looked for.
+    pub reconnecting: bool,
     /// Its messages that wait for a receive.
     pub unexpected_messages: usize,
     /// The bytes held for them.
@@ -151,7 +156,7 @@ impl fmt::Display for Stats {
             ($($name:ident)*) => { $(write!(f, concat!(stringify!($name), "={} "), self.traffic.$name)?;)* };
         }
         fields!(messages_sent bytes_sent messages_received bytes_received rma_started rma_bytes);
-        fields!(direct_transfers direct_fallbacks credit_stalls dials links);
+        fields!(direct_transfers direct_fallbacks credit_stalls dials links reconnects);
         for transport in [Transport::Tcp, Transport::Shm, Transport::Verbs] {
             write!(f, "links.{transport}={} ", self.links_over(transport))?;
         }

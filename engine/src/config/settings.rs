@@ -130,10 +130,10 @@ settings! {
     /// How long making a link may take. 4 s by default.
     connect_timeout(limit: Duration => limit):
         Duration = Duration::from_secs(4), value::duration, timeout;
-    /// How long a peer's host may leave probes unanswered. 15 s by default.
+    /// How long a link waits for some path to reach its peer's host. 15 s by default.
     peer_timeout(limit: Duration => limit):
         Duration = Duration::from_secs(15), value::duration, timeout;
-    /// How long a cancel may wait before it resets the link. 1 s by default.
+    /// How long a cancel may wait before it resets the link's connection. 1 s by default.
     cancel_grace(limit: Duration => limit):
         Duration = Duration::from_secs(1), value::duration, timeout;
     /// When TCP sends go from the user's pages without a copy.

@@ -41,7 +41,7 @@ impl Setup {
             seed: [number; 32],
             key: None,
             open: false,
-            port: 7000,
+            address: std::net::SocketAddr::from(([192, 0, 2, number], 7000)).into(),
             host: 0,
             no_connect: false,
             firewalled: false,
@@ -53,6 +53,8 @@ impl Setup {
             unexpected_total: 256 << 20,
             transfer_window: 4,
             connect_timeout: Duration::from_secs(4),
+            peer_timeout: Duration::from_secs(15),
+            replay_bytes: 64 << 20,
             cancel_grace: Duration::from_secs(1),
             policy: crate::Policy::default(),
         }

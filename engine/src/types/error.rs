@@ -48,7 +48,7 @@ pub enum Error {
     /// The peer said goodbye.
     #[error("the peer has closed its endpoint")]
     PeerClosed,
-    /// The link was reset to take back memory, or replaced by a new one. Nothing is replayed.
+    /// The peer had given the link up, and has made a new one. Nothing is replayed on that.
     #[error("the link was reset: the operation may have taken effect; submit again to relink")]
     LinkReset,
     /// A receive or a peek has come to the place of messages that a broken link may have lost. It

@@ -5,16 +5,16 @@ use crate::protocol::context::Context;
 use crate::protocol::emit;
 use crate::protocol::frame::{Frame, Outcome, Violation};
 use crate::protocol::operations::{Op, State};
-use crate::protocol::session::SessionId;
+use crate::protocol::session::{Session, SessionId};
 use crate::wire::{LaneId, Wire};
 use crate::{Error, Kind, Level, OpId};
 
 /// Makes sure that every write so far is visible, or that its `Ack` will come.
 fn request_ack(cx: &mut Context, wire: &mut impl Wire, session: SessionId, lane: LaneId) -> bool {
     Mapping::settle();
-    let acks = &mut cx.sessions[session].acks;
+    let Session { acks, replay, .. } = &mut cx.sessions[session];
     if acks.needs_request() {
-        if !emit::header(wire, lane, Frame::AckRequest) {
+        if !emit::header(wire, lane, replay, Frame::AckRequest) {
             return false;
         }
         acks.note_requested();

@@ -59,7 +59,15 @@ pub fn access_at_once(
     let sent = access.level == Level::Reusable
         && len <= session.limits().copied
         && session.replies.queued() == 0
-        && emit::copied(wire, lane, frame, &access.memory, 0, len);
+        && emit::copied(
+            wire,
+            lane,
+            &mut session.replay,
+            frame,
+            &access.memory,
+            0,
+            len,
+        );
     if sent {
         session.acks.number(true);
         session.count_access(route, len);
@@ -128,7 +136,9 @@ fn try_mapping(cx: &mut Context, wire: &mut impl Wire, lane: LaneId, id: OpId) -
         cx.complete(id);
         return true;
     }
-    if !session.mappings.has_asked(key) && emit::header(wire, lane, Frame::MapRequest { key }) {
+    if !session.mappings.has_asked(key)
+        && emit::header(wire, lane, &mut session.replay, Frame::MapRequest { key })
+    {
         session.mappings.note_asked(key);
         cx.note_moved();
     }
@@ -153,7 +163,8 @@ fn write_eagerly(cx: &mut Context, wire: &mut impl Wire, lane: LaneId, id: OpId)
             ack,
         },
     };
-    if !emit::copied(wire, lane, frame, &request.memory, 0, op.len()) {
+    let replay = &mut cx.sessions[op.session()].replay;
+    if !emit::copied(wire, lane, replay, frame, &request.memory, 0, op.len()) {
         return false;
     }
     let acks = &mut cx.sessions[op.session()].acks;
@@ -209,7 +220,15 @@ fn send_request(
             len,
         ),
     };
-    if !emit::copied(wire, lane, frame, &request.memory, 0, payload) {
+    if !emit::copied(
+        wire,
+        lane,
+        &mut state.replay,
+        frame,
+        &request.memory,
+        0,
+        payload,
+    ) {
         return false;
     }
     if direct {
