@@ -77,8 +77,7 @@ impl Doomed {
         );
         let end = |mut done: Completion| {
             match (self.means, done.result) {
-                (Means::Cancel, Err(Error::Cancelled(_))) | (_, Ok(()) | Err(Error::LinkReset)) => {
-                }
+                (Means::Cancel, Err(Error::Cancelled(_))) | (_, Ok(())) => {}
                 (Means::Deadline, Err(Error::TimedOut(_))) => assert!(Instant::now() >= self.at),
                 _ => panic!("{done:?}"),
             }
@@ -150,7 +149,7 @@ fn resume(me: &mut Node, peer: Peer, ended: &[Completion]) {
 
 /// The target's part in [`resume`]. Returns the contexts of the operations that never started.
 fn be_resumed(me: &mut Node) -> HashSet<u64> {
-    me.receive_after_a_reset(Tag(99), 100 * KIB);
+    me.receive_pattern(None, Tag(99), 100 * KIB);
     me.hear(0)
 }
 

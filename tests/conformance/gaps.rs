@@ -1,4 +1,4 @@
-//! A link that breaks between two live endpoints.
+//! A link that ends between two live endpoints, each of which takes the other for dead.
 
 use spinwire::{Engine, Error, Event, Idle, Operation, Peer, Tag};
 use spinwire_tests::{MIB, Node, Role, Scenario, scale, scenario};
@@ -12,17 +12,26 @@ pub fn scenarios() -> Vec<Scenario> {
     ]
 }
 
+/// Resets the connection, and has the router refuse new ones as the host of a dead process does.
 fn reset_in_place(role: Role) {
+    role.nft_on_router(
+        "table inet refuse { chain c {
+            type filter hook forward priority 0; tcp flags == syn reject with tcp reset;
+        }; }",
+    );
     role.shell("ss -HK -t state established >/dev/null");
 }
 
-/// Resets the link, and waits until both know.
+/// Ends the link, and waits until both know.
 fn reset(me: &mut Node) {
     if me.role.id == 0 {
         reset_in_place(me.role);
     }
     assert!(matches!(me.wait_event(), Event::PeerDown { .. }));
     me.barrier();
+    if me.role.id == 0 {
+        me.role.shell_on_router("nft delete table inet refuse");
+    }
 }
 
 fn any(me: &Node) -> Operation {

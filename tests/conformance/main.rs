@@ -24,6 +24,7 @@ mod paths;
 mod promises;
 mod rdma;
 mod recalls;
+mod reconnects;
 mod remote_memory;
 mod routes;
 mod servers;
@@ -57,6 +58,7 @@ fn main() -> ExitCode {
         promises::scenarios(),
         rdma::scenarios(),
         recalls::scenarios(),
+        reconnects::scenarios(),
         remote_memory::scenarios(),
         routes::scenarios(),
         servers::scenarios(),

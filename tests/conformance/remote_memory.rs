@@ -371,8 +371,7 @@ fn deregistration_in_flight(role: Role) {
             let done = me.wait(op);
             match done.result {
                 Ok(()) if kind == Kind::Get => pattern::check(1, done.bytes()),
-                // A reset is how the target takes memory back from its kernel or NIC.
-                Ok(()) | Err(Error::RegionClosed | Error::PeerDown(_) | Error::LinkReset) => {}
+                Ok(()) | Err(Error::RegionClosed) => {}
                 Err(error) => panic!("{error:?}"),
             }
             role.tell(1, done.result.is_ok());

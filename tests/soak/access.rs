@@ -301,7 +301,6 @@ impl Worker {
     }
 
     fn slot_step_ended(&mut self, id: u64, which: usize, access: Access, done: &Completion) {
-        let fragile = self.other(id).fragile;
         let slice = self.slice(id, which);
         slice.busy -= 1;
         match (access, done.result, &mut slice.write) {
@@ -310,8 +309,6 @@ impl Worker {
             (Access::Put(..), Err(_), Some(write)) => write.certain = false,
             (Access::Put(_, level), Ok(()), Some(write)) => {
                 write.settled = level == Level::Applied;
-                // A reset is reported to one flush only, which may be the other slot's.
-                write.certain &= write.settled || !fragile;
             }
             (Access::Fence(_) | Access::Flush(_), Ok(()), Some(write)) => write.settled = true,
             _ => {}
@@ -319,10 +316,9 @@ impl Worker {
     }
 
     fn fetched(&mut self, id: u64, which: usize, done: &Completion) {
-        let fragile = self.other(id).fragile;
         let slice = self.slice(id, which);
         slice.fetching = false;
-        slice.word = match (done.result, slice.word.take().filter(|_| !fragile)) {
+        slice.word = match (done.result, slice.word.take()) {
             (Ok(()), expected) => {
                 let old = u64::from_le_bytes(done.bytes().try_into().unwrap());
                 let right = expected.as_ref().is_none_or(|range| range.contains(&old));

@@ -23,7 +23,7 @@ pub struct Card {
     pub slice: usize,
     pub shm: bool,
     pub split_copy: bool,
-    /// Its cancels may reset a link, since the kernel holds the memory of a zero-copy send.
+    /// Its cancels may reset a link's connection, since the kernel holds the memory of a zero-copy send.
     pub zero_copy: bool,
     /// Its share of a core.
     pub cpu: Option<f64>,

@@ -33,8 +33,6 @@ pub struct Other {
     closes: bool,
     farewells: u32,
     pub transport: Transport,
-    /// Whether a cancel at either end may reset the link, which loses what is on it.
-    pub fragile: bool,
     pub mail: Correspondence,
     pub target: Target,
 }
@@ -204,7 +202,6 @@ impl Worker {
                 true => Transport::Shm,
                 false => Transport::Tcp,
             },
-            fragile: card.zero_copy || self.card.zero_copy,
             mail: Correspondence::default(),
             target: Target::new(introduction, self.card.slice),
         };
@@ -218,8 +215,7 @@ impl Worker {
         let closing = self.closing;
         let other = self.other(id);
         match error {
-            Error::PeerDown(_) => other.fragile || other.life != Life::Running,
-            Error::LinkReset => other.fragile,
+            Error::PeerDown(_) => other.life != Life::Running,
             Error::PeerClosed => other.closes || closing && other.transport == Transport::Local,
             _ => false,
         }
@@ -239,12 +235,10 @@ impl Worker {
         );
         let other = self.other(id);
         other.farewells += 1;
-        if !other.fragile {
-            assert_eq!(other.farewells, 1, "prompt: {event:?} again");
-            let had_link = other.mail.steady_received() > 0;
-            let failed_goodbye = other.closes && had_link && !goodbye;
-            assert!(!failed_goodbye, "closed: {event:?} from worker {id}");
-        }
+        assert_eq!(other.farewells, 1, "prompt: {event:?} again");
+        let had_link = other.mail.steady_received() > 0;
+        let failed_goodbye = other.closes && had_link && !goodbye;
+        assert!(!failed_goodbye, "closed: {event:?} from worker {id}");
     }
 
     /// The checks that are about what has not happened.
@@ -272,7 +266,7 @@ impl Worker {
         }
         assert_eq!(transport, None, "prompt: worker {id} is still linked");
         let received = other.mail.steady_received();
-        if let Some(sent) = sent.filter(|_| !other.fragile) {
+        if let Some(sent) = sent {
             assert_eq!(received, sent, "closed: messages from worker {id}");
         }
         let unreported = received > 0 && other.farewells == 0;

@@ -269,6 +269,25 @@ impl Role {
         call(&Request::OnRouter(script.to_owned()));
     }
 
+    /// Joins a pair of roles directly too, as `eth1` at `10.1.0.<id + 1>`. Both call it.
+    #[track_caller]
+    pub fn add_second_network(self) {
+        if self.id == 0 {
+            let other: u32 = self.hear(1);
+            self.shell(&format!(
+                "ip link add eth1 type veth peer name eth1 netns {other}"
+            ));
+        } else {
+            self.tell(0, process::id());
+        }
+        self.barrier();
+        self.shell(&format!(
+            "ip address add 10.1.0.{}/24 dev eth1; ip link set eth1 up
+             until ip link show eth1 | grep -q 'state UP'; do sleep 0.02; done",
+            self.id + 1
+        ));
+    }
+
     /// Loads nftables rules in this role's network namespace.
     #[track_caller]
     pub fn nft(self, rules: &str) {

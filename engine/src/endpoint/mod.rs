@@ -28,6 +28,9 @@ use crate::{
     RouteRule, Stats,
 };
 
+/// More than the kernels at both ends hold, so only a peer that sends no receipts brings a link to it.
+const REPLAY_BYTES: usize = 64 << 20;
+
 /// One end of any number of links, driven by whoever calls [`poll`](Endpoint::poll).
 ///
 /// It belongs to one thread at a time, and may move between threads. Nothing happens between
@@ -101,7 +104,10 @@ impl Endpoint {
             seed,
             key: settings.key,
             open: settings.open,
-            port,
+            address: Address {
+                token: None,
+                ..address.clone()
+            },
             host,
             no_connect: settings.no_connect,
             firewalled: settings.firewalled,
@@ -114,6 +120,8 @@ impl Endpoint {
             unexpected_total: settings.total_unexpected(),
             transfer_window: settings.transfer_window,
             connect_timeout: settings.connect_timeout,
+            peer_timeout: settings.peer_timeout,
+            replay_bytes: REPLAY_BYTES,
             cancel_grace: settings.cancel_grace,
             policy: Policy::default(),
         };

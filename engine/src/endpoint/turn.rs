@@ -65,7 +65,7 @@ impl Endpoint {
         let (now, ticked) = self.clock.read();
         let wire_due = self.wire.due().is_some_and(|due| due <= now);
         if wire_due {
-            self.wire.fire_timers(now);
+            self.wire.fire_timers(now, &mut *self.protocol);
         }
         let thorough = std::mem::take(&mut self.thorough) | ticked | wire_due;
         let mut moved = self.wire.turn(&mut *self.protocol, thorough);

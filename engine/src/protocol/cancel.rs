@@ -4,7 +4,7 @@ use super::frame::Outcome;
 use super::operations::{Alarm, Op, State};
 use super::{Protocol, rma};
 use crate::operation::flag;
-use crate::wire::{Hold, Parting, Wire};
+use crate::wire::{Hold, Wire};
 use crate::{Completion, Error, Fate, Kind, MessageId, OpId, Transport};
 
 fn stopped(timed_out: bool) -> Error {
@@ -88,7 +88,7 @@ impl Protocol {
             self.cx.note_moved();
             match alarm {
                 Alarm::Deadline => self.stop(wire, id, stopped(true)),
-                Alarm::Grace { timed_out } => self.force(wire, id, timed_out),
+                Alarm::Grace => self.force(wire, id),
                 Alarm::Stall(heard) => self.stop_if_stalled(wire, id, heard),
                 Alarm::Importing { timed_out } => self.stop_importing(wire, id, timed_out),
             }
@@ -180,7 +180,7 @@ impl Protocol {
             if !self.cx.ops.is(id, State::Releasing)
                 || self.cx.try_release(wire, id) != Hold::Nobody
             {
-                self.after_grace(wire, id, Alarm::Grace { timed_out });
+                self.after_grace(wire, id, Alarm::Grace);
             }
         }
     }
@@ -214,28 +214,27 @@ impl Protocol {
         } else {
             self.stop(wire, id, stopped(timed_out));
         }
-        self.force(wire, id, timed_out);
+        self.force(wire, id);
     }
 
     /// The grace is nearly over: stop waiting for the peer, and take the memory back by force.
-    fn force(&mut self, wire: &mut impl Wire, id: OpId, timed_out: bool) {
+    fn force(&mut self, wire: &mut impl Wire, id: OpId) {
         let cx = &mut self.cx;
         if cx.ops.is(id, State::Withdrawing) {
             cx.finish(id, Ok(()), None);
         }
         let is_held = cx.ops.is(id, State::Releasing) && cx.try_release(wire, id) == Hold::Device;
         if is_held && cx.ops[id].transfer().is_some() {
-            let (session, op) = (cx.ops[id].session(), &mut cx.ops[id]);
-            if op.is_unsent() {
-                op.note_error(stopped(timed_out));
+            let session = cx.ops[id].session();
+            // An earlier lane that still holds it has been reset already.
+            if cx.sessions[session].live_lane().is_some()
+                && !cx.sessions[session].link.held.contains(&id)
+            {
+                crate::log::info!(
+                    "resetting the lane to peer {session}, which holds a cancelled operation's memory"
+                );
+                self.connector.reset_lane(cx, wire, session);
             }
-            crate::log::info!(
-                "resetting the link to peer {session}, which holds a cancelled operation's memory"
-            );
-            // The reset may drop a message that has just been put back.
-            self.rematch();
-            self.unlink(wire, session, Parting::Reset, Error::LinkReset);
-            self.note_departure(session);
         }
     }
 }

@@ -40,6 +40,7 @@ impl Protocol {
     /// Whether a send that counts as complete has yet to hand over its data.
     pub fn owes_data(&self) -> bool {
         self.cx.ops.all_pending().any(|(_, op)| is_owed(op))
+            || self.cx.sessions.iter().any(|it| it.link.is_interrupted)
     }
 
     /// Whether every lane and dial has ended.
@@ -115,12 +116,15 @@ impl Protocol {
             pending.filter(holds_up).map(Op::session).collect();
         for id in std::mem::take(&mut self.parting) {
             let session = &mut self.cx.sessions[id];
-            let Some(lane) = session.lane() else { continue };
+            let Some(lane) = session.flowing_lane() else {
+                self.parting.extend(session.lane().map(|_| id));
+                continue;
+            };
             // A peer that is leaving posts no receive, and so frees no more credit.
             let is_starved = session.has_heard_goodbye() && !session.send_credit.covers(0);
             let is_quiet = session.replies.is_empty() && (session.backlog.is_empty() || is_starved);
             if !session.has_said_goodbye() && is_quiet && !busy.contains(&id) {
-                if emit::header(wire, lane, Frame::Goodbye) {
+                if emit::header(wire, lane, &mut session.replay, Frame::Goodbye) {
                     session.say_goodbye();
                     self.cx.note_moved();
                 } else {

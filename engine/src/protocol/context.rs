@@ -4,15 +4,15 @@
 use std::mem;
 use std::time::{Duration, Instant};
 
-use super::frame::Outcome;
-use super::lane::Lanes;
+use super::frame::{Frame, Outcome};
+use super::lane::{INTERRUPTED, Lane, Lanes};
 use super::operations::{Alarm, Op, Operations, State, Timers};
-use super::session::{Credit, SessionId, Sessions};
+use super::session::{Credit, Session, SessionId, Sessions};
 use crate::memory::Spare;
 use crate::operation::flag;
 use crate::types::{Counters, Token};
 use crate::wire::{Hold, Wire};
-use crate::{Error, Kind, OpId};
+use crate::{Address, Error, Kind, OpId};
 
 /// The flags that make completing an operation more than queueing it.
 pub const UNUSUAL: u16 = flag::COLLECTIVE
@@ -24,6 +24,8 @@ pub const UNUSUAL: u16 = flag::COLLECTIVE
     | flag::DEADLINE;
 /// The flags of an operation whose end is seen with no reaping.
 const UNREAPED: u16 = flag::COUNTED | flag::COLLECTIVE;
+/// How long a transfer that has left waits for any receipt, before a copy frees its memory.
+const RECEIPT_PATIENCE: Duration = Duration::from_millis(2);
 
 /// Who this endpoint is, and the limits it keeps. Most are the settings of the same names.
 #[derive(Clone)]
@@ -33,8 +35,8 @@ pub struct Setup {
     pub seed: [u8; 32],
     pub key: Option<[u8; 32]>,
     pub open: bool,
-    /// The port at which peers reach it.
-    pub port: u16,
+    /// Where peers reach it, without the token.
+    pub address: Address,
     /// Equal on endpoints that share a loopback interface.
     pub host: u32,
     pub no_connect: bool,
@@ -45,6 +47,9 @@ pub struct Setup {
     pub unexpected_total: u64,
     pub transfer_window: usize,
     pub connect_timeout: Duration,
+    pub peer_timeout: Duration,
+    /// The most that a link keeps for sending again.
+    pub replay_bytes: usize,
     pub cancel_grace: Duration,
     pub policy: crate::Policy,
 }
@@ -58,11 +63,17 @@ pub struct Context {
     pub timers: Timers,
     pub counters: Counters,
     pub spare: Spare,
+    /// For the payloads that links keep. Unlike the others, these outlast their operations.
+    pub replay_copies: Spare,
+    /// Whether any operation or peer has ever been marked no-connect.
+    pub has_forbidden_dials: bool,
     #[cfg(test)]
     pub notes: Vec<super::inspect::Note>,
 
     /// Operations whose memory the wire still holds.
     releasing: Vec<OpId>,
+    /// When one of those stops waiting for a receipt.
+    receipt_due: Option<Instant>,
     /// Counted operations that have succeeded, if the next flush sends their frames.
     uncounted: Vec<OpId>,
     /// Bounce receives that have ended, and whose bytes have yet to be passed on.
@@ -89,9 +100,12 @@ impl Context {
             timers: Timers::default(),
             counters: Counters::new(brand),
             spare: Spare::default(),
+            replay_copies: Spare::default(),
+            has_forbidden_dials: false,
             #[cfg(test)]
             notes: Vec::new(),
             releasing: Vec::new(),
+            receipt_due: None,
             uncounted: Vec::new(),
             ended_bounces: Vec::new(),
             is_closing: false,
@@ -146,7 +160,8 @@ impl Context {
     pub fn end_turn(&mut self, is_parked: bool, due: Option<Instant>) -> bool {
         debug_assert!(self.ended_bounces.is_empty());
         self.is_parked = is_parked || !self.releasing.is_empty() || !self.uncounted.is_empty();
-        self.timers.set_other(due);
+        self.timers
+            .set_other(due.into_iter().chain(self.receipt_due).min());
         self.has_moved
     }
 
@@ -154,6 +169,70 @@ impl Context {
         if self.ops.pending(id).is_some() {
             self.timers.set(id, at, alarm);
         }
+    }
+}
+
+/// Links.
+impl Context {
+    /// A session's place in its peer's stream, if it has a link.
+    pub fn reader(&self, id: SessionId) -> Option<&Lane> {
+        let session = &self.sessions[id];
+        (session.link.parked.as_ref()).or_else(|| self.lanes.get(session.lane()?))
+    }
+
+    #[inline]
+    pub fn reader_mut(&mut self, id: SessionId) -> Option<&mut Lane> {
+        let session = &mut self.sessions[id];
+        let lane = session.lane()?;
+        self.lanes.get_mut(lane).or(session.link.parked.as_mut())
+    }
+
+    /// Has the peer send a receipt for what an operation has lent, unless one is on its way.
+    pub fn ask_for_receipt(&mut self, id: OpId) {
+        let to = self.ops[id].session();
+        let session = &mut self.sessions[to];
+        if session.replay.loan_of(id) > Some(session.link.asked) {
+            session.link.asked = session.replay.kept().end;
+            self.sessions.reply(to, Frame::AckRequest);
+        }
+    }
+
+    /// Whether the link of an operation that is releasing has given its memory back, or does so now.
+    ///
+    /// A transfer waits for the receipt, which spares it a copy. An eager message must not wait for its
+    /// peer, and a transfer does so only while receipts keep coming.
+    fn end_loan(&mut self, wire: &mut impl Wire, id: OpId) -> bool {
+        let op = &self.ops[id];
+        let session = &mut self.sessions[op.session()];
+        if session.replay.loan_of(id).is_none() {
+            return true;
+        }
+        let must_wait = op.holder().is_some() || session.link.is_interrupted;
+        if !op.release().hurry && must_wait {
+            return false;
+        } else if !op.release().hurry && op.transfer().is_some() {
+            let (now, receipt) = (wire.now(), session.replay.kept().start);
+            let wait = session.link.wait.filter(|it| it.0 == receipt);
+            let (_, until) =
+                *(session.link.wait).insert(wait.unwrap_or((receipt, now + RECEIPT_PATIENCE)));
+            if now < until {
+                self.receipt_due = self.receipt_due.into_iter().chain([until]).min();
+                if !session.transfers.is_streaming() {
+                    self.ask_for_receipt(id);
+                }
+                return false;
+            }
+        }
+        (session.replay).copy_loans(id, &op.request().memory, &mut self.replay_copies);
+        true
+    }
+}
+
+/// As [`Wire::unsent`]. While a link is interrupted, nothing on it is known to have left.
+fn unsent(wire: &mut impl Wire, session: &Session) -> Option<u64> {
+    match session.link.is_interrupted {
+        true => Some(INTERRUPTED),
+        false => wire.unsent(session.lane()?),
     }
 }
 
@@ -169,7 +248,7 @@ impl Context {
         if !op.has_imported() {
             self.send_fin(id);
         }
-        if self.ops[id].holder().is_some() {
+        if self.ops[id].holder().is_some() || self.ops[id].has_lent() {
             self.ops[id].enter(State::Releasing);
             self.releasing.push(id);
             self.park();
@@ -203,6 +282,7 @@ impl Context {
 
     pub fn release_memory(&mut self, wire: &mut impl Wire) {
         let mut releasing = mem::take(&mut self.releasing);
+        self.receipt_due = None;
         releasing.retain(|&id| {
             self.ops.is(id, State::Releasing) && self.try_release(wire, id) != Hold::Nobody
         });
@@ -213,10 +293,15 @@ impl Context {
     /// Asks the wire for the memory of an operation that is releasing, and ends it if it gets it.
     pub fn try_release(&mut self, wire: &mut impl Wire, id: OpId) -> Hold {
         let op = &mut self.ops[id];
-        let lane = op.holder().expect("only what is held is releasing");
-        let hold = wire.release(lane, id, op.release());
+        let hold = (op.holder()).map_or(Hold::Nobody, |lane| wire.release(lane, id, op.release()));
         if hold == Hold::Nobody {
-            op.note_released();
+            op.note_let_go();
+        }
+        if op.has_lent() && !self.end_loan(wire, id) {
+            return Hold::Device;
+        }
+        if hold == Hold::Nobody {
+            self.ops[id].note_released();
             self.retire(id);
         }
         hold
@@ -364,7 +449,7 @@ impl Context {
             let is_staged = |op: &Op| {
                 let may_be = op.may_be_staged() && !op.request().has(UNREAPED);
                 let session = op.request().peer.and_then(|peer| self.sessions.get(peer));
-                may_be && session.and_then(|it| wire.unsent(it.lane()?)).is_some()
+                may_be && session.and_then(|it| unsent(wire, it)).is_some()
             };
             staged.extend(self.ops.reopen(is_staged));
         }
@@ -377,15 +462,13 @@ impl Context {
                 continue;
             };
             let (session, deadline) = (op.session(), op.request().deadline);
-            let lane = self.sessions[session].lane();
-            let Some((lane, unsent)) = lane.and_then(|lane| Some((lane, wire.unsent(lane)?)))
-            else {
+            let Some(unsent) = unsent(wire, &self.sessions[session]) else {
                 self.note_moved();
                 self.complete(id);
                 continue;
             };
             self.complete_sent(wire, session);
-            self.lanes[lane].keep_staged(id, unsent);
+            (self.reader_mut(session).expect("it has a link")).keep_staged(id, unsent);
             self.sessions.mark_dirty(session);
             deadline.inspect(|&at| self.set_alarm(id, at, Alarm::Deadline));
         }
@@ -395,7 +478,7 @@ impl Context {
     /// Completes a session's operations whose frames have left. Returns whether others still wait.
     #[inline]
     pub fn complete_sent(&mut self, wire: &mut impl Wire, session: SessionId) -> bool {
-        let lane = self.sessions[session].lane();
+        let lane = self.sessions[session].flowing_lane();
         let Some(lane) = lane.filter(|&lane| self.lanes[lane].has_staged()) else {
             return false;
         };

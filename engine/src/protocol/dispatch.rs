@@ -6,7 +6,7 @@ use super::frame::{Access, Frame, Rts, Violation};
 use super::lane::{Expected, Parsed};
 use super::operations::State;
 use super::session::{Credit, SessionId};
-use super::{Protocol, rendezvous, rma};
+use super::{Protocol, rendezvous, resume, rma};
 use crate::wire::{Intake, LaneId, Sink};
 use crate::{Cause, OpId, Transport};
 
@@ -27,6 +27,9 @@ impl Sink for Protocol {
         let Some(lane) = self.cx.lanes.get_mut(id) else {
             return self.connector.received(&mut self.cx, id, bytes);
         };
+        if id.can_lose_bytes() && lane.count(bytes.len()) {
+            self.cx.sessions.ack_soon(lane.session());
+        }
         if lane.is_at_boundary() {
             let source = lane.session();
             let rest = self.tagged.deliver_at_once(&mut self.cx, source, bytes);
@@ -54,11 +57,20 @@ impl Sink for Protocol {
     }
 
     fn absorbed(&mut self, lane: LaneId, len: usize) {
-        if let Some(parsed) = self.cx.lanes.get_mut(lane).map(|it| it.advance(len, &[]))
-            && let Err(violation) = self.dispatch(lane, parsed)
-        {
+        let Some(state) = self.cx.lanes.get_mut(lane) else {
+            return;
+        };
+        if state.count_payload(len) {
+            self.cx.sessions.ack_soon(state.session());
+        }
+        let parsed = state.advance(len, &[]);
+        if let Err(violation) = self.dispatch(lane, parsed) {
             self.violated(lane, violation);
         }
+    }
+
+    fn stalled(&mut self, lane: LaneId) {
+        self.connector.stalled(&mut self.cx, lane);
     }
 
     fn lost(&mut self, lane: LaneId, cause: Cause) {
@@ -235,13 +247,16 @@ impl Protocol {
             }
 
             Frame::Resume { sent } => tagged.on_resume(cx, source, sent),
+            Frame::NewLane { mark } => resume::on_new_lane(cx, source, mark),
             Frame::Ack {
                 applied,
                 headers,
                 bytes,
                 elastic,
+                receipt,
             } => {
-                // A lane that starts with no `Resume` had no messages before it.
+                receipt.map_or(Ok(()), |count| resume::on_receipt(cx, source, count))?;
+                // A link that starts with no `Resume` had no messages before it.
                 tagged.on_resume(cx, source, 0);
                 rma::flush::on_ack(cx, source, applied)?;
                 cx.sessions[source]

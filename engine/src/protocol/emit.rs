@@ -1,17 +1,24 @@
-//! Putting one frame on a lane. Each function returns false if the lane has no room.
+//! Putting one frame on a lane, and keeping it for the next lane. Each function returns false if
+//! there is no room.
 
 use super::frame::Frame;
+use super::link::Replay;
 use super::operations::Op;
-use crate::memory::Piece;
 use crate::wire::{LaneId, MAX_HEADER, Role, Wire};
-use crate::{Memory, OpId};
+use crate::{Memory, OpId, Transport};
 
 /// With no payload.
 #[inline(always)]
-pub fn header(wire: &mut impl Wire, lane: LaneId, frame: Frame) -> bool {
-    wire.emit(lane, frame.header_len(), |out, _| {
-        frame.write(0, out);
-    })
+pub fn header(wire: &mut impl Wire, lane: LaneId, replay: &mut Replay, frame: Frame) -> bool {
+    let len = frame.header_len();
+    if lane.transport == Transport::Shm {
+        return wire.emit(lane, len, |out, _| _ = frame.write(0, out));
+    }
+    replay.has_room_for_header()
+        && wire.emit(lane, len, |out, _| {
+            frame.write(0, out);
+            replay.keep(out);
+        })
 }
 
 /// With a copy of `len` bytes of `memory`.
@@ -19,27 +26,47 @@ pub fn header(wire: &mut impl Wire, lane: LaneId, frame: Frame) -> bool {
 pub fn copied(
     wire: &mut impl Wire,
     lane: LaneId,
+    replay: &mut Replay,
     frame: Frame,
     memory: &Memory,
     offset: usize,
     len: usize,
 ) -> bool {
-    wire.emit(
-        lane,
-        frame.header_len() + len,
-        #[inline(always)]
-        move |out, stores| memory.read_for_peer(offset, frame.write(len, out), stores),
-    )
+    let all = frame.header_len() + len;
+    // The wire makes the same test, so shared memory pays for none of this.
+    if lane.transport == Transport::Shm {
+        return wire.emit(
+            lane,
+            all,
+            #[inline(always)]
+            move |out, stores| memory.read_for_peer(offset, frame.write(len, out), stores),
+        );
+    }
+    replay.has_room()
+        && wire.emit(
+            lane,
+            all,
+            #[inline(always)]
+            move |out, stores| {
+                memory.read_for_peer(offset, frame.write(len, out), stores);
+                replay.keep(out);
+            },
+        )
 }
 
 /// With a copy of the first `len` bytes, where the peer should not wait for the last of them.
 pub fn pipelined(
     wire: &mut impl Wire,
     lane: LaneId,
+    replay: &mut Replay,
     frame: Frame,
     memory: &Memory,
     len: usize,
 ) -> bool {
+    // No other transport shows its peer a part of a frame.
+    if lane.transport != Transport::Shm {
+        return copied(wire, lane, replay, frame, memory, 0, len);
+    }
     let mut header = [0; MAX_HEADER];
     frame.write(len, &mut header);
     let header = &header[..frame.header_len()];
@@ -47,22 +74,27 @@ pub fn pipelined(
     wire.emit_pipelined(lane, header, len, fill)
 }
 
-/// With a payload that stays in the operation's memory until it is sent.
+/// With a payload that stays in the operation's memory: up to `most` bytes from `offset` on. Returns
+/// how many.
 pub fn attached(
     wire: &mut impl Wire,
     lane: LaneId,
+    replay: &mut Replay,
     frame: Frame,
     (id, op): (OpId, &mut Op),
-    payload: Piece,
-) -> bool {
+    (offset, most): (usize, usize),
+) -> Option<usize> {
     let role = match frame {
         Frame::Rts(_) => Role::FirstFragment,
         Frame::EagerLong { .. } => Role::Eager,
         _ => Role::Requested,
     };
-    let attached = wire.attach(lane, &frame.padded(payload.len), id, payload, role);
-    if attached {
+    let payload = op.request().memory.piece(offset).first(most);
+    let header = frame.padded(payload.len);
+    (replay.has_room() && wire.attach(lane, &header, id, payload, role)).then(|| {
+        replay.keep(&header);
+        replay.borrow(id, offset, payload.len);
         op.attach_to(lane);
-    }
-    attached
+        payload.len
+    })
 }

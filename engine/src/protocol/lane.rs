@@ -8,6 +8,9 @@ use crate::memory::{Piece, Spare};
 use crate::wire::LaneId;
 use crate::{Buffer, Memory, OpId};
 
+/// What stands for `Wire::unsent` while a link is interrupted.
+pub const INTERRUPTED: u64 = u64::MAX;
+
 #[derive(Debug, Default)]
 enum Position {
     #[default]
@@ -62,6 +65,10 @@ pub struct Lane {
     expects_payload: bool,
     /// The operations whose frames the wire has yet to send, and what `Wire::unsent` said then.
     staged: (Vec<OpId>, u64),
+    /// How many bytes of its link's stream have been taken, and at how many a receipt is due. They are
+    /// counted only where bytes can be lost.
+    received: u64,
+    receipt_due: u64,
 }
 
 impl Lane {
@@ -73,6 +80,32 @@ impl Lane {
     #[inline(always)]
     pub fn is_at_boundary(&self) -> bool {
         matches!(self.position, Position::Boundary)
+    }
+
+    pub fn is_broken(&self) -> bool {
+        matches!(self.position, Position::Broken)
+    }
+
+    pub fn received(&self) -> u64 {
+        self.received
+    }
+
+    /// Counts bytes that are being taken. Returns whether a receipt is due.
+    #[inline(always)]
+    pub fn count(&mut self, len: usize) -> bool {
+        self.received += len as u64;
+        self.received >= self.receipt_due
+    }
+
+    /// Likewise for a payload. Its sender has mostly kept no copy, so it brings a receipt less soon.
+    pub fn count_payload(&mut self, len: usize) -> bool {
+        self.receipt_due += len as u64 * 3 / 4;
+        self.count(len)
+    }
+
+    /// A receipt has left, and the next is due after `interval` bytes.
+    pub fn note_receipt(&mut self, interval: u64) {
+        self.receipt_due = self.received + interval;
     }
 
     #[inline(always)]
@@ -237,6 +270,10 @@ impl Lane {
 
     /// The operations whose frames have left, given what `Wire::unsent` says now.
     pub fn take_sent(&mut self, unsent: Option<u64>) -> Vec<OpId> {
+        if self.staged.1 == INTERRUPTED {
+            // What was sent again may still be staged on the new lane.
+            self.staged.1 = unsent.unwrap_or(INTERRUPTED);
+        }
         match unsent == Some(self.staged.1) {
             true => Vec::new(),
             false => mem::take(&mut self.staged.0),
@@ -251,35 +288,56 @@ fn extent_of(bytes: &[u8]) -> Result<usize, Violation> {
 
 /// The lanes that have finished their handshakes, by slot.
 #[derive(Debug, Default)]
-pub struct Lanes(Vec<Option<Lane>>);
+pub struct Lanes {
+    slots: Vec<Option<Lane>>,
+    open: usize,
+}
 
 impl Lanes {
     pub fn open(&mut self, id: LaneId, session: u32) {
-        self.0
-            .resize_with(self.0.len().max(id.slot as usize + 1), || None);
-        let old = self.0[id.slot as usize].replace(Lane {
+        let lane = Lane {
             session,
             position: Position::Boundary,
             is_numbered: false,
             expects_payload: false,
             staged: Default::default(),
-        });
-        debug_assert!(old.is_none());
+            received: 0,
+            receipt_due: 0,
+        };
+        self.unpark(id, lane);
     }
 
-    pub fn close(&mut self, id: LaneId, spare: &mut Spare) {
-        self[id].break_off(spare);
-        self.0[id.slot as usize] = None;
+    /// Takes a lane's state out, for the next lane of its link.
+    pub fn park(&mut self, id: LaneId) -> Lane {
+        let mut lane = self.slots[id.slot as usize]
+            .take()
+            .expect("the lane is open");
+        lane.staged.1 = INTERRUPTED;
+        self.open -= 1;
+        lane
+    }
+
+    pub fn unpark(&mut self, id: LaneId, lane: Lane) {
+        let slot = id.slot as usize;
+        self.slots
+            .resize_with(self.slots.len().max(slot + 1), || None);
+        let old = self.slots[slot].replace(lane);
+        debug_assert!(old.is_none());
+        self.open += 1;
+    }
+
+    pub fn len(&self) -> usize {
+        self.open
     }
 
     #[inline(always)]
     pub fn get(&self, id: LaneId) -> Option<&Lane> {
-        self.0.get(id.slot as usize)?.as_ref()
+        self.slots.get(id.slot as usize)?.as_ref()
     }
 
     #[inline(always)]
     pub fn get_mut(&mut self, id: LaneId) -> Option<&mut Lane> {
-        self.0.get_mut(id.slot as usize)?.as_mut()
+        self.slots.get_mut(id.slot as usize)?.as_mut()
     }
 }
 

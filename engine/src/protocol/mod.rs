@@ -5,9 +5,9 @@
 //! | Part | Holds or does |
 //! |---|---|
 //! | `frame`, `matching`, `route` | the frames' format, the queues of tags, and the route table |
-//! | `operations`, `session`, `lane` | each operation, each peer, and each connection |
-//! | `context` | those three tables together, and how an operation ends |
-//! | `emit`, `rendezvous` | putting a frame on a lane, and moving bulk |
+//! | `operations`, `session`, `link`, `lane` | each operation, each peer, its stream of bytes, and each connection |
+//! | `context` | those tables together, and how an operation ends |
+//! | `emit`, `rendezvous`, `resume` | putting a frame on a lane, moving bulk, and changing lanes |
 //! | `tagged`, `rma`, `connect`, `flow` | messages, remote memory, handshakes, and requests for credit |
 //!
 //! Its driver
@@ -32,12 +32,14 @@ mod frame;
 pub(crate) mod fuzzing;
 pub(crate) mod inspect;
 mod lane;
+mod link;
 mod matching;
 mod operations;
 mod peers;
 mod probe;
 mod rendezvous;
 mod report;
+mod resume;
 mod rma;
 mod route;
 mod session;

@@ -2,6 +2,7 @@
 
 use super::connect::{hello, may_dial};
 use super::frame::Frame;
+use super::link::Replay;
 use super::operations::{Op, State};
 use super::session::{SELF, SessionId, Standing};
 use super::{Protocol, emit};
@@ -43,6 +44,8 @@ impl Protocol {
     ) -> Result<(), Error> {
         let id = self.cx.sessions.resolve(peer)?;
         self.cx.sessions[peer.index].name.set_no_connect(no_connect);
+        self.cx.has_forbidden_dials |= no_connect;
+        self.connector.note_change(&mut self.cx);
         let dialled = self.connector.dialled_handle(id);
         if no_connect && dialled.is_some_and(|dialled| id == peer.index || dialled == peer) {
             match self.cx.sessions.aliases_of(id).is_empty() {
@@ -63,7 +66,10 @@ impl Protocol {
             _ => return Ok(()),
         }
         let (id, lane) = (peer.index, self.cx.sessions[peer.index].lane());
-        lane.inspect(|&lane| _ = emit::header(wire, lane, Frame::Goodbye));
+        let session = &mut self.cx.sessions[id];
+        if let Some(lane) = session.flowing_lane() {
+            emit::header(wire, lane, &mut session.replay, Frame::Goodbye);
+        }
         self.unlink(wire, id, Parting::Graceful, Error::StaleHandle);
         if lane.is_none() && self.cx.sessions[id].counts.links > 0 {
             self.cx.sessions.retire(id);
@@ -100,11 +106,11 @@ impl Protocol {
     }
 }
 
-/// A lane comes.
+/// A link comes.
 impl Protocol {
     pub(super) fn link(&mut self, wire: &mut impl Wire, id: SessionId, lane: LaneId) {
         if self.cx.sessions[id].lane().is_some() {
-            // The peer has lost the old lane, and this side had not yet noticed.
+            // The peer has ended the old link, and this side had not yet noticed.
             self.unlink(wire, id, Parting::Reset, Error::LinkReset);
         }
         // They may not dial, and so would not find this session by themselves.
@@ -124,6 +130,9 @@ impl Protocol {
                 .instance()
                 .wrapping_add(self.lanes_made.iter().sum()),
         );
+        if lane.can_lose_bytes() {
+            session.replay = Replay::new(self.cx.setup.replay_bytes);
+        }
         if lane != LaneId::LOCAL {
             crate::log::info!("{session}: linked over {}", lane.transport);
         }
@@ -149,9 +158,9 @@ impl Protocol {
     }
 }
 
-/// A lane goes.
+/// A link ends.
 impl Protocol {
-    /// A lane or a dial has failed.
+    /// A dial has failed, or a link has lost its lane and will get no other.
     pub(super) fn peer_lost(&mut self, wire: &mut impl Wire, id: SessionId, cause: Cause) {
         if self.cx.sessions[id].has_heard_goodbye() {
             return self.peer_left(wire, id);
@@ -182,7 +191,7 @@ impl Protocol {
         self.cx.sessions.release_aliases(id);
     }
 
-    /// Closes a session's lane or dial, and ends every operation toward its peer with `error`.
+    /// Closes a session's link or dial, and ends every operation toward its peer with `error`.
     pub(super) fn unlink(
         &mut self,
         wire: &mut impl Wire,
@@ -193,6 +202,7 @@ impl Protocol {
         self.log_loss(id, error);
         let cx = &mut self.cx;
         self.connector.abandon_dial(cx, wire, id);
+        self.connector.end_outage(cx, wire, id);
         if matches!(error, Error::PeerDown(_) | Error::LinkReset) {
             self.tagged.mark_losses(cx, id);
         }
@@ -208,8 +218,17 @@ impl Protocol {
         // The next lane may come before the goodbyes are next looked at, and is owed none.
         self.parting.retain(|&other| other != id);
         let cx = &mut self.cx;
-        if let Some(lane) = cx.sessions[id].detach(error) {
-            cx.lanes.close(lane, &mut cx.spare);
+        let session = &mut cx.sessions[id];
+        let lane = session.live_lane();
+        let reader = lane
+            .map(|it| cx.lanes.park(it))
+            .or(session.link.parked.take());
+        reader
+            .into_iter()
+            .for_each(|mut it| it.break_off(&mut cx.spare));
+        session.replay.clear(&mut cx.replay_copies);
+        session.detach(error);
+        if let Some(lane) = lane {
             self.connector.close(cx, wire, lane, how);
         }
         cx.sessions.release_aliases(id);

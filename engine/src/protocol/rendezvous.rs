@@ -8,6 +8,7 @@
 use super::context::Context;
 use super::emit;
 use super::frame::{Frame, Outcome, Transfer, Violation};
+use super::link::STALE_RKEY;
 use super::operations::State;
 use super::session::{Inbound, SessionId};
 use crate::operation::flag;
@@ -18,6 +19,8 @@ use crate::{Error, Fate, Kind, Level, OpId};
 const CHUNKS_PER_TURN: usize = 32;
 /// A stream gives way to the next after this many bytes, so that a small reply never waits long.
 const QUANTUM: usize = 1 << 20;
+/// With so many streams behind it, one that has left can wait for the receipt that comes unasked.
+const DEEP_QUEUE: usize = 8;
 
 /// Makes an operation this side's part in a transfer that the peer began.
 pub fn respond(cx: &mut Context, id: OpId, transfer: u64, state: State, confirms: bool) {
@@ -34,7 +37,7 @@ pub fn export(
     direction: Direction,
 ) -> Option<Rkey> {
     let rkey = wire.export(lane, id, &cx.ops[id].request().memory, direction)?;
-    cx.ops[id].hold(lane);
+    cx.ops[id].export_to(lane);
     Some(rkey)
 }
 
@@ -64,8 +67,8 @@ pub fn send_cts(cx: &mut Context, id: OpId, from: usize) {
 }
 
 pub fn expect_payload(cx: &mut Context, session: SessionId) {
-    if let Some(lane) = cx.sessions[session].lane() {
-        cx.lanes[lane].expect_payload(true);
+    if let Some(lane) = cx.reader_mut(session) {
+        lane.expect_payload(true);
     }
 }
 
@@ -140,7 +143,8 @@ pub fn on_rkey(cx: &mut Context, session: SessionId, id: u64, rkey: Rkey) {
         && matches!(cx.ops[id].state(), State::Waiting | State::Receiving)
         && cx.ops[id].forgo_rkey()
     {
-        import(cx, id, rkey);
+        let is_good = cx.sessions[session].link.trusts_rkeys();
+        import(cx, id, if is_good { rkey } else { STALE_RKEY });
     }
 }
 
@@ -192,7 +196,7 @@ pub fn on_fin(
     };
     let op = &mut cx.ops[id];
     op.note_returned();
-    let is_written_directly = op.kind() == Kind::RemotePut && op.holder().is_some();
+    let is_written_directly = op.kind() == Kind::RemotePut && op.has_exported();
     match (op.state(), outcome.result()) {
         (State::Releasing, _) => cx.park(),
         (State::Withdrawing, result) => {
@@ -203,7 +207,10 @@ pub fn on_fin(
             cx.finish(id, Ok(()), None);
         }
         // In these three the peer has already let go, so it needs no answer.
-        (State::Waiting, Ok(())) => cx.finish(id, Ok(()), None),
+        (State::Waiting, Ok(())) => {
+            op.note_delivered();
+            cx.finish(id, Ok(()), None)
+        }
         (State::Waiting, result @ Err(Error::Matched)) => cx.finish(id, result, None),
         (State::Waiting, _) if outcome == Outcome::Unmatched => {
             cx.finish(id, Err(Error::Cancelled(Fate::NeverStarted)), None)
@@ -240,11 +247,6 @@ pub fn send_data(cx: &mut Context, wire: &mut impl Wire, session: SessionId, lan
             cx.sessions[session].transfers.rotate_streams(is_over);
         }
         if is_over {
-            // With nothing to say, the peer's kernel would put off its acknowledgement for 40 ms.
-            if wire.holds_until_acknowledged(lane) && cx.ops[id].request().level == Level::Reusable
-            {
-                cx.sessions.reply(session, Frame::AckRequest);
-            }
             all_sent(cx, id);
         }
     }
@@ -260,20 +262,25 @@ pub fn emit_fragment(
     most: usize,
 ) -> Option<usize> {
     let op = &mut cx.ops[id];
-    let (offset, limits) = (op.cursor(), cx.sessions[op.session()].limits());
+    let (offset, session) = (op.cursor(), &mut cx.sessions[op.session()]);
+    let (limits, replay) = (*session.limits(), &mut session.replay);
     let (memory, most) = (&op.request().memory, most.min(op.len() - offset));
     if limits.attaches && op.len() > limits.copied && !memory.is_packed() {
-        let payload = memory.piece(offset).first(most);
-        emit::attached(wire, lane, frame, (id, op), payload).then_some(payload.len)
+        emit::attached(wire, lane, replay, frame, (id, op), (offset, most))
     } else if let Frame::Rts(_) = frame {
-        emit::pipelined(wire, lane, frame, memory, most).then_some(most)
+        emit::pipelined(wire, lane, replay, frame, memory, most).then_some(most)
     } else {
         let len = most.min(limits.frame);
-        emit::copied(wire, lane, frame, memory, offset, len).then_some(len)
+        emit::copied(wire, lane, replay, frame, memory, offset, len).then_some(len)
     }
 }
 
 fn all_sent(cx: &mut Context, id: OpId) {
+    // The request leaves with the last bytes. Its answer also frees the pages of a zero-copy send, for
+    // which the peer's kernel would otherwise put off its acknowledgement for 40 ms.
+    if cx.ops[id].has_lent() && cx.sessions[cx.ops[id].session()].transfers.streams() < DEEP_QUEUE {
+        cx.ask_for_receipt(id);
+    }
     let op = &mut cx.ops[id];
     if op.request().level > Level::Reusable {
         op.enter(State::Waiting);
@@ -298,6 +305,11 @@ pub fn advance_imports(cx: &mut Context, wire: &mut impl Wire, session: SessionI
         match (cx.ops.is(id, State::Importing)).then(|| wire.advance_import(lane, id)) {
             Some(Progress::Pending) => at += 1,
             progress => {
+                // A lane that is reset revokes its exports too. If the peer has withdrawn, its FIN says so.
+                let progress = match progress {
+                    Some(Progress::Revoked) if lane.can_lose_bytes() => Some(Progress::Failed),
+                    other => other,
+                };
                 cx.sessions[session].transfers.end_import(at);
                 progress.inspect(|&progress| import_ended(cx, wire, id, progress));
             }
@@ -313,6 +325,7 @@ fn start_import(cx: &mut Context, wire: &mut impl Wire, lane: LaneId, id: OpId, 
         _ => Direction::Read,
     };
     if !memory.is_packed()
+        && rkey != STALE_RKEY
         && wire.import(
             lane,
             Import {
@@ -331,7 +344,7 @@ fn start_import(cx: &mut Context, wire: &mut impl Wire, lane: LaneId, id: OpId, 
     }
 }
 
-fn import_ended(cx: &mut Context, wire: &mut impl Wire, id: OpId, progress: Progress) {
+pub fn import_ended(cx: &mut Context, wire: &mut impl Wire, id: OpId, progress: Progress) {
     cx.note_moved();
     let is_closing = cx.is_closing();
     let op = &mut cx.ops[id];

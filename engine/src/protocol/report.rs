@@ -36,11 +36,13 @@ impl Protocol {
     }
 
     pub fn peer_stats(&self, peer: Peer) -> Result<PeerStats, Error> {
-        let session = &self.cx.sessions[self.cx.sessions.resolve(peer)?];
+        let id = self.cx.sessions.resolve(peer)?;
+        let session = &self.cx.sessions[id];
         let held = session.receive_credit.held();
         Ok(PeerStats {
             traffic: session.traffic(),
             transport: session.lane().map(|lane| lane.transport),
+            reconnecting: self.connector.is_reconnecting(id),
             unexpected_messages: held.headers as usize,
             unexpected_bytes: held.bytes as usize,
         })
@@ -99,6 +101,12 @@ impl Protocol {
     fn state_of(&self, session: &Session) -> String {
         let (credit, queued) = (session.send_credit.left(), session.backlog.len());
         match (session.lane(), session.standing()) {
+            (Some(lane), _) if self.connector.is_reconnecting(session.handle().index) => {
+                format!(
+                    "reconnecting, last over {}, {queued} queued",
+                    lane.transport
+                )
+            }
             (Some(lane), _) => format!(
                 "linked over {}, credit for {} messages and {} bytes, {queued} queued, {} unacknowledged{}",
                 lane.transport,

@@ -29,6 +29,9 @@ impl Protocol {
     #[inline(always)]
     pub fn submit(&mut self, wire: &mut impl Wire, operation: Operation) -> Result<OpId, Rejected> {
         let mut operation = ManuallyDrop::new(operation);
+        if operation.has(flag::NO_CONNECT) {
+            self.cx.has_forbidden_dials = true;
+        }
         if self.cx.ops.has_room() && self.check_options(&operation).is_ok() {
             let sessions = &mut self.cx.sessions;
             let route = match (operation.kind, operation.peer) {

@@ -4,9 +4,10 @@ use std::time::Instant;
 
 use super::connect::Report;
 use super::frame::Frame;
+use super::link::Replay;
 use super::operations::State;
 use super::session::SessionId;
-use super::{Protocol, emit, rendezvous, rma, tagged};
+use super::{Protocol, emit, rendezvous, resume, rma, tagged};
 use crate::wire::{LaneId, Sink, Wire};
 use crate::{Error, Kind, Level, OpId};
 
@@ -95,18 +96,19 @@ impl Protocol {
                 Report::Linked {
                     session,
                     lane,
+                    charter,
                     early,
                 } => {
-                    self.link(wire, session, lane);
-                    self.received(lane, &early);
-                }
-                Report::Alias { alias, session } => self.make_alias(alias, session),
-                Report::DialFailed(session, cause) => self.peer_lost(wire, session, cause),
-                Report::Lost(lane, cause) => {
-                    if let Some(session) = self.cx.lanes.get(lane).map(|it| it.session()) {
-                        self.peer_lost(wire, session, cause);
+                    if let Some(charter) = charter {
+                        self.link(wire, session, lane);
+                        self.cx.sessions[session].link.charter = charter;
+                    }
+                    if !early.is_empty() {
+                        self.received(lane, &early);
                     }
                 }
+                Report::Alias { alias, session } => self.make_alias(alias, session),
+                Report::Unreachable(session, cause) => self.peer_lost(wire, session, cause),
             }
         }
     }
@@ -115,7 +117,10 @@ impl Protocol {
     /// from the peer will prompt.
     fn serve(&mut self, wire: &mut impl Wire, id: SessionId) -> bool {
         let cx = &mut self.cx;
-        let Some(lane) = cx.sessions[id].lane() else {
+        if cx.sessions[id].link.is_interrupted && resume::catch_up(cx, wire, id) {
+            return true;
+        }
+        let Some(lane) = cx.sessions[id].flowing_lane() else {
             return false;
         };
         let has_staged = cx.complete_sent(wire, id);
@@ -146,19 +151,22 @@ impl Protocol {
         let (session, mut has_moved) = (&mut self.cx.sessions[id], false);
         while session
             .replies
-            .pop_if(|frame| emit_reply(wire, lane, frame))
+            .pop_if(|frame| emit_reply(wire, lane, &mut session.replay, frame))
         {
             has_moved = true;
         }
         if let Some(applied) = session.replies.due_ack() {
             let (grant, elastic) = (session.receive_credit.grant(), self.cx.setup.policy.elastic);
+            let reader = &mut self.cx.lanes[lane];
             let ack = Frame::Ack {
                 applied,
                 headers: grant.headers,
                 bytes: grant.bytes,
                 elastic,
+                receipt: lane.can_lose_bytes().then(|| reader.received()),
             };
-            if emit::header(wire, lane, ack) {
+            if emit::header(wire, lane, &mut session.replay, ack) {
+                reader.note_receipt(session.link.charter.receipt_interval);
                 session.replies.note_acked();
                 session.receive_credit.granted();
                 has_moved = true;
@@ -217,6 +225,6 @@ impl Protocol {
 
 /// Of any kind, which takes much more code than a frame whose kind is known.
 #[inline(never)]
-fn emit_reply(wire: &mut impl Wire, lane: LaneId, frame: Frame) -> bool {
-    emit::header(wire, lane, frame)
+fn emit_reply(wire: &mut impl Wire, lane: LaneId, replay: &mut Replay, frame: Frame) -> bool {
+    emit::header(wire, lane, replay, frame)
 }

@@ -15,7 +15,7 @@ pub struct Party {
 }
 
 pub struct Export {
-    connection: usize,
+    pub connection: usize,
     revocable: bool,
     direction: Direction,
     /// Each is `None` once it has its memory back.

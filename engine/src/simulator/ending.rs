@@ -11,7 +11,7 @@ use crate::{InUse, Kind};
 const MOST_ROUNDS: usize = 100_000;
 
 impl World {
-    pub fn finish(&mut self) {
+    pub fn finish_work(&mut self) {
         let scenario = &mut self.network.scenario;
         (
             scenario.failed_dials,
@@ -24,6 +24,9 @@ impl World {
         if self.network.random.percent(70) {
             self.drain();
         }
+    }
+
+    pub fn close_all(&mut self) {
         let running = self.running();
         for &node in &running {
             self.begin_close(node, Duration::from_secs(3600));

@@ -21,6 +21,7 @@ mod access;
 mod bytes;
 mod direct;
 mod ending;
+mod links;
 mod matching;
 mod network;
 mod rules;
@@ -33,7 +34,10 @@ mod world;
 use std::collections::BTreeMap;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
+use scenario::Scenario;
 use world::World;
+
+use crate::Transport;
 
 const SEEDS: u64 = 5000;
 /// Faults that the first seeds do not reach.
@@ -114,11 +118,53 @@ fn every_promise_holds() {
         "direct writes",
         "recalls",
         "receives that gave way",
+        "replaced sockets",
+        "resumed links",
         "revoked exports",
+        "segments sent again",
+        "stalled lanes",
         "turns with a starved peer",
         "withdrawn messages",
     ] {
         assert!(total.contains_key(what), "no run had any {what}");
+    }
+}
+
+/// The same run again and again, with its connection cut after each byte that is read, in either
+/// direction. No cut may show in any result.
+#[test]
+fn a_cut_at_any_byte_is_mended() {
+    let cases: [(&[Transport], u64); 3] = [
+        (&[Transport::Tcp], 1),
+        (&[Transport::Tcp], 2),
+        (&[Transport::Verbs], 3),
+    ];
+    for (transports, seed) in cases {
+        let run = |cut_at: Option<usize>, traced| {
+            let mut world = World::new(seed, traced);
+            world.network.scenario = Scenario::calm(&mut world.network.random, transports);
+            (world.extras.cuts, world.network.cut_at) = (0, cut_at);
+            world.work();
+            world.finish_work();
+            let reconnects = world
+                .nodes
+                .iter()
+                .map(|it| it.protocol.stats().traffic.reconnects);
+            let outcome = (world.network.bytes_read, reconnects.sum::<u64>());
+            world.close_all();
+            assert!(world.broken.is_empty());
+            outcome
+        };
+        let (len, mut mended) = (run(None, false).0, 0);
+        for at in 1..=len {
+            let Ok((_, reconnects)) = catch_unwind(|| run(Some(at), false)) else {
+                run(Some(at), true);
+                unreachable!("a run repeats exactly");
+            };
+            mended += usize::from(reconnects > 0);
+        }
+        eprintln!("{transports:?}: {mended} of {len} cuts came after the first handshake");
+        assert!(mended > 1000);
     }
 }
 

@@ -1,12 +1,13 @@
 //! Connections between simulated hosts: the kernel's part of the world.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 use std::net::SocketAddr;
 use std::time::Instant;
 
 use super::Tally;
 use super::bytes::{overlap, read};
 use super::direct::Export;
+use super::links::{SILENCE, Stream};
 use super::scenario::{Random, Scenario};
 use crate::memory::Piece;
 use crate::protocol::inspect::Meaning;
@@ -59,6 +60,8 @@ pub enum Phase {
     Unanswered,
     Unaccepted(Instant),
     Open,
+    /// It is the socket of a lane in shared memory that began on another connection.
+    Socket,
     Lost,
     Closed,
 }
@@ -67,15 +70,28 @@ pub struct End {
     pub host: usize,
     pub link: LaneId,
     pub phase: Phase,
-    /// Whether its user has forgotten the peer, or the peer has said goodbye.
-    pub may_part: bool,
     pub outbound: VecDeque<Segment>,
+    /// How many of its handshake's two messages it has yet to send, and whether it has become a lane.
+    pub unsaid: u8,
+    pub is_linked: bool,
+    /// Where it is in its link's stream.
+    pub position: u64,
+    /// In shared memory: the socket that has replaced its own, and whether it knows of that one's end.
+    pub socket: Option<EndId>,
+    pub has_been_told: bool,
+    pub next_stall: Option<Instant>,
 }
 
 /// The dialler's end is first. A host's lane to itself has only that one.
 pub struct Connection {
     pub ends: Vec<End>,
     pub reset: bool,
+    /// Only the socket beside its shared memory has been reset.
+    pub is_cut: bool,
+    pub silent_since: Option<Instant>,
+    /// Its link's id, and that link's first connection.
+    pub id: u64,
+    pub link: usize,
 }
 
 /// One life of one endpoint.
@@ -118,6 +134,7 @@ pub enum Request {
 
 pub enum Input {
     Connected,
+    Stalled,
     Bytes(Vec<u8>, Vec<Meaning>),
     Lost(Cause),
 }
@@ -129,6 +146,12 @@ pub struct Network {
     pub scenario: Scenario,
     pub hosts: Vec<Host>,
     pub connections: Vec<Connection>,
+    /// By link and sender.
+    pub streams: BTreeMap<(usize, usize), Stream>,
+    pub latest_links: BTreeMap<u64, usize>,
+    /// How many bytes have been read between hosts, and after how many a connection is to be cut.
+    pub bytes_read: usize,
+    pub cut_at: Option<usize>,
     pub exports: Vec<Export>,
     pub requests: Vec<Request>,
     pub tally: Tally,
@@ -145,6 +168,10 @@ impl Network {
             random,
             hosts: Vec::new(),
             connections: Vec::new(),
+            streams: BTreeMap::new(),
+            latest_links: BTreeMap::new(),
+            bytes_read: 0,
+            cut_at: None,
             exports: Vec::new(),
             requests: Vec::new(),
             tally: Tally::new(),
@@ -168,7 +195,7 @@ impl Network {
         });
         let end = self.connect(&[(host, Phase::Open)]);
         self.give_slot(end);
-        self.end(end).link = LaneId::LOCAL;
+        (self.end(end).link, self.end(end).unsaid) = (LaneId::LOCAL, 0);
         host
     }
 
@@ -178,12 +205,21 @@ impl Network {
             host,
             link: LaneId::LOCAL,
             phase,
-            may_part: false,
             outbound: VecDeque::new(),
+            unsaid: 2,
+            is_linked: false,
+            position: 0,
+            socket: None,
+            has_been_told: false,
+            next_stall: None,
         };
         self.connections.push(Connection {
             ends: ends.iter().map(end).collect(),
             reset: false,
+            is_cut: false,
+            silent_since: None,
+            id: 0,
+            link: self.connections.len(),
         });
         EndId {
             connection: self.connections.len() - 1,
@@ -221,7 +257,7 @@ impl Network {
         let mut found = Vec::new();
         for (connection, both) in self.connections.iter().enumerate() {
             let ours = (both.ends.iter().zip(0..)).filter(|(end, _)| end.host == host);
-            let live = ours.filter(|(end, _)| end.phase != Phase::Closed);
+            let live = ours.filter(|(end, _)| !matches!(end.phase, Phase::Closed | Phase::Socket));
             found.extend(live.map(|(_, side)| EndId { connection, side }));
         }
         found
@@ -265,33 +301,45 @@ impl Network {
 
     /// What the host would learn about this end now.
     pub fn input(&mut self, id: EndId) -> Option<Input> {
-        let (now, far, reset) = (
-            self.now,
-            self.far(id),
-            self.connections[id.connection].reset,
-        );
+        let (now, far, reset) = (self.now, self.far(id), self.is_reset(id));
         let (phase, transport) = (self.end(id).phase, self.end(id).link.transport);
         let input = match phase {
             Phase::Connecting(at, result) if at <= now => {
                 result.map_or_else(Input::Lost, |()| Input::Connected)
             }
+            Phase::Open if self.connections[id.connection].silent_since.is_some() => {
+                self.silent_input(id)?
+            }
             Phase::Open => {
-                let ended = reset || self.end(far).phase == Phase::Closed;
+                let ended = self.has_ended(id) && !self.end(id).has_been_told;
+                let is_held_back = self.holds_back(id);
+                let is_next = |it: &Segment| it.transport == transport && !is_held_back(it);
                 match self.end(far).outbound.front() {
-                    Some(next) if next.transport == transport && next.arrives.is_some() => {
+                    Some(next) if is_next(next) && next.arrives.is_some() => {
                         self.read(far, transport)?
                     }
                     // The handshake has yet to turn to the transport that the rest is on.
-                    Some(next) if next.transport != transport && !reset => return None,
+                    Some(next) if !is_next(next) && !reset => return None,
                     _ => ended.then_some(Input::Lost(Cause::Reset))?,
                 }
             }
             _ => return None,
         };
-        let lost = matches!(input, Input::Lost(_));
-        self.end(id).phase = if lost { Phase::Lost } else { Phase::Open };
+        let (lost, end) = (matches!(input, Input::Lost(_)), self.end(id));
+        end.has_been_told |= lost;
+        end.phase = if lost && transport != Transport::Shm {
+            Phase::Lost
+        } else {
+            Phase::Open
+        };
         self.wake(id);
         Some(input)
+    }
+
+    /// The model hears a frame as it is read, so none may wait behind the verdict of a new lane.
+    fn holds_back(&mut self, reader: EndId) -> impl Fn(&Segment) -> bool + use<> {
+        let is_early = self.link_of(reader) != reader.connection && !self.end(reader).is_linked;
+        move |segment| is_early && segment.meaning.is_some()
     }
 
     fn read(&mut self, from: EndId, transport: Transport) -> Option<Input> {
@@ -299,12 +347,17 @@ impl Network {
             true => 1 + self.random.below(60),
             false => usize::MAX,
         };
+        let is_remote = self.far(from) != from;
+        let cut_at = self.cut_at.filter(|_| is_remote);
+        let most = cut_at.map_or(most, |at| most.min(at - self.bytes_read));
+        let is_held_back = self.holds_back(self.far(from));
         let (now, mut bytes, mut meanings) = (self.now, Vec::new(), Vec::new());
         let outbound = &mut self.end(from).outbound;
         while let Some(next) = outbound.front_mut()
             && next.transport == transport
             && next.arrives.is_some_and(|at| at <= now)
             && bytes.len() < most
+            && !is_held_back(next)
         {
             let len = next.len().min(most - bytes.len());
             match &mut next.attached {
@@ -321,6 +374,11 @@ impl Network {
         }
         if bytes.is_empty() {
             return None;
+        }
+        self.bytes_read += usize::from(is_remote) * bytes.len();
+        if self.cut_at.take_if(|at| *at == self.bytes_read).is_some() {
+            self.end(from).outbound.clear();
+            self.cut(from);
         }
         self.wake(from);
         Some(Input::Bytes(bytes, meanings))
@@ -348,7 +406,10 @@ impl Network {
     }
 
     pub fn close(&mut self, id: EndId, abruptly: bool) {
-        if abruptly || self.end(id).phase != Phase::Open {
+        if let Some(socket) = self.end(id).socket.take() {
+            self.close(socket, abruptly);
+        }
+        if abruptly || !matches!(self.end(id).phase, Phase::Open | Phase::Socket) {
             self.reset(id.connection);
         } else {
             let staged = self
@@ -410,6 +471,19 @@ impl Network {
             _ => None,
         });
         let arrivals = self.segments().filter_map(|(_, segment)| segment.arrives);
-        dials.chain(arrivals).filter(|&at| at > self.now).min()
+        let silences = self.connections.iter().flat_map(|both| {
+            let open = both.ends.iter().filter(|end| end.phase == Phase::Open);
+            open.flat_map(|end| {
+                [
+                    end.next_stall,
+                    both.silent_since.map(|since| since + SILENCE),
+                ]
+            })
+        });
+        dials
+            .chain(arrivals)
+            .chain(silences.flatten())
+            .filter(|&at| at > self.now)
+            .min()
     }
 }

@@ -116,6 +116,9 @@ pub struct Extras {
     pub packed: usize,
     /// Steps that are followed by a recall.
     pub recalls: usize,
+    /// Steps in which a connection is cut.
+    pub cuts: usize,
+    pub replay_bytes: usize,
 }
 
 impl Extras {
@@ -126,6 +129,8 @@ impl Extras {
             elastic: wanted * random.pick(&[0, 0, 0, 50, 100]),
             packed: wanted * random.pick(&[0, 0, 50]),
             recalls: wanted * random.pick(&[0, 0, 15]),
+            cuts: wanted * random.pick(&[0, 0, 2, 10]),
+            replay_bytes: random.pick(&[600, 5000, 1 << 20]),
             random,
         }
     }
@@ -163,6 +168,37 @@ impl Scenario {
             no_connect: random.pick(&[0, 0, 20]),
             bad_access: random.pick(&[0, 10]),
             odd_endpoints: random.pick(&[0, 0, 0, 25]),
+        }
+    }
+
+    /// A short run of every kind of operation between two endpoints, in which nothing goes wrong.
+    pub fn calm(random: &mut Random, transports: &'static [Transport]) -> Scenario {
+        use Action::{Atomic, Flush, Get, Put, Receive, Send, Turn};
+        Scenario {
+            sites: 2,
+            steps: 40,
+            weights: vec![
+                (Turn, 6),
+                (Send, 4),
+                (Receive, 3),
+                (Put, 2),
+                (Get, 2),
+                (Atomic, 2),
+                (Flush, 1),
+            ],
+            tick: Duration::from_micros(10),
+            transports,
+            eager: 16,
+            chunk: 64,
+            head: 20,
+            long: 60,
+            failed_dials: 0,
+            names: 0,
+            decoys: 0,
+            deadlines: 0,
+            no_connect: 0,
+            odd_endpoints: 0,
+            ..Scenario::new(random)
         }
     }
 

@@ -72,6 +72,10 @@ impl World {
         for _ in 0..1 + self.network.random.below(4) {
             match self.network.input(end) {
                 Some(Input::Connected) => self.nodes[node].protocol.connected(link),
+                Some(Input::Stalled) => {
+                    self.network.count("stalled lanes");
+                    self.nodes[node].protocol.stalled(link);
+                }
                 Some(Input::Lost(cause)) => {
                     trace!(self.network, "{node} loses connection {}", end.connection);
                     self.nodes[node].protocol.lost(link, cause);
@@ -116,7 +120,7 @@ impl World {
 
     /// Shows the model of matching what the protocol has just been shown.
     fn hear(&mut self, node: usize, end: EndId, meaning: Meaning) {
-        let (matcher, on) = (&mut self.nodes[node].matcher, end.connection);
+        let (matcher, on) = (&mut self.nodes[node].matcher, self.network.link_of(end));
         match meaning {
             Meaning::Message { tag, id, whole } => self.arrive(node, end, tag, id, whole),
             Meaning::LongBegins(tag) => {
@@ -148,7 +152,7 @@ impl World {
             Meaning::Recall { tag, id } => self.hear_recall(node, tag, id),
             Meaning::Goodbye => {
                 matcher.abandon(false, |it| it.connection == on);
-                self.network.end(end).may_part = true;
+                self.network.stream(end).may_part = true;
             }
         }
     }

@@ -3,11 +3,13 @@
 use std::net::{IpAddr, SocketAddr};
 use std::time::Instant;
 
+use super::links::SILENCE;
 use super::network::{BLACK_HOLE, EndId, Network, Phase, Request, Segment};
 use crate::memory::{Mapping, Piece, SegmentName, Stores};
+use crate::protocol::Protocol;
 use crate::protocol::inspect::Meaning;
 use crate::wire::{
-    Direction, Hold, Import, LaneId, Limits, Parting, Progress, Release, Rkey, Role, Wire,
+    Direction, Ending, Hold, Import, LaneId, Limits, Parting, Progress, Release, Rkey, Role, Wire,
 };
 use crate::{Cause, Memory, OpId, Transport};
 
@@ -42,6 +44,10 @@ impl Port<'_> {
     }
 
     fn stage(&mut self, link: LaneId, mut bytes: Vec<u8>, attached: Option<(OpId, Piece)>) {
+        let end = self.end(link);
+        if self.network.end(end).position < self.network.stream(end).len {
+            return self.stage_again(link, &bytes);
+        }
         let meaning = Meaning::of(&bytes);
         // These match as soon as their header has come.
         let payload = match meaning {
@@ -60,6 +66,34 @@ impl Port<'_> {
         }
     }
 
+    fn stage_again(&mut self, link: LaneId, mut bytes: &[u8]) {
+        let end = self.end(link);
+        while !bytes.is_empty() {
+            let (at, stream) = (self.network.end(end).position, self.network.stream(end));
+            let until = at + bytes.len() as u64;
+            assert!(
+                until <= stream.len,
+                "once: more is sent again than was sent"
+            );
+            let next = (stream.meanings.iter().copied()).find(|it| at < it.0 && it.0 <= until);
+            let until = next.map_or(until, |it| it.0);
+            let part = bytes.split_off(..(until - at) as usize).unwrap_or_default();
+            self.network.end(end).position = until;
+            self.push(link, part.into(), next.map(|it| it.1), None);
+            self.network.count("segments sent again");
+        }
+    }
+
+    fn say(&mut self, link: LaneId, message: Vec<u8>) {
+        let end = self.end(link);
+        self.network.end(end).unsaid -= 1;
+        if let Some((id, received)) = Protocol::link_in(&message) {
+            self.network.connections[end.connection].id = id;
+            self.network.end(self.network.far(end)).position = received;
+        }
+        self.push(link, message, None, None);
+    }
+
     fn add_segment(
         &mut self,
         link: LaneId,
@@ -69,12 +103,30 @@ impl Port<'_> {
     ) {
         let (end, network) = (self.end(link), &mut *self.network);
         if let Some(Meaning::Message { tag, .. } | Meaning::LongBegins(tag)) = meaning {
-            let connection = end.connection;
+            let connection = network.link_of(end);
             network.requests.push(Request::Emit { connection, tag });
         }
         if let Some(Meaning::Goodbye) = meaning {
             network.requests.push(Request::Goodbye(end));
         }
+        let stream = network.stream(end);
+        stream.len += attached.map_or(bytes.len(), |it| it.1.len) as u64;
+        let len = stream.len;
+        stream
+            .meanings
+            .extend(meaning.map(|meaning| (len, meaning)));
+        network.end(end).position = len;
+        self.push(link, bytes, meaning, attached);
+    }
+
+    fn push(
+        &mut self,
+        link: LaneId,
+        bytes: Vec<u8>,
+        meaning: Option<Meaning>,
+        attached: Option<(OpId, Piece)>,
+    ) {
+        let (end, network) = (self.end(link), &mut *self.network);
         network.hosts[self.host].emitted += 1;
         // As `Role::Eager` requires.
         let may_pin = !matches!(meaning, Some(Meaning::LongEnds(_)));
@@ -91,9 +143,13 @@ impl Port<'_> {
 
     fn upgrade(&mut self, link: LaneId, code: u8) -> LaneId {
         let end = self.end(link);
-        let link = &mut self.network.end(end).link;
-        link.transport = TRANSPORTS[usize::from(code)];
-        *link
+        let end = self.network.end(end);
+        (end.is_linked, end.link.transport) = (true, TRANSPORTS[usize::from(code)]);
+        if end.link.transport == Transport::Shm {
+            // Its rings work even if its socket has been lost meanwhile.
+            end.phase = Phase::Open;
+        }
+        end.link
     }
 
     fn release_attached(&mut self, op: OpId, hurry: bool) -> Hold {
@@ -183,6 +239,22 @@ impl Wire for Port<'_> {
         self.network.close(end, abruptly);
     }
 
+    fn ending(&mut self, link: LaneId) -> Ending {
+        let end = self.end(link);
+        let is_reset = self.network.is_reset(end);
+        match self.network.connections[end.connection].silent_since {
+            Some(_) => Ending::Silent(SILENCE),
+            None if is_reset => Ending::Abrupt,
+            None => Ending::Orderly,
+        }
+    }
+
+    fn replace_socket(&mut self, link: LaneId, handshake: LaneId) {
+        let (lane, socket) = (self.end(link), self.end(handshake));
+        self.network.hosts[self.host].slots[handshake.slot as usize] = None;
+        self.network.replace_socket(lane, socket);
+    }
+
     fn abilities(&self) -> Vec<u8> {
         b"able".into()
     }
@@ -193,7 +265,7 @@ impl Wire for Port<'_> {
         Vec::from_iter((0..3).find(|&code| TRANSPORTS[usize::from(code)] == transport))
     }
 
-    fn answer(&mut self, link: LaneId, offer: &[u8]) -> Option<(LaneId, Vec<u8>)> {
+    fn answer(&mut self, link: LaneId, offer: &[u8], resumes: bool) -> Option<(LaneId, Vec<u8>)> {
         let far = self.network.far(self.end(link));
         let caller = self.network.end(far).host;
         trace!(
@@ -201,7 +273,10 @@ impl Wire for Port<'_> {
             "{} admits {caller} on connection {}", self.host, far.connection
         );
         self.network.requests.push(Request::Admit { caller });
-        Some((self.upgrade(link, offer[0]), offer.into()))
+        self.network.admit(far, resumes);
+        let is_shared = TRANSPORTS[usize::from(offer[0])] == Transport::Shm;
+        let code = if resumes && is_shared { 0 } else { offer[0] };
+        Some((self.upgrade(link, code), vec![code]))
     }
 
     fn confirm(&mut self, link: LaneId, answer: &[u8]) -> Option<LaneId> {
@@ -238,18 +313,24 @@ impl Wire for Port<'_> {
     }
 
     fn emit(&mut self, link: LaneId, len: usize, fill: impl FnOnce(&mut [u8], Stores)) -> bool {
+        let (host, end) = (self.host, self.end(link));
+        let is_handshake = self.network.end(end).unsaid > 0;
+        if !is_handshake && !self.has_room(end) {
+            return false;
+        }
         let mut bytes = vec![0; len];
         fill(&mut bytes, Stores::Cached);
-        let room = bytes.starts_with(b"SPINWIRE") || self.has_room(self.end(link));
-        if room {
-            let (host, end, head) = (self.host, self.end(link), &bytes[..len.min(24)]);
-            trace!(
-                self.network,
-                "{host} emits on connection {}: {head:?}", end.connection
-            );
-            self.stage(link, bytes, None);
+        trace!(
+            self.network,
+            "{host} emits on connection {}: {:?}",
+            end.connection,
+            &bytes[..len.min(24)]
+        );
+        match is_handshake {
+            true => self.say(link, bytes),
+            false => self.stage(link, bytes, None),
         }
-        room
+        true
     }
 
     fn attach(
@@ -286,7 +367,13 @@ impl Wire for Port<'_> {
             .export(end, op, memory.contiguous()?, direction)
     }
 
-    fn import(&mut self, _: LaneId, it: Import<'_>) -> bool {
+    fn import(&mut self, link: LaneId, it: Import<'_>) -> bool {
+        let made_for = self.network.exports[it.rkey.0[0] as usize].connection;
+        assert_eq!(
+            made_for,
+            self.end(link).connection,
+            "released: a stale rkey was used"
+        );
         let memory = it.memory.contiguous().map(|all| all.first(it.len));
         memory.is_some_and(|all| {
             self.network

@@ -48,6 +48,7 @@ impl World {
             Action::Forget => self.forget(handle),
             Action::Close => {
                 let patience = self.network.random.pick(&[0, 100, 60_000, 60_000]);
+                self.broken.extend(&self.cuts);
                 self.begin_close(node, Duration::from_millis(patience));
             }
             Action::Turn | Action::Reset | Action::Kill | Action::Stop => unreachable!(),
@@ -310,6 +311,8 @@ impl World {
         let (node, peer) = (self.handles[handle].node, self.handles[handle].peer);
         let forbid = !self.handles[handle].no_connect;
         trace!(self.network, "{node} sets no-connect on {peer} to {forbid}");
+        self.forbids_dials = true;
+        self.broken.extend(&self.cuts);
         // A dial that is dropped may have got far enough to look like a link from the other side.
         self.broken.insert(self.pair_of(handle));
         let result = self.call(node, |protocol, wire| {
@@ -334,8 +337,9 @@ impl World {
         self.forgot.insert(self.pair_of(handle));
         self.broken.insert(self.pair_of(handle));
         for end in self.network.ends_of(node) {
-            let end = self.network.end(end);
-            end.may_part |= self.nodes[node].protocol.peer_on(end.link) == Some(peer);
+            let lane = self.network.end(end).link;
+            self.network.stream(end).may_part |=
+                self.nodes[node].protocol.peer_on(lane) == Some(peer);
         }
         // Only the messages of a peer that is still linked go with it.
         let linked = self.is_linked(node, peer);

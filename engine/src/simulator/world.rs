@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use super::access::{Area, Target};
 use super::bytes::Watched;
 use super::matching::Matcher;
-use super::network::{BLACK_HOLE, NOBODY, Network, Phase, socket_of};
+use super::network::{BLACK_HOLE, NOBODY, Network, socket_of};
 use super::scenario::{Action, Extras};
 use super::wire::Port;
 use crate::protocol::{Protocol, Setup};
@@ -75,7 +75,7 @@ pub struct Record {
     /// When it must have ended, and how many turns have passed since then.
     pub overdue: Option<(Instant, u32)>,
     pub result: Option<Result<(), Error>>,
-    /// For a send: the connection that it left on, whether it came, and what took or claimed it.
+    /// For a send: the link that it left on, whether it came, and what took or claimed it.
     pub connection: Option<usize>,
     pub arrived: bool,
     pub taker: Option<usize>,
@@ -101,6 +101,9 @@ pub struct World {
     /// The pairs of sites between which something has gone wrong, and those that have said goodbye.
     pub broken: BTreeSet<[usize; 2]>,
     pub parted: BTreeSet<[usize; 2]>,
+    /// Those whose connections have been cut, and whether some endpoint may be unable to mend that.
+    pub cuts: BTreeSet<[usize; 2]>,
+    pub forbids_dials: bool,
     /// Those of which one has forgotten the other, and with it what it was sent.
     pub forgot: BTreeSet<[usize; 2]>,
 }
@@ -121,17 +124,26 @@ impl World {
             pool: Pool::new(),
             broken: BTreeSet::new(),
             parted: BTreeSet::new(),
+            cuts: BTreeSet::new(),
+            forbids_dials: false,
             forgot: BTreeSet::new(),
         }
     }
 
     pub fn run(&mut self) {
+        self.work();
+        self.finish_work();
+        self.close_all();
+    }
+
+    pub fn work(&mut self) {
         trace!(self.network, "{:?}", self.network.scenario);
+        let scenario = &self.network.scenario;
+        self.forbids_dials = scenario.odd_endpoints + scenario.no_connect > 0;
         (0..self.network.scenario.sites).for_each(|site| self.start_node(site));
         for _ in 0..self.network.scenario.steps {
             self.step();
         }
-        self.finish();
     }
 
     fn step(&mut self) {
@@ -140,11 +152,15 @@ impl World {
         let site = network.random.below(network.scenario.sites);
         let action = network.scenario.action(&mut network.random);
         let (node, now) = (self.node_at(site), self.network.now);
+        if self.extras.random.percent(self.extras.cuts) {
+            let silently = self.extras.random.percent(20);
+            self.cut(node, silently);
+        }
         match (self.nodes[node].life, action) {
             (Life::Gone, _) if self.network.random.percent(3) => self.start_node(site),
             (Life::Gone, _) => {}
             (_, Action::Kill) => self.kill(node),
-            (_, Action::Reset) => self.reset(node),
+            (_, Action::Reset) => self.cut(node, false),
             _ if self.nodes[node].stopped_until > now => {}
             (_, Action::Stop) => {
                 let longest = Duration::from_millis(self.network.random.pick(&[10, 1500, 8000]));
@@ -173,6 +189,8 @@ impl World {
             network.scenario.setup(host, &mut network.random),
             Domain::new(),
         );
+        setup.address = socket_of(site).into();
+        setup.replay_bytes = self.extras.replay_bytes;
         setup.policy.elastic = self.extras.random.percent(self.extras.elastic);
         trace!(
             network,
@@ -277,21 +295,6 @@ impl World {
         self.network.kill(node);
         self.nodes[node].life = Life::Gone;
         self.broken.extend(self.pairs_of(node));
-    }
-
-    fn reset(&mut self, node: usize) {
-        let ends = self.network.ends_of(node);
-        let Some(&end) = ends.get(self.network.random.below(ends.len() + 1)) else {
-            return;
-        };
-        let far = self.network.far(end);
-        if far != end && self.network.end(end).phase == Phase::Open {
-            trace!(self.network, "connection {} is reset", end.connection);
-            let other = self.network.end(far).host;
-            self.broken
-                .insert(pair(self.nodes[node].site, self.nodes[other].site));
-            self.network.reset(end.connection);
-        }
     }
 
     pub fn dump(&self) {

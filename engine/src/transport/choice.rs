@@ -94,9 +94,14 @@ impl Transports {
         offers.flatten().collect()
     }
 
-    pub(super) fn choose(&mut self, slot: u32, offer: &[u8]) -> Option<(LaneId, Vec<u8>)> {
+    pub(super) fn choose(
+        &mut self,
+        slot: u32,
+        offer: &[u8],
+        resumes: bool,
+    ) -> Option<(LaneId, Vec<u8>)> {
         self.allowed.usable(u8::MAX).find_map(|(name, code)| {
-            let terms = terms_in(offer, code)?;
+            let terms = terms_in(offer, code).filter(|_| !resumes || name != Transport::Shm)?;
             let answer = on!((&mut) self, name, |it| it.answer(slot, terms))?;
             let lane = LaneId::new(slot, name);
             self.tcp.establish(lane);

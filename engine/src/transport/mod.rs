@@ -56,7 +56,7 @@ use tcp::Tcp;
 use crate::config::Settings;
 use crate::memory::{Mapping, Piece, SegmentName, Stores};
 use crate::wire::{
-    Direction, Hold, Import, LaneId, Limits, Parting, Progress, Release, Rkey, Role, Sink,
+    Direction, Ending, Hold, Import, LaneId, Limits, Parting, Progress, Release, Rkey, Role, Sink,
     SocketRequest, Transport as _, Turn, Wire,
 };
 use crate::{Cause, Memory, OpId, OpenError, Stats, Transport};
@@ -224,8 +224,8 @@ impl Transports {
         due
     }
 
-    pub fn fire_timers(&mut self, now: Instant) {
-        self.tcp.fire_timers(now);
+    pub fn fire_timers(&mut self, now: Instant, sink: &mut impl Sink) {
+        self.tcp.fire_timers(now, sink);
     }
 
     /// Has all later traffic wake the sleeper. False if there is traffic already.
@@ -283,6 +283,14 @@ impl Wire for Transports {
         }
     }
 
+    fn ending(&mut self, lane: LaneId) -> Ending {
+        self.tcp.ending(lane.slot)
+    }
+
+    fn replace_socket(&mut self, lane: LaneId, handshake: LaneId) {
+        self.tcp.replace_socket(lane, handshake.slot);
+    }
+
     fn descriptor_limit(&self) -> usize {
         let limit = rustix::process::getrlimit(rustix::process::Resource::Nofile);
         limit.current.map_or(usize::MAX, |limit| limit as usize)
@@ -300,8 +308,8 @@ impl Wire for Transports {
         self.make_offer(lane.slot, abilities)
     }
 
-    fn answer(&mut self, lane: LaneId, offer: &[u8]) -> Option<(LaneId, Vec<u8>)> {
-        self.choose(lane.slot, offer)
+    fn answer(&mut self, lane: LaneId, offer: &[u8], resumes: bool) -> Option<(LaneId, Vec<u8>)> {
+        self.choose(lane.slot, offer, resumes)
     }
 
     fn confirm(&mut self, lane: LaneId, answer: &[u8]) -> Option<LaneId> {
@@ -319,10 +327,6 @@ impl Wire for Transports {
     fn adapt(&mut self, lane: LaneId, len: usize, limits: &mut Limits) {
         on!((&mut) self, lane.transport, |it| it.adapt(lane.slot, len, limits));
         limits.first_fragment = limits.first_fragment.min(self.chunk.unwrap_or(usize::MAX));
-    }
-
-    fn holds_until_acknowledged(&self, lane: LaneId) -> bool {
-        on!((&) self, lane.transport, |it| it.holds_until_acknowledged(lane.slot))
     }
 
     #[inline(always)]

@@ -13,7 +13,7 @@ mod sink;
 mod transport;
 
 use std::net::SocketAddr;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 pub use limits::{Limits, MAX_EAGER, MAX_HEADER, MAX_PAYLOAD};
 pub use sink::{Intake, Sink};
@@ -23,7 +23,7 @@ use crate::memory::{Mapping, Piece, SegmentName, Stores};
 use crate::{Cause, Memory, OpId, types};
 
 /// Covers the handshake and every frame.
-pub const VERSION: u16 = 4;
+pub const VERSION: u16 = 5;
 /// An empty handshake message. A listener with no descriptor to spare sends it by itself.
 pub const TURNED_AWAY: [u8; 12] = {
     let mut message = *b"SPINWIRE\0\0\0\0";
@@ -46,6 +46,13 @@ impl LaneId {
     #[inline(always)]
     pub const fn new(slot: u32, transport: types::Transport) -> LaneId {
         LaneId { slot, transport }
+    }
+
+    /// Whether bytes can be on their way when it breaks, as they cannot within one host's memory.
+    #[inline(always)]
+    pub fn can_lose_bytes(self) -> bool {
+        use types::Transport::{Tcp, Verbs};
+        matches!(self.transport, Tcp | Verbs)
     }
 }
 
@@ -125,6 +132,17 @@ pub enum Parting {
     Reset,
 }
 
+/// How the socket of a lost lane ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Ending {
+    /// The other end closed it, as the kernel does for a process that has read all its input.
+    Orderly,
+    /// It was reset, or something else than the socket has failed.
+    Abrupt,
+    /// Nothing had been answered for this long.
+    Silent(Duration),
+}
+
 /// Writes `header`, and has `fill` write as much of the payload as there is room for.
 pub fn first_fragment(
     header: &[u8],
@@ -149,6 +167,14 @@ pub trait Wire {
     /// Ends a lane. Nothing more is reported about it.
     fn close(&mut self, lane: LaneId, how: Parting);
 
+    /// Says more about a lane that has been reported lost.
+    fn ending(&mut self, _lane: LaneId) -> Ending {
+        Ending::Abrupt
+    }
+
+    /// Gives a lane in shared memory the socket of a finished handshake, whose own slot is freed.
+    fn replace_socket(&mut self, lane: LaneId, handshake: LaneId);
+
     /// How many descriptors the process may have.
     fn descriptor_limit(&self) -> usize {
         usize::MAX
@@ -166,7 +192,8 @@ pub trait Wire {
     fn offer(&mut self, lane: LaneId, abilities: &[u8]) -> Vec<u8>;
 
     /// Chooses from an offer. The answer still travels on the old `lane`; frames use the new one.
-    fn answer(&mut self, lane: LaneId, offer: &[u8]) -> Option<(LaneId, Vec<u8>)>;
+    /// One that `resumes` a link is never in shared memory.
+    fn answer(&mut self, lane: LaneId, offer: &[u8], resumes: bool) -> Option<(LaneId, Vec<u8>)>;
 
     /// Completes the choice on the dialler's side.
     fn confirm(&mut self, lane: LaneId, answer: &[u8]) -> Option<LaneId>;
@@ -177,10 +204,6 @@ pub trait Wire {
     fn limits(&self, lane: LaneId) -> Limits;
 
     fn adapt(&mut self, _lane: LaneId, _len: usize, _limits: &mut Limits) {}
-
-    fn holds_until_acknowledged(&self, _lane: LaneId) -> bool {
-        false
-    }
 
     fn emit(&mut self, lane: LaneId, len: usize, fill: impl FnOnce(&mut [u8], Stores)) -> bool;
 

@@ -33,6 +33,9 @@ pub trait Sink {
     /// `len` bytes were read to where [`Sink::intake`] said.
     fn absorbed(&mut self, lane: LaneId, len: usize);
 
+    /// What a lane has sent goes unanswered. This is repeated several times a second while it lasts.
+    fn stalled(&mut self, lane: LaneId);
+
     /// A lane has failed or ended. Everything that it received has been passed on.
     fn lost(&mut self, lane: LaneId, cause: Cause);
 

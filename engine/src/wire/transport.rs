@@ -85,11 +85,6 @@ pub trait Transport {
     /// Changes the `limits` to what suits a lane just now, for a message of `len` bytes.
     fn adapt(&mut self, slot: u32, len: usize, limits: &mut Limits) {}
 
-    /// Whether it may hold a requested payload until some packet comes back from the peer.
-    fn holds_until_acknowledged(&self, slot: u32) -> bool {
-        false
-    }
-
     /// Room for one frame of `len` bytes. If there is none now, the transport must wake a sleeping
     /// endpoint when there is.
     fn reserve(&mut self, slot: u32, len: usize) -> Option<&mut [u8]>;

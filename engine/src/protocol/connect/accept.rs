@@ -4,10 +4,12 @@ use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
 use super::hello::{self, Greeting, Secret, Terms, credential, verdict};
-use super::{Connector, Role, Step, say};
+use super::reconnect::{is_resumable, keeps_lane};
+use super::{Connector, Role, Step, charter, say};
 use crate::Cause;
 use crate::protocol::context::{Context, Setup};
-use crate::protocol::session::{SELF, SessionId};
+use crate::protocol::link::Charter;
+use crate::protocol::session::{SELF, SessionId, Standing};
 use crate::wire::{LaneId, Wire};
 
 /// How long a caller has for each of its two messages.
@@ -23,6 +25,14 @@ fn secret_for(setup: &Setup, code: u8) -> Option<Secret> {
         credential::NONE => setup.open.then_some(Secret::default()),
         _ => None,
     }
+}
+
+/// Where a caller is known to listen: at the address that it calls from, unless NAT has changed that.
+fn witness_of(setup: &Setup, from: SocketAddr, terms: &Terms) -> Option<SocketAddr> {
+    let (address, mut witness) = (&terms.address, from);
+    witness.set_port(address.port);
+    let is_here = from.ip().is_loopback() && address.host != 0 && address.host == setup.host;
+    (is_here || address.sockets.contains(&witness)).then_some(witness)
 }
 
 impl Connector {
@@ -121,36 +131,103 @@ impl Connector {
             Terms::decode(body)?,
             handshake.instance.expect("it has greeted"),
         );
-        let secret = secret_for(&cx.setup, terms.code);
-        let Some(secret) = secret.filter(|secret| hello::is_proven(secret, greetings, body)) else {
-            let denial = self.terms(cx, verdict::DENIED, &[]);
-            say(wire, lane, &denial.encode(&Secret::default(), &[]));
-            return Err(Cause::Denied);
+        let link = terms.link;
+        let secret = match terms.code {
+            credential::LINK => self.secret_of_link(cx, instance, link),
+            code => secret_for(&cx.setup, code),
         };
-        let verdict = |code, answer: &[u8]| self.terms(cx, code, answer).encode(&secret, greetings);
-        let listens_at =
-            (terms.code != credential::TOKEN).then(|| SocketAddr::new(from.ip(), terms.port));
+        let Some(secret) = secret.filter(|secret| hello::is_proven(secret, greetings, body)) else {
+            let is_forgotten = terms.code == credential::LINK && secret.is_none();
+            let code = if is_forgotten {
+                verdict::NO_LINK
+            } else {
+                verdict::DENIED
+            };
+            say(
+                wire,
+                lane,
+                &self.terms(cx, 0, code, &[]).encode(&Secret::default(), &[]),
+            );
+            return if is_forgotten {
+                Ok(Step::Drop)
+            } else {
+                Err(Cause::Denied)
+            };
+        };
+        let is_named = matches!(terms.code, credential::KEY | credential::NONE);
+        let listens_at = is_named.then(|| SocketAddr::new(from.ip(), terms.address.port));
         let known = self.recognise(cx, instance, listens_at);
-        if known.is_some_and(|id| self.outranks(cx, id, instance, terms.dials)) {
-            say(wire, lane, &verdict(verdict::CROSSED, &[]));
+        let resumed = known.filter(|&id| carries_on(cx, id, &terms, &secret));
+        let refusal = match known {
+            Some(id) if terms.code == credential::LINK && resumed.is_none() => {
+                Some(match cx.sessions[id].standing() {
+                    // Its own dial has yet to hear that it made that link.
+                    _ if self.secret_of_dial(id, link).is_some() => verdict::CROSSED,
+                    Standing::Closed => verdict::PARTED,
+                    _ => verdict::NO_LINK,
+                })
+            }
+            Some(id) if self.outranks(cx, wire, id, (instance, &terms), resumed.is_some()) => {
+                Some(verdict::CROSSED)
+            }
+            _ => None,
+        };
+        if let Some(code) = refusal {
+            say(
+                wire,
+                lane,
+                &self.terms(cx, link, code, &[]).encode(&secret, greetings),
+            );
             return Ok(Step::Drop);
         }
-        let Some((chosen, answer)) = wire.answer(lane, terms.transports) else {
+        let choice = match resumed.is_some_and(|id| keeps_lane(cx, id)) {
+            true => Some((lane, Vec::new())),
+            false => wire.answer(lane, terms.transports, resumed.is_some()),
+        };
+        let Some((chosen, answer)) = choice else {
             if wire.is_out_of_descriptors() {
                 say(wire, lane, &[]);
                 return Err(Cause::NO_DESCRIPTORS);
             }
-            say(wire, lane, &verdict(verdict::NO_TRANSPORT, &[]));
+            let refusal = self.terms(cx, link, verdict::NO_TRANSPORT, &[]);
+            say(wire, lane, &refusal.encode(&secret, greetings));
             return Err(Cause::NoTransport);
         };
-        say(wire, lane, &verdict(verdict::ACCEPTED, &answer));
+        let acceptance = match resumed {
+            Some(id) => self.terms_for(cx, id, verdict::ACCEPTED, &answer),
+            None => self.terms(cx, link, verdict::ACCEPTED, &answer),
+        };
+        say(wire, lane, &acceptance.encode(&secret, greetings));
         let id = known.unwrap_or_else(|| cx.sessions.add());
         cx.sessions.bind(id, instance);
         listens_at.inspect(|&socket| cx.sessions.note_listener(id, socket));
-        cx.sessions[id]
-            .name
-            .note_terms(terms.dials, terms.firewalled);
-        Ok(Step::Linked(id, chosen))
+        let (session, witness) = (&mut cx.sessions[id], witness_of(&cx.setup, from, &terms));
+        (session.name).note_terms(terms.dials, terms.address.firewalled);
+        if resumed.is_some() {
+            session.link.charter.witness = witness.or(session.link.charter.witness);
+            let count = (terms.code == credential::LINK).then_some(terms.received);
+            return Ok(Step::Resumed(id, chosen, count));
+        }
+        // A stranger must not choose where this endpoint dials.
+        let is_trusted = terms.code != credential::NONE;
+        let sockets = if is_trusted {
+            &terms.address.sockets[..]
+        } else {
+            &[]
+        };
+        let charter = Charter {
+            witness,
+            ..charter(&terms, secret, sockets)
+        };
+        Ok(Step::Linked(id, chosen, charter))
+    }
+
+    /// The secret of a link with this instance, which may have ended, or be about to begin.
+    fn secret_of_link(&self, cx: &Context, instance: u64, link: u64) -> Option<Secret> {
+        let id = cx.sessions.with_instance(instance)?;
+        let charter = &cx.sessions[id].link.charter;
+        let made = (charter.id == link && link != 0).then_some(charter.secret);
+        made.or_else(|| self.secret_of_dial(id, link))
     }
 
     /// The session of a caller: by its instance, or else that of a `HOST:PORT` handle with no lane.
@@ -173,10 +250,37 @@ impl Connector {
 
     /// Whether a caller's dial must give way. When both sides have sent their proofs, the dial of
     /// the lower instance wins; one that has not come that far is simply dropped.
-    fn outranks(&self, cx: &Context, id: SessionId, instance: u64, dial: u64) -> bool {
-        let is_crossed = self.has_proved(id) && self.instance < instance;
-        // Only the old lane's own end can tell `close` whether the peer has what was sent.
-        let is_parting = cx.is_closing() && cx.sessions[id].lane().is_some();
-        id == SELF || is_crossed || is_parting || cx.sessions[id].name.is_void(instance, dial)
+    fn outranks(
+        &self,
+        cx: &Context,
+        wire: &mut impl Wire,
+        id: SessionId,
+        (instance, terms): (u64, &Terms),
+        resumes: bool,
+    ) -> bool {
+        let session = &cx.sessions[id];
+        let (has_proved, is_unwanted) = match resumes {
+            // A count that receipts have passed is from a call that was given up.
+            true => (
+                self.awaits_verdict(id, wire.now()),
+                !session.replay.can_rewind_to(terms.received),
+            ),
+            // Only the old link's own end can tell `close` whether the peer has what was sent.
+            false => (
+                self.has_proved(id),
+                cx.is_closing() && session.lane().is_some(),
+            ),
+        };
+        let is_crossed = has_proved && self.instance < instance;
+        id == SELF || is_crossed || is_unwanted || session.name.is_void(instance, terms.dials)
     }
+}
+
+/// Whether a caller wants a lane for a session's link. So does a first dial whose verdict was lost,
+/// unless that made a link in shared memory, which the caller has dropped.
+fn carries_on(cx: &Context, id: SessionId, terms: &Terms, secret: &Secret) -> bool {
+    let charter = &cx.sessions[id].link.charter;
+    is_resumable(cx, id)
+        && (charter.id, &charter.secret) == (terms.link, secret)
+        && (terms.code == credential::LINK || !keeps_lane(cx, id) && terms.received == 0)
 }

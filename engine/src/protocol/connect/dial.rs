@@ -8,14 +8,18 @@ use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::time::{Duration, Instant};
 
 use super::hello::{self, Greeting, Secret, Terms, credential, verdict};
-use super::{Connector, Handshake, Report, Role, Step, say};
+use super::reconnect::WARNING;
+use super::{Connector, Handshake, Report, Role, Step, charter, say};
 use crate::protocol::context::{Context, Setup};
+use crate::protocol::link::Charter;
 use crate::protocol::session::{Session, SessionId, Standing};
 use crate::wire::{Parting, Wire};
 use crate::{Address, Cause, Peer};
 
 /// The wait before the next address is tried, and before a crossed dial is tried again.
 const STAGGER: Duration = Duration::from_millis(200);
+/// How long the other addresses wait for loopback. Only a host id that two hosts share leads to them.
+const LOOPBACK_FIRST: Duration = Duration::from_secs(1);
 /// How long a receive waits for its peer to call before it dials to see whether the peer lives.
 /// With the default `connect_timeout`, it leaves a dead address found out within five seconds.
 const RECEIVE_PATIENCE: Duration = Duration::from_millis(500);
@@ -36,6 +40,8 @@ pub(super) struct Dial {
     begun_by: Peer,
     address: Address,
     credential: (u8, Secret),
+    /// The id of the link that it makes. Every attempt has the same, in case a verdict was lost.
+    link: u64,
     /// The instance that a token names.
     expected: Option<u64>,
     sockets: Vec<SocketAddr>,
@@ -43,22 +49,24 @@ pub(super) struct Dial {
     next_try: Instant,
     /// When connecting fails, counted from the last socket tried.
     deadline: Option<Instant>,
-    /// The slots of the connections under way.
-    attempts: Vec<u32>,
+    began: Instant,
+    /// When to say that it has had no answer.
+    warning: Option<Instant>,
+    /// The connections under way: their slots, and where they lead.
+    attempts: Vec<(u32, SocketAddr)>,
     restarts: u32,
     cause: Option<Cause>,
     has_proved: bool,
 }
 
 impl Dial {
-    fn new(setup: &Setup, begun_by: Peer, address: Address, next_try: Instant) -> Dial {
-        let sockets = match address.host != 0 && address.host == setup.host {
-            true => vec![
-                (Ipv4Addr::LOCALHOST, address.port).into(),
-                (Ipv6Addr::LOCALHOST, address.port).into(),
-            ],
-            false => address.sockets.clone(),
-        };
+    fn new(setup: &Setup, begun_by: Peer, address: Address, link: u64, next_try: Instant) -> Dial {
+        let mut sockets = address.sockets.clone();
+        if address.host != 0 && address.host == setup.host {
+            let loopback = [Ipv4Addr::LOCALHOST.into(), Ipv6Addr::LOCALHOST.into()];
+            sockets.retain(|it| !loopback.contains(&it.ip()));
+            sockets.splice(..0, loopback.map(|ip| SocketAddr::new(ip, address.port)));
+        }
         Dial {
             begun_by,
             credential: match (&address.token, setup.key) {
@@ -66,6 +74,9 @@ impl Dial {
                 (None, Some(key)) => (credential::KEY, key),
                 (None, None) => (credential::NONE, Secret::default()),
             },
+            link,
+            began: next_try,
+            warning: Some(next_try + WARNING),
             expected: address.token.as_ref().map(hello::instance_of),
             address,
             sockets,
@@ -90,7 +101,12 @@ impl Dial {
         // Trying several must not take longer than trying one.
         let left = timeout.saturating_sub(STAGGER * self.tried as u32);
         self.deadline = Some(now + left.max(timeout / 2));
-        (self.tried, self.next_try) = (self.tried + 1, now + STAGGER);
+        self.tried += 1;
+        let leaves_host = |next: &SocketAddr| socket.ip().is_loopback() && !next.ip().is_loopback();
+        self.next_try = match self.sockets.get(self.tried).is_some_and(leaves_host) {
+            true => now + LOOPBACK_FIRST,
+            false => now + STAGGER,
+        };
         Some(socket)
     }
 
@@ -121,6 +137,17 @@ impl Connector {
         self.dials.get(&id).is_some_and(|dial| dial.has_proved)
     }
 
+    /// The secret with which a session is dialling for the link of this id.
+    pub(super) fn secret_of_dial(&self, id: SessionId, link: u64) -> Option<Secret> {
+        Some(
+            self.dials
+                .get(&id)
+                .filter(|it| it.link == link)?
+                .credential
+                .1,
+        )
+    }
+
     /// The handle whose address a session's dial calls.
     pub fn dialled_handle(&self, id: SessionId) -> Option<Peer> {
         Some(self.dials.get(&id)?.begun_by)
@@ -147,7 +174,8 @@ impl Connector {
 
     fn plan_dial(&mut self, cx: &mut Context, id: SessionId, to: Option<Address>, at: Instant) {
         if let Some(address) = to {
-            let dial = Dial::new(&cx.setup, cx.sessions[id].handle(), address, at);
+            let link = hello::mark_of(&self.nonce(cx)) | 1;
+            let dial = Dial::new(&cx.setup, cx.sessions[id].handle(), address, link, at);
             self.dials.insert(id, dial);
             self.note_change(cx);
         }
@@ -168,7 +196,7 @@ impl Connector {
         id: SessionId,
         chosen: impl Fn(u32, bool) -> bool,
     ) {
-        for slot in self
+        for (slot, _) in self
             .dials
             .get(&id)
             .map(|it| it.attempts.clone())
@@ -188,7 +216,7 @@ impl Connector {
 
     pub(super) fn forget_attempt(&mut self, id: SessionId, slot: u32) {
         if let Some(dial) = self.dials.get_mut(&id) {
-            dial.attempts.retain(|&attempt| attempt != slot);
+            dial.attempts.retain(|attempt| attempt.0 != slot);
             dial.has_proved &= !dial.attempts.is_empty();
         }
     }
@@ -235,16 +263,38 @@ impl Connector {
             dial.note(Cause::Unreachable);
             self.close_attempts(cx, wire, id, |_, connected| !connected);
         }
-        let (dial, session) = (self.dials.get(&id)?, &cx.sessions[id]);
-        if !dial.attempts.is_empty() {
-            return deadline;
+        let (dial, session) = (self.dials.get_mut(&id)?, &cx.sessions[id]);
+        // An endpoint that gets no second dial does not take the network's word for it.
+        let persists = !cx.setup.policy.redials
+            && dial.cause == Some(Cause::Unreachable)
+            && now + STAGGER < dial.began + cx.setup.connect_timeout;
+        if !dial.attempts.is_empty() || persists {
+            // A peer whose kernel has answered is only busy.
+            let is_answered =
+                (dial.attempts.iter()).any(|it| self.handshakes[&it.0].is_connected());
+            if dial
+                .warning
+                .take_if(|at| *at <= now || is_answered)
+                .is_some()
+                && !is_answered
+            {
+                let (cause, limit) = (Cause::Unreachable, cx.setup.connect_timeout);
+                crate::log::warn!(
+                    "cannot reach {session}, and will try for up to {limit:?}: {cause}"
+                );
+            }
+            if dial.attempts.is_empty() {
+                (dial.tried, dial.next_try) = (0, now + STAGGER);
+                return Some(dial.next_try);
+            }
+            return deadline.into_iter().chain(dial.warning).min();
         }
         let fallback = session.name.fallback(&dial.address);
         if fallback.is_some() && may_dial(cx, session.handle()) {
             self.plan_dial(cx, id, fallback.cloned(), now);
             return self.run_dial(cx, wire, id, now);
         }
-        (self.reports).push_back(Report::DialFailed(
+        (self.reports).push_back(Report::Unreachable(
             id,
             dial.cause.unwrap_or(Cause::Unreachable),
         ));
@@ -257,15 +307,12 @@ impl Connector {
         {
             match wire.dial(socket) {
                 Ok(lane) => {
-                    dial.attempts.push(lane.slot);
-                    cx.sessions[id].counts.dials += 1;
-                    let hello = self.greeting(cx, &[]);
-                    say(wire, lane, &hello);
+                    dial.attempts.push((lane.slot, socket));
                     let role = Role::Dialler {
                         session: id,
                         connected: false,
                     };
-                    self.begin_handshake(cx, lane, role, hello);
+                    self.say_hello(cx, wire, id, lane, role);
                 }
                 Err(cause) => dial.note(cause),
             }
@@ -322,11 +369,13 @@ impl Connector {
         let dial = self.dials.get_mut(&id).expect("an attempt has its dial");
         // The other sockets were dropped, not ruled out.
         (dial.has_proved, dial.tried) = (true, dial.sockets.len());
-        let (code, secret) = dial.credential;
+        let ((code, secret), link) = (dial.credential, dial.link);
         say(
             wire,
             *lane,
-            &self.terms(cx, code, &offer).encode(&secret, greetings),
+            &self
+                .terms(cx, link, code, &offer)
+                .encode(&secret, greetings),
         );
         Ok(Step::Continue)
     }
@@ -348,9 +397,15 @@ impl Connector {
             verdict::ACCEPTED => {
                 cx.sessions[id]
                     .name
-                    .note_terms(terms.dials, terms.firewalled);
+                    .note_terms(terms.dials, terms.address.firewalled);
                 let lane = wire.confirm(handshake.lane, terms.transports);
-                Ok(Step::Linked(id, lane.ok_or(Cause::NoTransport)?))
+                let charter = Charter {
+                    id: dial.link,
+                    is_dialler: true,
+                    witness: dial.attempts.iter().find(|it| it.0 == slot).map(|it| it.1),
+                    ..charter(&terms, dial.credential.1, &dial.address.sockets)
+                };
+                Ok(Step::Linked(id, lane.ok_or(Cause::NoTransport)?, charter))
             }
             verdict::CROSSED => {
                 (dial.tried, dial.next_try) = (0, wire.now() + STAGGER);
@@ -391,10 +446,10 @@ impl Connector {
 fn sockets_are_tried_in_turn_and_the_most_telling_cause_is_kept() {
     let sockets = [1, 2, 3].map(|last| SocketAddr::from(([192, 0, 2, last], 9)));
     let (address, start) = (Address::new(None, 9, sockets), Instant::now());
-    let mut dial = Dial::new(&Setup::example(0), Peer::EXAMPLE, address, start);
+    let mut dial = Dial::new(&Setup::example(0), Peer::EXAMPLE, address, 1, start);
     let timeout = Duration::from_secs(4);
     assert_eq!(dial.next_socket(start, timeout), Some(sockets[0]));
-    dial.attempts.push(1);
+    dial.attempts.push((1, sockets[0]));
     assert_eq!(dial.next_socket(start, timeout), None);
     assert_eq!(dial.next_socket(start + STAGGER, timeout), Some(sockets[1]));
     assert_eq!(dial.deadline, Some(start + timeout));

@@ -2,9 +2,9 @@
 //!
 //! The dialler proves itself first, so a stranger who calls learns nothing to guess a key from.
 
-use crate::Cause;
 use crate::types::Token;
 use crate::wire::VERSION;
+use crate::{Address, Cause};
 
 const MAGIC: [u8; 8] = *b"SPINWIRE";
 /// Magic, version and length. These keep their places in every version.
@@ -94,6 +94,8 @@ pub mod credential {
     pub const TOKEN: u8 = 1;
     pub const KEY: u8 = 2;
     pub const NONE: u8 = 3;
+    /// The secret that made the link which it wants to carry on.
+    pub const LINK: u8 = 8;
 }
 
 /// The codes of [`Terms`] from the acceptor.
@@ -103,17 +105,25 @@ pub mod verdict {
     pub const CROSSED: u8 = 5;
     pub const DENIED: u8 = 6;
     pub const NO_TRANSPORT: u8 = 7;
+    /// The link has ended, and not with the dialler's goodbye.
+    pub const NO_LINK: u8 = 9;
+    /// It has ended with that.
+    pub const PARTED: u8 = 10;
 }
 
 /// The dialler's proof, and the acceptor's verdict.
 #[derive(Debug)]
 pub struct Terms<'a> {
     pub code: u8,
-    pub firewalled: bool,
-    /// Where the sender listens.
-    pub port: u16,
+    /// Where the sender listens, and whether it may be called.
+    pub address: Address,
     /// The number of the sender's latest dial. From the acceptor, it voids those up to it.
     pub dials: u64,
+    /// The link's id, which its first dialler chooses, and how many of its bytes the sender has taken.
+    pub link: u64,
+    pub received: u64,
+    /// After how many bytes the sender wants a receipt.
+    pub receipt_interval: u64,
     /// The offer of transports, or the answer, in the wire's own words.
     pub transports: &'a [u8],
 }
@@ -121,11 +131,11 @@ pub struct Terms<'a> {
 impl<'a> Terms<'a> {
     /// Ends with a keyed hash of itself and of both greetings, whose nonces make it good only once.
     pub fn encode(&self, secret: &Secret, greetings: &[u8]) -> Vec<u8> {
-        let head = [self.code, u8::from(self.firewalled)];
+        let words = [self.dials, self.link, self.received, self.receipt_interval];
         let mut body = [
-            &head[..],
-            &self.port.to_le_bytes(),
-            &self.dials.to_le_bytes(),
+            &[self.code][..],
+            &self.address.to_bytes(),
+            words.map(u64::to_le_bytes).as_flattened(),
             self.transports,
         ]
         .concat();
@@ -136,19 +146,25 @@ impl<'a> Terms<'a> {
     /// Nothing in the result is to be believed unless [`is_proven`].
     pub fn decode(body: &'a [u8]) -> Result<Terms<'a>, Cause> {
         let (mut body, _) = body.split_last_chunk::<PROOF>().ok_or(Cause::Malformed)?;
-        let [code, firewalled] = take(&mut body)?;
-        let (port, dials) = (
-            u16::from_le_bytes(take(&mut body)?),
-            u64::from_le_bytes(take(&mut body)?),
-        );
+        let [code] = take(&mut body)?;
+        let address = Address::from_bytes(&take::<{ Address::LEN }>(&mut body)?);
+        let mut word = || take(&mut body).map(u64::from_le_bytes);
         Ok(Terms {
             code,
-            firewalled: firewalled != 0,
-            port,
-            dials,
+            address: address.map_err(|_| Cause::Malformed)?,
+            dials: word()?,
+            link: word()?,
+            received: word()?,
+            receipt_interval: word()?,
             transports: body,
         })
     }
+}
+
+/// What tells one lane of a link from its others.
+pub fn mark_of(greetings: &[u8]) -> u64 {
+    let hash = blake3::hash(greetings);
+    u64::from_le_bytes(std::array::from_fn(|at| hash.as_bytes()[at]))
 }
 
 pub fn is_proven(secret: &Secret, greetings: &[u8], terms: &[u8]) -> bool {

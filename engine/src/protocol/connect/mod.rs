@@ -3,6 +3,7 @@
 mod accept;
 mod dial;
 pub mod hello;
+mod reconnect;
 
 use std::collections::{BTreeMap, VecDeque};
 use std::mem;
@@ -12,11 +13,20 @@ use std::time::Instant;
 use dial::Dial;
 pub use dial::may_dial;
 use hello::{Greeting, Nonce, Terms};
+use reconnect::Outage;
 
 use super::context::Context;
+use super::link::Charter;
+use super::resume;
 use super::session::SessionId;
-use crate::Cause;
 use crate::wire::{LaneId, Parting, Wire};
+use crate::{Address, Cause};
+
+/// The fewest and the most bytes between two receipts.
+const RECEIPT_INTERVALS: [u64; 2] = [8 << 10, 1 << 20];
+/// Shared among the open lanes, this gives a new link's interval. So what idle links keep grows slowly
+/// with their number.
+const UNRECEIPTED: u64 = 16 << 20;
 
 /// What the rest of the protocol must deal with, before it asks for more.
 #[derive(Debug)]
@@ -25,6 +35,8 @@ pub enum Report {
     Linked {
         session: SessionId,
         lane: LaneId,
+        /// Only a new link has one.
+        charter: Option<Charter>,
         early: Vec<u8>,
     },
     /// A `HOST:PORT` handle has turned out to name the endpoint of another session.
@@ -32,9 +44,8 @@ pub enum Report {
         alias: SessionId,
         session: SessionId,
     },
-    DialFailed(SessionId, Cause),
-    /// A lane that was past its handshake has failed or ended.
-    Lost(LaneId, Cause),
+    /// A dial has failed, or a link will get no other lane.
+    Unreachable(SessionId, Cause),
 }
 
 #[derive(Debug)]
@@ -48,9 +59,23 @@ struct Handshake {
     instance: Option<u64>,
 }
 
+impl Handshake {
+    fn is_connected(&self) -> bool {
+        match self.role {
+            Role::Dialler { connected, .. } | Role::Redialler { connected, .. } => connected,
+            Role::Acceptor { .. } => true,
+        }
+    }
+}
+
 #[derive(Clone, Copy, Debug)]
 enum Role {
     Dialler {
+        session: SessionId,
+        connected: bool,
+    },
+    /// It wants a new lane for a link.
+    Redialler {
         session: SessionId,
         connected: bool,
     },
@@ -64,7 +89,9 @@ enum Role {
 /// What became of a handshake after one message.
 enum Step {
     Continue,
-    Linked(SessionId, LaneId),
+    Linked(SessionId, LaneId, Charter),
+    /// With how many bytes of the link the peer has, unless it is only now getting that link.
+    Resumed(SessionId, LaneId, Option<u64>),
     /// It is not needed, which is no fault.
     Drop,
 }
@@ -76,11 +103,13 @@ pub struct Connector {
     /// By slot.
     handshakes: BTreeMap<u32, Handshake>,
     dials: BTreeMap<SessionId, Dial>,
+    outages: BTreeMap<SessionId, Outage>,
     /// The slots of callers that have proved nothing yet, oldest first.
     callers: Vec<u32>,
     /// The slots of handshakes with new input.
     heard: Vec<u32>,
     losses: Vec<(LaneId, Cause)>,
+    stalls: Vec<LaneId>,
     reports: VecDeque<Report>,
     /// Whether the timers need to be looked at again.
     has_changed: bool,
@@ -118,14 +147,14 @@ impl Connector {
         self.due
     }
 
-    fn note_change(&mut self, cx: &mut Context) {
+    pub fn note_change(&mut self, cx: &mut Context) {
         self.has_changed = true;
         cx.park();
     }
 
     pub fn connected(&mut self, lane: LaneId) {
         let role = self.handshakes.get_mut(&lane.slot).map(|it| &mut it.role);
-        if let Some(Role::Dialler { connected, .. }) = role {
+        if let Some(Role::Dialler { connected, .. } | Role::Redialler { connected, .. }) = role {
             *connected = true;
         }
     }
@@ -145,6 +174,11 @@ impl Connector {
         cx.park();
     }
 
+    pub fn stalled(&mut self, cx: &mut Context, lane: LaneId) {
+        self.stalls.push(lane);
+        self.note_change(cx);
+    }
+
     /// Does its work until there is something to report.
     pub fn poll(&mut self, cx: &mut Context, wire: &mut impl Wire) -> Option<Report> {
         loop {
@@ -153,10 +187,22 @@ impl Connector {
             } else if let Some(slot) = self.heard.pop() {
                 self.continue_handshake(cx, wire, slot);
             } else if let Some((lane, cause)) = self.losses.pop() {
-                match self.handshakes.contains_key(&lane.slot) {
-                    true => self.fail_handshake(cx, wire, lane.slot, cause),
-                    false => return Some(Report::Lost(lane, cause)),
+                cx.note_moved();
+                if self.handshakes.contains_key(&lane.slot) {
+                    self.fail_handshake(cx, wire, lane.slot, cause);
+                } else if let Some(state) = cx.lanes.get(lane) {
+                    let id = state.session();
+                    let cause = if state.is_broken() {
+                        Cause::Malformed
+                    } else {
+                        cause
+                    };
+                    if !self.lane_lost(cx, wire, (id, lane), cause) {
+                        return Some(Report::Unreachable(id, cause));
+                    }
                 }
+            } else if let Some(lane) = self.stalls.pop() {
+                self.lane_stalled(cx, wire, lane);
             } else {
                 let now = (self.has_changed || self.due.is_some()).then(|| wire.now())?;
                 if !mem::take(&mut self.has_changed) && self.due.is_some_and(|due| now < due) {
@@ -167,6 +213,7 @@ impl Connector {
                 self.due = callers
                     .into_iter()
                     .chain(self.run_dials(cx, wire, now))
+                    .chain(self.run_outages(cx, wire, now))
                     .min();
                 // What the timers have just begun or ended can wait for the next turn.
                 return self.reports.pop_front();
@@ -187,6 +234,21 @@ impl Connector {
         self.note_change(cx);
     }
 
+    /// Begins the handshake of a connection that this side has just dialled.
+    fn say_hello(
+        &mut self,
+        cx: &mut Context,
+        wire: &mut impl Wire,
+        id: SessionId,
+        lane: LaneId,
+        role: Role,
+    ) {
+        cx.sessions[id].counts.dials += 1;
+        let hello = self.greeting(cx, &[]);
+        say(wire, lane, &hello);
+        self.begin_handshake(cx, lane, role, hello);
+    }
+
     /// Deals with one message, if all of it has come.
     fn continue_handshake(&mut self, cx: &mut Context, wire: &mut impl Wire, slot: u32) {
         cx.note_moved();
@@ -199,6 +261,9 @@ impl Connector {
             (Ok(Some(body)), Role::Dialler { session, .. }) => {
                 self.dialler_heard(cx, wire, slot, session, &body)
             }
+            (Ok(Some(body)), Role::Redialler { session, .. }) => {
+                self.redialler_heard(cx, wire, slot, session, &body)
+            }
             (Ok(Some(body)), Role::Acceptor { from, .. }) => {
                 self.acceptor_heard(cx, wire, slot, from, &body)
             }
@@ -208,16 +273,18 @@ impl Connector {
         match step {
             Ok(Step::Continue) => self.heard.push(slot),
             Ok(Step::Drop) => self.close(cx, wire, lane, Parting::Graceful),
-            Ok(Step::Linked(session, chosen)) => {
-                // After a move to another transport, the socket carries only wake-ups.
-                let inbox = self.take_handshake(cx, slot).map(|it| it.inbox);
-                let early = inbox.filter(|_| chosen == lane).unwrap_or_default();
+            Ok(Step::Linked(session, chosen, charter)) => {
+                self.finish_handshake(cx, (session, chosen), Some(charter));
                 self.abandon_dial(cx, wire, session);
-                self.reports.push_back(Report::Linked {
-                    session,
-                    lane: chosen,
-                    early,
-                });
+            }
+            Ok(Step::Resumed(session, chosen, count)) => {
+                let mark = self.finish_handshake(cx, (session, chosen), None);
+                self.resume(cx, wire, (session, chosen), count.unwrap_or(0));
+                if count.is_none() {
+                    cx.sessions[session].link.stale_messages = 0;
+                } else if !reconnect::keeps_lane(cx, session) {
+                    resume::exchange_marks(cx, session, mark);
+                }
             }
             Err(cause) => {
                 if let (Cause::Version(_), Role::Acceptor { .. }) = (cause, role) {
@@ -229,13 +296,43 @@ impl Connector {
         }
     }
 
+    /// Returns the lane's mark.
+    fn finish_handshake(
+        &mut self,
+        cx: &mut Context,
+        (session, lane): (SessionId, LaneId),
+        charter: Option<Charter>,
+    ) -> u64 {
+        let handshake = self
+            .take_handshake(cx, lane.slot)
+            .expect("it has just spoken");
+        // Beside another transport, the socket carries only wake-ups.
+        let keeps_lane = charter.is_none() && reconnect::keeps_lane(cx, session);
+        let carries_frames = lane == handshake.lane && !keeps_lane;
+        self.reports.push_back(Report::Linked {
+            session,
+            lane,
+            charter,
+            early: if carries_frames {
+                handshake.inbox
+            } else {
+                Vec::new()
+            },
+        });
+        hello::mark_of(&handshake.greetings)
+    }
+
     fn fail_handshake(&mut self, cx: &mut Context, wire: &mut impl Wire, slot: u32, cause: Cause) {
         let Some(&Handshake { lane, role, .. }) = self.handshakes.get(&slot) else {
             return;
         };
+        if let Role::Redialler { session, .. } = role {
+            self.call_failed(cx, wire, (session, slot), cause);
+        }
         self.close(cx, wire, lane, Parting::Graceful);
         match role {
             Role::Dialler { session, connected } => self.attempt_failed(session, connected, cause),
+            Role::Redialler { .. } => {}
             Role::Acceptor { from, .. } => self.stranger_dropped(from, cause),
         }
     }
@@ -245,6 +342,7 @@ impl Connector {
         match handshake.role {
             Role::Acceptor { .. } => self.callers.retain(|&caller| caller != slot),
             Role::Dialler { session, .. } => self.forget_attempt(session, slot),
+            Role::Redialler { session, .. } => self.forget_call(session, slot),
         }
         self.note_change(cx);
         Some(handshake)
@@ -253,8 +351,13 @@ impl Connector {
     /// Closes any lane. No loss of it is reported afterwards, since its slot may be used again.
     pub fn close(&mut self, cx: &mut Context, wire: &mut impl Wire, lane: LaneId, how: Parting) {
         self.take_handshake(cx, lane.slot);
-        self.losses.retain(|(lost, _)| lost.slot != lane.slot);
+        self.forget_news_of(lane);
         wire.close(lane, how);
+    }
+
+    fn forget_news_of(&mut self, lane: LaneId) {
+        self.losses.retain(|(lost, _)| lost.slot != lane.slot);
+        self.stalls.retain(|stalled| stalled.slot != lane.slot);
     }
 
     pub fn close_handshakes(&mut self, cx: &mut Context, wire: &mut impl Wire) {
@@ -263,26 +366,51 @@ impl Connector {
         }
     }
 
-    fn greeting(&mut self, cx: &Context, abilities: &[u8]) -> Vec<u8> {
+    fn nonce(&mut self, cx: &Context) -> Nonce {
         self.nonces += 1;
         let hash = blake3::keyed_hash(&cx.setup.seed, &self.nonces.to_le_bytes());
-        let nonce: Nonce = std::array::from_fn(|at| hash.as_bytes()[at]);
+        std::array::from_fn(|at| hash.as_bytes()[at])
+    }
+
+    fn greeting(&mut self, cx: &Context, abilities: &[u8]) -> Vec<u8> {
         Greeting {
             instance: self.instance,
-            nonce,
+            nonce: self.nonce(cx),
             abilities,
         }
         .encode()
     }
 
-    fn terms<'a>(&self, cx: &Context, code: u8, transports: &'a [u8]) -> Terms<'a> {
-        let (firewalled, port) = (cx.setup.firewalled, cx.setup.port);
+    /// For a link that has carried nothing.
+    fn terms<'a>(&self, cx: &Context, link: u64, code: u8, transports: &'a [u8]) -> Terms<'a> {
+        let [least, most] = RECEIPT_INTERVALS;
+        let share = (UNRECEIPTED / cx.lanes.len().max(1) as u64).clamp(least, most);
         Terms {
             code,
-            firewalled,
-            port,
+            address: Address {
+                firewalled: cx.setup.firewalled,
+                ..cx.setup.address.clone()
+            },
             dials: self.proofs,
+            link,
+            received: 0,
+            // Payloads count for a quarter, and a receipt must come before the link has to wait for it.
+            receipt_interval: share.min(cx.setup.replay_bytes as u64 / 4),
             transports,
+        }
+    }
+
+    /// For a session's link, whose old lane must be read no further.
+    fn terms_for<'a>(
+        &self,
+        cx: &Context,
+        id: SessionId,
+        code: u8,
+        transports: &'a [u8],
+    ) -> Terms<'a> {
+        Terms {
+            received: cx.reader(id).map_or(0, |it| it.received()),
+            ..self.terms(cx, cx.sessions[id].link.charter.id, code, transports)
         }
     }
 
@@ -294,6 +422,18 @@ impl Connector {
     #[cfg(any(test, fuzzing))]
     pub fn has_callers(&self) -> bool {
         !self.callers.is_empty()
+    }
+}
+
+/// What a handshake gives a new link, by the peer's `terms`.
+fn charter(terms: &Terms, secret: hello::Secret, sockets: &[SocketAddr]) -> Charter {
+    Charter {
+        id: terms.link,
+        secret,
+        // Receipts must not prompt each other.
+        receipt_interval: terms.receipt_interval.clamp(128, RECEIPT_INTERVALS[1]),
+        sockets: sockets.to_vec(),
+        ..Charter::default()
     }
 }
 

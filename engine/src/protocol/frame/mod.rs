@@ -39,6 +39,7 @@ mod kind {
     pub const CREDIT_REQUEST: u8 = 19;
     pub const RESUME: u8 = 20;
     pub const NO_CREDIT: u8 = 21;
+    pub const NEW_LANE: u8 = 22;
 }
 
 /// Optional words follow a frame's fixed ones, in the order of their flags.
@@ -223,17 +224,23 @@ pub(crate) enum Frame {
         outcome: Outcome,
     },
 
-    /// How many messages the sender has sent before this lane. It comes first, unless that is none.
+    /// How many messages the sender has sent before this link. It comes first, unless that is none.
     Resume {
         sent: u64,
     },
-    /// How many numbered frames have been applied, and more credit. Every lane starts with one.
+    /// The frames that follow were made for the lane whose handshake gave this mark.
+    NewLane {
+        mark: u64,
+    },
+    /// How many numbered frames have been applied, and more credit. Every link starts with one.
     /// With `elastic`, sends should wait for credit, and ask for it.
     Ack {
         applied: u64,
         headers: u64,
         bytes: u64,
         elastic: bool,
+        /// How many bytes of the link's stream have been taken.
+        receipt: Option<u64>,
     },
     /// A numbered frame was refused. It comes before the `Ack` that covers that number.
     Nack {

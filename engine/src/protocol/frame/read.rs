@@ -64,7 +64,7 @@ impl Lead {
     pub fn read(word: [u8; WORD]) -> Result<Lead, Violation> {
         let [kind, flags, code, words, payload @ ..] = word;
         let payload = u32::from_le_bytes(payload) as usize;
-        if !(kind::EAGER..=kind::NO_CREDIT).contains(&kind) {
+        if !(kind::EAGER..=kind::NEW_LANE).contains(&kind) {
             return Err(Violation("a frame of unknown kind"));
         }
         if usize::from(words) > MAX_WORDS || (payload > MAX_PAYLOAD && !streams(kind)) {
@@ -305,7 +305,9 @@ impl Reader<'_> {
                 headers: self.word()?,
                 bytes: self.word()?,
                 elastic: ack,
+                receipt: self.optional(flag::ID, Self::word)?,
             },
+            kind::NEW_LANE => Frame::NewLane { mark: self.word()? },
             kind::RESUME => Frame::Resume { sent: self.word()? },
             kind::NO_CREDIT => Frame::NoCredit,
             kind::CREDIT_REQUEST => Frame::CreditRequest,

@@ -148,10 +148,13 @@ impl Frame {
                 headers,
                 bytes,
                 elastic,
+                receipt,
             } => (
                 kind::ACK,
-                w.fixed([applied, headers, bytes], when(elastic, ACK)),
+                w.fixed([applied, headers, bytes], when(elastic, ACK))
+                    .one(receipt, ID),
             ),
+            Frame::NewLane { mark } => (kind::NEW_LANE, w.fixed([mark], 0)),
             Frame::Resume { sent } => (kind::RESUME, w.fixed([sent], 0)),
             Frame::NoCredit => (kind::NO_CREDIT, w),
             Frame::CreditRequest => (kind::CREDIT_REQUEST, w),

@@ -8,7 +8,7 @@ use crate::protocol::Protocol;
 use crate::protocol::connect::hello::{Greeting, Terms, wrap};
 use crate::protocol::fuzzing::stub::{KEY, Stub};
 use crate::wire::{LaneId, Sink};
-use crate::{Cause, Domain, InUse, Operation, Tag, Transport};
+use crate::{Address, Cause, Domain, InUse, Operation, Tag, Transport};
 
 /// No handshake makes this side panic or keep a connection for ever, and only one that proves the
 /// key gets a link.
@@ -75,11 +75,16 @@ fn greeting(protocol: &Protocol, script: &mut Script) -> Vec<u8> {
 }
 
 fn terms(protocol: &mut Protocol, link: LaneId, secret: &[u8; 32], script: &mut Script) -> Vec<u8> {
-    let (code, choice) = (script.byte() % 8, script.byte());
+    let (code, choice) = (script.byte() % 11, script.byte());
     let terms = Terms {
         code,
-        firewalled: choice & 2 != 0,
-        port: (choice % 2).into(),
+        address: Address {
+            firewalled: choice & 2 != 0,
+            ..SocketAddr::from(([192, 0, 2, 1], u16::from(choice % 2))).into()
+        },
+        link: (choice >> 2 & 1).into(),
+        received: (choice >> 7).into(),
+        receipt_interval: u64::MAX << (choice % 64),
         dials: (choice >> 3).into(),
         transports: if choice == u8::MAX { &[1] } else { &[] },
     };

@@ -78,6 +78,10 @@ impl Wire for Stub {
         self.closed.push(link.slot);
     }
 
+    fn replace_socket(&mut self, _: LaneId, _: LaneId) {
+        unreachable!("it has no lane in shared memory");
+    }
+
     fn abilities(&self) -> Vec<u8> {
         Vec::new()
     }
@@ -86,7 +90,7 @@ impl Wire for Stub {
         Vec::new()
     }
 
-    fn answer(&mut self, link: LaneId, offer: &[u8]) -> Option<(LaneId, Vec<u8>)> {
+    fn answer(&mut self, link: LaneId, offer: &[u8], _: bool) -> Option<(LaneId, Vec<u8>)> {
         offer.is_empty().then_some((link, Vec::new()))
     }
 

@@ -110,12 +110,13 @@ proptest! {
 
     #[test]
     fn a_proof_covers_every_bit_and_survives_any_cut(
-        (secret, code, firewalled, port, dials) in any::<([u8; 32], u8, bool, u16, u64)>(),
+        (secret, code, port, [dials, link, received, receipt_interval]) in any::<([u8; 32], u8, u16, [u64; 4])>(),
         transports in vec(any::<u8>(), 0..40),
         greetings in vec(any::<u8>(), 48..60),
         (at, bit) in (any::<prop::sample::Index>(), 0..8u8),
     ) {
-        let terms = Terms { code, firewalled, port, dials, transports: &transports };
+        let address = std::net::SocketAddr::from(([192, 0, 2, 1], port)).into();
+        let terms = Terms { code, address, dials, link, received, receipt_interval, transports: &transports };
         let body = terms.encode(&secret, &greetings);
         let message = wrap(&body);
         let (first, second) = message.split_at(at.index(message.len()));

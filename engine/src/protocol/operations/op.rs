@@ -82,6 +82,10 @@ const STOPPING: u16 = 1 << 10;
 /// It has matched, and would have taken a message from any peer.
 const ANY_SOURCE: u16 = 1 << 11;
 const ALIASED: u16 = 1 << 12;
+/// Its link may have borrowed its memory, to send again from.
+const LENT: u16 = 1 << 13;
+/// The peer has been given an rkey for its memory.
+const EXPORTED: u16 = 1 << 14;
 
 /// The message that a receive has met.
 #[derive(Clone, Copy, Debug)]
@@ -186,7 +190,7 @@ impl Op {
     pub fn enter(&mut self, state: State) {
         debug_assert!(state.may_follow(self.state), "{state:?} after {self:?}");
         debug_assert!(
-            state != State::Done || !self.is(HELD),
+            state != State::Done || !self.is(HELD | LENT),
             "the wire holds {self:?}"
         );
         self.state = state;
@@ -269,7 +273,25 @@ impl Op {
     /// A lane has taken a payload, to send from where it lies.
     pub fn attach_to(&mut self, lane: LaneId) {
         self.hold(lane);
-        self.marks |= UNSENT;
+        self.marks |= UNSENT | LENT;
+    }
+
+    pub fn has_lent(&self) -> bool {
+        self.is(LENT)
+    }
+
+    pub fn export_to(&mut self, lane: LaneId) {
+        self.hold(lane);
+        self.marks |= EXPORTED;
+    }
+
+    pub fn has_exported(&self) -> bool {
+        self.is(EXPORTED)
+    }
+
+    /// Its lane holds nothing of it any more.
+    pub fn note_let_go(&mut self) {
+        self.marks &= !HELD;
     }
 
     pub fn is_unsent(&self) -> bool {
@@ -300,7 +322,7 @@ impl Op {
 
     pub fn note_released(&mut self) {
         debug_assert_eq!(self.state, State::Releasing);
-        self.marks = self.marks & !HELD | RELEASED;
+        self.marks = self.marks & !(HELD | LENT) | RELEASED;
     }
 }
 

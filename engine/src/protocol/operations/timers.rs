@@ -11,9 +11,7 @@ use crate::OpId;
 pub enum Alarm {
     Deadline,
     /// Most of the grace has passed. The rest is left for a reset to drain.
-    Grace {
-        timed_out: bool,
-    },
+    Grace,
     /// A matched receive is cancelled if its session's count of data still has this value.
     Stall(u64),
     /// A receive was importing its bytes when it was stopped, and was left to finish.

@@ -28,6 +28,7 @@ pub use table::Sessions;
 pub use transfers::Inbound;
 use transfers::Transfers;
 
+use super::link::{Link, Replay};
 use crate::wire::{LaneId, Limits};
 use crate::{Cause, Error, Peer, Route, Traffic};
 
@@ -35,6 +36,9 @@ use crate::{Cause, Error, Peer, Route, Traffic};
 pub type SessionId = u32;
 /// The session of the endpoint with itself.
 pub const SELF: SessionId = 0;
+
+/// The slot of a link's lane while it has none.
+const NO_SLOT: u32 = u32::MAX;
 
 /// How a session's last lane or dial ended.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -71,6 +75,8 @@ pub struct Session {
     is_dirty: bool,
 
     pub name: Name,
+    pub link: Link,
+    pub replay: Replay,
     pub sequence: Sequence,
     pub send_credit: SendCredit,
     pub receive_credit: ReceiveCredit,
@@ -95,6 +101,8 @@ impl Session {
             has_heard_goodbye: false,
             is_dirty: false,
             name: Name::default(),
+            link: Link::default(),
+            replay: Replay::default(),
             sequence: Sequence::default(),
             send_credit: SendCredit::default(),
             receive_credit: ReceiveCredit::new(room),
@@ -112,8 +120,29 @@ impl Session {
         self.handle
     }
 
+    /// Its link's latest lane, if it has a link. While that reconnects, only the transport means anything.
     pub fn lane(&self) -> Option<LaneId> {
         self.lane
+    }
+
+    /// The lane that the wire has open for it.
+    pub fn live_lane(&self) -> Option<LaneId> {
+        self.lane.filter(|lane| lane.slot != NO_SLOT)
+    }
+
+    /// The lane that takes its frames.
+    pub fn flowing_lane(&self) -> Option<LaneId> {
+        self.lane.filter(|_| !self.link.is_interrupted)
+    }
+
+    /// Its link has lost its lane, and waits for another.
+    pub fn interrupt(&mut self) {
+        self.lane = self.lane.map(|lane| LaneId::new(NO_SLOT, lane.transport));
+        (self.express, self.link.is_interrupted) = (None, true);
+    }
+
+    pub fn move_to(&mut self, lane: LaneId, limits: Limits) {
+        (self.lane, self.limits) = (Some(lane), limits);
     }
 
     /// Its lane, unless an operation must wait behind a backlog, or the session is closing.
@@ -134,7 +163,7 @@ impl Session {
     /// Lets new operations skip the backlog, if nothing is ahead of them.
     pub fn open_express(&mut self) {
         if self.backlog.is_empty() && self.replies.queued() == 0 && !self.has_heard_goodbye {
-            self.express = self.lane;
+            self.express = self.flowing_lane();
         }
     }
 
@@ -158,7 +187,7 @@ impl Session {
         (self.has_heard_goodbye, self.express) = (true, None);
     }
 
-    /// `serial` is different for every lane of every endpoint.
+    /// `serial` is different for every link of every endpoint.
     pub fn attach(&mut self, lane: LaneId, limits: Limits, serial: u64) {
         debug_assert!(self.lane.is_none() && !self.name.is_alias());
         (self.lane, self.limits) = (Some(lane), limits);
@@ -167,8 +196,8 @@ impl Session {
         self.counts.links += u64::from(lane != LaneId::LOCAL);
     }
 
-    /// Its lane or its dial has ended with `error`. Nothing is replayed on the next lane.
-    pub fn detach(&mut self, error: Error) -> Option<LaneId> {
+    /// Its link or its dial has ended with `error`. Nothing is replayed on the next link.
+    pub fn detach(&mut self, error: Error) {
         debug_assert!(self.backlog.is_empty());
         self.sequence.end_lane();
         if self.has_heard_goodbye {
@@ -183,8 +212,8 @@ impl Session {
             self.mappings,
         ) = Default::default();
         (self.has_said_goodbye, self.has_heard_goodbye) = (false, false);
-        self.express = None;
-        self.lane.take()
+        (self.express, self.lane) = (None, None);
+        self.link.end();
     }
 
     /// Counts a message that has left, and spends its credit. Returns its id.

@@ -82,7 +82,11 @@ impl Name {
     }
 
     pub fn may_be_dialled(&self) -> bool {
-        self.address.is_some() && !self.no_connect && !self.firewalled
+        self.address.is_some() && !self.forbids_dials()
+    }
+
+    pub fn forbids_dials(&self) -> bool {
+        self.no_connect || self.firewalled
     }
 
     pub fn set_no_connect(&mut self, no_connect: bool) {

@@ -29,7 +29,7 @@ fn an_alias_hands_over_its_backlog_and_shares_the_sessions_fate() {
     sessions[known].backlog.remove(true, |_| false);
     sessions[known].acks.number(true);
     sessions.set_standing(known, Standing::Closed);
-    assert_eq!(sessions[known].detach(Error::PeerClosed), Some(LANE));
+    sessions[known].detach(Error::PeerClosed);
     sessions.release_aliases(known);
     for id in [known, named] {
         let peer = sessions[id].handle();

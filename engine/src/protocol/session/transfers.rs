@@ -6,6 +6,7 @@ use std::time::Instant;
 use foldhash::HashMap;
 
 use crate::OpId;
+use crate::protocol::link::STALE_RKEY;
 use crate::wire::Rkey;
 
 /// What a transfer that the peer began has become here.
@@ -102,6 +103,11 @@ impl Transfers {
         !self.streams.is_empty()
     }
 
+    /// How many streams wait, if none has ended early.
+    pub fn streams(&self) -> usize {
+        self.streams.len()
+    }
+
     pub fn queue_stream(&mut self, op: OpId) {
         self.streams.push_back(op);
     }
@@ -138,6 +144,12 @@ impl Transfers {
 
     pub fn end_import(&mut self, at: usize) {
         self.importing.remove(at);
+    }
+
+    /// The lane has gone, and its rkeys with it.
+    pub fn abandon_imports(&mut self) {
+        self.importing.clear();
+        self.to_import.iter_mut().for_each(|it| it.1 = STALE_RKEY);
     }
 
     /// Has `new` take the place of a receive that is not importing yet.

@@ -4,6 +4,7 @@ use super::Tagged;
 use super::messages::{Body, Message};
 use crate::protocol::context::Context;
 use crate::protocol::frame::{self, Envelope, Outcome, Rts, Violation};
+use crate::protocol::link::STALE_RKEY;
 use crate::protocol::matching::Pattern;
 use crate::protocol::operations::{Match, Operations, State};
 use crate::protocol::rendezvous;
@@ -188,8 +189,11 @@ impl Tagged {
     ) {
         rendezvous::respond(cx, receive, id, State::Receiving, confirm);
         self.watch(cx, receive);
+        let message = cx.ops[receive].matched();
+        let is_stale = message.sequence <= cx.sessions[message.source.index].link.stale_messages;
         match rkey {
             _ if cx.ops[receive].len() == 0 => cx.finish(receive, Ok(()), Some(Outcome::Done)),
+            Some(_) if is_stale => rendezvous::import(cx, receive, STALE_RKEY),
             Some(rkey) => rendezvous::import(cx, receive, rkey),
             None => rendezvous::send_cts(cx, receive, first),
         }

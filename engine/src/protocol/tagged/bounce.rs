@@ -43,9 +43,9 @@ fn hand_over(cx: &mut Context, id: OpId) -> OpId {
     let session = &mut cx.sessions[source];
     new.transfer()
         .inspect(|it| session.transfers.replace(id, bounce, it.id));
-    session
-        .lane()
-        .inspect(|&lane| cx.lanes[lane].replace(id, bounce));
+    if let Some(lane) = cx.reader_mut(source) {
+        lane.replace(id, bounce);
+    }
     bounce
 }
 

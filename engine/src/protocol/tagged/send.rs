@@ -25,7 +25,7 @@ pub fn send_at_once(session: &mut Session, wire: &mut impl Wire, send: &mut Oper
     let sent = send.level == Level::Reusable
         && len <= session.limits().short
         && session.send_credit.covers(len)
-        && emit::copied(wire, lane, frame, &send.memory, 0, len);
+        && emit::copied(wire, lane, &mut session.replay, frame, &send.memory, 0, len);
     if sent {
         // A send has no mask, and keeps its message's id there.
         send.mask = session.count_sent(Route::EagerCopy, len);
@@ -83,17 +83,18 @@ fn send_eagerly(
     let (memory, len, level) = (&op.request().memory, op.len(), op.request().level);
     let (envelope, ack) = (op.request().envelope(), level == Level::Received);
     let long = Frame::EagerLong { envelope, ack };
+    let replay = &mut cx.sessions[op.session()].replay;
     let sent = match route {
         Route::EagerAttached => {
-            let payload = memory.piece(0);
-            emit::attached(wire, lane, long, (id, op), payload)
+            emit::attached(wire, lane, replay, long, (id, op), (0, len)).is_some()
         }
-        Route::EagerPipelined => emit::pipelined(wire, lane, long, memory, len),
+        Route::EagerPipelined => emit::pipelined(wire, lane, replay, long, memory, len),
         _ => {
             let id = (level == Level::Applied).then_some(id.0);
             emit::copied(
                 wire,
                 lane,
+                replay,
                 Frame::Eager { envelope, id, ack },
                 memory,
                 0,
@@ -165,7 +166,7 @@ fn send_rts(
         longest_first
     };
     let has_left = leads && rendezvous::emit_fragment(cx, wire, lane, id, frame, first).is_some();
-    if !has_left && !emit::header(wire, lane, frame) {
+    if !has_left && !emit::header(wire, lane, &mut cx.sessions[session].replay, frame) {
         cx.sessions[session].close_express();
         cx.sessions.reply(session, frame);
     }

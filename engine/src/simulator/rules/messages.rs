@@ -100,8 +100,21 @@ impl World {
         }
     }
 
-    /// A lane has ended. Each of its rendezvous messages keeps its place if a whole one is behind it.
-    pub(super) fn lose_offers(&mut self, node: usize, connection: usize) {
+    pub(super) fn lose_offers(&mut self, node: usize) {
+        let (state, network) = (&self.nodes[node], &self.network);
+        let has_ended = |it: &&Message| {
+            let id = network.connections[it.connection].id;
+            let is_latest = (network.latest_links.get(&id)).is_none_or(|&at| at == it.connection);
+            it.id.is_some() && !(is_latest && state.protocol.link_with(it.source) == Some(id))
+        };
+        let ended = state.matcher.unexpected.iter().filter(has_ended);
+        for link in Vec::from_iter(ended.map(|it| it.connection)) {
+            self.lose_offers_of(node, link);
+        }
+    }
+
+    /// A link has ended. Each of its rendezvous messages keeps its place if a whole one is behind it.
+    fn lose_offers_of(&mut self, node: usize, connection: usize) {
         let state = &mut self.nodes[node];
         let queue = &mut state.matcher.unexpected;
         for note in state.protocol.notes() {
@@ -223,7 +236,9 @@ impl World {
 
     pub fn arrive(&mut self, node: usize, end: EndId, tag: u64, id: Option<u64>, whole: bool) {
         let (send, lane) = (send_of(tag), self.network.end(end).link);
+        let link = self.network.link_of(end);
         let record = &mut self.records[send];
+        assert!(!record.arrived, "once: message {send} came twice");
         let handle = &mut self.handles[record.handle.expect("a send has a peer")];
         assert_eq!(
             handle.site, self.nodes[node].site,
@@ -242,8 +257,7 @@ impl World {
         );
         let overtaken = before.filter(|&before| before > send);
         // What was sent on a link that has since ended may still be read after its successor.
-        let relinked =
-            overtaken.is_some_and(|it| self.records[it].connection != Some(end.connection));
+        let relinked = overtaken.is_some_and(|it| self.records[it].connection != Some(link));
         assert!(
             overtaken.is_none() || relinked && !self.is_calm(route),
             "ordered: {send} came after {before:?}"
@@ -265,7 +279,7 @@ impl World {
             tag,
             untagged,
             len,
-            connection: end.connection,
+            connection: link,
             id,
             whole,
             claim: None,
@@ -278,7 +292,13 @@ impl World {
 
     /// A recall succeeds exactly if its message has been neither matched nor claimed.
     pub fn hear_recall(&mut self, node: usize, tag: u64, id: u64) {
-        let is_there = |it: &mut Message| it.tag == tag && it.claim.is_none() && !it.put_back;
+        // A withdrawal in the same read may have dropped a message that was being read ahead.
+        let notes = self.nodes[node].protocol.notes();
+        let is_gone = notes
+            .iter()
+            .any(|it| matches!(*it, Note::Failed(it) if it == tag));
+        let is_there =
+            |it: &mut Message| it.tag == tag && it.claim.is_none() && !it.put_back && !is_gone;
         let unexpected = &mut self.nodes[node].matcher.unexpected;
         let found = unexpected.extract_if(.., is_there).count() > 0;
         if found {

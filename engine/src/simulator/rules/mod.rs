@@ -28,6 +28,7 @@ impl World {
         for request in std::mem::take(&mut self.network.requests) {
             self.check_request(node, request);
         }
+        self.lose_offers(node);
         self.follow_notes(node);
         while let Some(done) = self.nodes[node].protocol.next_completion() {
             trace!(self.network, "{node} reaps {done:?}");
@@ -61,7 +62,10 @@ impl World {
                 let decoys = self.network.scenario.decoys > 0;
                 let mut ours = self.handles.iter().filter(|it| it.node == node);
                 let wanted = ours.any(|it| it.wanted && (it.site == site || decoys));
-                assert!(wanted, "no-connect: node {node} dialled site {site}");
+                assert!(
+                    wanted || self.may_reconnect(node, site),
+                    "no-connect: node {node} dialled site {site}"
+                );
             }
             Request::Admit { caller } => {
                 let (ours, theirs) = (&self.nodes[node].setup, &self.nodes[caller].setup);
@@ -70,23 +74,27 @@ impl World {
                     .iter()
                     .any(|it| (it.node, it.token) == (caller, Some(node)));
                 let key = theirs.key.map_or(ours.open, |key| ours.key == Some(key));
-                assert!(token || key, "private: node {node} admitted node {caller}");
+                // One of those is the link that it has just been admitted to.
+                let calls_back = self.former_peers(node).filter(|&it| it == caller).count() > 1;
+                assert!(
+                    token || key || calls_back,
+                    "private: node {node} admitted node {caller}"
+                );
             }
             Request::Emit { connection, tag } => {
                 let before = self.records[send_of(tag)].connection.replace(connection);
                 assert_eq!(before, None, "once: a message left twice");
             }
             Request::Close { end, abruptly } => {
-                self.lose_offers(node, end.connection);
                 let far = self.network.far(end);
                 if abruptly && self.may_force_reset(node) {
                     let there = self.nodes[self.network.end(far).host].site;
-                    self.broken.insert(pair(here, there));
+                    self.note_cut(pair(here, there));
                 }
             }
             Request::Goodbye(end) => {
                 let parts =
-                    self.nodes[node].life != Life::Running || self.network.end(end).may_part;
+                    self.nodes[node].life != Life::Running || self.network.stream(end).may_part;
                 assert!(parts, "closed: node {node} said goodbye for no reason");
             }
             Request::Fault { site } => _ = self.broken.insert(pair(here, site)),
@@ -111,6 +119,32 @@ impl World {
                 }
             }
         }
+    }
+
+    /// The nodes that have admitted a node, or that it has admitted.
+    fn former_peers(&self, node: usize) -> impl Iterator<Item = usize> {
+        (self.network.connections.iter()).filter_map(move |both| match &both.ends[..] {
+            [dialler, acceptor] if acceptor.is_linked && dialler.host == node => {
+                Some(acceptor.host)
+            }
+            [dialler, acceptor] if acceptor.is_linked && acceptor.host == node => {
+                Some(dialler.host)
+            }
+            _ => None,
+        })
+    }
+
+    fn may_reconnect(&self, node: usize, site: usize) -> bool {
+        let may_call = |peer: usize| {
+            let mut ours = self
+                .handles
+                .iter()
+                .filter(|it| it.node == node && !it.forgotten);
+            (self.nodes[peer].site == site || self.network.scenario.decoys > 0)
+                && !self.nodes[peer].setup.firewalled
+                && !ours.any(|it| it.token == Some(peer) && it.no_connect)
+        };
+        !self.nodes[node].setup.no_connect && self.former_peers(node).any(may_call)
     }
 
     /// Whether the grace of something that was stopped on this node may be running out.

@@ -19,6 +19,7 @@ use crate::{Cause, Transport};
 
 /// How long a first call waits for an answer. Each later one waits half as long again.
 const FIRST_WAIT: Duration = Duration::from_millis(150);
+const LONGEST_WAIT: Duration = Duration::from_secs(4);
 
 #[derive(Debug)]
 pub(super) struct Connecting {
@@ -111,7 +112,7 @@ impl Tcp {
             _ => match sockets::health(&connection.socket, Duration::ZERO) {
                 Health::Quiet => return false,
                 Health::Sending => return true,
-                Health::Silent => true,
+                Health::Stalled | Health::Silent => true,
             },
         };
         if (call.answered.as_ref())
@@ -138,7 +139,7 @@ impl Tcp {
         self.driver.forget(call.token, connection.socket.as_fd());
         sockets::reset(&connection.socket);
         call.token.generation = call.token.generation.wrapping_add(1);
-        (call.since, call.wait) = (now, call.wait * 3 / 2);
+        (call.since, call.wait) = (now, LONGEST_WAIT.min(call.wait * 3 / 2));
         (connection.socket, connection.token) = (socket, call.token);
         (self.driver).watch(call.token, connection.socket.as_fd(), Interest::Write);
         if let (Phase::Handshake, Some(Answered { hello, .. })) = (connection.phase, &call.answered)

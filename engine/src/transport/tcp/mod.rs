@@ -34,7 +34,7 @@ use zero_copy::Pinned;
 use crate::config::Settings;
 use crate::memory::Piece;
 use crate::wire::{
-    self, Hold, LaneId, Limits, MAX_EAGER, MAX_PAYLOAD, Parting, Release, Role, Sink,
+    self, Ending, Hold, LaneId, Limits, MAX_EAGER, MAX_PAYLOAD, Parting, Release, Role, Sink,
     SocketRequest, Turn,
 };
 use crate::{Cause, OpId, OpenError, Stats, Transport, ZeroCopy};
@@ -65,6 +65,8 @@ const ACCEPTS_PER_TURN: usize = 32;
 const LINGER: Duration = Duration::from_secs(2);
 /// How much longer it may take, if the peer's kernel has yet to acknowledge its last bytes.
 const LAST_BYTES: Duration = Duration::from_secs(60);
+/// No connection stays silent for longer. The protocol spends the rest of `peer_timeout` on new ones.
+const LONGEST_SILENCE: Duration = Duration::from_secs(30);
 
 /// When the timers run next, while any connection needs them. The wait is random, so that endpoints
 /// which start together do not redial together.
@@ -96,6 +98,8 @@ struct Connection {
     reading: bool,
     /// Why sending failed. What had arrived is still read before the loss is reported.
     broken: Option<Cause>,
+    /// Whether the other end closed it before anything else went wrong.
+    has_ended: bool,
     /// How many turns in a row have found nothing to read.
     idle: u32,
     /// Whether anything has ever arrived.
@@ -116,7 +120,10 @@ impl Connection {
         matches!(
             self.phase,
             Phase::Lingering(_) | Phase::Linked(Transport::Tcp)
-        ) && matches!(sockets::health(&self.socket, timeout), Health::Sending)
+        ) && matches!(
+            sockets::health(&self.socket, timeout),
+            Health::Sending | Health::Stalled
+        )
     }
 }
 
@@ -160,7 +167,7 @@ pub(super) struct Tcp {
 impl Tcp {
     pub fn open(settings: &Settings) -> Result<Tcp, OpenError> {
         let options = Options {
-            peer_timeout: settings.peer_timeout,
+            silence: settings.peer_timeout.min(LONGEST_SILENCE),
             congestion: settings.congestion.clone(),
         };
         let mut driver = Driver::open(settings.driver)?;
@@ -240,6 +247,7 @@ impl Tcp {
             sending: connecting,
             reading: !connecting,
             broken: None,
+            has_ended: false,
             idle: 0,
             heard: false,
             is_local: false,
@@ -286,6 +294,38 @@ impl Tcp {
                 && zero_copy::enable(&connection.socket);
             self.has_carried_lane = true;
         }
+    }
+
+    pub fn ending(&self, slot: u32) -> Ending {
+        match &self.connections[slot as usize] {
+            Some(it) if it.has_ended => Ending::Orderly,
+            Some(it) if it.broken == Some(Cause::Silent) => Ending::Silent(self.options.silence),
+            _ => Ending::Abrupt,
+        }
+    }
+
+    /// Has the socket of the handshake in slot `from` serve a lane on another transport.
+    pub fn replace_socket(&mut self, lane: LaneId, from: u32) {
+        // The verdict leaves first. A connection this young has room for it.
+        self.send_staged();
+        let slots = [lane.slot as usize, from as usize];
+        let Ok([Some(kept), Some(new)]) = self.connections.get_disjoint_mut(slots) else {
+            return;
+        };
+        self.driver.forget(kept.token, kept.socket.as_fd());
+        self.driver.forget(new.token, new.socket.as_fd());
+        std::mem::swap(&mut kept.socket, &mut new.socket);
+        kept.token.generation = kept.token.generation.wrapping_add(1);
+        (kept.phase, kept.outbox) = (Phase::Linked(lane.transport), Outbox::default());
+        (kept.broken, kept.has_ended, kept.reading) = (None, false, true);
+        self.senders -= usize::from(std::mem::take(&mut kept.sending));
+        self.sending.retain(|&other| other != lane.slot);
+        self.reading.retain(|&other| other != lane.slot);
+        self.reading.push_back(lane.slot);
+        self.losses.retain(|(lost, _)| lost.slot != lane.slot);
+        self.close_socket(from, Parting::Reset);
+        // A wake-up may have been lost with the old socket.
+        self.serve(&mut vec![SocketRequest::Wake(lane.slot)]);
     }
 
     fn lose(&mut self, slot: u32, cause: Cause) {
@@ -366,7 +406,7 @@ impl Tcp {
 
     pub fn is_delivering(&self) -> bool {
         (self.connections.iter().flatten())
-            .any(|connection| connection.is_delivering(self.options.peer_timeout))
+            .any(|connection| connection.is_delivering(self.options.silence))
     }
 
     /// Does what the other transports have asked of their lanes' sockets.
@@ -384,7 +424,7 @@ impl Tcp {
         self.due.get_or_insert_with(|| next_tick(Instant::now()));
     }
 
-    pub fn fire_timers(&mut self, now: Instant) {
+    pub fn fire_timers(&mut self, now: Instant, sink: &mut impl Sink) {
         let mut again = self.redial(now) | self.unpin_retired();
         for slot in 0..self.connections.len() as u32 {
             let Some(connection) = &mut self.connections[slot as usize] else {
@@ -392,7 +432,7 @@ impl Tcp {
             };
             match connection.phase {
                 Phase::Lingering(until) => {
-                    let delivers = || connection.is_delivering(self.options.peer_timeout);
+                    let delivers = || connection.is_delivering(self.options.silence);
                     if now < until || now < until + LAST_BYTES && delivers() {
                         again = true;
                     } else {
@@ -400,9 +440,17 @@ impl Tcp {
                     }
                 }
                 _ if connection.unchecked => {
-                    match sockets::health(&connection.socket, self.options.peer_timeout) {
+                    match sockets::health(&connection.socket, self.options.silence) {
                         Health::Quiet => connection.unchecked = false,
                         Health::Sending => again = true,
+                        Health::Stalled => {
+                            again = true;
+                            if let Phase::Handshake | Phase::Linked(Transport::Tcp) =
+                                connection.phase
+                            {
+                                sink.stalled(LaneId::new(slot, Transport::Tcp));
+                            }
+                        }
                         Health::Silent => self.lose(slot, Cause::Silent),
                     }
                 }
@@ -442,10 +490,6 @@ impl wire::Transport for Tcp {
             let capacity = path::capacity(&connection.socket).unwrap_or(0);
             limits.first_fragment = limits.first_fragment.max(capacity);
         }
-    }
-
-    fn holds_until_acknowledged(&self, slot: u32) -> bool {
-        (self.connections[slot as usize].as_ref()).is_some_and(|it| it.zero_copy)
     }
 
     #[inline(always)]

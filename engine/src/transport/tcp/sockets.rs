@@ -14,10 +14,14 @@ use crate::{Cause, OpenError};
 /// Caps the wait between retransmissions and window probes, from Linux 6.15.
 const TCP_RTO_MAX_MS: i32 = 44;
 
+/// How long sent bytes go unanswered before another path is looked for.
+const STALL: Duration = Duration::from_millis(500);
+
 /// How every connection is set up.
 #[derive(Debug)]
 pub(super) struct Options {
-    pub peer_timeout: Duration,
+    /// How long a connection lasts with no answer.
+    pub silence: Duration,
     pub congestion: Option<String>,
 }
 
@@ -29,7 +33,7 @@ impl Options {
         }
         // The kernel answers probes even for a stopped process, so only a dead host or path fails
         // them. TCP_USER_TIMEOUT would not do: it also ends a connection whose window stays full.
-        let timeout = self.peer_timeout.as_secs().clamp(2, 30_000);
+        let timeout = self.silence.as_secs().max(2);
         let (idle, interval) = ((timeout / 3).max(1), (timeout / 6).max(1));
         let probes = TcpKeepalive::new()
             .with_time(Duration::from_secs(idle))
@@ -131,6 +135,8 @@ pub(super) enum Health {
     /// Everything sent has been acknowledged, so keepalive is watching.
     Quiet,
     Sending,
+    /// It has tried more than once with no answer.
+    Stalled,
     Silent,
 }
 
@@ -156,11 +162,11 @@ pub(super) fn health(socket: &Socket, timeout: Duration) -> Health {
         info
     };
     let unanswered = info.tcpi_retransmits > 0 || info.tcpi_probes > 1;
+    let silence = Duration::from_millis(info.tcpi_last_ack_recv.into());
     match outstanding {
         0i32 => Health::Quiet,
-        _ if unanswered && Duration::from_millis(info.tcpi_last_ack_recv.into()) >= timeout => {
-            Health::Silent
-        }
+        _ if unanswered && silence >= timeout => Health::Silent,
+        _ if info.tcpi_retransmits.max(info.tcpi_probes) > 1 && silence >= STALL => Health::Stalled,
         _ => Health::Sending,
     }
 }

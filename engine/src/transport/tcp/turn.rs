@@ -273,6 +273,8 @@ impl Tcp {
             }
             Err(libc::EAGAIN | libc::EINTR | libc::ENOMEM | libc::ENOBUFS) => (0, false),
             Err(errno) => {
+                // A socket that has read the end of its stream takes a reset for a broken pipe.
+                connection.has_ended |= errno == libc::EPIPE && connection.broken.is_none();
                 connection.broken.get_or_insert(cause_of(errno, false));
                 self.senders -= usize::from(std::mem::take(&mut connection.sending));
                 // Makes the reading side come to an end too, after what has arrived.
@@ -349,7 +351,10 @@ impl Tcp {
             return false;
         };
         match transfer.result {
-            Ok(0) => self.lose(slot, Cause::Reset),
+            Ok(0) => {
+                connection.has_ended |= connection.broken.is_none();
+                self.lose(slot, Cause::Reset)
+            }
             Ok(len) => {
                 let direct = if let [payload, _] = transfer.parts() {
                     len.min(payload.iov_len)

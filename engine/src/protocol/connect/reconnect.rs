@@ -1,0 +1,469 @@
+//! Finding a new lane for a link whose lane has stalled or broken.
+//!
+//! Each side that may dial tries all of the peer's addresses, in rounds. The link ends when the peer
+//! is shown to be gone, or when its patience runs out with no connection to wait on.
+
+use std::net::SocketAddr;
+use std::time::{Duration, Instant};
+
+use super::hello::{self, Greeting, Terms, credential, verdict};
+use super::{Connector, Report, Role, Step, say};
+use crate::protocol::context::Context;
+use crate::protocol::resume;
+use crate::protocol::session::SessionId;
+use crate::wire::{Ending, LaneId, Parting, Wire};
+use crate::{Cause, Transport};
+
+/// The wait before the next address is tried, and before the second round. Later rounds wait twice as
+/// long each, up to the longest pause.
+const STAGGER: Duration = Duration::from_millis(20);
+const LONGEST_PAUSE: Duration = Duration::from_millis(500);
+/// How long a call may go unanswered before it is made anew.
+const RINGING: Duration = Duration::from_secs(3);
+/// The time for one round, or for the peer's. A reset that this side cannot look into gets no more.
+const GRACE: Duration = Duration::from_secs(1);
+/// An orderly end is a dead process's, unless a relay made it. So it gets this much, and a little more
+/// once a call is connected: the listener may have been left to a child of that process.
+const ORDERLY: [Duration; 2] = [Duration::from_millis(250), Duration::from_secs(4)];
+/// How late a turn must be to show that the endpoint was not being polled.
+const LATE: Duration = Duration::from_millis(100);
+/// After this long, the log says what the endpoint is waiting for.
+pub(super) const WARNING: Duration = Duration::from_secs(5);
+/// So many lanes in a row that bring nothing count as silence.
+const BARREN_LANES: u32 = 3;
+
+#[derive(Debug)]
+struct Attempt {
+    lane: LaneId,
+    to: SocketAddr,
+    since: Instant,
+}
+
+#[derive(Debug)]
+pub(super) struct Outage {
+    cause: Cause,
+    since: Instant,
+    /// False while the lane has only stalled, and may yet go on.
+    is_lost: bool,
+    /// When it ends, unless a call is connected; and when it ends even so.
+    deadline: Instant,
+    limit: Option<Instant>,
+    was_late: bool,
+    has_warned: bool,
+    /// The addresses that this round has yet to try, the next one last.
+    untried: Vec<SocketAddr>,
+    next_try: Instant,
+    pause: Duration,
+    attempts: Vec<Attempt>,
+    /// When it sent the proof that has had no verdict.
+    proved: Option<Instant>,
+}
+
+/// Whoever has forbidden a dial anywhere may be counting on never calling its callers.
+fn may_call(cx: &Context, id: SessionId) -> bool {
+    let session = &cx.sessions[id];
+    let calls_back = session.link.charter.is_dialler || !cx.has_forbidden_dials;
+    calls_back && !cx.setup.no_connect && !session.name.forbids_dials()
+}
+
+/// Whether a session has a link that another lane could carry on.
+pub(super) fn is_resumable(cx: &Context, id: SessionId) -> bool {
+    cx.sessions[id].link.charter.id != 0 && cx.reader(id).is_some_and(|it| !it.is_broken())
+}
+
+/// An outage begins.
+impl Connector {
+    pub fn is_reconnecting(&self, id: SessionId) -> bool {
+        self.outages.contains_key(&id)
+    }
+
+    fn outage(&mut self, cx: &mut Context, id: SessionId, now: Instant) -> &mut Outage {
+        self.note_change(cx);
+        self.outages.entry(id).or_insert(Outage {
+            cause: Cause::Silent,
+            since: now,
+            is_lost: false,
+            deadline: now,
+            limit: None,
+            was_late: false,
+            has_warned: false,
+            untried: Vec::new(),
+            next_try: now,
+            pause: STAGGER,
+            attempts: Vec::new(),
+            proved: None,
+        })
+    }
+
+    /// The transport says so again and again, for as long as it lasts.
+    pub(super) fn lane_stalled(&mut self, cx: &mut Context, wire: &mut impl Wire, lane: LaneId) {
+        if let Some(id) = cx.lanes.get(lane).map(|it| it.session()) {
+            let now = wire.now();
+            self.outage(cx, id, now).deadline = now + GRACE;
+        } else if let Some(Role::Redialler { session, .. }) =
+            self.handshakes.get(&lane.slot).map(|it| it.role)
+            && self.outages[&session].proved.is_some()
+        {
+            self.fail_handshake(cx, wire, lane.slot, Cause::Silent);
+        }
+    }
+
+    /// A session's lane has failed or ended. Returns false if its link must end with it.
+    pub(super) fn lane_lost(
+        &mut self,
+        cx: &mut Context,
+        wire: &mut impl Wire,
+        (id, lane): (SessionId, LaneId),
+        cause: Cause,
+    ) -> bool {
+        if !is_resumable(cx, id) || cx.sessions[id].has_heard_goodbye() {
+            return false;
+        }
+        let (now, ending, timeout) = (wire.now(), wire.ending(lane), cx.setup.peer_timeout);
+        let counts_bytes = !keeps_lane(cx, id);
+        let link = &mut cx.sessions[id].link;
+        let is_barren = counts_bytes && cx.lanes[lane].received() == link.received_before;
+        let (lanes, since) = link.barren.unwrap_or((0, now));
+        link.barren = is_barren.then_some((lanes + 1, since));
+        if is_barren && lanes >= BARREN_LANES && now >= since + timeout {
+            return false;
+        }
+        let can_check = link.charter.witness.is_some() && may_call(cx, id);
+        let patience = match ending {
+            Ending::Orderly => ORDERLY[0],
+            Ending::Silent(silence) => timeout.saturating_sub(silence).max(GRACE),
+            // A killed process with unread input leaves the same trace as a firewall does.
+            Ending::Abrupt if cause == Cause::Reset && !can_check => GRACE,
+            Ending::Abrupt => timeout,
+        };
+        self.break_lane(cx, wire, id, cause, patience).limit =
+            (ending == Ending::Orderly).then(|| now + ORDERLY[1]);
+        true
+    }
+
+    /// Resets a session's lane, so that a device lets go of memory. The link goes on over another.
+    pub fn reset_lane(&mut self, cx: &mut Context, wire: &mut impl Wire, id: SessionId) {
+        self.break_lane(cx, wire, id, Cause::Reset, cx.setup.peer_timeout);
+    }
+
+    fn break_lane(
+        &mut self,
+        cx: &mut Context,
+        wire: &mut impl Wire,
+        id: SessionId,
+        cause: Cause,
+        patience: Duration,
+    ) -> &mut Outage {
+        self.suspend(cx, wire, id);
+        let now = wire.now();
+        let outage = self.outage(cx, id, now);
+        (outage.cause, outage.is_lost, outage.deadline) = (cause, true, now + patience);
+        (outage.next_try, outage.pause) = (now, STAGGER);
+        outage
+    }
+
+    fn suspend(&mut self, cx: &mut Context, wire: &mut impl Wire, id: SessionId) {
+        if let Some(lane) = resume::suspend(cx, id) {
+            self.close(cx, wire, lane, Parting::Reset);
+        }
+    }
+}
+
+/// It lasts.
+impl Connector {
+    /// Returns when there will be more to do.
+    pub(super) fn run_outages(
+        &mut self,
+        cx: &mut Context,
+        wire: &mut impl Wire,
+        now: Instant,
+    ) -> Option<Instant> {
+        let ids = Vec::from_iter(self.outages.keys().copied());
+        (ids.into_iter())
+            .filter_map(|id| self.run_outage(cx, wire, id, now))
+            .min()
+    }
+
+    fn run_outage(
+        &mut self,
+        cx: &mut Context,
+        wire: &mut impl Wire,
+        id: SessionId,
+        now: Instant,
+    ) -> Option<Instant> {
+        let calls = may_call(cx, id);
+        self.hang_up(cx, wire, id, |attempt, connected| {
+            !connected && (!calls || now >= attempt.since + RINGING)
+        });
+        let is_answered = self.is_answered(cx, id);
+        let outage = self.outages.get_mut(&id)?;
+        if !outage.is_lost && now >= outage.deadline {
+            self.end_outage(cx, wire, id);
+            return None;
+        }
+        if !is_answered && now > outage.deadline + LATE && !outage.was_late {
+            // It has had no chance to try.
+            (outage.was_late, outage.deadline, outage.next_try) = (true, now + GRACE, now);
+            outage.limit = outage.limit.map(|_| now + ORDERLY[1]);
+        }
+        let is_over = now >= outage.deadline;
+        if is_over && (!is_answered || outage.limit.is_some_and(|limit| now >= limit)) {
+            self.give_up(id);
+            return None;
+        }
+        if now >= outage.since + WARNING && !std::mem::replace(&mut outage.has_warned, true) {
+            let (peer, cause, limit) = (&cx.sessions[id], outage.cause, cx.setup.peer_timeout);
+            crate::log::warn!("cannot reach {peer}, and will try for up to {limit:?}: {cause}");
+        }
+        let tries = calls && !is_over && outage.proved.is_none();
+        if tries && now >= outage.next_try {
+            self.call_next(cx, wire, id, now);
+        }
+        let outage = &self.outages[&id];
+        let times = [
+            Some(outage.deadline),
+            outage.limit,
+            Some(outage.since + WARNING),
+            tries.then_some(outage.next_try),
+        ];
+        times.into_iter().flatten().filter(|&at| at > now).min()
+    }
+
+    /// Whether a connection shows that the peer may only be busy.
+    fn is_answered(&self, cx: &Context, id: SessionId) -> bool {
+        let instance = cx.sessions[id].name.instance();
+        self.handshakes.values().any(|it| match it.role {
+            Role::Redialler { session, connected } => session == id && connected,
+            Role::Acceptor { .. } => it.instance.is_some() && it.instance == instance,
+            Role::Dialler { .. } => false,
+        })
+    }
+
+    fn call_next(&mut self, cx: &mut Context, wire: &mut impl Wire, id: SessionId, now: Instant) {
+        let outage = self.outages.get_mut(&id).expect("it is being run");
+        if outage.untried.is_empty() {
+            let charter = &cx.sessions[id].link.charter;
+            let others = (charter.sockets.iter().rev()).filter(|&&it| Some(it) != charter.witness);
+            outage.untried.extend(others);
+            // A reset came along a path that works, and silence did not.
+            let place = usize::from(outage.cause == Cause::Reset) * outage.untried.len();
+            charter
+                .witness
+                .inspect(|&it| outage.untried.insert(place, it));
+            (outage.untried).retain(|&to| outage.attempts.iter().all(|it| it.to != to));
+        }
+        let to = outage.untried.pop();
+        outage.next_try = now + STAGGER;
+        if outage.untried.is_empty() {
+            outage.next_try = now + outage.pause;
+            outage.pause = LONGEST_PAUSE.min(2 * outage.pause);
+        }
+        let Some(to) = to else { return };
+        match wire.dial(to) {
+            Ok(lane) => {
+                outage.attempts.push(Attempt {
+                    lane,
+                    to,
+                    since: now,
+                });
+                let (session, connected) = (id, false);
+                self.say_hello(cx, wire, id, lane, Role::Redialler { session, connected });
+            }
+            Err(cause) => self.note_refusal(cx, id, to, cause),
+        }
+    }
+
+    /// Closes the calls for which `chosen(attempt, connected)`.
+    fn hang_up(
+        &mut self,
+        cx: &mut Context,
+        wire: &mut impl Wire,
+        id: SessionId,
+        chosen: impl Fn(&Attempt, bool) -> bool,
+    ) {
+        let attempts = self
+            .outages
+            .get(&id)
+            .into_iter()
+            .flat_map(|it| &it.attempts);
+        let chosen =
+            attempts.filter(|it| chosen(it, self.handshakes[&it.lane.slot].is_connected()));
+        for lane in Vec::from_iter(chosen.map(|it| it.lane)) {
+            self.close(cx, wire, lane, Parting::Reset);
+        }
+    }
+
+    pub(super) fn forget_call(&mut self, id: SessionId, slot: u32) {
+        if let Some(outage) = self.outages.get_mut(&id) {
+            outage.attempts.retain(|it| it.lane.slot != slot);
+            outage.proved.take_if(|_| outage.attempts.is_empty());
+        }
+    }
+
+    /// A call is about to be closed for `cause`.
+    pub(super) fn call_failed(
+        &mut self,
+        cx: &mut Context,
+        wire: &mut impl Wire,
+        (id, slot): (SessionId, u32),
+        cause: Cause,
+    ) {
+        let (now, connected) = (wire.now(), self.handshakes[&slot].is_connected());
+        let outage = self.outages.get_mut(&id).expect("a call has its outage");
+        let &Attempt { to, since, .. } = outage.attempt(slot);
+        // The time that it waited for a busy peer does not count against that peer.
+        if connected && now >= since + GRACE && cause != Cause::Unreachable {
+            outage.deadline = outage.deadline.max(now + GRACE);
+        }
+        self.note_refusal(cx, id, to, cause);
+    }
+
+    fn note_refusal(&mut self, cx: &Context, id: SessionId, to: SocketAddr, cause: Cause) {
+        use Cause::{NotSpinwire, Refused, Version, WrongEndpoint};
+        if matches!(cause, Refused | WrongEndpoint | NotSpinwire | Version(_))
+            && cx.sessions[id].link.charter.witness == Some(to)
+            && self.outages[&id].is_lost
+        {
+            self.give_up(id);
+        }
+    }
+
+    fn give_up(&mut self, id: SessionId) {
+        (self.reports).push_back(Report::Unreachable(id, self.outages[&id].cause));
+    }
+}
+
+impl Outage {
+    fn attempt(&self, slot: u32) -> &Attempt {
+        let found = self.attempts.iter().find(|it| it.lane.slot == slot);
+        found.expect("a call is on its outage's list")
+    }
+}
+
+/// It ends.
+impl Connector {
+    /// Whether this side's own call should make the lane, if the peer's crosses it and is outranked. A
+    /// verdict that is long in coming may have been lost.
+    pub(super) fn awaits_verdict(&self, id: SessionId, now: Instant) -> bool {
+        (self.outages.get(&id).and_then(|it| it.proved)).is_some_and(|at| now < at + GRACE)
+    }
+
+    pub(super) fn redialler_heard(
+        &mut self,
+        cx: &mut Context,
+        wire: &mut impl Wire,
+        slot: u32,
+        id: SessionId,
+        body: &[u8],
+    ) -> Result<Step, Cause> {
+        let handshake = self.handshakes.get_mut(&slot).expect("it has just spoken");
+        if body.is_empty() {
+            return Err(Cause::Full);
+        } else if handshake.instance.is_some() {
+            return self.redialler_judged(cx, wire, slot, id, body);
+        }
+        let (challenge, lane) = (Greeting::decode(body)?, handshake.lane);
+        handshake.instance = Some(challenge.instance);
+        handshake.greetings.extend(body);
+        if cx.sessions[id].name.instance() != Some(challenge.instance) {
+            return Err(Cause::WrongEndpoint);
+        } else if !is_resumable(cx, id) {
+            return Ok(Step::Drop);
+        }
+        self.hang_up(cx, wire, id, |other, _| other.lane.slot != slot);
+        if !self.outages[&id].is_lost {
+            self.break_lane(cx, wire, id, Cause::Silent, cx.setup.peer_timeout);
+        }
+        let outage = self.outages.get_mut(&id).expect("a call has its outage");
+        (outage.proved, outage.limit) = (Some(wire.now()), None);
+        self.proofs += 1;
+        let offer = match keeps_lane(cx, id) {
+            true => Vec::new(),
+            false => wire.offer(lane, challenge.abilities),
+        };
+        let terms = self.terms_for(cx, id, credential::LINK, &offer);
+        let (secret, greetings) = (
+            &cx.sessions[id].link.charter.secret,
+            &self.handshakes[&slot].greetings,
+        );
+        say(wire, lane, &terms.encode(secret, greetings));
+        Ok(Step::Continue)
+    }
+
+    fn redialler_judged(
+        &mut self,
+        cx: &mut Context,
+        wire: &mut impl Wire,
+        slot: u32,
+        id: SessionId,
+        body: &[u8],
+    ) -> Result<Step, Cause> {
+        let (terms, handshake) = (Terms::decode(body)?, &self.handshakes[&slot]);
+        let session = &mut cx.sessions[id];
+        let is_proven = hello::is_proven(&session.link.charter.secret, &handshake.greetings, body);
+        match terms.code {
+            verdict::CROSSED if is_proven => {}
+            verdict::NO_TRANSPORT if is_proven => return Err(Cause::NoTransport),
+            verdict::PARTED if is_proven && session.has_said_goodbye() => {
+                session.hear_goodbye();
+                self.give_up(id);
+            }
+            verdict::ACCEPTED if is_proven && session.replay.can_rewind_to(terms.received) => {
+                session
+                    .name
+                    .note_terms(terms.dials, terms.address.firewalled);
+                session.link.charter.witness = Some(self.outages[&id].attempt(slot).to);
+                let lane = match keeps_lane(cx, id) {
+                    true => Some(handshake.lane),
+                    false => wire.confirm(handshake.lane, terms.transports),
+                };
+                let lane = lane
+                    .filter(|it| it.can_lose_bytes())
+                    .ok_or(Cause::NoTransport)?;
+                return Ok(Step::Resumed(id, lane, Some(terms.received)));
+            }
+            _ => self.give_up(id),
+        }
+        Ok(Step::Drop)
+    }
+
+    /// A handshake has given a link a new `lane`, or its shared memory a new socket. The peer has
+    /// `count` bytes of the stream.
+    pub(super) fn resume(
+        &mut self,
+        cx: &mut Context,
+        wire: &mut impl Wire,
+        (id, lane): (SessionId, LaneId),
+        count: u64,
+    ) {
+        if let Some(kept) = cx.sessions[id].lane().filter(|_| keeps_lane(cx, id)) {
+            self.forget_news_of(kept);
+            wire.replace_socket(kept, lane);
+            // The new socket may have ended already, which the wire will find again.
+            self.forget_news_of(lane);
+        } else {
+            self.suspend(cx, wire, id);
+            resume::resume(cx, wire, id, lane, count);
+        }
+        let session = &mut cx.sessions[id];
+        session.counts.reconnects += 1;
+        let transport = session.lane().unwrap_or(lane).transport;
+        let pause = (self.outages.get(&id)).map_or(0, |it| (wire.now() - it.since).as_millis());
+        crate::log::warn!(
+            "the link to {session} broke, and goes on over {transport} after {pause} ms; nothing was lost"
+        );
+        self.end_outage(cx, wire, id);
+    }
+
+    pub fn end_outage(&mut self, cx: &mut Context, wire: &mut impl Wire, id: SessionId) {
+        self.hang_up(cx, wire, id, |_, _| true);
+        if self.outages.remove(&id).is_some() {
+            self.note_change(cx);
+        }
+    }
+}
+
+/// Whether a link is in shared memory, and so needs only a socket.
+pub(super) fn keeps_lane(cx: &Context, id: SessionId) -> bool {
+    (cx.sessions[id].lane()).is_some_and(|lane| lane.transport == Transport::Shm)
+}

@@ -1,0 +1,77 @@
+//! A link: one stream of bytes each way, which outlives the lanes that carry it.
+//!
+//! Each side counts the bytes that it has taken, and keeps those that it has sent until a *receipt*
+//! covers them. When a lane breaks, the handshake of the next exchanges the counts, and each side goes
+//! on from the other's, even in the middle of a frame. So the rest of the protocol sees only a pause.
+//!
+//! A ring in shared memory loses nothing. Such a link keeps no bytes, and only replaces its socket.
+
+mod replay;
+#[cfg(test)]
+mod watching;
+
+use std::net::SocketAddr;
+use std::time::Instant;
+
+pub use replay::Replay;
+
+use crate::OpId;
+use crate::protocol::lane::Lane;
+use crate::wire::Rkey;
+
+/// Stands for an rkey that was made for an earlier lane. Its bytes are streamed instead.
+pub const STALE_RKEY: Rkey = Rkey([u64::MAX; 4]);
+
+/// What a link's first handshake settles for all its lanes.
+#[derive(Clone, Debug, Default)]
+pub struct Charter {
+    /// Random. It is zero if there has been no handshake.
+    pub id: u64,
+    pub secret: [u8; 32],
+    /// Whether this side dialled.
+    pub is_dialler: bool,
+    /// After how many bytes the peer wants a receipt.
+    pub receipt_interval: u64,
+    /// Where the peer may be reached.
+    pub sockets: Vec<SocketAddr>,
+    /// The one of those where it is known to listen, so that a refusal there shows its end.
+    pub witness: Option<SocketAddr>,
+}
+
+#[derive(Debug, Default)]
+pub struct Link {
+    /// It stays when the link ends, so that a peer who missed that can be told.
+    pub charter: Charter,
+    /// Whether it has no lane, or one that has yet to catch up. No frame may be emitted meanwhile.
+    pub is_interrupted: bool,
+    /// Its place in the peer's stream, while it has no lane.
+    pub parked: Option<Lane>,
+    /// The operations whose memory an earlier lane may still hold.
+    pub held: Vec<OpId>,
+    /// The mark of its lane, until the peer's `NewLane` has shown where the older frames end.
+    pub awaited_mark: Option<u64>,
+    /// The rkeys of the peer's messages up to this one are stale.
+    pub stale_messages: u64,
+    /// The position up to which a receipt has been asked for.
+    pub asked: u64,
+    /// The last receipt that a lender has seen, and when its patience ends if no other comes.
+    pub wait: Option<(u64, Instant)>,
+    /// How many lanes in a row have brought nothing, and since when.
+    pub barren: Option<(u32, Instant)>,
+    /// How many bytes had been taken when its lane began.
+    pub received_before: u64,
+}
+
+impl Link {
+    /// Whether an rkey that comes now was made for its present lane.
+    pub fn trusts_rkeys(&self) -> bool {
+        self.stale_messages != u64::MAX
+    }
+
+    pub fn end(&mut self) {
+        *self = Link {
+            charter: std::mem::take(&mut self.charter),
+            ..Link::default()
+        };
+    }
+}
