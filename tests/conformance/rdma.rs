@@ -22,7 +22,7 @@ pub fn scenarios() -> Vec<Scenario> {
     ];
     // These add devices and take them down, which only a throw-away machine can allow.
     if env::var_os("RDMA_GUEST").is_some() {
-        all.push(scenario!(a_port_that_goes_down_fails_its_links));
+        all.push(scenario!(a_port_that_flaps_only_delays_its_links));
         all.push(scenario!(an_unreachable_port_gives_way_to_tcp));
     }
     let on_verbs = |scenario: Scenario| scenario.only(|variant| variant == Variant::Verbs);
@@ -255,8 +255,7 @@ fn a_lent_region_is_taken_back_by_a_reset(role: Role) {
         let put = me.start(Operation::put(peer, me.patterned(1, MIB), place));
         me.push();
         role.hear::<()>(0);
-        assert!(me.wait(put).result.is_err());
-        expect_peer_down(&mut me, peer);
+        assert_eq!(me.wait_err(put), Error::RegionClosed);
         return me.send_pattern(peer, Tag(2), MIB);
     }
     let region = me.expose(me.poisoned(MIB));
@@ -273,7 +272,7 @@ fn a_lent_region_is_taken_back_by_a_reset(role: Role) {
     role.tell(1, ());
     me.receive_pattern(None, Tag(2), MIB);
     pattern::check_poison(&buffer);
-    assert_eq!(me.traffic().links, 2);
+    assert_eq!((me.traffic().links, me.traffic().reconnects), (1, 1));
 }
 
 fn shell(script: &str) {
@@ -291,7 +290,7 @@ fn add_device(name: &str, address: &str) {
     ));
 }
 
-fn a_port_that_goes_down_fails_its_links(role: Role) {
+fn a_port_that_flaps_only_delays_its_links(role: Role) {
     if role.id == 0 {
         add_device("falling", "198.51.100.1");
     }
@@ -301,20 +300,17 @@ fn a_port_that_goes_down_fails_its_links(role: Role) {
     if role.id == 1 {
         // It does not poll meanwhile, so the other end can only learn from its own port.
         role.hear::<()>(0);
-        expect_peer_down(&mut me, peer);
-        role.tell(0, ());
-        return me.receive_pattern(None, Tag(2), MIB);
+        return me.send_pattern(peer, Tag(1), MIB);
     }
-    let receive = me.start_receive(peer, Tag(1), 8);
+    let receive = me.start_receive(peer, Tag(1), MIB);
     shell("ip link set falling_net down");
-    assert_eq!(me.wait_err(receive), Error::PeerDown(Cause::PortDown));
-    assert_eq!(expect_peer_down(&mut me, peer), Cause::PortDown);
+    me.until(|me| me.peer_stats(peer).unwrap().reconnecting);
     shell(
         "ip link set falling_net up; until rdma link show falling/1 | grep -q ACTIVE; do :; done",
     );
     role.tell(1, ());
-    me.hear::<()>(1);
-    me.send_pattern(peer, Tag(2), MIB);
+    me.wait_pattern(receive, 1, MIB);
+    assert_eq!((me.traffic().links, me.next_event()), (1, None));
 }
 
 /// The handshake succeeds, and then the device's retries run out.
@@ -326,12 +322,9 @@ fn an_unreachable_port_gives_way_to_tcp(role: Role) {
     let (mut me, peer) = role.pair(config.peer_timeout(scale::millis(500)));
     me.expect_transports(&both);
     if role.id == 1 {
-        expect_peer_down(&mut me, peer);
-        return me.receive_after_a_reset(Tag(2), 8);
+        return me.receive_pattern(None, Tag(1), MIB);
     }
-    let first = me.outcome(Operation::send(peer, Tag(1), me.poisoned(MIB)));
-    assert_eq!(first, Err(Error::PeerDown(Cause::Silent)));
+    me.send_pattern(peer, Tag(1), MIB);
     assert!(role.output().contains("rdma_device"));
-    me.send_pattern(peer, Tag(2), 8);
     assert_eq!(me.peer_stats(peer).unwrap().transport, Some(Transport::Tcp));
 }
