@@ -16,6 +16,13 @@ const UNLIMITED: usize = 1 << 30;
 /// addresses, which hold no token.
 pub fn config(source: Option<SocketAddr>, by_name: bool) -> Result<Config, OpenError> {
     let mut defaults = Config::default().queue_depth(UNLIMITED);
+    // Only an MPI's launcher sets these.
+    if ["PMI_RANK", "PMIX_RANK"]
+        .iter()
+        .any(|name| std::env::var_os(name).is_some())
+    {
+        defaults = defaults.patient();
+    }
     if !Config::default().admits_by_port()?
         && let Some(path) = user_key(by_name)
     {

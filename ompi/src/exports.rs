@@ -24,7 +24,7 @@ const BATCH: usize = 64;
 
 fn config() -> Config {
     // MPI has no answer to a full queue but an error.
-    Config::default().or(Config::default().queue_depth(1 << 31))
+    Config::default().or(Config::default().queue_depth(1 << 31).patient())
 }
 
 /// What the rank's own threads do while they wait, if the user has said.

@@ -83,6 +83,13 @@ impl Config {
             .ports(address.port()..=address.port())
     }
 
+    /// Sets `peer_timeout` to 20 minutes and `connect_timeout` to 3, which is longer than plain TCP waits.
+    /// It suits a job that ends with its first lost peer, as one under MPI does.
+    pub fn patient(self) -> Self {
+        let minutes = |count: u64| std::time::Duration::from_secs(60 * count);
+        self.peer_timeout(minutes(20)).connect_timeout(minutes(3))
+    }
+
     /// The job's key: a secret text that admits peers who know only this endpoint's `HOST:PORT`.
     pub fn key(mut self, text: impl Into<String>) -> Self {
         self.built.key = Some((KeySource::Text(text.into()), Origin::Builder));
