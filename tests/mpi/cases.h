@@ -98,6 +98,7 @@ void flood_offered(void), spread(void);
 void computing(void), computing_root(void), computing_burst(void), computing_large(void), crowded(void);
 void long_wait(void), pollers(void);
 void killed(void), dead_peer(void), dead_stranger(void);
+void broken_links(void);
 
 /* Runs `body` in THREADS threads at once, and gives each its number. */
 enum { THREADS = 4 };

@@ -52,6 +52,7 @@ static const struct test {
     CASE(computing), CASE(computing_root), CASE(computing_burst), CASE(computing_large), CASE(crowded),
     CASE(long_wait), CASE(pollers),
     CASE(killed), CASE(dead_peer), CASE(dead_stranger),
+    CASE(broken_links),
 #ifdef HAS_MPI_4
     CASE(partitioned), CASE_OF(ALONE, sessions), CASE_OF(ALONE, sessions_twice),
     CASE_OF(ALONE, sessions_left),
