@@ -39,6 +39,8 @@ pub struct Traffic {
     pub links: u64,
     /// How often a link's connection broke, and the link went on over another with nothing lost.
     pub reconnects: u64,
+    /// The bytes of large transfers that were sent on other paths than their link's own.
+    pub rail_bytes: u64,
     /// How many sends, puts, gets and atomics have started on each route.
     pub routes: RouteCounts,
 }
@@ -61,6 +63,7 @@ impl Traffic {
         self.dials += other.dials;
         self.links += other.links;
         self.reconnects += other.reconnects;
+        self.rail_bytes += other.rail_bytes;
         (other.routes.taken()).for_each(|(route, count)| self.routes.add(route, count));
     }
 }
@@ -156,7 +159,7 @@ impl fmt::Display for Stats {
             ($($name:ident)*) => { $(write!(f, concat!(stringify!($name), "={} "), self.traffic.$name)?;)* };
         }
         fields!(messages_sent bytes_sent messages_received bytes_received rma_started rma_bytes);
-        fields!(direct_transfers direct_fallbacks credit_stalls dials links reconnects);
+        fields!(direct_transfers direct_fallbacks credit_stalls dials links reconnects rail_bytes);
         for transport in [Transport::Tcp, Transport::Shm, Transport::Verbs] {
             write!(f, "links.{transport}={} ", self.links_over(transport))?;
         }
