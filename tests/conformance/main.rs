@@ -22,6 +22,7 @@ mod one_host;
 mod packing;
 mod paths;
 mod promises;
+mod rails;
 mod rdma;
 mod recalls;
 mod reconnects;
@@ -56,6 +57,7 @@ fn main() -> ExitCode {
         packing::scenarios(),
         paths::scenarios(),
         promises::scenarios(),
+        rails::scenarios(),
         rdma::scenarios(),
         recalls::scenarios(),
         reconnects::scenarios(),

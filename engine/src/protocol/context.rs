@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 use super::frame::{Frame, Outcome};
 use super::lane::{INTERRUPTED, Lane, Lanes};
 use super::operations::{Alarm, Op, Operations, State, Timers};
+use super::rails;
 use super::session::{Credit, Session, SessionId, Sessions};
 use crate::memory::Spare;
 use crate::operation::flag;
@@ -297,7 +298,8 @@ impl Context {
         if hold == Hold::Nobody {
             op.note_let_go();
         }
-        if op.has_lent() && !self.end_loan(wire, id) {
+        let why = op.release();
+        if op.has_lent() && !(rails::end_loans(self, wire, id, why) && self.end_loan(wire, id)) {
             return Hold::Device;
         }
         if hold == Hold::Nobody {

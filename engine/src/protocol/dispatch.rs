@@ -3,7 +3,7 @@
 use std::net::SocketAddr;
 
 use super::frame::{Access, Frame, Rts, Violation};
-use super::lane::{Expected, Parsed};
+use super::lane::{Answer, Expected, Parsed};
 use super::operations::State;
 use super::session::{Credit, SessionId};
 use super::{Protocol, rendezvous, resume, rma};
@@ -43,12 +43,15 @@ impl Sink for Protocol {
     #[inline]
     fn intake(&self, lane: LaneId) -> Intake {
         match self.cx.lanes.get(lane).map(|lane| lane.expected()) {
-            Some(Expected::Payload { op, remaining })
-                if self.cx.ops.is(op, State::Receiving)
-                    && let (op, memory) = (&self.cx.ops[op], &self.cx.ops[op].request().memory)
-                    && !memory.is_packed() =>
+            Some(Expected::Payload {
+                op,
+                offset,
+                remaining,
+            }) if self.cx.ops.is(op, State::Receiving)
+                && let memory = &self.cx.ops[op].request().memory
+                && !memory.is_packed() =>
             {
-                Intake::Payload(memory.piece(op.cursor()).first(remaining))
+                Intake::Payload(memory.piece(offset).first(remaining))
             }
             Some(Expected::Copy(piece)) => Intake::Payload(piece),
             Some(Expected::Header) => Intake::Header,
@@ -161,8 +164,13 @@ impl Protocol {
                 self.cx.spare.give(bytes);
                 result
             }
-            Parsed::Payload { op, len, bytes } => {
-                rendezvous::on_payload(&mut self.cx, op, len, bytes);
+            Parsed::Payload {
+                op,
+                offset,
+                len,
+                bytes,
+            } => {
+                rendezvous::on_payload(&mut self.cx, op, offset, len, bytes);
                 Ok(())
             }
             Parsed::Message(whole) => {
@@ -174,8 +182,10 @@ impl Protocol {
             }
             Parsed::Nothing => Ok(()),
         };
-        if self.cx.lanes[lane].take_numbered() && result.is_ok() {
-            self.cx.sessions.applied(source, Ok(()), true);
+        match self.cx.lanes[lane].take_answer() {
+            Answer::Count if result.is_ok() => self.cx.sessions.applied(source, Ok(()), true),
+            Answer::Receipt => self.cx.sessions.ack_soon(source),
+            Answer::Count | Answer::None => {}
         }
         self.tagged.settle(&mut self.cx);
         result
@@ -196,14 +206,15 @@ impl Protocol {
                 }
             }
             Frame::EagerLong { envelope, ack } => {
+                let answer = if ack { Answer::Count } else { Answer::None };
                 match tagged.on_eager_long(cx, source, envelope, len)? {
-                    None => cx.lanes[lane].begin_message(envelope, cx.spare.take(len), ack),
-                    sink => self.begin_payload(lane, sink, len, ack),
+                    None => cx.lanes[lane].begin_message(envelope, cx.spare.take(len), answer),
+                    sink => self.begin_payload(lane, sink, 0, len, answer),
                 }
             }
             Frame::Rts(rts) => {
                 let sink = tagged.on_rts(cx, source, rts, len)?;
-                self.begin_payload(lane, sink, len, false);
+                self.begin_payload(lane, sink, 0, len, Answer::None);
             }
             Frame::Recall {
                 envelope,
@@ -232,11 +243,22 @@ impl Protocol {
                 transfer,
                 from,
                 len,
-            } => rendezvous::on_cts(cx, source, transfer, from, len)?,
+                any_order,
+            } => rendezvous::on_cts(cx, source, transfer, (from, len), any_order)?,
             Frame::Rkey { id, rkey } => rendezvous::on_rkey(cx, source, id, rkey),
-            Frame::Data { transfer, offset } => {
-                let sink = rendezvous::on_data(cx, source, transfer, offset, len)?;
-                self.begin_payload(lane, sink, len, false);
+            Frame::Data {
+                transfer,
+                offset,
+                is_stripe,
+            } => {
+                let trunk = cx.sessions.trunk_of(source);
+                let sink = rendezvous::on_data(cx, trunk, transfer, (offset, len), is_stripe)?;
+                let answer = if is_stripe {
+                    Answer::Receipt
+                } else {
+                    Answer::None
+                };
+                self.begin_payload(lane, sink, sink.map_or(0, |_| offset as usize), len, answer);
             }
             Frame::Fin { transfer, outcome } => {
                 match transfer.to_origin {
@@ -273,10 +295,17 @@ impl Protocol {
         Ok(())
     }
 
-    fn begin_payload(&mut self, lane: LaneId, sink: Option<OpId>, len: usize, is_numbered: bool) {
-        self.cx.lanes[lane].begin_payload(sink, len, is_numbered);
+    fn begin_payload(
+        &mut self,
+        lane: LaneId,
+        sink: Option<OpId>,
+        offset: usize,
+        len: usize,
+        answer: Answer,
+    ) {
+        self.cx.lanes[lane].begin_payload(sink, offset, len, answer);
         // A sink with no room is full already.
-        sink.inspect(|&op| rendezvous::on_payload(&mut self.cx, op, 0, &[]));
+        sink.inspect(|&op| rendezvous::on_payload(&mut self.cx, op, offset, 0, &[]));
     }
 
     /// The limits on what a peer can make this side keep.

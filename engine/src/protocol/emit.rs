@@ -82,19 +82,56 @@ pub fn attached(
     replay: &mut Replay,
     frame: Frame,
     (id, op): (OpId, &mut Op),
-    (offset, most): (usize, usize),
+    part: (usize, usize),
 ) -> Option<usize> {
     let role = match frame {
         Frame::Rts(_) => Role::FirstFragment,
         Frame::EagerLong { .. } => Role::Eager,
         _ => Role::Requested,
     };
+    attach(wire, lane, replay, (frame, role), (id, op), part).inspect(|_| op.attach_to(lane))
+}
+
+/// Likewise on a rail, which has the memory for only as long as it has borrowed it.
+pub fn on_rail(
+    wire: &mut impl Wire,
+    lane: LaneId,
+    replay: &mut Replay,
+    frame: Frame,
+    (id, op): (OpId, &mut Op),
+    part: (usize, usize),
+) -> Option<usize> {
+    attach(wire, lane, replay, (frame, Role::Eager), (id, op), part).inspect(|_| op.lend())
+}
+
+fn attach(
+    wire: &mut impl Wire,
+    lane: LaneId,
+    replay: &mut Replay,
+    (frame, role): (Frame, Role),
+    (id, op): (OpId, &Op),
+    (offset, most): (usize, usize),
+) -> Option<usize> {
     let payload = op.request().memory.piece(offset).first(most);
     let header = frame.padded(payload.len);
     (replay.has_room() && wire.attach(lane, &header, id, payload, role)).then(|| {
         replay.keep(&header);
         replay.borrow(id, offset, payload.len);
-        op.attach_to(lane);
         payload.len
     })
+}
+
+/// With a payload of zeros.
+pub fn zeros(
+    wire: &mut impl Wire,
+    lane: LaneId,
+    replay: &mut Replay,
+    frame: Frame,
+    len: usize,
+) -> bool {
+    replay.has_room()
+        && wire.emit(lane, frame.header_len() + len, |out, _| {
+            frame.write(len, out).fill(0);
+            replay.keep(out);
+        })
 }

@@ -18,7 +18,11 @@ enum Position {
     /// The start of a frame. The buffer is as long as the frame is so far known to be.
     Frame { buffer: Buffer, filled: usize },
     /// A payload that goes to an operation, and is skipped once that is no longer receiving.
-    Payload { op: OpId, remaining: usize },
+    Payload {
+        op: OpId,
+        offset: usize,
+        remaining: usize,
+    },
     /// A long eager message that no receive was waiting for. Matching sees it once it is whole.
     Message {
         envelope: Envelope,
@@ -36,9 +40,10 @@ pub enum Parsed<'a> {
     Frame(&'a [u8]),
     /// The same, joined from several reads.
     Joined(Buffer),
-    /// `len` more bytes for an operation. They are in place already if `bytes` is empty.
+    /// `len` more bytes for an operation, at `offset`. They are in place already if `bytes` is empty.
     Payload {
         op: OpId,
+        offset: usize,
         len: usize,
         bytes: &'a [u8],
     },
@@ -47,11 +52,25 @@ pub enum Parsed<'a> {
     Nothing,
 }
 
+/// What the last byte of a payload calls for.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Answer {
+    #[default]
+    None,
+    /// Its frame is numbered, and counts now.
+    Count,
+    Receipt,
+}
+
 /// Where the next bytes belong.
 pub enum Expected {
     Frames,
     Header,
-    Payload { op: OpId, remaining: usize },
+    Payload {
+        op: OpId,
+        offset: usize,
+        remaining: usize,
+    },
     Copy(Piece),
 }
 
@@ -59,8 +78,7 @@ pub enum Expected {
 pub struct Lane {
     session: u32,
     position: Position,
-    /// Whether the frame whose payload is coming is numbered, and counts at its last byte.
-    is_numbered: bool,
+    answer: Answer,
     /// Whether the next frame is likely to have a payload that streams.
     expects_payload: bool,
     /// The operations whose frames the wire has yet to send, and what `Wire::unsent` said then.
@@ -72,6 +90,18 @@ pub struct Lane {
 }
 
 impl Lane {
+    pub fn new(session: u32) -> Lane {
+        Lane {
+            session,
+            position: Position::Boundary,
+            answer: Answer::None,
+            expects_payload: false,
+            staged: Default::default(),
+            received: 0,
+            receipt_due: 0,
+        }
+    }
+
     #[inline(always)]
     pub fn session(&self) -> u32 {
         self.session
@@ -121,7 +151,15 @@ impl Lane {
     #[inline]
     pub fn expected(&self) -> Expected {
         match self.position {
-            Position::Payload { op, remaining } => Expected::Payload { op, remaining },
+            Position::Payload {
+                op,
+                offset,
+                remaining,
+            } => Expected::Payload {
+                op,
+                offset,
+                remaining,
+            },
             Position::Message {
                 ref copy, filled, ..
             } => Expected::Copy(copy.piece(filled)),
@@ -131,19 +169,23 @@ impl Lane {
     }
 
     /// The header just parsed has `len` bytes of payload, which go to `op` or else nowhere.
-    pub fn begin_payload(&mut self, op: Option<OpId>, len: usize, is_numbered: bool) {
+    pub fn begin_payload(&mut self, op: Option<OpId>, offset: usize, len: usize, answer: Answer) {
         debug_assert!(self.is_at_boundary());
-        self.is_numbered = is_numbered;
+        self.answer = answer;
         if len > 0 {
             let op = op.unwrap_or(OpId::OVER);
-            self.position = Position::Payload { op, remaining: len };
+            self.position = Position::Payload {
+                op,
+                offset,
+                remaining: len,
+            };
         }
     }
 
     /// Likewise, but they go to `copy`.
-    pub fn begin_message(&mut self, envelope: Envelope, copy: Buffer, is_numbered: bool) {
+    pub fn begin_message(&mut self, envelope: Envelope, copy: Buffer, answer: Answer) {
         debug_assert!(self.is_at_boundary() && !copy.is_empty());
-        self.is_numbered = is_numbered;
+        self.answer = answer;
         self.position = Position::Message {
             envelope,
             copy: copy.into(),
@@ -151,9 +193,12 @@ impl Lane {
         };
     }
 
-    /// Whether the payload of a numbered frame has just ended.
-    pub fn take_numbered(&mut self) -> bool {
-        self.is_at_boundary() && mem::take(&mut self.is_numbered)
+    /// What a payload that has just ended calls for.
+    pub fn take_answer(&mut self) -> Answer {
+        match self.is_at_boundary() {
+            true => mem::take(&mut self.answer),
+            false => Answer::None,
+        }
     }
 
     /// Has the rest of a payload go to another operation.
@@ -211,13 +256,22 @@ impl Lane {
     /// Moves `len` bytes on in a payload.
     pub fn advance<'a>(&mut self, len: usize, bytes: &'a [u8]) -> Parsed<'a> {
         match &mut self.position {
-            Position::Payload { op, remaining } => {
-                let op = *op;
+            Position::Payload {
+                op,
+                offset,
+                remaining,
+            } => {
+                let (op, offset) = (*op, mem::replace(offset, *offset + len));
                 *remaining -= len;
                 if *remaining == 0 {
                     self.position = Position::Boundary;
                 }
-                Parsed::Payload { op, len, bytes }
+                Parsed::Payload {
+                    op,
+                    offset,
+                    len,
+                    bytes,
+                }
             }
             Position::Message {
                 envelope,
@@ -295,16 +349,7 @@ pub struct Lanes {
 
 impl Lanes {
     pub fn open(&mut self, id: LaneId, session: u32) {
-        let lane = Lane {
-            session,
-            position: Position::Boundary,
-            is_numbered: false,
-            expects_payload: false,
-            staged: Default::default(),
-            received: 0,
-            receipt_due: 0,
-        };
-        self.unpark(id, lane);
+        self.unpark(id, Lane::new(session));
     }
 
     /// Takes a lane's state out, for the next lane of its link.
@@ -405,7 +450,7 @@ mod tests {
                             continue;
                         }
                         Parsed::Message(Some((_, copy))) => {
-                            prop_assert!(lane.take_numbered());
+                            prop_assert_eq!(lane.take_answer(), Answer::Count);
                             seen.push((2, copy.to_vec()));
                             spare.give(copy);
                             continue;
@@ -413,9 +458,9 @@ mod tests {
                         Parsed::Message(None) | Parsed::Nothing => continue,
                     };
                     match Frame::parse(&frame).unwrap() {
-                        (Frame::EagerLong { ack: true, .. }, len, _) => lane.begin_message(ENVELOPE, spare.take(len), true),
+                        (Frame::EagerLong { ack: true, .. }, len, _) => lane.begin_message(ENVELOPE, spare.take(len), Answer::Count),
                         (Frame::EagerLong { .. }, len, _) => {
-                            lane.begin_payload(Some(OpId(1)), len, false);
+                            lane.begin_payload(Some(OpId(1)), 0, len, Answer::None);
                             seen.push((1, Vec::new()));
                         }
                         (_, _, payload) => seen.push((0, payload.to_vec())),

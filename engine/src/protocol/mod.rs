@@ -7,7 +7,7 @@
 //! | `frame`, `matching`, `route` | the frames' format, the queues of tags, and the route table |
 //! | `operations`, `session`, `link`, `lane` | each operation, each peer, its stream of bytes, and each connection |
 //! | `context` | those tables together, and how an operation ends |
-//! | `emit`, `rendezvous`, `resume` | putting a frame on a lane, moving bulk, and changing lanes |
+//! | `emit`, `rails`, `rendezvous`, `resume` | putting a frame on a lane, moving bulk over its paths, and changing lanes |
 //! | `tagged`, `rma`, `connect`, `flow` | messages, remote memory, handshakes, and requests for credit |
 //!
 //! Its driver
@@ -37,6 +37,7 @@ mod matching;
 mod operations;
 mod peers;
 mod probe;
+mod rails;
 mod rendezvous;
 mod report;
 mod resume;

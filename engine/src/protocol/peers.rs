@@ -162,7 +162,14 @@ impl Protocol {
 impl Protocol {
     /// A dial has failed, or a link has lost its lane and will get no other.
     pub(super) fn peer_lost(&mut self, wire: &mut impl Wire, id: SessionId, cause: Cause) {
-        if self.cx.sessions[id].has_heard_goodbye() {
+        let session = &self.cx.sessions[id];
+        if let Some(trunk) = session.link.trunk {
+            return match session.replay.kept().start < session.link.owed {
+                true => self.peer_lost(wire, trunk, cause),
+                false => self.remove_rail(wire, id, Parting::Reset),
+            };
+        }
+        if session.has_heard_goodbye() {
             return self.peer_left(wire, id);
         }
         if self.cx.is_closing() {
@@ -173,7 +180,19 @@ impl Protocol {
         self.note_departure(id);
     }
 
+    fn remove_rail(&mut self, wire: &mut impl Wire, id: SessionId, how: Parting) {
+        let trunk = self.cx.sessions.trunk_of(id);
+        self.cx.sessions[trunk].link.rails.retain(|&it| it != id);
+        self.unlink(wire, id, how, Error::Closed);
+        // Only a peer that breaks the protocol sends any there.
+        self.tagged.drop_messages(&mut self.cx, Some(id));
+        self.cx.sessions.free(id);
+    }
+
     pub(super) fn peer_left(&mut self, wire: &mut impl Wire, id: SessionId) {
+        if self.cx.sessions[id].link.trunk.is_some() {
+            return self.peer_lost(wire, id, Cause::Malformed);
+        }
         let error = if self.cx.is_closing() {
             Error::Closed
         } else {
@@ -200,6 +219,9 @@ impl Protocol {
         error: Error,
     ) {
         self.log_loss(id, error);
+        while let Some(&rail) = self.cx.sessions[id].link.rails.last() {
+            self.remove_rail(wire, rail, how);
+        }
         let cx = &mut self.cx;
         self.connector.abandon_dial(cx, wire, id);
         self.connector.end_outage(cx, wire, id);

@@ -6,11 +6,11 @@
 //! with its own.
 
 use super::context::Context;
-use super::emit;
 use super::frame::{Frame, Outcome, Transfer, Violation};
 use super::link::STALE_RKEY;
 use super::operations::State;
 use super::session::{Inbound, SessionId};
+use super::{emit, rails};
 use crate::operation::flag;
 use crate::wire::{Direction, Import, LaneId, Progress, Rkey, Wire};
 use crate::{Error, Fate, Kind, Level, OpId};
@@ -55,6 +55,7 @@ pub fn send_cts(cx: &mut Context, id: OpId, from: usize) {
     op.enter(State::Receiving);
     let transfer = op.transfer().expect("it has joined one");
     let (session, from, len) = (op.session(), from as u64, op.len() as u64);
+    let any_order = !op.request().memory.is_packed();
     expect_payload(cx, session);
     cx.sessions.reply(
         session,
@@ -62,6 +63,7 @@ pub fn send_cts(cx: &mut Context, id: OpId, from: usize) {
             transfer,
             from,
             len,
+            any_order,
         },
     );
 }
@@ -102,8 +104,8 @@ pub fn on_cts(
     cx: &mut Context,
     session: SessionId,
     transfer: Transfer,
-    from: u64,
-    len: u64,
+    (from, len): (u64, u64),
+    any_order: bool,
 ) -> Result<(), Violation> {
     let Some(id) = party_to(cx, session, transfer) else {
         return Ok(());
@@ -125,6 +127,9 @@ pub fn on_cts(
     }
     op.shorten(len as usize);
     op.advance(from as usize);
+    if any_order {
+        op.allow_any_order();
+    }
     note_streaming(cx, id);
     if has_all {
         all_sent(cx, id)
@@ -153,13 +158,17 @@ pub fn on_data(
     cx: &mut Context,
     session: SessionId,
     transfer: Transfer,
-    offset: u64,
-    len: usize,
+    (offset, len): (u64, usize),
+    is_stripe: bool,
 ) -> Result<Option<OpId>, Violation> {
     let sink = party_to(cx, session, transfer).filter(|&id| cx.ops.is(id, State::Receiving));
     let Some(id) = sink else { return Ok(None) };
-    let op = &cx.ops[id];
-    if offset != op.cursor() as u64 || len > op.len() - op.cursor() {
+    let op = &mut cx.ops[id];
+    if is_stripe && !op.request().memory.is_packed() {
+        op.allow_any_order();
+    }
+    let is_in_place = offset == op.cursor() as u64 || op.takes_any_order();
+    if !is_in_place || offset.saturating_add(len as u64) > op.len() as u64 {
         return Err(Violation("data out of order or past the end"));
     }
     note_streaming(cx, id);
@@ -167,13 +176,13 @@ pub fn on_data(
 }
 
 /// `len` more bytes of a payload have come. They are in place already if `bytes` is empty.
-pub fn on_payload(cx: &mut Context, id: OpId, len: usize, bytes: &[u8]) {
+pub fn on_payload(cx: &mut Context, id: OpId, offset: usize, len: usize, bytes: &[u8]) {
     if !cx.ops.is(id, State::Receiving) {
         return;
     }
     let op = &mut cx.ops[id];
     if !bytes.is_empty() {
-        op.fill(bytes);
+        op.fill(offset, bytes);
     }
     cx.sessions[op.session()].transfers.note_data();
     // A receive that is too small ends first, and the rest is skipped.
@@ -237,10 +246,13 @@ pub fn send_data(cx: &mut Context, wire: &mut impl Wire, session: SessionId, lan
         let frame = Frame::Data {
             transfer,
             offset: offset as u64,
+            is_stripe: false,
         };
-        let Some(len) = emit_fragment(cx, wire, lane, id, frame, chunk) else {
-            return;
+        let len = match rails::is_striped(&cx.sessions[session], &cx.ops[id]) {
+            true => rails::emit_stripe(cx, wire, id),
+            false => emit_fragment(cx, wire, lane, id, frame, chunk),
         };
+        let Some(len) = len else { return };
         cx.note_moved();
         let is_over = cx.ops[id].advance(len);
         if is_over || (offset + len) / QUANTUM != offset / QUANTUM {

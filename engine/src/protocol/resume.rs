@@ -36,6 +36,7 @@ pub fn resume(cx: &mut Context, wire: &mut impl Wire, id: SessionId, lane: LaneI
     session.link.received_before = parked.received();
     session.move_to(lane, wire.limits(lane));
     session.replay.rewind_to(count, &mut cx.replay_copies);
+    session.link.gauge = Default::default();
     cx.lanes.unpark(lane, parked);
     cx.sessions.mark_dirty(id);
 }
@@ -62,6 +63,9 @@ pub fn on_receipt(cx: &mut Context, id: SessionId, count: u64) -> Result<(), Vio
     let session = &mut cx.sessions[id];
     session.replay.confirm(count, &mut cx.replay_copies)?;
     (session.replay).shrink(session.link.charter.receipt_interval as usize);
+    if session.link.has_paths {
+        cx.sessions.mark_dirty(id);
+    }
     Ok(())
 }
 

@@ -7,7 +7,7 @@ use super::frame::Frame;
 use super::link::Replay;
 use super::operations::State;
 use super::session::SessionId;
-use super::{Protocol, emit, rendezvous, resume, rma, tagged};
+use super::{Protocol, emit, rails, rendezvous, resume, rma, tagged};
 use crate::wire::{LaneId, Sink, Wire};
 use crate::{Error, Kind, Level, OpId};
 
@@ -101,7 +101,9 @@ impl Protocol {
                 } => {
                     if let Some(charter) = charter {
                         self.link(wire, session, lane);
-                        self.cx.sessions[session].link.charter = charter;
+                        let link = &mut self.cx.sessions[session].link;
+                        link.has_paths = lane.can_lose_bytes() && charter.paths().count() > 1;
+                        link.charter = charter;
                     }
                     if !early.is_empty() {
                         self.received(lane, &early);
@@ -123,7 +125,11 @@ impl Protocol {
         let Some(lane) = cx.sessions[id].flowing_lane() else {
             return false;
         };
-        let has_staged = cx.complete_sent(wire, id);
+        let mut has_more = cx.complete_sent(wire, id);
+        if cx.sessions[id].link.has_paths {
+            has_more |= rails::measure(cx, wire, id, lane);
+            self.connector.review_paths(cx, wire, id);
+        }
         cx.sessions[id]
             .mappings
             .map_answered(|name| wire.map_region(name));
@@ -141,7 +147,7 @@ impl Protocol {
         if !is_closing {
             session.open_express();
         }
-        has_staged
+        has_more
             || session.transfers.is_busy()
             || !(session.replies.is_empty() && session.backlog.is_empty())
     }

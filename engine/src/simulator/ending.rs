@@ -20,6 +20,9 @@ impl World {
         ) = (0, 0, 0);
         self.settle();
         self.check_waiting();
+        if (self.nodes.iter()).any(|it| it.protocol.stats().traffic.rail_bytes > 0) {
+            self.network.count("bytes on rails");
+        }
         // The other runs close with their work unfinished.
         if self.network.random.percent(70) {
             self.drain();

@@ -120,6 +120,8 @@ fn every_promise_holds() {
         "receives that gave way",
         "replaced sockets",
         "resumed links",
+        "resumed rails",
+        "bytes on rails",
         "revoked exports",
         "segments sent again",
         "stalled lanes",
@@ -144,6 +146,7 @@ fn a_cut_at_any_byte_is_mended() {
             let mut world = World::new(seed, traced);
             world.network.scenario = Scenario::calm(&mut world.network.random, transports);
             (world.extras.cuts, world.network.cut_at) = (0, cut_at);
+            world.extras.networks = 1;
             world.work();
             world.finish_work();
             let reconnects = world

@@ -19,7 +19,12 @@ pub const BLACK_HOLE: usize = 100;
 pub const NOBODY: usize = 101;
 
 pub fn socket_of(site: usize) -> SocketAddr {
-    ([192, 0, 2, site as u8], 7000).into()
+    socket_on(0, site)
+}
+
+/// Every site is on two networks, though its address may list only the first.
+pub fn socket_on(network: u8, site: usize) -> SocketAddr {
+    ([192, 0, 2 + network, site as u8], 7000).into()
 }
 
 /// One end of one connection.
@@ -92,6 +97,7 @@ pub struct Connection {
     /// Its link's id, and that link's first connection.
     pub id: u64,
     pub link: usize,
+    pub network: u8,
 }
 
 /// One life of one endpoint.
@@ -219,6 +225,7 @@ impl Network {
             is_cut: false,
             silent_since: None,
             id: 0,
+            network: 0,
             link: self.connections.len(),
         });
         EndId {

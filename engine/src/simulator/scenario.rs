@@ -119,6 +119,8 @@ pub struct Extras {
     /// Steps in which a connection is cut.
     pub cuts: usize,
     pub replay_bytes: usize,
+    /// How many networks an address lists.
+    pub networks: u8,
 }
 
 impl Extras {
@@ -131,6 +133,7 @@ impl Extras {
             recalls: wanted * random.pick(&[0, 0, 15]),
             cuts: wanted * random.pick(&[0, 0, 2, 10]),
             replay_bytes: random.pick(&[600, 5000, 1 << 20]),
+            networks: random.pick(&[1, 2]),
             random,
         }
     }

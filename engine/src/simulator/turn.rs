@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::bytes::write;
-use super::network::{EndId, Input, Phase, socket_of};
+use super::network::{EndId, Input, Phase, socket_on};
 use super::rules::send_of;
 use super::world::{Life, World};
 use crate::protocol::inspect::{Meaning, Note};
@@ -62,7 +62,8 @@ impl World {
                 return false;
             }
             let (link, far) = (self.network.give_slot(end), self.network.far(end));
-            let from = socket_of(self.nodes[self.network.end(far).host].site);
+            let on = self.network.connections[end.connection].network;
+            let from = socket_on(on, self.nodes[self.network.end(far).host].site);
             self.network.end(end).phase = Phase::Open;
             self.network.hosts[node].woken = true;
             self.nodes[node].protocol.accepted(link, from);

@@ -128,12 +128,10 @@ impl Port<'_> {
     ) {
         let (end, network) = (self.end(link), &mut *self.network);
         network.hosts[self.host].emitted += 1;
-        // As `Role::Eager` requires.
-        let may_pin = !matches!(meaning, Some(Meaning::LongEnds(_)));
         let segment = Segment {
             bytes,
             attached,
-            zero_copy: network.random.percent(network.scenario.zero_copy) && may_pin,
+            zero_copy: network.random.percent(network.scenario.zero_copy),
             transport: link.transport,
             meaning,
             arrives: None,
@@ -224,6 +222,7 @@ impl Wire for Port<'_> {
             network,
             "{} dials site {site}: connection {}", self.host, end.connection
         );
+        network.connections[end.connection].network = ip.octets()[2] - 2;
         Ok(network.give_slot(end))
     }
 
@@ -281,6 +280,18 @@ impl Wire for Port<'_> {
 
     fn confirm(&mut self, link: LaneId, answer: &[u8]) -> Option<LaneId> {
         Some(self.upgrade(link, answer[0]))
+    }
+
+    fn keep_tcp(&mut self, link: LaneId) {
+        let end = self.end(link);
+        if end.side == 1 {
+            let id = self.network.connections[end.connection].id;
+            let resumes = self.network.latest_links.contains_key(&id);
+            self.network.admit(end, resumes);
+            self.network
+                .count(if resumes { "resumed rails" } else { "rails" });
+        }
+        self.upgrade(link, 0);
     }
 
     fn limits(&self, link: LaneId) -> Limits {
@@ -351,6 +362,9 @@ impl Wire for Port<'_> {
                 "{} attaches {} bytes of {op:?}", self.host, payload.len
             );
             self.stage(link, header.into(), Some((op, payload)));
+            let end = self.end(link);
+            let segment = self.network.end(end).outbound.back_mut();
+            segment.expect("it was just staged").zero_copy &= role != Role::Eager;
         }
         room
     }

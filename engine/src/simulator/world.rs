@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use super::access::{Area, Target};
 use super::bytes::Watched;
 use super::matching::Matcher;
-use super::network::{BLACK_HOLE, NOBODY, Network, socket_of};
+use super::network::{BLACK_HOLE, NOBODY, Network, socket_of, socket_on};
 use super::scenario::{Action, Extras};
 use super::wire::Port;
 use crate::protocol::{Protocol, Setup};
@@ -189,7 +189,11 @@ impl World {
             network.scenario.setup(host, &mut network.random),
             Domain::new(),
         );
-        setup.address = socket_of(site).into();
+        setup.address = Address::new(
+            None,
+            7000,
+            (0..self.extras.networks).map(|on| socket_on(on, site)),
+        );
         setup.replay_bytes = self.extras.replay_bytes;
         setup.policy.elastic = self.extras.random.percent(self.extras.elastic);
         trace!(
@@ -239,12 +243,11 @@ impl World {
             return known;
         }
         let theirs = &self.nodes[target].setup;
-        let sites = (decoy && !named)
-            .then_some(elsewhere)
+        let decoy = (decoy && !named).then(|| socket_of(elsewhere));
+        let sockets = decoy
             .into_iter()
-            .chain([site]);
-        let mut address =
-            Address::new((!named).then_some(theirs.token), 7000, sites.map(socket_of));
+            .chain(theirs.address.sockets.iter().copied());
+        let mut address = Address::new((!named).then_some(theirs.token), 7000, sockets);
         address.firewalled = theirs.firewalled && !named;
         // Whoever listens there, now or later, may refuse the key.
         if named && self.network.scenario.odd_endpoints > 0 {

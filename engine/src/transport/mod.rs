@@ -316,6 +316,10 @@ impl Wire for Transports {
         self.adopt(lane.slot, answer)
     }
 
+    fn keep_tcp(&mut self, lane: LaneId) {
+        self.tcp.establish(lane);
+    }
+
     fn map_region(&mut self, name: SegmentName) -> Option<Mapping> {
         Mapping::open(name)
     }

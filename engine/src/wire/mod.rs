@@ -61,7 +61,7 @@ impl LaneId {
 pub enum Role {
     /// It may be sent in vain, so it is worth sending only on a lane with nothing else to do.
     FirstFragment,
-    /// The kernel must copy it, since cancelling an eager send resets no lane to get it back.
+    /// The kernel must copy it, since no lane is reset to get back an eager send or a rail's stripe.
     Eager,
     /// Data that the peer has asked for. The kernel may hold it until the peer acknowledges it.
     Requested,
@@ -197,6 +197,9 @@ pub trait Wire {
 
     /// Completes the choice on the dialler's side.
     fn confirm(&mut self, lane: LaneId, answer: &[u8]) -> Option<LaneId>;
+
+    /// Ends a handshake with no choice, on either side: the lane stays on TCP.
+    fn keep_tcp(&mut self, lane: LaneId);
 
     /// Maps a region of a peer on this host.
     fn map_region(&mut self, name: SegmentName) -> Option<Mapping>;

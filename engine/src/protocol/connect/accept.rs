@@ -5,10 +5,11 @@ use std::time::{Duration, Instant};
 
 use super::hello::{self, Greeting, Secret, Terms, credential, verdict};
 use super::reconnect::{is_resumable, keeps_lane};
-use super::{Connector, Role, Step, charter, say};
+use super::{Connector, Resumption, Role, Step, charter, say};
 use crate::Cause;
 use crate::protocol::context::{Context, Setup};
 use crate::protocol::link::Charter;
+use crate::protocol::rails::{self, MOST_RAILS};
 use crate::protocol::session::{SELF, SessionId, Standing};
 use crate::wire::{LaneId, Wire};
 
@@ -131,13 +132,14 @@ impl Connector {
             Terms::decode(body)?,
             handshake.instance.expect("it has greeted"),
         );
-        let link = terms.link;
-        let secret = match terms.code {
-            credential::LINK => self.secret_of_link(cx, instance, link),
-            code => secret_for(&cx.setup, code),
+        let (link, is_move) = (terms.link, terms.code == credential::MOVE);
+        let continues = is_move || terms.code == credential::LINK;
+        let secret = match continues {
+            true => self.secret_of_link(cx, instance, link),
+            false => secret_for(&cx.setup, terms.code),
         };
         let Some(secret) = secret.filter(|secret| hello::is_proven(secret, greetings, body)) else {
-            let is_forgotten = terms.code == credential::LINK && secret.is_none();
+            let is_forgotten = continues && secret.is_none();
             let code = if is_forgotten {
                 verdict::NO_LINK
             } else {
@@ -157,9 +159,18 @@ impl Connector {
         let is_named = matches!(terms.code, credential::KEY | credential::NONE);
         let listens_at = is_named.then(|| SocketAddr::new(from.ip(), terms.address.port));
         let known = self.recognise(cx, instance, listens_at);
-        let resumed = known.filter(|&id| carries_on(cx, id, &terms, &secret));
+        let path = known.and_then(|id| {
+            if continues {
+                path_named(cx, id, &terms)
+            } else {
+                Some(id)
+            }
+        });
+        let resumed = path.filter(|&id| {
+            carries_on(cx, id, &terms, &secret) && (continues || is_unused(cx, id, &terms))
+        });
         let refusal = match known {
-            Some(id) if terms.code == credential::LINK && resumed.is_none() => {
+            Some(id) if continues && resumed.is_none() => {
                 Some(match cx.sessions[id].standing() {
                     // Its own dial has yet to hear that it made that link.
                     _ if self.secret_of_dial(id, link).is_some() => verdict::CROSSED,
@@ -167,7 +178,15 @@ impl Connector {
                     _ => verdict::NO_LINK,
                 })
             }
-            Some(id) if self.outranks(cx, wire, id, (instance, &terms), resumed.is_some()) => {
+            Some(id)
+                if self.outranks(
+                    cx,
+                    wire,
+                    resumed.unwrap_or(id),
+                    (instance, &terms),
+                    resumed.is_some(),
+                ) =>
+            {
                 Some(verdict::CROSSED)
             }
             _ => None,
@@ -180,9 +199,12 @@ impl Connector {
             );
             return Ok(Step::Drop);
         }
-        let choice = match resumed.is_some_and(|id| keeps_lane(cx, id)) {
-            true => Some((lane, Vec::new())),
-            false => wire.answer(lane, terms.transports, resumed.is_some()),
+        let choice = match resumed {
+            Some(id) if keeps_lane(cx, id) => Some((lane, Vec::new())),
+            Some(_) if resumed != known => {
+                Some((lane, Vec::new())).inspect(|_| wire.keep_tcp(lane))
+            }
+            _ => wire.answer(lane, terms.transports, resumed.is_some()),
         };
         let Some((chosen, answer)) = choice else {
             if wire.is_out_of_descriptors() {
@@ -203,21 +225,15 @@ impl Connector {
         listens_at.inspect(|&socket| cx.sessions.note_listener(id, socket));
         let (session, witness) = (&mut cx.sessions[id], witness_of(&cx.setup, from, &terms));
         (session.name).note_terms(terms.dials, terms.address.firewalled);
-        if resumed.is_some() {
-            session.link.charter.witness = witness.or(session.link.charter.witness);
-            let count = (terms.code == credential::LINK).then_some(terms.received);
-            return Ok(Step::Resumed(id, chosen, count));
+        if let Some(id) = resumed {
+            let charter = &mut cx.sessions[id].link.charter;
+            charter.witness = witness.or(charter.witness);
+            let count = continues.then_some(terms.received);
+            return Ok(Step::Resumed(id, chosen, Resumption { count, is_move }));
         }
-        // A stranger must not choose where this endpoint dials.
-        let is_trusted = terms.code != credential::NONE;
-        let sockets = if is_trusted {
-            &terms.address.sockets[..]
-        } else {
-            &[]
-        };
         let charter = Charter {
             witness,
-            ..charter(&terms, secret, sockets)
+            ..charter(&terms, (terms.code, secret), &[])
         };
         Ok(Step::Linked(id, chosen, charter))
     }
@@ -226,7 +242,7 @@ impl Connector {
     fn secret_of_link(&self, cx: &Context, instance: u64, link: u64) -> Option<Secret> {
         let id = cx.sessions.with_instance(instance)?;
         let charter = &cx.sessions[id].link.charter;
-        let made = (charter.id == link && link != 0).then_some(charter.secret);
+        let made = charter.number_of_rail(link).map(|_| charter.secret);
         made.or_else(|| self.secret_of_dial(id, link))
     }
 
@@ -272,15 +288,29 @@ impl Connector {
             ),
         };
         let is_crossed = has_proved && self.instance < instance;
-        id == SELF || is_crossed || is_unwanted || session.name.is_void(instance, terms.dials)
+        let name = &cx.sessions[cx.sessions.trunk_of(id)].name;
+        id == SELF || is_crossed || is_unwanted || name.is_void(instance, terms.dials)
     }
 }
 
-/// Whether a caller wants a lane for a session's link. So does a first dial whose verdict was lost,
-/// unless that made a link in shared memory, which the caller has dropped.
+/// The session's trunk or the rail that a caller names. One that the link's dialler opens is made here.
+fn path_named(cx: &mut Context, id: SessionId, terms: &Terms) -> Option<SessionId> {
+    let known = rails::paths(cx, id).find(|&it| cx.sessions[it].link.charter.id == terms.link);
+    let link = &cx.sessions[id].link;
+    let number = link.charter.number_of_rail(terms.link)?;
+    let is_new = number > link.last_rail && link.rails.len() < MOST_RAILS && terms.received == 0;
+    let is_welcome = is_resumable(cx, id) && !keeps_lane(cx, id) && !link.charter.is_dialler;
+    known.or_else(|| (is_new && is_welcome).then(|| rails::add(cx, id, number)))
+}
+
+/// Whether a caller names a link that can go on.
 fn carries_on(cx: &Context, id: SessionId, terms: &Terms, secret: &Secret) -> bool {
     let charter = &cx.sessions[id].link.charter;
-    is_resumable(cx, id)
-        && (charter.id, &charter.secret) == (terms.link, secret)
-        && (terms.code == credential::LINK || !keeps_lane(cx, id) && terms.received == 0)
+    is_resumable(cx, id) && (charter.id, &charter.secret) == (terms.link, secret)
+}
+
+/// Whether a first dial whose verdict was lost can have the link that it made. It has dropped one in
+/// shared memory.
+fn is_unused(cx: &Context, id: SessionId, terms: &Terms) -> bool {
+    !keeps_lane(cx, id) && terms.received == 0
 }

@@ -403,7 +403,7 @@ impl Connector {
                     id: dial.link,
                     is_dialler: true,
                     witness: dial.attempts.iter().find(|it| it.0 == slot).map(|it| it.1),
-                    ..charter(&terms, dial.credential.1, &dial.address.sockets)
+                    ..charter(&terms, dial.credential, &dial.address.sockets)
                 };
                 Ok(Step::Linked(id, lane.ok_or(Cause::NoTransport)?, charter))
             }

@@ -96,6 +96,8 @@ pub mod credential {
     pub const NONE: u8 = 3;
     /// The secret that made the link which it wants to carry on.
     pub const LINK: u8 = 8;
+    /// Likewise, though nothing has broken: it wants another path, or a new rail.
+    pub const MOVE: u8 = 11;
 }
 
 /// The codes of [`Terms`] from the acceptor.

@@ -3,6 +3,7 @@
 mod accept;
 mod dial;
 pub mod hello;
+mod paths;
 mod reconnect;
 
 use std::collections::{BTreeMap, VecDeque};
@@ -86,12 +87,19 @@ enum Role {
     },
 }
 
+#[derive(Clone, Copy)]
+struct Resumption {
+    /// How many bytes of the link the peer has, unless it is only now getting that link.
+    count: Option<u64>,
+    /// Whether the old lane was sound.
+    is_move: bool,
+}
+
 /// What became of a handshake after one message.
 enum Step {
     Continue,
     Linked(SessionId, LaneId, Charter),
-    /// With how many bytes of the link the peer has, unless it is only now getting that link.
-    Resumed(SessionId, LaneId, Option<u64>),
+    Resumed(SessionId, LaneId, Resumption),
     /// It is not needed, which is no fault.
     Drop,
 }
@@ -277,10 +285,10 @@ impl Connector {
                 self.finish_handshake(cx, (session, chosen), Some(charter));
                 self.abandon_dial(cx, wire, session);
             }
-            Ok(Step::Resumed(session, chosen, count)) => {
+            Ok(Step::Resumed(session, chosen, how)) => {
                 let mark = self.finish_handshake(cx, (session, chosen), None);
-                self.resume(cx, wire, (session, chosen), count.unwrap_or(0));
-                if count.is_none() {
+                self.resume(cx, wire, (session, chosen), how);
+                if how.count.is_none() {
                     cx.sessions[session].link.stale_messages = 0;
                 } else if !reconnect::keeps_lane(cx, session) {
                     resume::exchange_marks(cx, session, mark);
@@ -425,14 +433,19 @@ impl Connector {
     }
 }
 
-/// What a handshake gives a new link, by the peer's `terms`.
-fn charter(terms: &Terms, secret: hello::Secret, sockets: &[SocketAddr]) -> Charter {
+/// What a handshake gives a new link, by the peer's `terms` and the places that are `known` for it.
+fn charter(terms: &Terms, (code, secret): (u8, hello::Secret), known: &[SocketAddr]) -> Charter {
+    // A stranger must not choose where this endpoint dials.
+    let is_news = |it: &&SocketAddr| code != hello::credential::NONE && !known.contains(it);
+    let sockets = known
+        .iter()
+        .chain(terms.address.sockets.iter().filter(is_news));
     Charter {
         id: terms.link,
         secret,
         // Receipts must not prompt each other.
         receipt_interval: terms.receipt_interval.clamp(128, RECEIPT_INTERVALS[1]),
-        sockets: sockets.to_vec(),
+        sockets: sockets.copied().collect(),
         ..Charter::default()
     }
 }

@@ -7,7 +7,7 @@ use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
 use super::hello::{self, Greeting, Terms, credential, verdict};
-use super::{Connector, Report, Role, Step, say};
+use super::{Connector, Report, Resumption, Role, Step, say};
 use crate::protocol::context::Context;
 use crate::protocol::resume;
 use crate::protocol::session::SessionId;
@@ -45,6 +45,8 @@ pub(super) struct Outage {
     since: Instant,
     /// False while the lane has only stalled, and may yet go on.
     is_lost: bool,
+    /// Whether this side only wants another path. It then makes one call.
+    is_move: bool,
     /// When it ends, unless a call is connected; and when it ends even so.
     deadline: Instant,
     limit: Option<Instant>,
@@ -60,8 +62,8 @@ pub(super) struct Outage {
 }
 
 /// Whoever has forbidden a dial anywhere may be counting on never calling its callers.
-fn may_call(cx: &Context, id: SessionId) -> bool {
-    let session = &cx.sessions[id];
+pub(super) fn may_call(cx: &Context, id: SessionId) -> bool {
+    let session = &cx.sessions[cx.sessions.trunk_of(id)];
     let calls_back = session.link.charter.is_dialler || !cx.has_forbidden_dials;
     calls_back && !cx.setup.no_connect && !session.name.forbids_dials()
 }
@@ -74,7 +76,7 @@ pub(super) fn is_resumable(cx: &Context, id: SessionId) -> bool {
 /// An outage begins.
 impl Connector {
     pub fn is_reconnecting(&self, id: SessionId) -> bool {
-        self.outages.contains_key(&id)
+        self.outages.get(&id).is_some_and(|it| !it.is_move)
     }
 
     fn outage(&mut self, cx: &mut Context, id: SessionId, now: Instant) -> &mut Outage {
@@ -83,6 +85,7 @@ impl Connector {
             cause: Cause::Silent,
             since: now,
             is_lost: false,
+            is_move: false,
             deadline: now,
             limit: None,
             was_late: false,
@@ -95,11 +98,27 @@ impl Connector {
         })
     }
 
+    /// Tries to give a link a lane on another path. If that does not answer, it stays as it is.
+    pub(super) fn move_link(
+        &mut self,
+        cx: &mut Context,
+        wire: &mut impl Wire,
+        id: SessionId,
+        to: SocketAddr,
+    ) {
+        if !self.outages.contains_key(&id) {
+            let now = wire.now();
+            let outage = self.outage(cx, id, now);
+            (outage.is_move, outage.deadline, outage.untried) = (true, now + GRACE, vec![to]);
+        }
+    }
+
     /// The transport says so again and again, for as long as it lasts.
     pub(super) fn lane_stalled(&mut self, cx: &mut Context, wire: &mut impl Wire, lane: LaneId) {
         if let Some(id) = cx.lanes.get(lane).map(|it| it.session()) {
             let now = wire.now();
-            self.outage(cx, id, now).deadline = now + GRACE;
+            let outage = self.outage(cx, id, now);
+            (outage.deadline, outage.is_move) = (now + GRACE, false);
         } else if let Some(Role::Redialler { session, .. }) =
             self.handshakes.get(&lane.slot).map(|it| it.role)
             && self.outages[&session].proved.is_some()
@@ -158,7 +177,7 @@ impl Connector {
         let now = wire.now();
         let outage = self.outage(cx, id, now);
         (outage.cause, outage.is_lost, outage.deadline) = (cause, true, now + patience);
-        (outage.next_try, outage.pause) = (now, STAGGER);
+        (outage.next_try, outage.pause, outage.is_move) = (now, STAGGER, false);
         outage
     }
 
@@ -198,7 +217,11 @@ impl Connector {
         let is_answered = self.is_answered(cx, id);
         let outage = self.outages.get_mut(&id)?;
         if !outage.is_lost && now >= outage.deadline {
-            self.end_outage(cx, wire, id);
+            match cx.sessions[id].live_lane() {
+                Some(_) => self.end_outage(cx, wire, id),
+                // It is a rail that never had a lane.
+                None => self.give_up(id),
+            }
             return None;
         }
         if !is_answered && now > outage.deadline + LATE && !outage.was_late {
@@ -211,11 +234,16 @@ impl Connector {
             self.give_up(id);
             return None;
         }
-        if now >= outage.since + WARNING && !std::mem::replace(&mut outage.has_warned, true) {
+        let is_rail = cx.sessions[id].link.trunk.is_some();
+        if now >= outage.since + WARNING
+            && !is_rail
+            && !std::mem::replace(&mut outage.has_warned, true)
+        {
             let (peer, cause, limit) = (&cx.sessions[id], outage.cause, cx.setup.peer_timeout);
             crate::log::warn!("cannot reach {peer}, and will try for up to {limit:?}: {cause}");
         }
-        let tries = calls && !is_over && outage.proved.is_none();
+        let has_tried = outage.is_move && !outage.is_lost && outage.untried.is_empty();
+        let tries = calls && !is_over && !has_tried && outage.proved.is_none();
         if tries && now >= outage.next_try {
             self.call_next(cx, wire, id, now);
         }
@@ -231,7 +259,7 @@ impl Connector {
 
     /// Whether a connection shows that the peer may only be busy.
     fn is_answered(&self, cx: &Context, id: SessionId) -> bool {
-        let instance = cx.sessions[id].name.instance();
+        let instance = cx.sessions[cx.sessions.trunk_of(id)].name.instance();
         self.handshakes.values().any(|it| match it.role {
             Role::Redialler { session, connected } => session == id && connected,
             Role::Acceptor { .. } => it.instance.is_some() && it.instance == instance,
@@ -365,23 +393,32 @@ impl Connector {
         let (challenge, lane) = (Greeting::decode(body)?, handshake.lane);
         handshake.instance = Some(challenge.instance);
         handshake.greetings.extend(body);
-        if cx.sessions[id].name.instance() != Some(challenge.instance) {
+        if cx.sessions[cx.sessions.trunk_of(id)].name.instance() != Some(challenge.instance) {
             return Err(Cause::WrongEndpoint);
         } else if !is_resumable(cx, id) {
             return Ok(Step::Drop);
         }
         self.hang_up(cx, wire, id, |other, _| other.lane.slot != slot);
-        if !self.outages[&id].is_lost {
-            self.break_lane(cx, wire, id, Cause::Silent, cx.setup.peer_timeout);
+        let Outage {
+            is_lost, is_move, ..
+        } = self.outages[&id];
+        if !is_lost {
+            self.break_lane(cx, wire, id, Cause::Silent, cx.setup.peer_timeout)
+                .is_move = is_move;
         }
         let outage = self.outages.get_mut(&id).expect("a call has its outage");
         (outage.proved, outage.limit) = (Some(wire.now()), None);
         self.proofs += 1;
-        let offer = match keeps_lane(cx, id) {
+        let code = if is_move {
+            credential::MOVE
+        } else {
+            credential::LINK
+        };
+        let offer = match keeps_lane(cx, id) || cx.sessions[id].link.trunk.is_some() {
             true => Vec::new(),
             false => wire.offer(lane, challenge.abilities),
         };
-        let terms = self.terms_for(cx, id, credential::LINK, &offer);
+        let terms = self.terms_for(cx, id, code, &offer);
         let (secret, greetings) = (
             &cx.sessions[id].link.charter.secret,
             &self.handshakes[&slot].greetings,
@@ -409,32 +446,32 @@ impl Connector {
                 self.give_up(id);
             }
             verdict::ACCEPTED if is_proven && session.replay.can_rewind_to(terms.received) => {
-                session
-                    .name
-                    .note_terms(terms.dials, terms.address.firewalled);
                 session.link.charter.witness = Some(self.outages[&id].attempt(slot).to);
+                let trunk = cx.sessions.trunk_of(id);
+                (cx.sessions[trunk].name).note_terms(terms.dials, terms.address.firewalled);
                 let lane = match keeps_lane(cx, id) {
                     true => Some(handshake.lane),
+                    false if trunk != id => Some(handshake.lane).inspect(|&it| wire.keep_tcp(it)),
                     false => wire.confirm(handshake.lane, terms.transports),
                 };
                 let lane = lane
                     .filter(|it| it.can_lose_bytes())
                     .ok_or(Cause::NoTransport)?;
-                return Ok(Step::Resumed(id, lane, Some(terms.received)));
+                let (count, is_move) = (Some(terms.received), self.outages[&id].is_move);
+                return Ok(Step::Resumed(id, lane, Resumption { count, is_move }));
             }
             _ => self.give_up(id),
         }
         Ok(Step::Drop)
     }
 
-    /// A handshake has given a link a new `lane`, or its shared memory a new socket. The peer has
-    /// `count` bytes of the stream.
+    /// A handshake has given a link a new `lane`, or its shared memory a new socket.
     pub(super) fn resume(
         &mut self,
         cx: &mut Context,
         wire: &mut impl Wire,
         (id, lane): (SessionId, LaneId),
-        count: u64,
+        Resumption { count, is_move }: Resumption,
     ) {
         if let Some(kept) = cx.sessions[id].lane().filter(|_| keeps_lane(cx, id)) {
             self.forget_news_of(kept);
@@ -443,21 +480,35 @@ impl Connector {
             self.forget_news_of(lane);
         } else {
             self.suspend(cx, wire, id);
-            resume::resume(cx, wire, id, lane, count);
+            resume::resume(cx, wire, id, lane, count.unwrap_or(0));
         }
-        let session = &mut cx.sessions[id];
-        session.counts.reconnects += 1;
-        let transport = session.lane().unwrap_or(lane).transport;
-        let pause = (self.outages.get(&id)).map_or(0, |it| (wire.now() - it.since).as_millis());
-        crate::log::warn!(
-            "the link to {session} broke, and goes on over {transport} after {pause} ms; nothing was lost"
+        let transport = cx.sessions[id].lane().unwrap_or(lane).transport;
+        let (trunk, at) = (
+            cx.sessions.trunk_of(id),
+            cx.sessions[id].link.charter.witness,
         );
+        let session = &mut cx.sessions[trunk];
+        session.link.review = Default::default();
+        if is_move {
+            let what = if trunk == id { "its link" } else { "a rail" };
+            let at = at.map_or("another address".into(), |at| at.ip().to_string());
+            crate::log::info!("{session}: {what} now leads to {at}");
+        } else {
+            session.counts.reconnects += 1;
+            let pause = (self.outages.get(&id)).map_or(0, |it| (wire.now() - it.since).as_millis());
+            crate::log::warn!(
+                "the link to {session} broke, and goes on over {transport} after {pause} ms; nothing was lost"
+            );
+        }
+        cx.sessions.mark_dirty(trunk);
         self.end_outage(cx, wire, id);
     }
 
     pub fn end_outage(&mut self, cx: &mut Context, wire: &mut impl Wire, id: SessionId) {
         self.hang_up(cx, wire, id, |_, _| true);
         if self.outages.remove(&id).is_some() {
+            // A rail goes with its trunk, and its session may then be another's.
+            (self.reports).retain(|it| !matches!(*it, Report::Unreachable(it, _) if it == id));
             self.note_change(cx);
         }
     }

@@ -208,6 +208,8 @@ pub(crate) enum Frame {
         transfer: Transfer,
         from: u64,
         len: u64,
+        /// Whether they may come as stripes.
+        any_order: bool,
     },
     /// Answers a `PutRts` or a `Get`: the origin may move the bytes itself.
     Rkey {
@@ -217,6 +219,8 @@ pub(crate) enum Frame {
     Data {
         transfer: Transfer,
         offset: u64,
+        /// A stripe may be out of order, and wants a receipt.
+        is_stripe: bool,
     },
     /// The sender of this frame is done with the transfer, and with the other side's memory.
     Fin {

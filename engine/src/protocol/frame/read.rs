@@ -282,6 +282,7 @@ impl Reader<'_> {
                 transfer: self.transfer()?,
                 from: self.word()?,
                 len: self.word()?,
+                any_order: ack,
             },
             kind::RKEY => Frame::Rkey {
                 id: self.word()?,
@@ -290,6 +291,7 @@ impl Reader<'_> {
             kind::DATA => Frame::Data {
                 transfer: self.transfer()?,
                 offset: self.word()?,
+                is_stripe: ack,
             },
             kind::FIN => Frame::Fin {
                 transfer: self.transfer()?,

@@ -119,17 +119,25 @@ impl Frame {
                 transfer: t,
                 from,
                 len,
+                any_order,
             } => (
                 kind::CTS,
-                w.fixed([t.id, from, len], when(t.to_origin, TO_ORIGIN)),
+                w.fixed(
+                    [t.id, from, len],
+                    when(t.to_origin, TO_ORIGIN) | when(any_order, ACK),
+                ),
             ),
             Frame::Rkey { id, rkey } => (kind::RKEY, w.fixed([id], 0).fixed(rkey.0, 0)),
             Frame::Data {
                 transfer: t,
                 offset,
+                is_stripe,
             } => (
                 kind::DATA,
-                w.fixed([t.id, offset], when(t.to_origin, TO_ORIGIN)),
+                w.fixed(
+                    [t.id, offset],
+                    when(t.to_origin, TO_ORIGIN) | when(is_stripe, ACK),
+                ),
             ),
             Frame::Fin {
                 transfer: t,

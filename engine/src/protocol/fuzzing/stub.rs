@@ -98,6 +98,8 @@ impl Wire for Stub {
         answer.is_empty().then_some(link)
     }
 
+    fn keep_tcp(&mut self, _: LaneId) {}
+
     fn map_region(&mut self, _: SegmentName) -> Option<Mapping> {
         None
     }

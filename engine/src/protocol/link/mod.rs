@@ -6,13 +6,15 @@
 //!
 //! A ring in shared memory loses nothing. Such a link keeps no bytes, and only replaces its socket.
 
+mod gauge;
 mod replay;
 #[cfg(test)]
 mod watching;
 
 use std::net::SocketAddr;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
+pub use gauge::Gauge;
 pub use replay::Replay;
 
 use crate::OpId;
@@ -38,6 +40,27 @@ pub struct Charter {
     pub witness: Option<SocketAddr>,
 }
 
+impl Charter {
+    /// Rails are numbered from 1, and no number is used twice.
+    pub fn id_of_rail(&self, number: u16) -> u64 {
+        self.id.wrapping_add(2 * u64::from(number))
+    }
+
+    /// Zero stands for the link itself.
+    pub fn number_of_rail(&self, id: u64) -> Option<u16> {
+        let number = u16::try_from(id.wrapping_sub(self.id) / 2).ok()?;
+        (self.id != 0 && self.id_of_rail(number) == id).then_some(number)
+    }
+}
+
+/// When a link's paths were last looked at, in bytes carried, and when they may be next.
+#[derive(Debug, Default)]
+pub struct Review {
+    pub carried: u64,
+    pub due: Option<Instant>,
+    pub pause: Duration,
+}
+
 #[derive(Debug, Default)]
 pub struct Link {
     /// It stays when the link ends, so that a peer who missed that can be told.
@@ -60,6 +83,18 @@ pub struct Link {
     pub barren: Option<(u32, Instant)>,
     /// How many bytes had been taken when its lane began.
     pub received_before: u64,
+
+    /// Whether it may have rails, or is one.
+    pub has_paths: bool,
+    /// The hidden sessions of its rails, and the number of the latest.
+    pub rails: Vec<u32>,
+    pub last_rail: u16,
+    pub review: Review,
+    /// For a rail, the session that it serves.
+    pub trunk: Option<u32>,
+    /// Where its last stripe ends. A rail that ends short of that has lost data.
+    pub owed: u64,
+    pub gauge: Gauge,
 }
 
 impl Link {

@@ -86,6 +86,8 @@ const ALIASED: u16 = 1 << 12;
 const LENT: u16 = 1 << 13;
 /// The peer has been given an rkey for its memory.
 const EXPORTED: u16 = 1 << 14;
+/// Its data frames may be out of order. In a sink, the cursor then only counts their bytes.
+const ANY_ORDER: u16 = 1 << 15;
 
 /// The message that a receive has met.
 #[derive(Clone, Copy, Debug)]
@@ -273,6 +275,10 @@ impl Op {
     /// A lane has taken a payload, to send from where it lies.
     pub fn attach_to(&mut self, lane: LaneId) {
         self.hold(lane);
+        self.lend();
+    }
+
+    pub fn lend(&mut self) {
         self.marks |= UNSENT | LENT;
     }
 
@@ -375,11 +381,29 @@ impl Op {
         self.cursor == self.len
     }
 
-    /// Writes the next bytes of a payload, as far as it has room.
-    pub fn fill(&mut self, bytes: &[u8]) {
+    /// Writes some bytes of a payload, as far as it has room.
+    pub fn fill(&mut self, offset: usize, bytes: &[u8]) {
         debug_assert_eq!(self.state, State::Receiving);
-        let room = self.len - self.cursor;
-        (self.request.memory).write(self.cursor, &bytes[..bytes.len().min(room)]);
+        let room = self.len - offset;
+        (self.request.memory).write(offset, &bytes[..bytes.len().min(room)]);
+    }
+
+    pub fn allow_any_order(&mut self) {
+        self.marks |= ANY_ORDER;
+    }
+
+    /// No get is packed, so its target need not be told.
+    pub fn takes_any_order(&self) -> bool {
+        self.is(ANY_ORDER) || self.kind() == Kind::Get && self.is(RESPONDER)
+    }
+
+    /// How far into its memory bytes may have been written.
+    fn reach(&self) -> usize {
+        if self.is(ANY_ORDER) {
+            self.len
+        } else {
+            self.cursor
+        }
     }
 
     pub fn confirms(&self) -> bool {
@@ -527,8 +551,8 @@ impl Op {
         debug_assert!(self.is(ANY_SOURCE) && !self.is(HELD));
         // One client's bytes must not lie beyond the end of another's message.
         const ZEROS: [u8; 4096] = [0; 4096];
-        for at in (0..self.cursor).step_by(ZEROS.len()) {
-            (self.request.memory).write(at, &ZEROS[..ZEROS.len().min(self.cursor - at)]);
+        for at in (0..self.reach()).step_by(ZEROS.len()) {
+            (self.request.memory).write(at, &ZEROS[..ZEROS.len().min(self.reach() - at)]);
         }
         self.enter(State::Posted);
         (self.marks, self.error) = (0, None);
@@ -570,11 +594,14 @@ impl Op {
     pub fn hand_over(&mut self, bounce: &mut Op) {
         debug_assert!(self.is_matched() && !self.is_moving() && bounce.len == self.len);
         let mut copy = (bounce.request.memory.take().into_buffer()).expect("it is a buffer");
-        self.request.memory.read(0, &mut copy[..self.cursor]);
+        self.request.memory.read(0, &mut copy[..self.reach()]);
         (bounce.request.memory, bounce.state) = (copy.into(), self.state);
         (bounce.cursor, bounce.transfer) = (self.cursor, self.transfer);
         // The wire knows what it holds by the old id.
-        (bounce.marks, self.marks) = (self.marks & !HELD, self.marks & (HELD | ANY_SOURCE));
+        (bounce.marks, self.marks) = (
+            self.marks & !HELD,
+            self.marks & (HELD | ANY_SOURCE | ANY_ORDER),
+        );
     }
 
     pub fn collect(&mut self, bounce: OpId) {

@@ -88,6 +88,18 @@ impl Sessions {
         id
     }
 
+    /// One that no handle names, and that no list shows.
+    pub fn add_hidden(&mut self) -> SessionId {
+        let id = self.add();
+        self.entries[id as usize].is_live = false;
+        id
+    }
+
+    /// The session that a rail serves, or else the one given.
+    pub fn trunk_of(&self, id: SessionId) -> SessionId {
+        self[id].link.trunk.unwrap_or(id)
+    }
+
     /// The session for an address, which names `instance` if it has a token.
     pub fn for_address(&mut self, address: &Address, instance: Option<u64>) -> SessionId {
         let known = match instance {

@@ -14,8 +14,8 @@ use crate::protocol::context::Context;
 use crate::protocol::frame::Envelope;
 use crate::protocol::inspect::note;
 use crate::protocol::operations::{Match, Op, State};
-use crate::protocol::rendezvous;
 use crate::protocol::session::{Credit, Inbound, SessionId};
+use crate::protocol::{rails, rendezvous};
 use crate::{Completion, Error, Fate, Kind, OpId, Operation, Tag};
 
 /// What a bounce receive's bytes are for.
@@ -43,8 +43,10 @@ fn hand_over(cx: &mut Context, id: OpId) -> OpId {
     let session = &mut cx.sessions[source];
     new.transfer()
         .inspect(|it| session.transfers.replace(id, bounce, it.id));
-    if let Some(lane) = cx.reader_mut(source) {
-        lane.replace(id, bounce);
+    for path in Vec::from_iter(rails::paths(cx, source)) {
+        if let Some(lane) = cx.reader_mut(path) {
+            lane.replace(id, bounce);
+        }
     }
     bounce
 }

@@ -1,0 +1,181 @@
+//! Spreading large transfers over several paths.
+//!
+//! A *rail* is one more TCP stream to a peer, on another of its addresses. It is the link of a hidden
+//! session, so it is kept, confirmed and reconnected as any link is. It carries only data frames, which
+//! say where their bytes belong. All that has an order stays on the session's own link, the *trunk*.
+
+use std::iter;
+
+use super::context::Context;
+use super::emit;
+use super::frame::{Frame, Transfer};
+use super::lane::Lane;
+use super::link::{Charter, Replay};
+use super::operations::Op;
+use super::session::{Session, SessionId};
+use crate::wire::{LaneId, Limits, Release, Wire};
+use crate::{OpId, Transport};
+
+/// An address has room for eight paths.
+pub const MOST_RAILS: usize = 7;
+/// How much a path is measured with, unless the lane's chunks are shorter.
+const PROBE: usize = 1 << 20;
+/// The fastest path takes this part of that at a time, and the others as much as they move meanwhile.
+const STRIPES_PER_PROBE: usize = 4;
+/// A path that is this many times slower than the fastest is not worth waiting for.
+pub const TOO_SLOW: f64 = 32.0;
+/// A path with under half the best rate is taken to be slower still by this much. Its share gains little,
+/// and must not be the last to arrive.
+const CAUTION: f64 = 1.5;
+
+/// A session's trunk, and then its rails.
+pub fn paths(cx: &Context, id: SessionId) -> impl Iterator<Item = SessionId> {
+    iter::once(id).chain(cx.sessions[id].link.rails.iter().copied())
+}
+
+/// Gives a link a rail, which has no lane yet.
+pub fn add(cx: &mut Context, trunk: SessionId, number: u16) -> SessionId {
+    let id = cx.sessions.add_hidden();
+    let link = &mut cx.sessions[trunk].link;
+    link.rails.push(id);
+    (link.last_rail, link.has_paths) = (number, true);
+    let charter = Charter {
+        id: link.charter.id_of_rail(number),
+        witness: None,
+        ..link.charter.clone()
+    };
+    let rail = &mut cx.sessions[id];
+    rail.move_to(LaneId::new(0, Transport::Tcp), Limits::default());
+    rail.interrupt();
+    rail.replay = Replay::new(cx.setup.replay_bytes);
+    (rail.link.charter, rail.link.trunk) = (charter, Some(trunk));
+    (rail.link.parked, rail.link.has_paths) = (Some(Lane::new(id)), true);
+    id
+}
+
+/// Whether an operation's data frames are timed, and may take any path.
+pub fn is_striped(session: &Session, op: &Op) -> bool {
+    let limits = session.limits();
+    session.link.last_rail > 0
+        && op.takes_any_order()
+        && limits.attaches
+        && op.len() > limits.attached.max(limits.copied)
+        && !op.request().memory.is_packed()
+}
+
+pub fn rate_of(session: &Session) -> Option<f64> {
+    session.flowing_lane().and(session.link.gauge.rate())
+}
+
+/// The path that will soonest be free, and what part of the fastest one's rate it has.
+fn choose(cx: &Context, trunk: SessionId) -> (SessionId, f64) {
+    let rated = || paths(cx, trunk).filter_map(|id| Some((id, rate_of(&cx.sessions[id])?)));
+    let best = rated().map(|it| it.1).fold(0.0, f64::max);
+    let shares = rated().map(|(id, rate)| (id, rate / best));
+    let shares = shares.filter(|it| it.1 * TOO_SLOW > 1.0);
+    let shares = shares.map(|(id, share)| (id, if share < 0.5 { share / CAUTION } else { share }));
+    let wait =
+        |&(id, share): &(SessionId, f64)| (cx.sessions[id].link.gauge.backlog() + 1) as f64 / share;
+    // The trunk is measured by its first transfers.
+    let soonest =
+        rate_of(&cx.sessions[trunk]).and(shares.min_by(|a, b| wait(a).total_cmp(&wait(b))));
+    soonest.unwrap_or((trunk, 1.0))
+}
+
+/// Emits an operation's next stripe, and returns its length.
+pub fn emit_stripe(cx: &mut Context, wire: &mut impl Wire, id: OpId) -> Option<usize> {
+    let trunk = cx.ops[id].session();
+    let (path, share) = choose(cx, trunk);
+    let (op, session) = (&mut cx.ops[id], &mut cx.sessions[path]);
+    let stripe = (session
+        .limits()
+        .chunk
+        .min(PROBE)
+        .div_ceil(STRIPES_PER_PROBE) as f64
+        * share)
+        .ceil() as usize;
+    let (offset, from) = (op.cursor(), session.replay.kept().end);
+    let frame = Frame::Data {
+        transfer: op.transfer().expect("it has joined one"),
+        offset: offset as u64,
+        is_stripe: true,
+    };
+    let (lane, part) = (
+        session.flowing_lane()?,
+        (offset, stripe.min(op.len() - offset)),
+    );
+    let len = match path == trunk {
+        true => emit::attached(wire, lane, &mut session.replay, frame, (id, op), part)?,
+        false => emit::on_rail(wire, lane, &mut session.replay, frame, (id, op), part)?,
+    };
+    let to = session.replay.kept().end;
+    session.link.gauge.note_sent(from, to, wire.now());
+    // The peer confirms each stripe unasked.
+    (session.link.asked, session.link.owed) = (to, to);
+    if path != trunk {
+        cx.sessions[trunk].counts.rail_bytes += len as u64;
+    }
+    Some(len)
+}
+
+/// Whether the rails have given an operation its memory back, or do so now.
+///
+/// It waits for their receipts however long they take. Were it to end sooner, the trunk's end could
+/// overtake bytes that count as sent.
+pub fn end_loans(cx: &mut Context, wire: &mut impl Wire, id: OpId, why: Release) -> bool {
+    let (op, mut at) = (&cx.ops[id], 0);
+    while let Some(&rail) = cx.sessions[op.session()].link.rails.get(at) {
+        let rail = &mut cx.sessions[rail];
+        if rail.replay.loan_of(id).is_some() && !why.hurry {
+            return false;
+        }
+        // The kernel copies what a rail sends, so it lets go at once. Even a false receipt is safe.
+        if let Some(lane) = rail.live_lane() {
+            wire.release(lane, id, Release { hurry: true, ..why });
+        }
+        (rail.replay).copy_loans(id, &op.request().memory, &mut cx.replay_copies);
+        at += 1;
+    }
+    true
+}
+
+/// Reads a path's receipts, and sends it a probe if it has no rate. Returns whether more of that waits.
+pub fn measure(cx: &mut Context, wire: &mut impl Wire, id: SessionId, lane: LaneId) -> bool {
+    let session = &mut cx.sessions[id];
+    let (limits, has_rivals) = (
+        *session.limits(),
+        session.link.trunk.is_some() || !session.link.rails.is_empty(),
+    );
+    if !has_rivals || !limits.attaches || session.has_said_goodbye() {
+        return false;
+    }
+    let (now, is_free) = (wire.now(), !session.transfers.is_streaming());
+    let (gauge, replay) = (&mut session.link.gauge, &mut session.replay);
+    gauge.note_receipt(replay.kept().start, now, limits.chunk.min(PROBE));
+    if gauge.rate().is_some() || !is_free {
+        gauge.probe = 0;
+    } else if gauge.probe == 0 && gauge.backlog() == 0 {
+        gauge.probe = limits.chunk.min(PROBE);
+    }
+    // No transfer has this id, so the peer skips the bytes.
+    let frame = Frame::Data {
+        transfer: Transfer {
+            id: OpId::OVER.0,
+            to_origin: true,
+        },
+        offset: 0,
+        is_stripe: true,
+    };
+    let (before, mut from) = (gauge.probe, replay.kept().end);
+    while let len @ 1.. = gauge.probe.min(limits.frame)
+        && emit::zeros(wire, lane, replay, frame, len)
+    {
+        gauge.probe -= len;
+        gauge.note_sent(std::mem::replace(&mut from, replay.kept().end), from, now);
+    }
+    let left = gauge.probe;
+    if left < before {
+        cx.note_moved();
+    }
+    left > 0
+}
