@@ -7,12 +7,11 @@ use std::time::{Duration, Instant};
 use super::frame::{Frame, Outcome};
 use super::lane::{INTERRUPTED, Lane, Lanes};
 use super::operations::{Alarm, Op, Operations, State, Timers};
-use super::rails;
 use super::session::{Credit, Session, SessionId, Sessions};
 use crate::memory::Spare;
 use crate::operation::flag;
 use crate::types::{Counters, Token};
-use crate::wire::{Hold, Wire};
+use crate::wire::{Hold, Release, Wire};
 use crate::{Address, Error, Kind, OpId};
 
 /// The flags that make completing an operation more than queueing it.
@@ -299,7 +298,7 @@ impl Context {
             op.note_let_go();
         }
         let why = op.release();
-        if op.has_lent() && !(rails::end_loans(self, wire, id, why) && self.end_loan(wire, id)) {
+        if op.has_lent() && !(self.end_loans_to_rails(wire, id, why) && self.end_loan(wire, id)) {
             return Hold::Device;
         }
         if hold == Hold::Nobody {
@@ -307,6 +306,27 @@ impl Context {
             self.retire(id);
         }
         hold
+    }
+
+    /// Whether the rails have given an operation its memory back, or do so now.
+    ///
+    /// It waits for their receipts however long they take. Were it to end sooner, the trunk's end could
+    /// overtake bytes that count as sent.
+    fn end_loans_to_rails(&mut self, wire: &mut impl Wire, id: OpId, why: Release) -> bool {
+        let (op, mut at) = (&self.ops[id], 0);
+        while let Some(&rail) = self.sessions[op.session()].link.rails.get(at) {
+            let rail = &mut self.sessions[rail];
+            if rail.replay.loan_of(id).is_some() && !why.hurry {
+                return false;
+            }
+            // The kernel copies what a rail sends, so it lets go at once. Even a false receipt is safe.
+            if let Some(lane) = rail.live_lane() {
+                wire.release(lane, id, Release { hurry: true, ..why });
+            }
+            (rail.replay).copy_loans(id, &op.request().memory, &mut self.replay_copies);
+            at += 1;
+        }
+        true
     }
 
     /// Whether the wire holds no ended operation's memory.

@@ -118,27 +118,6 @@ pub fn emit_stripe(cx: &mut Context, wire: &mut impl Wire, id: OpId) -> Option<u
     Some(len)
 }
 
-/// Whether the rails have given an operation its memory back, or do so now.
-///
-/// It waits for their receipts however long they take. Were it to end sooner, the trunk's end could
-/// overtake bytes that count as sent.
-pub fn end_loans(cx: &mut Context, wire: &mut impl Wire, id: OpId, why: Release) -> bool {
-    let (op, mut at) = (&cx.ops[id], 0);
-    while let Some(&rail) = cx.sessions[op.session()].link.rails.get(at) {
-        let rail = &mut cx.sessions[rail];
-        if rail.replay.loan_of(id).is_some() && !why.hurry {
-            return false;
-        }
-        // The kernel copies what a rail sends, so it lets go at once. Even a false receipt is safe.
-        if let Some(lane) = rail.live_lane() {
-            wire.release(lane, id, Release { hurry: true, ..why });
-        }
-        (rail.replay).copy_loans(id, &op.request().memory, &mut cx.replay_copies);
-        at += 1;
-    }
-    true
-}
-
 /// Reads a path's receipts, and sends it a probe if it has no rate. Returns whether more of that waits.
 pub fn measure(cx: &mut Context, wire: &mut impl Wire, id: SessionId, lane: LaneId) -> bool {
     let session = &mut cx.sessions[id];

@@ -6,10 +6,10 @@
 //!
 //! A ring in shared memory loses nothing. Such a link keeps no bytes, and only replaces its socket.
 
+#[cfg(test)]
+mod for_tests;
 mod gauge;
 mod replay;
-#[cfg(test)]
-mod watching;
 
 use std::net::SocketAddr;
 use std::time::{Duration, Instant};
