@@ -13,7 +13,7 @@ use super::lane::Lane;
 use super::link::{Charter, Replay};
 use super::operations::Op;
 use super::session::{Session, SessionId};
-use crate::wire::{LaneId, Limits, Release, Wire};
+use crate::wire::{LaneId, Limits, Wire};
 use crate::{OpId, Transport};
 
 /// An address has room for eight paths.
