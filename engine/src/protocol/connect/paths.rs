@@ -20,11 +20,14 @@ const BUSY: usize = 16;
 const WORTH_MOVING: f64 = 3.0;
 
 impl Charter {
-    /// The peer's addresses that may be paths of their own. One of the other family mostly shares a wire.
+    /// The peer's addresses that may be paths of their own. One of the other family mostly shares a wire,
+    /// so that family counts only if it has more addresses.
     pub fn paths(&self) -> impl Iterator<Item = SocketAddr> {
+        let remote = || (self.sockets.iter().copied()).filter(|it| !it.ip().is_loopback());
+        let kin = move |of: SocketAddr| remote().filter(|it| it.is_ipv4() == of.is_ipv4()).count();
         let used = self.witness.filter(|it| !it.ip().is_loopback());
-        (self.sockets.iter().copied()).filter(move |it| {
-            !it.ip().is_loopback() && used.is_some_and(|used| used.is_ipv4() == it.is_ipv4())
+        remote().filter(move |&it| {
+            used.is_some_and(|used| used.is_ipv4() == it.is_ipv4() || kin(it) > kin(used))
         })
     }
 }
