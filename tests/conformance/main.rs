@@ -22,8 +22,10 @@ mod one_host;
 mod packing;
 mod paths;
 mod promises;
+mod rails;
 mod rdma;
 mod recalls;
+mod reconnects;
 mod remote_memory;
 mod routes;
 mod servers;
@@ -55,8 +57,10 @@ fn main() -> ExitCode {
         packing::scenarios(),
         paths::scenarios(),
         promises::scenarios(),
+        rails::scenarios(),
         rdma::scenarios(),
         recalls::scenarios(),
+        reconnects::scenarios(),
         remote_memory::scenarios(),
         routes::scenarios(),
         servers::scenarios(),

@@ -28,10 +28,10 @@ pub fn scenarios() -> Vec<Scenario> {
     all.extend([one_sided::scenarios(), registrations::scenarios()].concat());
     if stand_in::is_in_use() {
         all.extend([crowds::scenarios(), paths::scenarios()].concat());
-        all.push(scenario!(a_port_that_goes_down_fails_its_links));
+        all.push(scenario!(a_port_that_flaps_only_delays_its_links));
     } else if env::var_os("RDMA_GUEST").is_some() {
         // These add devices and take them down, which only a throw-away machine can allow.
-        all.push(scenario!(a_port_that_goes_down_fails_its_links));
+        all.push(scenario!(a_port_that_flaps_only_delays_its_links));
         all.push(scenario!(an_unreachable_port_gives_way_to_tcp));
     }
     let on_verbs = |scenario: Scenario| scenario.only(|variant| variant == Variant::Verbs);
@@ -236,8 +236,7 @@ fn a_lent_region_is_taken_back_by_a_reset(role: Role) {
         let put = me.start(Operation::put(peer, me.patterned(1, MIB), place));
         me.push();
         role.hear::<()>(0);
-        assert!(me.wait(put).result.is_err());
-        expect_peer_down(&mut me, peer);
+        assert_eq!(me.wait_err(put), Error::RegionClosed);
         return me.send_pattern(peer, Tag(2), MIB);
     }
     let region = me.expose(me.poisoned(MIB));
@@ -254,7 +253,7 @@ fn a_lent_region_is_taken_back_by_a_reset(role: Role) {
     role.tell(1, ());
     me.receive_pattern(None, Tag(2), MIB);
     pattern::check_poison(&buffer);
-    assert_eq!(me.traffic().links, 2);
+    assert_eq!((me.traffic().links, me.traffic().reconnects), (1, 1));
 }
 
 fn shell(script: &str) {
@@ -272,7 +271,7 @@ fn add_device(name: &str, address: &str) {
     ));
 }
 
-fn a_port_that_goes_down_fails_its_links(role: Role) {
+fn a_port_that_flaps_only_delays_its_links(role: Role) {
     let set_port = |is_up| match (stand_in::is_in_use(), is_up) {
         (true, _) => stand_in::set_port(0, is_up),
         (false, false) => shell("ip link set falling_net down"),
@@ -291,18 +290,15 @@ fn a_port_that_goes_down_fails_its_links(role: Role) {
     if role.id == 1 {
         // It does not poll meanwhile, so the other end can only learn from its own port.
         role.hear::<()>(0);
-        expect_peer_down(&mut me, peer);
-        role.tell(0, ());
-        return me.receive_pattern(None, Tag(2), MIB);
+        return me.send_pattern(peer, Tag(1), MIB);
     }
-    let receive = me.start_receive(peer, Tag(1), 8);
+    let receive = me.start_receive(peer, Tag(1), MIB);
     set_port(false);
-    assert_eq!(me.wait_err(receive), Error::PeerDown(Cause::PortDown));
-    assert_eq!(expect_peer_down(&mut me, peer), Cause::PortDown);
+    me.until(|me| me.peer_stats(peer).unwrap().reconnecting);
     set_port(true);
     role.tell(1, ());
-    me.hear::<()>(1);
-    me.send_pattern(peer, Tag(2), MIB);
+    me.wait_pattern(receive, 1, MIB);
+    assert_eq!((me.traffic().links, me.next_event()), (1, None));
 }
 
 /// Each device is on an interface that leads nowhere.

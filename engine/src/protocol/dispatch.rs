@@ -3,10 +3,10 @@
 use std::net::SocketAddr;
 
 use super::frame::{Access, Frame, Rts, Violation};
-use super::lane::{Expected, Parsed};
+use super::lane::{Answer, Expected, Parsed};
 use super::operations::State;
 use super::session::{Credit, SessionId};
-use super::{Protocol, rendezvous, rma};
+use super::{Protocol, rendezvous, resume, rma};
 use crate::wire::{Intake, LaneId, Sink};
 use crate::{Cause, OpId, Transport};
 
@@ -27,6 +27,9 @@ impl Sink for Protocol {
         let Some(lane) = self.cx.lanes.get_mut(id) else {
             return self.connector.received(&mut self.cx, id, bytes);
         };
+        if id.can_lose_bytes() && lane.count(bytes.len()) {
+            self.cx.sessions.ack_soon(lane.session());
+        }
         if lane.is_at_boundary() {
             let source = lane.session();
             let rest = self.tagged.deliver_at_once(&mut self.cx, source, bytes);
@@ -40,12 +43,15 @@ impl Sink for Protocol {
     #[inline]
     fn intake(&self, lane: LaneId) -> Intake {
         match self.cx.lanes.get(lane).map(|lane| lane.expected()) {
-            Some(Expected::Payload { op, remaining })
-                if self.cx.ops.is(op, State::Receiving)
-                    && let (op, memory) = (&self.cx.ops[op], &self.cx.ops[op].request().memory)
-                    && !memory.is_packed() =>
+            Some(Expected::Payload {
+                op,
+                offset,
+                remaining,
+            }) if self.cx.ops.is(op, State::Receiving)
+                && let memory = &self.cx.ops[op].request().memory
+                && !memory.is_packed() =>
             {
-                Intake::Payload(memory.piece(op.cursor()).first(remaining))
+                Intake::Payload(memory.piece(offset).first(remaining))
             }
             Some(Expected::Copy(piece)) => Intake::Payload(piece),
             Some(Expected::Header) => Intake::Header,
@@ -54,11 +60,20 @@ impl Sink for Protocol {
     }
 
     fn absorbed(&mut self, lane: LaneId, len: usize) {
-        if let Some(parsed) = self.cx.lanes.get_mut(lane).map(|it| it.advance(len, &[]))
-            && let Err(violation) = self.dispatch(lane, parsed)
-        {
+        let Some(state) = self.cx.lanes.get_mut(lane) else {
+            return;
+        };
+        if state.count_payload(len) {
+            self.cx.sessions.ack_soon(state.session());
+        }
+        let parsed = state.advance(len, &[]);
+        if let Err(violation) = self.dispatch(lane, parsed) {
             self.violated(lane, violation);
         }
+    }
+
+    fn stalled(&mut self, lane: LaneId) {
+        self.connector.stalled(&mut self.cx, lane);
     }
 
     fn lost(&mut self, lane: LaneId, cause: Cause) {
@@ -149,8 +164,13 @@ impl Protocol {
                 self.cx.spare.give(bytes);
                 result
             }
-            Parsed::Payload { op, len, bytes } => {
-                rendezvous::on_payload(&mut self.cx, op, len, bytes);
+            Parsed::Payload {
+                op,
+                offset,
+                len,
+                bytes,
+            } => {
+                rendezvous::on_payload(&mut self.cx, op, offset, len, bytes);
                 Ok(())
             }
             Parsed::Message(whole) => {
@@ -162,8 +182,10 @@ impl Protocol {
             }
             Parsed::Nothing => Ok(()),
         };
-        if self.cx.lanes[lane].take_numbered() && result.is_ok() {
-            self.cx.sessions.applied(source, Ok(()), true);
+        match self.cx.lanes[lane].take_answer() {
+            Answer::Count if result.is_ok() => self.cx.sessions.applied(source, Ok(()), true),
+            Answer::Receipt => self.cx.sessions.ack_soon(source),
+            Answer::Count | Answer::None => {}
         }
         self.tagged.settle(&mut self.cx);
         result
@@ -184,14 +206,15 @@ impl Protocol {
                 }
             }
             Frame::EagerLong { envelope, ack } => {
+                let answer = if ack { Answer::Count } else { Answer::None };
                 match tagged.on_eager_long(cx, source, envelope, len)? {
-                    None => cx.lanes[lane].begin_message(envelope, cx.spare.take(len), ack),
-                    sink => self.begin_payload(lane, sink, len, ack),
+                    None => cx.lanes[lane].begin_message(envelope, cx.spare.take(len), answer),
+                    sink => self.begin_payload(lane, sink, 0, len, answer),
                 }
             }
             Frame::Rts(rts) => {
                 let sink = tagged.on_rts(cx, source, rts, len)?;
-                self.begin_payload(lane, sink, len, false);
+                self.begin_payload(lane, sink, 0, len, Answer::None);
             }
             Frame::Recall {
                 envelope,
@@ -220,11 +243,22 @@ impl Protocol {
                 transfer,
                 from,
                 len,
-            } => rendezvous::on_cts(cx, source, transfer, from, len)?,
+                any_order,
+            } => rendezvous::on_cts(cx, source, transfer, (from, len), any_order)?,
             Frame::Rkey { id, rkey } => rendezvous::on_rkey(cx, source, id, rkey),
-            Frame::Data { transfer, offset } => {
-                let sink = rendezvous::on_data(cx, source, transfer, offset, len)?;
-                self.begin_payload(lane, sink, len, false);
+            Frame::Data {
+                transfer,
+                offset,
+                is_stripe,
+            } => {
+                let trunk = cx.sessions.trunk_of(source);
+                let sink = rendezvous::on_data(cx, trunk, transfer, (offset, len), is_stripe)?;
+                let answer = if is_stripe {
+                    Answer::Receipt
+                } else {
+                    Answer::None
+                };
+                self.begin_payload(lane, sink, sink.map_or(0, |_| offset as usize), len, answer);
             }
             Frame::Fin { transfer, outcome } => {
                 match transfer.to_origin {
@@ -235,13 +269,16 @@ impl Protocol {
             }
 
             Frame::Resume { sent } => tagged.on_resume(cx, source, sent),
+            Frame::NewLane { mark } => resume::on_new_lane(cx, source, mark),
             Frame::Ack {
                 applied,
                 headers,
                 bytes,
                 elastic,
+                receipt,
             } => {
-                // A lane that starts with no `Resume` had no messages before it.
+                receipt.map_or(Ok(()), |count| resume::on_receipt(cx, source, count))?;
+                // A link that starts with no `Resume` had no messages before it.
                 tagged.on_resume(cx, source, 0);
                 rma::flush::on_ack(cx, source, applied)?;
                 cx.sessions[source]
@@ -258,10 +295,17 @@ impl Protocol {
         Ok(())
     }
 
-    fn begin_payload(&mut self, lane: LaneId, sink: Option<OpId>, len: usize, is_numbered: bool) {
-        self.cx.lanes[lane].begin_payload(sink, len, is_numbered);
+    fn begin_payload(
+        &mut self,
+        lane: LaneId,
+        sink: Option<OpId>,
+        offset: usize,
+        len: usize,
+        answer: Answer,
+    ) {
+        self.cx.lanes[lane].begin_payload(sink, offset, len, answer);
         // A sink with no room is full already.
-        sink.inspect(|&op| rendezvous::on_payload(&mut self.cx, op, 0, &[]));
+        sink.inspect(|&op| rendezvous::on_payload(&mut self.cx, op, offset, 0, &[]));
     }
 
     /// The limits on what a peer can make this side keep.

@@ -8,6 +8,9 @@ use crate::memory::{Piece, Spare};
 use crate::wire::LaneId;
 use crate::{Buffer, Memory, OpId};
 
+/// What stands for `Wire::unsent` while a link is interrupted.
+pub const INTERRUPTED: u64 = u64::MAX;
+
 #[derive(Debug, Default)]
 enum Position {
     #[default]
@@ -15,7 +18,11 @@ enum Position {
     /// The start of a frame. The buffer is as long as the frame is so far known to be.
     Frame { buffer: Buffer, filled: usize },
     /// A payload that goes to an operation, and is skipped once that is no longer receiving.
-    Payload { op: OpId, remaining: usize },
+    Payload {
+        op: OpId,
+        offset: usize,
+        remaining: usize,
+    },
     /// A long eager message that no receive was waiting for. Matching sees it once it is whole.
     Message {
         envelope: Envelope,
@@ -33,9 +40,10 @@ pub enum Parsed<'a> {
     Frame(&'a [u8]),
     /// The same, joined from several reads.
     Joined(Buffer),
-    /// `len` more bytes for an operation. They are in place already if `bytes` is empty.
+    /// `len` more bytes for an operation, at `offset`. They are in place already if `bytes` is empty.
     Payload {
         op: OpId,
+        offset: usize,
         len: usize,
         bytes: &'a [u8],
     },
@@ -44,11 +52,25 @@ pub enum Parsed<'a> {
     Nothing,
 }
 
+/// What the last byte of a payload calls for.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Answer {
+    #[default]
+    None,
+    /// Its frame is numbered, and counts now.
+    Count,
+    Receipt,
+}
+
 /// Where the next bytes belong.
 pub enum Expected {
     Frames,
     Header,
-    Payload { op: OpId, remaining: usize },
+    Payload {
+        op: OpId,
+        offset: usize,
+        remaining: usize,
+    },
     Copy(Piece),
 }
 
@@ -56,15 +78,30 @@ pub enum Expected {
 pub struct Lane {
     session: u32,
     position: Position,
-    /// Whether the frame whose payload is coming is numbered, and counts at its last byte.
-    is_numbered: bool,
+    answer: Answer,
     /// Whether the next frame is likely to have a payload that streams.
     expects_payload: bool,
     /// The operations whose frames the wire has yet to send, and what `Wire::unsent` said then.
     staged: (Vec<OpId>, u64),
+    /// How many bytes of its link's stream have been taken, and at how many a receipt is due. They are
+    /// counted only where bytes can be lost.
+    received: u64,
+    receipt_due: u64,
 }
 
 impl Lane {
+    pub fn new(session: u32) -> Lane {
+        Lane {
+            session,
+            position: Position::Boundary,
+            answer: Answer::None,
+            expects_payload: false,
+            staged: Default::default(),
+            received: 0,
+            receipt_due: 0,
+        }
+    }
+
     #[inline(always)]
     pub fn session(&self) -> u32 {
         self.session
@@ -73,6 +110,32 @@ impl Lane {
     #[inline(always)]
     pub fn is_at_boundary(&self) -> bool {
         matches!(self.position, Position::Boundary)
+    }
+
+    pub fn is_broken(&self) -> bool {
+        matches!(self.position, Position::Broken)
+    }
+
+    pub fn received(&self) -> u64 {
+        self.received
+    }
+
+    /// Counts bytes that are being taken. Returns whether a receipt is due.
+    #[inline(always)]
+    pub fn count(&mut self, len: usize) -> bool {
+        self.received += len as u64;
+        self.received >= self.receipt_due
+    }
+
+    /// Likewise for a payload. Its sender has mostly kept no copy, so it brings a receipt less soon.
+    pub fn count_payload(&mut self, len: usize) -> bool {
+        self.receipt_due += len as u64 * 3 / 4;
+        self.count(len)
+    }
+
+    /// A receipt has left, and the next is due after `interval` bytes.
+    pub fn note_receipt(&mut self, interval: u64) {
+        self.receipt_due = self.received + interval;
     }
 
     #[inline(always)]
@@ -88,7 +151,15 @@ impl Lane {
     #[inline]
     pub fn expected(&self) -> Expected {
         match self.position {
-            Position::Payload { op, remaining } => Expected::Payload { op, remaining },
+            Position::Payload {
+                op,
+                offset,
+                remaining,
+            } => Expected::Payload {
+                op,
+                offset,
+                remaining,
+            },
             Position::Message {
                 ref copy, filled, ..
             } => Expected::Copy(copy.piece(filled)),
@@ -98,19 +169,23 @@ impl Lane {
     }
 
     /// The header just parsed has `len` bytes of payload, which go to `op` or else nowhere.
-    pub fn begin_payload(&mut self, op: Option<OpId>, len: usize, is_numbered: bool) {
+    pub fn begin_payload(&mut self, op: Option<OpId>, offset: usize, len: usize, answer: Answer) {
         debug_assert!(self.is_at_boundary());
-        self.is_numbered = is_numbered;
+        self.answer = answer;
         if len > 0 {
             let op = op.unwrap_or(OpId::OVER);
-            self.position = Position::Payload { op, remaining: len };
+            self.position = Position::Payload {
+                op,
+                offset,
+                remaining: len,
+            };
         }
     }
 
     /// Likewise, but they go to `copy`.
-    pub fn begin_message(&mut self, envelope: Envelope, copy: Buffer, is_numbered: bool) {
+    pub fn begin_message(&mut self, envelope: Envelope, copy: Buffer, answer: Answer) {
         debug_assert!(self.is_at_boundary() && !copy.is_empty());
-        self.is_numbered = is_numbered;
+        self.answer = answer;
         self.position = Position::Message {
             envelope,
             copy: copy.into(),
@@ -118,9 +193,12 @@ impl Lane {
         };
     }
 
-    /// Whether the payload of a numbered frame has just ended.
-    pub fn take_numbered(&mut self) -> bool {
-        self.is_at_boundary() && mem::take(&mut self.is_numbered)
+    /// What a payload that has just ended calls for.
+    pub fn take_answer(&mut self) -> Answer {
+        match self.is_at_boundary() {
+            true => mem::take(&mut self.answer),
+            false => Answer::None,
+        }
     }
 
     /// Has the rest of a payload go to another operation.
@@ -178,13 +256,22 @@ impl Lane {
     /// Moves `len` bytes on in a payload.
     pub fn advance<'a>(&mut self, len: usize, bytes: &'a [u8]) -> Parsed<'a> {
         match &mut self.position {
-            Position::Payload { op, remaining } => {
-                let op = *op;
+            Position::Payload {
+                op,
+                offset,
+                remaining,
+            } => {
+                let (op, offset) = (*op, mem::replace(offset, *offset + len));
                 *remaining -= len;
                 if *remaining == 0 {
                     self.position = Position::Boundary;
                 }
-                Parsed::Payload { op, len, bytes }
+                Parsed::Payload {
+                    op,
+                    offset,
+                    len,
+                    bytes,
+                }
             }
             Position::Message {
                 envelope,
@@ -237,6 +324,10 @@ impl Lane {
 
     /// The operations whose frames have left, given what `Wire::unsent` says now.
     pub fn take_sent(&mut self, unsent: Option<u64>) -> Vec<OpId> {
+        if self.staged.1 == INTERRUPTED {
+            // What was sent again may still be staged on the new lane.
+            self.staged.1 = unsent.unwrap_or(INTERRUPTED);
+        }
         match unsent == Some(self.staged.1) {
             true => Vec::new(),
             false => mem::take(&mut self.staged.0),
@@ -251,35 +342,47 @@ fn extent_of(bytes: &[u8]) -> Result<usize, Violation> {
 
 /// The lanes that have finished their handshakes, by slot.
 #[derive(Debug, Default)]
-pub struct Lanes(Vec<Option<Lane>>);
+pub struct Lanes {
+    slots: Vec<Option<Lane>>,
+    open: usize,
+}
 
 impl Lanes {
     pub fn open(&mut self, id: LaneId, session: u32) {
-        self.0
-            .resize_with(self.0.len().max(id.slot as usize + 1), || None);
-        let old = self.0[id.slot as usize].replace(Lane {
-            session,
-            position: Position::Boundary,
-            is_numbered: false,
-            expects_payload: false,
-            staged: Default::default(),
-        });
-        debug_assert!(old.is_none());
+        self.unpark(id, Lane::new(session));
     }
 
-    pub fn close(&mut self, id: LaneId, spare: &mut Spare) {
-        self[id].break_off(spare);
-        self.0[id.slot as usize] = None;
+    /// Takes a lane's state out, for the next lane of its link.
+    pub fn park(&mut self, id: LaneId) -> Lane {
+        let mut lane = self.slots[id.slot as usize]
+            .take()
+            .expect("the lane is open");
+        lane.staged.1 = INTERRUPTED;
+        self.open -= 1;
+        lane
+    }
+
+    pub fn unpark(&mut self, id: LaneId, lane: Lane) {
+        let slot = id.slot as usize;
+        self.slots
+            .resize_with(self.slots.len().max(slot + 1), || None);
+        let old = self.slots[slot].replace(lane);
+        debug_assert!(old.is_none());
+        self.open += 1;
+    }
+
+    pub fn len(&self) -> usize {
+        self.open
     }
 
     #[inline(always)]
     pub fn get(&self, id: LaneId) -> Option<&Lane> {
-        self.0.get(id.slot as usize)?.as_ref()
+        self.slots.get(id.slot as usize)?.as_ref()
     }
 
     #[inline(always)]
     pub fn get_mut(&mut self, id: LaneId) -> Option<&mut Lane> {
-        self.0.get_mut(id.slot as usize)?.as_mut()
+        self.slots.get_mut(id.slot as usize)?.as_mut()
     }
 }
 
@@ -347,7 +450,7 @@ mod tests {
                             continue;
                         }
                         Parsed::Message(Some((_, copy))) => {
-                            prop_assert!(lane.take_numbered());
+                            prop_assert_eq!(lane.take_answer(), Answer::Count);
                             seen.push((2, copy.to_vec()));
                             spare.give(copy);
                             continue;
@@ -355,9 +458,9 @@ mod tests {
                         Parsed::Message(None) | Parsed::Nothing => continue,
                     };
                     match Frame::parse(&frame).unwrap() {
-                        (Frame::EagerLong { ack: true, .. }, len, _) => lane.begin_message(ENVELOPE, spare.take(len), true),
+                        (Frame::EagerLong { ack: true, .. }, len, _) => lane.begin_message(ENVELOPE, spare.take(len), Answer::Count),
                         (Frame::EagerLong { .. }, len, _) => {
-                            lane.begin_payload(Some(OpId(1)), len, false);
+                            lane.begin_payload(Some(OpId(1)), 0, len, Answer::None);
                             seen.push((1, Vec::new()));
                         }
                         (_, _, payload) => seen.push((0, payload.to_vec())),

@@ -6,10 +6,11 @@
 //! with its own.
 
 use super::context::Context;
-use super::emit;
 use super::frame::{Frame, Outcome, Transfer, Violation};
+use super::link::STALE_RKEY;
 use super::operations::State;
 use super::session::{Inbound, SessionId};
+use super::{emit, rails};
 use crate::operation::flag;
 use crate::wire::{Direction, Import, LaneId, Progress, Rkey, Wire};
 use crate::{Error, Fate, Kind, Level, OpId};
@@ -18,6 +19,8 @@ use crate::{Error, Fate, Kind, Level, OpId};
 const CHUNKS_PER_TURN: usize = 32;
 /// A stream gives way to the next after this many bytes, so that a small reply never waits long.
 const QUANTUM: usize = 1 << 20;
+/// With so many streams behind it, one that has left can wait for the receipt that comes unasked.
+const DEEP_QUEUE: usize = 8;
 
 /// Makes an operation this side's part in a transfer that the peer began.
 pub fn respond(cx: &mut Context, id: OpId, transfer: u64, state: State, confirms: bool) {
@@ -34,7 +37,7 @@ pub fn export(
     direction: Direction,
 ) -> Option<Rkey> {
     let rkey = wire.export(lane, id, &cx.ops[id].request().memory, direction)?;
-    cx.ops[id].hold(lane);
+    cx.ops[id].export_to(lane);
     Some(rkey)
 }
 
@@ -52,6 +55,7 @@ pub fn send_cts(cx: &mut Context, id: OpId, from: usize) {
     op.enter(State::Receiving);
     let transfer = op.transfer().expect("it has joined one");
     let (session, from, len) = (op.session(), from as u64, op.len() as u64);
+    let any_order = !op.request().memory.is_packed();
     expect_payload(cx, session);
     cx.sessions.reply(
         session,
@@ -59,13 +63,14 @@ pub fn send_cts(cx: &mut Context, id: OpId, from: usize) {
             transfer,
             from,
             len,
+            any_order,
         },
     );
 }
 
 pub fn expect_payload(cx: &mut Context, session: SessionId) {
-    if let Some(lane) = cx.sessions[session].lane() {
-        cx.lanes[lane].expect_payload(true);
+    if let Some(lane) = cx.reader_mut(session) {
+        lane.expect_payload(true);
     }
 }
 
@@ -99,8 +104,8 @@ pub fn on_cts(
     cx: &mut Context,
     session: SessionId,
     transfer: Transfer,
-    from: u64,
-    len: u64,
+    (from, len): (u64, u64),
+    any_order: bool,
 ) -> Result<(), Violation> {
     let Some(id) = party_to(cx, session, transfer) else {
         return Ok(());
@@ -122,6 +127,9 @@ pub fn on_cts(
     }
     op.shorten(len as usize);
     op.advance(from as usize);
+    if any_order {
+        op.allow_any_order();
+    }
     note_streaming(cx, id);
     if has_all {
         all_sent(cx, id)
@@ -140,7 +148,8 @@ pub fn on_rkey(cx: &mut Context, session: SessionId, id: u64, rkey: Rkey) {
         && matches!(cx.ops[id].state(), State::Waiting | State::Receiving)
         && cx.ops[id].forgo_rkey()
     {
-        import(cx, id, rkey);
+        let is_good = cx.sessions[session].link.trusts_rkeys();
+        import(cx, id, if is_good { rkey } else { STALE_RKEY });
     }
 }
 
@@ -149,13 +158,17 @@ pub fn on_data(
     cx: &mut Context,
     session: SessionId,
     transfer: Transfer,
-    offset: u64,
-    len: usize,
+    (offset, len): (u64, usize),
+    is_stripe: bool,
 ) -> Result<Option<OpId>, Violation> {
     let sink = party_to(cx, session, transfer).filter(|&id| cx.ops.is(id, State::Receiving));
     let Some(id) = sink else { return Ok(None) };
-    let op = &cx.ops[id];
-    if offset != op.cursor() as u64 || len > op.len() - op.cursor() {
+    let op = &mut cx.ops[id];
+    if is_stripe && !op.request().memory.is_packed() {
+        op.allow_any_order();
+    }
+    let is_in_place = offset == op.cursor() as u64 || op.takes_any_order();
+    if !is_in_place || offset.saturating_add(len as u64) > op.len() as u64 {
         return Err(Violation("data out of order or past the end"));
     }
     note_streaming(cx, id);
@@ -163,13 +176,13 @@ pub fn on_data(
 }
 
 /// `len` more bytes of a payload have come. They are in place already if `bytes` is empty.
-pub fn on_payload(cx: &mut Context, id: OpId, len: usize, bytes: &[u8]) {
+pub fn on_payload(cx: &mut Context, id: OpId, offset: usize, len: usize, bytes: &[u8]) {
     if !cx.ops.is(id, State::Receiving) {
         return;
     }
     let op = &mut cx.ops[id];
     if !bytes.is_empty() {
-        op.fill(bytes);
+        op.fill(offset, bytes);
     }
     cx.sessions[op.session()].transfers.note_data();
     // A receive that is too small ends first, and the rest is skipped.
@@ -192,7 +205,7 @@ pub fn on_fin(
     };
     let op = &mut cx.ops[id];
     op.note_returned();
-    let is_written_directly = op.kind() == Kind::RemotePut && op.holder().is_some();
+    let is_written_directly = op.kind() == Kind::RemotePut && op.has_exported();
     match (op.state(), outcome.result()) {
         (State::Releasing, _) => cx.park(),
         (State::Withdrawing, result) => {
@@ -203,7 +216,10 @@ pub fn on_fin(
             cx.finish(id, Ok(()), None);
         }
         // In these three the peer has already let go, so it needs no answer.
-        (State::Waiting, Ok(())) => cx.finish(id, Ok(()), None),
+        (State::Waiting, Ok(())) => {
+            op.note_delivered();
+            cx.finish(id, Ok(()), None)
+        }
         (State::Waiting, result @ Err(Error::Matched)) => cx.finish(id, result, None),
         (State::Waiting, _) if outcome == Outcome::Unmatched => {
             cx.finish(id, Err(Error::Cancelled(Fate::NeverStarted)), None)
@@ -230,21 +246,19 @@ pub fn send_data(cx: &mut Context, wire: &mut impl Wire, session: SessionId, lan
         let frame = Frame::Data {
             transfer,
             offset: offset as u64,
+            is_stripe: false,
         };
-        let Some(len) = emit_fragment(cx, wire, lane, id, frame, chunk) else {
-            return;
+        let len = match rails::is_striped(&cx.sessions[session], &cx.ops[id]) {
+            true => rails::emit_stripe(cx, wire, id),
+            false => emit_fragment(cx, wire, lane, id, frame, chunk),
         };
+        let Some(len) = len else { return };
         cx.note_moved();
         let is_over = cx.ops[id].advance(len);
         if is_over || (offset + len) / QUANTUM != offset / QUANTUM {
             cx.sessions[session].transfers.rotate_streams(is_over);
         }
         if is_over {
-            // With nothing to say, the peer's kernel would put off its acknowledgement for 40 ms.
-            if wire.holds_until_acknowledged(lane) && cx.ops[id].request().level == Level::Reusable
-            {
-                cx.sessions.reply(session, Frame::AckRequest);
-            }
             all_sent(cx, id);
         }
     }
@@ -260,20 +274,25 @@ pub fn emit_fragment(
     most: usize,
 ) -> Option<usize> {
     let op = &mut cx.ops[id];
-    let (offset, limits) = (op.cursor(), cx.sessions[op.session()].limits());
+    let (offset, session) = (op.cursor(), &mut cx.sessions[op.session()]);
+    let (limits, replay) = (*session.limits(), &mut session.replay);
     let (memory, most) = (&op.request().memory, most.min(op.len() - offset));
     if limits.attaches && op.len() > limits.copied && !memory.is_packed() {
-        let payload = memory.piece(offset).first(most);
-        emit::attached(wire, lane, frame, (id, op), payload).then_some(payload.len)
+        emit::attached(wire, lane, replay, frame, (id, op), (offset, most))
     } else if let Frame::Rts(_) = frame {
-        emit::pipelined(wire, lane, frame, memory, most).then_some(most)
+        emit::pipelined(wire, lane, replay, frame, memory, most).then_some(most)
     } else {
         let len = most.min(limits.frame);
-        emit::copied(wire, lane, frame, memory, offset, len).then_some(len)
+        emit::copied(wire, lane, replay, frame, memory, offset, len).then_some(len)
     }
 }
 
 fn all_sent(cx: &mut Context, id: OpId) {
+    // The request leaves with the last bytes. Its answer also frees the pages of a zero-copy send, for
+    // which the peer's kernel would otherwise put off its acknowledgement for 40 ms.
+    if cx.ops[id].has_lent() && cx.sessions[cx.ops[id].session()].transfers.streams() < DEEP_QUEUE {
+        cx.ask_for_receipt(id);
+    }
     let op = &mut cx.ops[id];
     if op.request().level > Level::Reusable {
         op.enter(State::Waiting);
@@ -298,6 +317,11 @@ pub fn advance_imports(cx: &mut Context, wire: &mut impl Wire, session: SessionI
         match (cx.ops.is(id, State::Importing)).then(|| wire.advance_import(lane, id)) {
             Some(Progress::Pending) => at += 1,
             progress => {
+                // A lane that is reset revokes its exports too. If the peer has withdrawn, its FIN says so.
+                let progress = match progress {
+                    Some(Progress::Revoked) if lane.can_lose_bytes() => Some(Progress::Failed),
+                    other => other,
+                };
                 cx.sessions[session].transfers.end_import(at);
                 progress.inspect(|&progress| import_ended(cx, wire, id, progress));
             }
@@ -313,6 +337,7 @@ fn start_import(cx: &mut Context, wire: &mut impl Wire, lane: LaneId, id: OpId, 
         _ => Direction::Read,
     };
     if !memory.is_packed()
+        && rkey != STALE_RKEY
         && wire.import(
             lane,
             Import {
@@ -331,7 +356,7 @@ fn start_import(cx: &mut Context, wire: &mut impl Wire, lane: LaneId, id: OpId, 
     }
 }
 
-fn import_ended(cx: &mut Context, wire: &mut impl Wire, id: OpId, progress: Progress) {
+pub fn import_ended(cx: &mut Context, wire: &mut impl Wire, id: OpId, progress: Progress) {
     cx.note_moved();
     let is_closing = cx.is_closing();
     let op = &mut cx.ops[id];

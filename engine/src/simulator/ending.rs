@@ -11,7 +11,7 @@ use crate::{InUse, Kind};
 const MOST_ROUNDS: usize = 100_000;
 
 impl World {
-    pub fn finish(&mut self) {
+    pub fn finish_work(&mut self) {
         let scenario = &mut self.network.scenario;
         (
             scenario.failed_dials,
@@ -20,10 +20,16 @@ impl World {
         ) = (0, 0, 0);
         self.settle();
         self.check_waiting();
+        if (self.nodes.iter()).any(|it| it.protocol.stats().traffic.rail_bytes > 0) {
+            self.network.count("bytes on rails");
+        }
         // The other runs close with their work unfinished.
         if self.network.random.percent(70) {
             self.drain();
         }
+    }
+
+    pub fn close_all(&mut self) {
         let running = self.running();
         for &node in &running {
             self.begin_close(node, Duration::from_secs(3600));

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::bytes::write;
-use super::network::{EndId, Input, Phase, socket_of};
+use super::network::{EndId, Input, Phase, socket_on};
 use super::rules::send_of;
 use super::world::{Life, World};
 use crate::protocol::inspect::{Meaning, Note};
@@ -62,7 +62,8 @@ impl World {
                 return false;
             }
             let (link, far) = (self.network.give_slot(end), self.network.far(end));
-            let from = socket_of(self.nodes[self.network.end(far).host].site);
+            let on = self.network.connections[end.connection].network;
+            let from = socket_on(on, self.nodes[self.network.end(far).host].site);
             self.network.end(end).phase = Phase::Open;
             self.network.hosts[node].woken = true;
             self.nodes[node].protocol.accepted(link, from);
@@ -72,6 +73,10 @@ impl World {
         for _ in 0..1 + self.network.random.below(4) {
             match self.network.input(end) {
                 Some(Input::Connected) => self.nodes[node].protocol.connected(link),
+                Some(Input::Stalled) => {
+                    self.network.count("stalled lanes");
+                    self.nodes[node].protocol.stalled(link);
+                }
                 Some(Input::Lost(cause)) => {
                     trace!(self.network, "{node} loses connection {}", end.connection);
                     self.nodes[node].protocol.lost(link, cause);
@@ -116,7 +121,7 @@ impl World {
 
     /// Shows the model of matching what the protocol has just been shown.
     fn hear(&mut self, node: usize, end: EndId, meaning: Meaning) {
-        let (matcher, on) = (&mut self.nodes[node].matcher, end.connection);
+        let (matcher, on) = (&mut self.nodes[node].matcher, self.network.link_of(end));
         match meaning {
             Meaning::Message { tag, id, whole } => self.arrive(node, end, tag, id, whole),
             Meaning::LongBegins(tag) => {
@@ -148,7 +153,7 @@ impl World {
             Meaning::Recall { tag, id } => self.hear_recall(node, tag, id),
             Meaning::Goodbye => {
                 matcher.abandon(false, |it| it.connection == on);
-                self.network.end(end).may_part = true;
+                self.network.stream(end).may_part = true;
             }
         }
     }

@@ -106,9 +106,14 @@ impl Transports {
         Some(offers.collect::<Option<Vec<_>>>()?.concat())
     }
 
-    pub(super) fn choose(&mut self, slot: u32, offer: &[u8]) -> Option<(LaneId, Vec<u8>)> {
+    pub(super) fn choose(
+        &mut self,
+        slot: u32,
+        offer: &[u8],
+        resumes: bool,
+    ) -> Option<(LaneId, Vec<u8>)> {
         self.allowed.usable(u8::MAX).find_map(|(name, code)| {
-            let terms = terms_in(offer, code)?;
+            let terms = terms_in(offer, code).filter(|_| !resumes || name != Transport::Shm)?;
             let Some(answer) = on!((&mut) self, name, |it| it.answer(slot, terms)) else {
                 // A worse transport must wait for the outcome of a trial.
                 return on!((&) self, name, |it| it.trial(slot)).map(|_| None);

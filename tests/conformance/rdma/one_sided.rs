@@ -2,7 +2,9 @@
 
 use std::time::{Duration, Instant};
 
-use spinwire::{Error, Level, Operation, Peer, RemoteAddress, RemoteRegion, Rights, Route, Tag};
+use spinwire::{
+    Error, Level, Operation, Peer, RemoteAddress, RemoteRegion, Rights, Route, Tag, Transport,
+};
 use spinwire_tests::pattern::{self, POISON};
 use spinwire_tests::{KIB, MIB, Node, Role, Scenario, scale, scenario};
 
@@ -20,6 +22,7 @@ pub fn scenarios() -> Vec<Scenario> {
     ];
     if stand_in::is_in_use() {
         all.push(scenario!(a_cancel_does_not_wait_for_a_device_that_is_stuck));
+        all.push(scenario!(accesses_outlive_their_port));
     }
     all
 }
@@ -273,4 +276,47 @@ fn a_cancel_does_not_wait_for_a_device_that_is_stuck(role: Role) {
     me.cancel(put);
     assert!(matches!(me.wait_err(put), Error::Cancelled(_)));
     role.tell(1, ());
+}
+
+/// The target's port goes down under them, and the link moves to a second port, or else to TCP.
+fn accesses_outlive_their_port(role: Role) {
+    let both = [Transport::Verbs, Transport::Tcp];
+    for (devices, next) in [("fast,rate=200 slow", both[0]), ("only", both[1])] {
+        stand_in::plug_in(devices);
+        let config = role.config().transports(both).cancel_grace(LONG_GRACE);
+        let (mut me, peer) = role.linked_pair(config.rdma_timeout(Duration::from_millis(8)));
+        me.expect_transports(&both);
+        if role.id == 1 {
+            let region = me.expose(me.patterned(1, 2 * MIB));
+            me.hear::<()>(0);
+            stand_in::set_port(0, false);
+            role.tell(0, ());
+            role.hear::<()>(0);
+            me.barrier();
+            pattern::check(2, &me.deregister(region)[MIB..]);
+            stand_in::set_port(0, true);
+            continue;
+        }
+        let region = me.hear_region(1);
+        let place = borrow(&mut me, peer, region);
+        role.tell(1, ());
+        role.hear::<()>(1);
+        let gets =
+            [8, MIB].map(|len| (me.start(Operation::get(peer, me.poisoned(len), place)), len));
+        let put = me.start(Operation::put(
+            peer,
+            me.patterned(2, MIB),
+            region.at(MIB as u64),
+        ));
+        let flush = me.start(Operation::flush(peer));
+        me.push();
+        role.tell(1, ());
+        me.wait_all([flush, put]);
+        for (get, len) in gets {
+            assert_eq!(me.wait_ok(get).bytes(), &pattern::bytes(1, 2 * MIB)[..len]);
+        }
+        assert_eq!(me.peer_stats(peer).unwrap().transport, Some(next));
+        assert_eq!((one_sided(&me), me.traffic().links), (3, 1));
+        me.barrier();
+    }
 }

@@ -39,6 +39,7 @@ mod kind {
     pub const CREDIT_REQUEST: u8 = 19;
     pub const RESUME: u8 = 20;
     pub const NO_CREDIT: u8 = 21;
+    pub const NEW_LANE: u8 = 22;
 }
 
 /// Optional words follow a frame's fixed ones, in the order of their flags.
@@ -207,6 +208,8 @@ pub(crate) enum Frame {
         transfer: Transfer,
         from: u64,
         len: u64,
+        /// Whether they may come as stripes.
+        any_order: bool,
     },
     /// Answers a `PutRts` or a `Get`: the origin may move the bytes itself.
     Rkey {
@@ -216,6 +219,8 @@ pub(crate) enum Frame {
     Data {
         transfer: Transfer,
         offset: u64,
+        /// A stripe may be out of order, and wants a receipt.
+        is_stripe: bool,
     },
     /// The sender of this frame is done with the transfer, and with the other side's memory.
     Fin {
@@ -223,17 +228,23 @@ pub(crate) enum Frame {
         outcome: Outcome,
     },
 
-    /// How many messages the sender has sent before this lane. It comes first, unless that is none.
+    /// How many messages the sender has sent before this link. It comes first, unless that is none.
     Resume {
         sent: u64,
     },
-    /// How many numbered frames have been applied, and more credit. Every lane starts with one.
+    /// The frames that follow were made for the lane whose handshake gave this mark.
+    NewLane {
+        mark: u64,
+    },
+    /// How many numbered frames have been applied, and more credit. Every link starts with one.
     /// With `elastic`, sends should wait for credit, and ask for it.
     Ack {
         applied: u64,
         headers: u64,
         bytes: u64,
         elastic: bool,
+        /// How many bytes of the link's stream have been taken.
+        receipt: Option<u64>,
     },
     /// A numbered frame was refused. It comes before the `Ack` that covers that number.
     Nack {

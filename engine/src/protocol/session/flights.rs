@@ -48,6 +48,12 @@ impl Flights {
         self.0.remove(at);
     }
 
+    /// The lane has gone that was moving `op`. Returns whether that was a one-sided access.
+    pub fn give_up(&mut self, op: OpId) -> bool {
+        let flight = (self.0.iter_mut()).find(|it| it.op == op && it.stage != Stage::Requested);
+        flight.map(|it| it.stage = Stage::Returned).is_some()
+    }
+
     /// Has a flush wait for the puts here, if there are any.
     pub fn add_flush(&mut self, op: OpId) {
         if self.has_puts() {
