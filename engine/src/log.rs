@@ -7,6 +7,7 @@ use std::fmt;
 use std::io::Write;
 use std::sync::OnceLock;
 
+use tracing::field::Field;
 use tracing::level_filters::LevelFilter;
 use tracing::subscriber::NoSubscriber;
 use tracing::{Event, Level, Subscriber};
@@ -14,12 +15,19 @@ use tracing_subscriber::fmt::format::Writer;
 use tracing_subscriber::fmt::{FmtContext, FormatEvent, FormatFields};
 use tracing_subscriber::registry::LookupSpan;
 
+use crate::process::{Launch, host};
+
 macro_rules! emit {
     ($level:ident, $($text:tt)+) => {
         if $crate::log::prints(tracing::Level::$level) {
             $crate::log::print(tracing::Level::$level, format_args!($($text)+))
         } else {
-            tracing::event!(tracing::Level::$level, $($text)+)
+            tracing::event!(
+                tracing::Level::$level,
+                host = $crate::process::host(),
+                rank = $crate::process::Launch::get().rank,
+                $($text)+
+            )
         }
     };
 }
@@ -54,6 +62,7 @@ fn asked() -> Option<LevelFilter> {
 /// Reads `SPINWIRE_LOG` now, so that a mistake in it is told at the start.
 pub(crate) fn init_if_asked() {
     asked();
+    Launch::get();
 }
 
 /// Whether an event goes to standard error. Unless asked, a library tells only of errors.
@@ -77,7 +86,14 @@ pub(crate) fn print(level: Level, text: fmt::Arguments<'_>) {
 
 fn heading(level: Level) -> String {
     let level = level.as_str().to_ascii_lowercase();
-    format!("spinwire[{}] {level}: ", std::process::id())
+    format!("spinwire[{}] {level}: ", origin())
+}
+
+/// How the log names this process: `HOST:PID`, and then `rank N` if a launcher has started it.
+pub fn origin() -> String {
+    let rank = Launch::get().rank.map(|rank| format!(" rank {rank}"));
+    let (host, pid) = (host(), std::process::id());
+    format!("{}:{pid}{}", host.escape_debug(), rank.unwrap_or_default())
 }
 
 /// Installs a global `tracing` subscriber that prints every crate's events on standard error, at the
@@ -102,12 +118,22 @@ where
 {
     fn format_event(
         &self,
-        context: &FmtContext<'_, S, N>,
+        _: &FmtContext<'_, S, N>,
         mut line: Writer<'_>,
         event: &Event<'_>,
     ) -> fmt::Result {
         line.write_str(&heading(*event.metadata().level()))?;
-        context.format_fields(line.by_ref(), event)?;
+        let is_ours = event.metadata().target().starts_with("spinwire::");
+        let mut written = Ok(());
+        event.record(&mut |field: &Field, value: &dyn fmt::Debug| {
+            written = written.and(match field.name() {
+                "message" => write!(line, "{value:?}"),
+                // The heading has these.
+                "host" | "rank" if is_ours => Ok(()),
+                name => write!(line, " {name}={value:?}"),
+            });
+        });
+        written?;
         writeln!(line)
     }
 }

@@ -38,6 +38,8 @@ pub struct Attended {
     /// Whether the last run was ended by reaping alone.
     skipped: bool,
     glances: u32,
+    /// A glance is a poll if its number has none of these bits.
+    glance_mask: u32,
 }
 
 impl Attended {
@@ -52,6 +54,7 @@ impl Attended {
             holding: false,
             skipped: false,
             glances: 0,
+            glance_mask: GLANCES_PER_POLL - 1,
         }
     }
 
@@ -276,8 +279,12 @@ impl Attended {
     #[inline(always)]
     pub fn is_quiet(&mut self) -> bool {
         self.glances = self.glances.wrapping_add(1);
-        !(self.pacer.has_run() | self.glances.is_multiple_of(GLANCES_PER_POLL))
-            && self.endpoint.is_quiet()
+        if self.glances & self.glance_mask == 0 {
+            // A look tells waiting from work by the time between polls.
+            self.glance_mask = (GLANCES_PER_POLL - 1) * u32::from(!self.endpoint.is_watched());
+            return false;
+        }
+        !self.pacer.has_run() && self.endpoint.is_quiet()
     }
 
     /// Whether a caller may reap with no poll: completions are ready, and no send waits for one.

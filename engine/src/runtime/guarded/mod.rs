@@ -18,6 +18,7 @@ pub use lock::Guard;
 use lock::Lock;
 use progress::Signals;
 
+use crate::process::without_signals;
 use crate::{Endpoint, Idle, OpenError, Placement};
 
 /// What a [`Guarded`] holds: an [`Attended`] endpoint, and whatever else its guard should cover.
@@ -99,8 +100,7 @@ impl<T: Embedder> Guarded<T> {
             }
         };
         let name = poller.map_or("spinwire-helper", |_| "spinwire-poller");
-        let progress =
-            progress::without_signals(|| thread::Builder::new().name(name.into()).spawn(run));
+        let progress = without_signals(|| thread::Builder::new().name(name.into()).spawn(run));
         let guarded = Guarded {
             lock,
             signals,

@@ -252,6 +252,7 @@ pub(super) fn drive<T: Embedder>(
     signals.driving.store(true, Release);
     held.attended().note_desertion();
     loop {
+        crate::inspect::stand_in(!signals.awaited.load(Relaxed));
         let moved = held.attended().endpoint.poll();
         if signals.awaited.load(Relaxed) {
             held.progressed();
@@ -287,18 +288,5 @@ fn ask_for_short_slices() {
             attributes.sched_runtime = SLICE.as_nanos() as u64;
             libc::syscall(libc::SYS_sched_setattr, 0, &raw const attributes, 0);
         }
-    }
-}
-
-/// Runs `start` with every signal blocked, so that a thread it starts takes none of the program's.
-pub(super) fn without_signals<R>(start: impl FnOnce() -> R) -> R {
-    // SAFETY: zeroes are a valid set, and the calls touch only the two sets.
-    unsafe {
-        let (mut all, mut before) = (std::mem::zeroed(), std::mem::zeroed());
-        libc::sigfillset(&mut all);
-        libc::pthread_sigmask(libc::SIG_SETMASK, &all, &mut before);
-        let started = start();
-        libc::pthread_sigmask(libc::SIG_SETMASK, &before, std::ptr::null_mut());
-        started
     }
 }

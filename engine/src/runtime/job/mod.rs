@@ -7,6 +7,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 use std::{env, fmt, thread};
 
+use crate::inspect::Lookout;
 use crate::{Address, CollectiveError, Endpoint, Group, Peer};
 
 /// Why a job could not be joined, or could not go on.
@@ -171,15 +172,19 @@ impl Job {
         };
         self.exchanges += 1;
         let key = format!("spinwire.{}", self.exchanges);
-        launcher.put(&key, &mine.to_string())?;
+        let introduction = Lookout::introduction(self.rank == 0);
+        launcher.put(&key, &format!("{mine}+{introduction}"))?;
         fence(launcher, progress)?;
-        let addresses = (0..self.size).map(|rank| {
-            launcher
-                .get(rank, &key)?
-                .parse()
-                .map_err(|error| unusable(rank, error))
+        let ranks = (0..self.size).map(|rank| {
+            let value = launcher.get(rank, &key)?;
+            let (address, introduction) = value.split_once('+').unwrap_or((&value, ""));
+            let address = address.parse().map_err(|error| unusable(rank, error))?;
+            Ok((address, introduction.into()))
         });
-        addresses.collect()
+        let ranks: Vec<(Address, String)> = ranks.collect::<Result<_, JobError>>()?;
+        let addresses = ranks.iter().map(|it| it.0.clone()).collect();
+        Lookout::meet(ranks);
+        Ok(addresses)
     }
 
     /// Waits until every rank has arrived, polling `endpoint` so that the others are served.
