@@ -13,6 +13,7 @@
 //! | reduce, broadcast or exchange among many ranks | [`Group`] and [`Collective`] |
 //! | send and receive slices of numbers in place | [`Scope`] |
 //! | call a server, or be one | [`calls`] |
+//! | look into a running job from outside | [`inspect`] |
 //! | change a setting | [`Config`] |
 //!
 //! The cargo feature `verbs` adds the RDMA transport, and `hwloc` takes the topology from hwloc.
@@ -25,9 +26,11 @@ mod config;
 mod endpoint;
 #[cfg(any(test, fuzzing))]
 pub mod fuzzing;
+pub mod inspect;
 mod log;
 mod memory;
 mod operation;
+mod process;
 mod protocol;
 mod runtime;
 #[cfg(test)]
@@ -50,7 +53,7 @@ struct Guide;
 pub use collective::Collective;
 pub use config::{Config, Driver, Idle, Poller, ZeroCopy};
 pub use endpoint::{CollectiveId, Endpoint, Group, PutBack, Request, Waker};
-pub use log::init as log_to_stderr;
+pub use log::{init as log_to_stderr, origin as log_origin};
 pub use memory::{
     Buffer, Deregistration, Domain, Memory, Packer, Pool, Region, Source, Unregistered,
 };

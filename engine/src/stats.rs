@@ -1,12 +1,17 @@
 //! Counters, for seeing why a job is slow or stuck.
 
+mod serial;
+
 use std::fmt;
 use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
 
 use crate::{AlgorithmCounts, Driver, RouteCounts, Transport};
 
 /// What has passed between an endpoint and one peer, or all of them.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
 #[non_exhaustive]
 pub struct Traffic {
     /// Messages sent, eagerly or by rendezvous.
@@ -63,12 +68,13 @@ impl Traffic {
 }
 
 /// One peer's counters.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default, Serialize)]
 #[non_exhaustive]
 pub struct PeerStats {
     /// What has passed so far.
     pub traffic: Traffic,
     /// The transport of the present link, if there is one.
+    #[serde(serialize_with = "serial::transport")]
     pub transport: Option<Transport>,
     /// Its messages that wait for a receive.
     pub unexpected_messages: usize,
@@ -77,7 +83,7 @@ pub struct PeerStats {
 }
 
 /// What is taken from an endpoint's pools. It equals `InUse::default()` when nothing is going on.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
 #[non_exhaustive]
 pub struct InUse {
     /// Operation slots, with completions not yet reaped and work done for peers.
@@ -93,7 +99,7 @@ pub struct InUse {
 }
 
 /// What an endpoint has asked of its RDMA device. All zero if it has used none.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
 #[non_exhaustive]
 pub struct VerbsStats {
     /// Sends, reads and writes posted. One send may carry many messages.
@@ -111,7 +117,7 @@ pub struct VerbsStats {
 }
 
 /// An endpoint's counters.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default, Serialize)]
 #[non_exhaustive]
 pub struct Stats {
     /// The sum over all peers.
@@ -119,6 +125,7 @@ pub struct Stats {
     /// What is taken from the pools.
     pub in_use: InUse,
     /// What drives TCP. An endpoint never reports [`Driver::Auto`].
+    #[serde(serialize_with = "serial::driver")]
     pub driver: Driver,
     /// Sends handed to the kernel with zero copy.
     pub zero_copy_sends: u64,
@@ -131,8 +138,10 @@ pub struct Stats {
     /// Which algorithms its collectives have used.
     pub collectives: AlgorithmCounts,
     /// The longest poll turn, among those with parked work and a sample of the others.
+    #[serde(rename = "longest_turn_ns", serialize_with = "serial::nanoseconds")]
     pub longest_turn: Duration,
     /// By [`Transport`].
+    #[serde(serialize_with = "serial::links")]
     pub(crate) links: [u64; 4],
 }
 

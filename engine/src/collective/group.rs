@@ -1,5 +1,7 @@
 //! One group's collectives, from their start to their end.
 
+mod snapshot;
+
 use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Instant;

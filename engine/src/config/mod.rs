@@ -119,6 +119,12 @@ impl Config {
         Ok(self.named_in(std::env::vars_os())?.idle)
     }
 
+    /// Whether the settings leave [`inspect`](Self::inspect) on. This reads no key file.
+    pub fn inspects(&self) -> Result<bool, ConfigError> {
+        let named = self.named_in(std::env::vars_os())?.inspect;
+        Ok(named.or(self.fallback.inspect).unwrap_or(true))
+    }
+
     /// The entries from every source. Unlike [`resolve`](Self::resolve), this reads no key file.
     pub(crate) fn entries(&self) -> Result<Vec<Poller>, ConfigError> {
         let layer = self

@@ -157,6 +157,8 @@ settings! {
     /// A file to which each endpoint appends a line with its counters, as it closes. By default none.
     counters_file(path: impl Into<PathBuf> => Some(path.into())):
         Option<PathBuf> = None, |text| Ok::<_, String>(PathBuf::from(text));
+    /// The same user can look at this endpoint with `spinwire why` and `spinwire top`. On by default.
+    inspect(on: bool => on): bool = true, switch;
     /// What a poller does when it has no work, unless its own entry says otherwise.
     idle(policy: Idle => policy): Idle = Idle::default(), Idle::from_text;
     /// Where an engine's pollers run. By default there is one, placed automatically.

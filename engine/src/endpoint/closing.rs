@@ -41,6 +41,7 @@ impl Endpoint {
         self.protocol.leak_held_memory();
         self.closed = Some(result);
         self.report_counters();
+        self.end_watch();
         result
     }
 

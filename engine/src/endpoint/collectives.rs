@@ -34,7 +34,7 @@ type Outcome = Result<(), CollectiveError>;
 /// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Group {
-    key: Key,
+    pub(super) key: Key,
     rank: usize,
     size: usize,
 }
@@ -301,6 +301,8 @@ impl Endpoint {
 
     pub(super) fn advance_collectives(&mut self) -> bool {
         let (collectives, mut link) = self.collectives();
-        collectives.advance(&mut link)
+        let moved = collectives.advance(&mut link);
+        self.collective_steps += u64::from(moved);
+        moved
     }
 }

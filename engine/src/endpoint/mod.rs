@@ -6,6 +6,7 @@ mod closing;
 mod collectives;
 mod dropping;
 mod embedding;
+mod inspecting;
 mod submit;
 mod turn;
 mod waiting;
@@ -21,6 +22,7 @@ pub use embedding::PutBack;
 pub use waiting::Waker;
 
 use crate::collective::Collectives;
+use crate::inspect::Watch;
 use crate::protocol::{Credit, Protocol, Setup, route_table};
 use crate::transport::{Sleeper, Transports, loopback_id};
 use crate::{
@@ -56,6 +58,9 @@ pub struct Endpoint {
     protocol: ManuallyDrop<Protocol>,
     wire: ManuallyDrop<Transports>,
     collectives: Collectives,
+    /// How many polls have moved a collective.
+    collective_steps: u64,
+    watch: Watch,
     clock: Clock,
     turns: u32,
     /// Whether the next turn makes every check, as after a sleep.
@@ -121,6 +126,8 @@ impl Endpoint {
             protocol: ManuallyDrop::new(Protocol::new(setup, domain.regions.clone(), &mut wire)),
             wire: ManuallyDrop::new(wire),
             collectives: Collectives::default(),
+            collective_steps: 0,
+            watch: inspecting::watch(&address, settings),
             clock: Clock::new(),
             turns: 0,
             thorough: false,
@@ -141,6 +148,7 @@ impl Endpoint {
             protocol: ManuallyDrop::new(protocol),
             wire: ManuallyDrop::new(wire),
             collectives: std::mem::take(&mut self.collectives),
+            watch: std::mem::take(&mut self.watch),
             clock: Clock::new(),
             address: self.address.clone(),
             domain: self.domain.clone(),

@@ -4,8 +4,6 @@ use std::time::Instant;
 
 use crate::Endpoint;
 
-/// One turn in this many is timed even if it has no parked work.
-const TIMED_TURNS: u32 = 1 << 12;
 const GLANCES: u32 = 16;
 
 /// # Polling
@@ -23,7 +21,7 @@ impl Endpoint {
     #[inline(always)]
     pub(super) fn turn(&mut self) -> bool {
         self.turns = self.turns.wrapping_add(1);
-        if self.protocol.has_work() | self.thorough | self.turns.is_multiple_of(TIMED_TURNS)
+        if self.protocol.has_work() | self.watch.is_full(self.turns)
             || (self.protocol.due().is_some() | self.wire.needs_clock())
                 && self.clock.may_have_moved()
         {
@@ -59,9 +57,17 @@ impl Endpoint {
         }
     }
 
-    /// A turn that reads the clock.
     #[inline(never)]
     fn full_turn(&mut self) -> bool {
+        match self.watch.is_wanted() {
+            false => self.timed_turn(),
+            true => self.watched_turn(),
+        }
+    }
+
+    /// A turn that reads the clock.
+    #[inline(never)]
+    pub(super) fn timed_turn(&mut self) -> bool {
         let (now, ticked) = self.clock.read();
         let wire_due = self.wire.due().is_some_and(|due| due <= now);
         if wire_due {

@@ -28,7 +28,11 @@ impl Endpoint {
     fn sleeper(&mut self) -> Result<&mut Sleeper, OpenError> {
         Ok(match &mut self.sleeper {
             Some(sleeper) => sleeper,
-            none => none.insert(self.wire.sleeper()?),
+            none => {
+                let sleeper = none.insert(self.wire.sleeper()?);
+                self.watch.set_bell(sleeper.bell.clone());
+                sleeper
+            }
         })
     }
 
@@ -54,6 +58,7 @@ impl Endpoint {
     /// It is for a thread that polls on behalf of others.
     pub fn arm(&mut self) -> bool {
         self.thorough = true;
+        self.watch.note_sleep();
         if self.collectives.is_open() && self.advance_collectives() {
             return false;
         }

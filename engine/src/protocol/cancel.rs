@@ -230,7 +230,8 @@ impl Protocol {
                 op.note_error(stopped(timed_out));
             }
             crate::log::info!(
-                "resetting the link to peer {session}, which holds a cancelled operation's memory"
+                "resetting the link to {}, which holds a cancelled operation's memory",
+                self.cx.sessions[session]
             );
             // The reset may drop a message that has just been put back.
             self.rematch();

@@ -29,7 +29,10 @@ impl Protocol {
         let peer = send.peer.filter(|_| self.cx.setup.policy.always_polled);
         let session = peer.and_then(|peer| self.cx.sessions.get_mut(peer));
         match session.is_some_and(|it| tagged::send_at_once(it, wire, &mut send)) {
-            true => Ok(()),
+            true => {
+                self.cx.sizes.add(send.memory.len());
+                Ok(())
+            }
             false => Err(Operation {
                 ..ManuallyDrop::into_inner(send)
             }),
@@ -77,14 +80,10 @@ impl Protocol {
     /// Counts as waiting for `peer`, as a probe that misses does. Fails if that has gone.
     pub fn watch(&mut self, wire: &mut impl Wire, peer: Peer) -> Result<(), Error> {
         let (from, tag) = (Some(peer), Tag(0));
-        match self.missed(
-            wire,
-            Filter {
-                from,
-                tag,
-                ignore: 0,
-            },
-        ) {
+        let (ignore, users) = (0, self.last_probe);
+        let error = self.missed(wire, Filter { from, tag, ignore });
+        self.last_probe = users;
+        match error {
             Error::NoMessage => Ok(()),
             error => Err(error),
         }

@@ -8,6 +8,7 @@ use super::frame::Outcome;
 use super::lane::Lanes;
 use super::operations::{Alarm, Op, Operations, State, Timers};
 use super::session::{Credit, SessionId, Sessions};
+use crate::inspect::Sizes;
 use crate::memory::Spare;
 use crate::operation::flag;
 use crate::types::{Counters, Token};
@@ -58,6 +59,7 @@ pub struct Context {
     pub timers: Timers,
     pub counters: Counters,
     pub spare: Spare,
+    pub sizes: Sizes,
     #[cfg(test)]
     pub notes: Vec<super::inspect::Note>,
 
@@ -89,6 +91,7 @@ impl Context {
             timers: Timers::default(),
             counters: Counters::new(brand),
             spare: Spare::default(),
+            sizes: Sizes::NONE,
             #[cfg(test)]
             notes: Vec::new(),
             releasing: Vec::new(),

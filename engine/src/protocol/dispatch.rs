@@ -80,8 +80,8 @@ impl Sink for Protocol {
 impl Protocol {
     #[cold]
     fn violated(&mut self, lane: LaneId, Violation(what): Violation) {
-        let session = self.cx.lanes[lane].session();
-        crate::log::warn!("closing the link to peer {session}: it sent {what}");
+        let session = &self.cx.sessions[self.cx.lanes[lane].session()];
+        crate::log::warn!("closing the link to {session}: it sent {what}");
         self.cx.lanes[lane].break_off(&mut self.cx.spare);
         self.lost(lane, Cause::Malformed);
     }

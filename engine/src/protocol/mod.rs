@@ -41,6 +41,7 @@ mod report;
 mod rma;
 mod route;
 mod session;
+mod snapshot;
 mod submit;
 mod tagged;
 mod turn;
@@ -74,6 +75,8 @@ pub(crate) struct Protocol {
     parting: Vec<SessionId>,
     /// Why closing could not confirm delivery.
     unconfirmed: Option<Error>,
+    /// The latest probe that has missed since the last look.
+    last_probe: Option<crate::Filter>,
 }
 
 impl Protocol {
@@ -88,6 +91,7 @@ impl Protocol {
             lanes_made: [0; 4],
             parting: Vec::new(),
             unconfirmed: None,
+            last_probe: None,
         };
         let own = protocol.cx.sessions.add();
         protocol.cx.sessions.bind(own, instance);

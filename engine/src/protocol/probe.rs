@@ -37,6 +37,7 @@ impl Protocol {
     #[inline(never)]
     pub(super) fn missed(&mut self, wire: &mut impl Wire, filter: Filter) -> Error {
         self.flow.note_miss(filter.from);
+        self.last_probe = Some(filter);
         let Some((given, Ok(id))) = filter.from.map(|it| (it, self.cx.sessions.resolve(it))) else {
             return Error::NoMessage;
         };

@@ -49,6 +49,9 @@ impl Protocol {
                 _ => None,
             };
             if let Some(route) = route {
+                if route == Route::EagerCopy {
+                    self.cx.sizes.add(operation.memory.len());
+                }
                 return Ok(self.ended_at_once(ManuallyDrop::into_inner(operation), route));
             }
         }
@@ -90,6 +93,9 @@ impl Protocol {
             (send.data, send.flags) = (data, flag::DATA);
         }
         let is_sent = tagged::send_at_once(self.cx.sessions.get_mut(peer)?, wire, &mut send);
+        if is_sent {
+            self.cx.sizes.add(send.memory.len());
+        }
         send.message_id().filter(|_| is_sent)
     }
 
@@ -139,11 +145,20 @@ impl Protocol {
             return Err(Rejected { error, operation });
         }
         let peer = operation.peer;
+        if operation.kind == Kind::Send {
+            self.cx.sizes.add(operation.memory.len());
+        }
         let id = match (operation.kind, peer) {
             (Kind::Peek, _) => {
+                let (tag, ignore) = (Tag(operation.tag), operation.mask);
                 let (id, has_missed) = self.tagged.peek(&mut self.cx, operation);
                 if has_missed {
                     self.flow.note_miss(peer);
+                    self.last_probe = Some(Filter {
+                        from: peer,
+                        tag,
+                        ignore,
+                    });
                 }
                 id
             }

@@ -19,6 +19,11 @@ const V6_ZONED: u8 = 7;
 
 pub(crate) type Token = [u8; 16];
 
+pub(crate) fn instance_of(token: &Token) -> u64 {
+    let hash = blake3::derive_key("spinwire 1 instance id", token);
+    u64::from_le_bytes(std::array::from_fn(|at| hash[at]))
+}
+
 /// Where an endpoint listens, and what admits a caller.
 ///
 /// The address from [`Endpoint::address`](crate::Endpoint::address) holds a secret token and names
@@ -84,6 +89,11 @@ impl Address {
     /// The places that a caller tries.
     pub fn sockets(&self) -> &[SocketAddr] {
         &self.sockets
+    }
+
+    /// A number that names the endpoint and admits nobody. A `HOST:PORT` address has none.
+    pub fn id(&self) -> Option<u64> {
+        self.token.as_ref().map(instance_of)
     }
 
     /// Whether the endpoint has declared that it must never be dialled.

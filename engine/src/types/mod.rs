@@ -13,8 +13,8 @@ mod route;
 mod space;
 mod transport;
 
-pub(crate) use address::Token;
 pub use address::{Address, AddressError};
+pub(crate) use address::{Token, instance_of};
 pub use atomic::{AtomicOp, Element, MAX_ATOMIC_BYTES};
 pub use collective::{
     Algorithm, AlgorithmCounts, CollectiveError, CollectiveKind, Reduction, Scalar,

@@ -16,10 +16,7 @@ pub type Secret = [u8; 32];
 pub type Nonce = [u8; 16];
 
 /// An endpoint's public identity, from which its token cannot be recovered.
-pub fn instance_of(token: &Token) -> u64 {
-    let hash = blake3::derive_key("spinwire 1 instance id", token);
-    u64::from_le_bytes(std::array::from_fn(|at| hash[at]))
-}
+pub(crate) use crate::types::instance_of;
 
 pub fn secret_of(token: &Token) -> Secret {
     blake3::derive_key("spinwire 1 token secret", token)

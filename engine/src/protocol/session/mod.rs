@@ -81,6 +81,8 @@ pub struct Session {
     pub mappings: Mappings,
     /// The counters, but for the sums that [`Session::traffic`] works out.
     pub counts: Traffic,
+    /// That of its present or latest lane.
+    pub last_transport: Option<crate::Transport>,
 }
 
 impl Session {
@@ -104,6 +106,7 @@ impl Session {
             transfers: Transfers::default(),
             mappings: Mappings::default(),
             counts: Traffic::default(),
+            last_transport: None,
         }
     }
 
@@ -164,6 +167,7 @@ impl Session {
         (self.lane, self.limits) = (Some(lane), limits);
         self.sequence.begin_lane(serial);
         self.receive_credit.restart();
+        self.last_transport = Some(lane.transport);
         self.counts.links += u64::from(lane != LaneId::LOCAL);
     }
 
@@ -234,9 +238,11 @@ impl Session {
 /// For the log and the dump.
 impl std::fmt::Display for Session {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let rank = self.name.instance().and_then(crate::inspect::name_of);
+        let name = rank.unwrap_or_else(|| self.handle.to_string());
         match self.name.address() {
-            Some(address) => write!(f, "{} at {address:?}", self.handle),
-            None => self.handle.fmt(f),
+            Some(address) => write!(f, "{name} at {address:?}"),
+            None => name.fmt(f),
         }
     }
 }

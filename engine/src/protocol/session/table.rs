@@ -260,7 +260,7 @@ impl Sessions {
             let event = match (std::mem::replace(&mut session.standing, standing), standing) {
                 (Standing::Down(_), Standing::Down(_)) | (_, Standing::Good) => continue,
                 (_, Standing::Down(cause)) => {
-                    crate::log::info!("{peer} is down: {cause}");
+                    crate::log::info!("{session} is down: {cause}");
                     Event::PeerDown { peer, cause }
                 }
                 (_, Standing::Closed) => Event::PeerClosed { peer },
