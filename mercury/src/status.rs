@@ -13,7 +13,7 @@ pub type Result<T = ()> = std::result::Result<T, Status>;
 #[cold]
 pub fn report(reason: impl Display) {
     if !std::env::var("SPINWIRE_LOG").is_ok_and(|level| level.trim().eq_ignore_ascii_case("off")) {
-        let line = format!("spinwire[{}] error: {reason}\n", std::process::id());
+        let line = format!("spinwire[{}] error: {reason}\n", spinwire::log_origin());
         let _ = std::io::stderr().write_all(line.as_bytes());
     }
 }

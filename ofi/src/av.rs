@@ -1,11 +1,12 @@
 //! Address vectors. Both types are tables: an `fi_addr_t` is the lowest index that was free.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashMap};
 use std::ffi::{c_char, c_int, c_void};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::sync::{Arc, Mutex};
 
 use spinwire::Address;
+use spinwire::inspect::{Front, State, Terms};
 
 use crate::boundary::{
     Class, Object, array, copy_out, copy_text, counted, locked, put, refuse4, required, status,
@@ -31,9 +32,36 @@ struct Table {
 
 pub struct AddressVector {
     /// Taken before any endpoint's guard.
-    table: Mutex<Table>,
+    table: Arc<Mutex<Table>>,
     pub endpoints: Members,
     domain: Arc<Object<Domain>>,
+}
+
+/// Has a look name each peer by its `fi_addr_t`.
+struct Libfabric(Arc<Mutex<Table>>);
+
+impl Front for Libfabric {
+    fn terms(&self) -> Terms {
+        Terms::Libfabric
+    }
+
+    fn translate(&self, state: &mut State) {
+        // An insertion holds the table while it waits for an endpoint, which may be the stuck one.
+        let Ok(table) = self.0.try_lock() else {
+            return;
+        };
+        let (mut by_id, mut by_socket) = (HashMap::new(), HashMap::new());
+        // Backwards, so that the first of two entries counts.
+        for (index, entry) in table.entries.iter().enumerate().rev() {
+            let address = entry.as_ref().map(|it| &it.address);
+            by_id.extend(address.and_then(Address::id).map(|it| (it, index as u64)));
+            by_socket.extend(address.and_then(bare_socket).map(|it| (it, index as u64)));
+        }
+        for peer in &mut state.peers {
+            let index = peer.id.and_then(|it| by_id.get(&it));
+            peer.handle = index.or_else(|| by_socket.get(&peer.socket?)).copied();
+        }
+    }
 }
 
 impl Class for AddressVector {
@@ -46,6 +74,8 @@ impl AddressVector {
     pub fn attach(&self, enabled: &Arc<Enabled>) {
         let table = locked(&self.table);
         let mut state = enabled.lock();
+        let front = Arc::new(Libfabric(self.table.clone()));
+        state.engine.as_mut().set_front(front);
         for (index, entry) in table.entries.iter().enumerate() {
             entry.iter().for_each(|entry| state.add_peer(index, entry));
         }
@@ -141,7 +171,7 @@ pub unsafe extern "C" fn open(
             attributes.type_ = FI_AV_TABLE;
         }
         let vector = AddressVector {
-            table: Mutex::default(),
+            table: Arc::default(),
             endpoints: Members::default(),
             domain: Object::share(domain)?,
         };

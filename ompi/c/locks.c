@@ -19,17 +19,29 @@ static int fetch(window_t *window, target_t *target, size_t place, uint8_t op, t
     return await_tally(&tally);
 }
 
+/* For looks. The lock for accumulates is held only within a call, so no program can hang on it. */
+RARE static void note_wait(window_t *window, target_t *target, size_t place, hold_t hold) {
+    __atomic_add_fetch(&window->waits, 1, __ATOMIC_RELAXED);
+    if (place == offsetof(control_t, accumulates)) return;
+    int rank = place == offsetof(control_t, whole) ? -1 : target - window->targets;
+    __atomic_store_n(&window->wanted_rank, rank, __ATOMIC_RELAXED);
+    __atomic_store_n(&window->wanted, hold, __ATOMIC_RELAXED);
+}
+
 int take_lock(window_t *window, target_t *target, size_t place, hold_t hold) {
     ticket_lock_t seen = {.taken = {hold == SHARED, hold != SHARED}};
     int error = fetch(window, target, place, SPINWIRE_SUM, &seen);
     const tickets_t before = seen.taken;
+    bool has_waited = false;
     for (unsigned turns = 0; !error;) {
         uint32_t writers = hold == AGAINST_READERS ? 0 : before.writers - seen.returned.writers;
         uint32_t readers = hold == SHARED ? 0 : before.readers - seen.returned.readers;
         if (!writers && !readers) break;
+        if (!has_waited) note_wait(window, target, place, hold), has_waited = true;
         for (uint32_t left = writers * TURNS_PER_RANK + 1; left && !error; left--) error = wait_for_others(window, &turns);
         if (!error) error = fetch(window, target, place, SPINWIRE_READ, &seen);
     }
+    if (has_waited) __atomic_store_n(&window->wanted, UNLOCKED, __ATOMIC_RELAXED);
     return error;
 }
 

@@ -85,7 +85,7 @@ static int pml_recv(void *buffer, size_t count, ompi_datatype_t *type, int from,
     spinwire_transfer_t receive = {start, seen.len, .rank = from, .tag = tag, .comm = index_of(comm),
                                    .flags = SPINWIRE_BLOCKING | SPINWIRE_WATCHED};
     spinwire_receive(engine, &receive);
-    for (unsigned turns = 0; receive.stage[0];) take_turn(&turns);
+    for (unsigned turns = 0; receive.stage[0];) take_turn_for(&receive, &turns);
     return give_status(&receive.status, status);
 }
 

@@ -89,7 +89,8 @@ static int dump(ompi_communicator_t *comm, int verbosity) {
 }
 
 static void *init(int *priority, bool progress_threads, bool mpi_threads) {
-    static const spinwire_host_t host = {name_of_rank, fetch_card, pack, unpack};
+    static const spinwire_host_t host = {name_of_rank, fetch_card, pack, unpack,
+                                         describe_communicator, describe_windows, &awaited_transfer};
     static unsigned starts;
     static mca_pml_base_module_t module = {
         .pml_add_procs = add_procs,
@@ -134,4 +135,4 @@ static __attribute__((destructor)) void exit_without_finalize(void) {
     if (engine) spinwire_exit(engine);
 }
 
-__attribute__((visibility("default"))) const spinwire_build_t spinwire_build_2 = {misfit, select_components, init, finalize};
+__attribute__((visibility("default"))) const spinwire_build_t spinwire_build_3 = {misfit, select_components, init, finalize};

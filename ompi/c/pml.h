@@ -75,6 +75,11 @@ bool name_arithmetic(MPI_Op op, const ompi_datatype_t *basic, uint8_t *code, uin
 int error_code(int failure);
 void forget_errors(void);
 
+/* looking.c */
+extern const void *awaited_transfer;
+uint32_t describe_communicator(void *communicator, char name[SPINWIRE_NAME]);
+void describe_windows(void *to, void (*tell)(void *to, const spinwire_window_t *));
+
 /* messages.c */
 void add_message_calls(mca_pml_base_module_t *module);
 

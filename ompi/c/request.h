@@ -51,6 +51,12 @@ void end_access(spinwire_tally_t *tally);
 
 /* wait.c */
 void take_turn(unsigned *idle_turns), take_glance(void);
+/* A turn of a lone thread's wait for this transfer, which a look can then name. */
+static inline void take_turn_for(const spinwire_transfer_t *transfer, unsigned *idle_turns) {
+    __atomic_store_n(&awaited_transfer, transfer, __ATOMIC_RELAXED);
+    take_turn(idle_turns);
+    __atomic_store_n(&awaited_transfer, NULL, __ATOMIC_RELAXED);
+}
 int wait_and_free(request_t *request, ompi_status_public_t *status);
 
 /* MPI_ERROR is left alone, as the standard says for every call that returns one status. */

@@ -1,5 +1,5 @@
 /* The boundary between this part, which knows Open MPI's layouts, and ../src, which knows the engine.
- * Any thread may make any call. A change here takes a new number in `spinwire_build_2`. */
+ * Any thread may make any call. A change here takes a new number in `spinwire_build_3`. */
 #ifndef SPINWIRE_H
 #define SPINWIRE_H
 
@@ -10,7 +10,7 @@
 typedef struct spinwire spinwire_t;
 typedef struct { uint32_t job, rank; } spinwire_name_t;
 /* What a rank publishes for the others. */
-typedef struct { uint8_t bytes[194]; } spinwire_card_t;
+typedef struct { uint8_t bytes[226]; } spinwire_card_t;
 
 /* What a build exports. */
 typedef struct {
@@ -32,12 +32,31 @@ typedef struct {
 #define SPINWIRE_COMPONENT(framework, component) \
     __attribute__((visibility("default"))) const spinwire_component_t spinwire_##framework##_1 = {&component, sizeof component}
 
+/* A window by its own communicator, and then once more for each lock that this rank holds or waits for. */
+enum { SPINWIRE_NAME = 64 };
+enum { SPINWIRE_NO_LOCK, SPINWIRE_HELD, SPINWIRE_AWAITED };
+typedef struct {
+    char name[SPINWIRE_NAME];
+    /* It rises whenever the rank has had to wait for a lock. */
+    uint32_t waits;
+    /* A rank in the job, or -1 for the whole window. */
+    int target;
+    uint16_t comm;
+    uint8_t state;
+    bool is_exclusive;
+} spinwire_window_t;
+
 /* These are called with the engine's guard held, so they must not call it. */
 typedef struct {
     spinwire_name_t (*name)(void *communicator, int rank);
     bool (*card)(spinwire_name_t name, spinwire_card_t *card);
     void (*pack)(void *cursor, size_t offset, char *part, size_t len);
     void (*unpack)(void *cursor, size_t offset, char *part, size_t len);
+    /* These two are for looks, and any thread calls them. The first returns the job's rank of a first member. */
+    uint32_t (*describe)(void *communicator, char name[SPINWIRE_NAME]);
+    void (*windows)(void *to, void (*tell)(void *to, const spinwire_window_t *window));
+    /* The transfer that a lone thread is waiting for, or null. */
+    const void **awaited;
 } spinwire_host_t;
 
 enum { SPINWIRE_TRUNCATED = -1, SPINWIRE_CANCELLED = -2, SPINWIRE_OUT_OF_RANGE = -3 };

@@ -59,7 +59,7 @@ static inline bool is_ours(const ompi_request_t *request) { return request->req_
 static inline void await(ompi_request_t *request) {
     if (REQUEST_COMPLETE(request)) spinwire_push(engine);
     if (threaded() || !is_ours(request)) return;
-    for (unsigned turns = 0; !REQUEST_COMPLETE(request);) take_turn(&turns);
+    for (unsigned turns = 0; !REQUEST_COMPLETE(request);) take_turn_for(&((request_t *)request)->transfer, &turns);
 }
 
 int wait_and_free(request_t *request, ompi_status_public_t *status) {
@@ -89,7 +89,8 @@ static int wait_all(size_t count, ompi_request_t **handles, ompi_status_public_t
     unsigned turns = 0;
     for (size_t i = 0; i < count; i++) {
         ompi_request_t *request = handles[i];
-        while (!REQUEST_COMPLETE(request) && is_ours(request) && !any_request_failed) take_turn(&turns);
+        while (!REQUEST_COMPLETE(request) && is_ours(request) && !any_request_failed)
+            take_turn_for(&((request_t *)request)->transfer, &turns);
         if (OPAL_UNLIKELY(!REQUEST_COMPLETE(request) || request->req_status.MPI_ERROR))
             return open_mpis.req_wait_all(count, handles, statuses);
         ordinary &= is_ours(request) && !request->req_persistent;

@@ -106,6 +106,7 @@ static int meet(window_t *window, part_t own) {
 }
 
 static void delete_window(window_t *window) {
+    unlist_window(window);
     spinwire_withdraw(engine, window->region);
     spinwire_withdraw(engine, window->control_region);
     if (window->shared != MPI_WIN_NULL) ompi_win_free(window->shared);
@@ -210,6 +211,7 @@ static int select_window(ompi_win_t *win, void **base, size_t size, int unit, om
     window->module.osc_win_shared_query = shared_query;
     window->module.osc_free = free_window;
     win->w_osc_module = &window->module;
+    list_window(window, win);
     opal_infosubscribe_subscribe(&win->super, "no_locks", "false", accept_hint);
     if (flavor == MPI_WIN_FLAVOR_SHARED) opal_infosubscribe_subscribe(&win->super, "alloc_shared_noncontig", "false", accept_hint);
     if (!window->dynamic) *base = window->targets[window->rank].base;

@@ -57,7 +57,7 @@ typedef struct {
     bool written, was_locked;
 } target_t;
 
-typedef struct {
+typedef struct window {
     ompi_osc_base_module_t module;
     /* Its own, for barriers and for the messages of post and complete. */
     ompi_communicator_t *comm;
@@ -88,6 +88,14 @@ typedef struct {
     MPI_Request *completes;
     int complete_count;
 
+    /* For looks: its handle and its place among all windows, the lock that it waits for, on one rank or
+     * with -1 on the whole, and how often it has waited. */
+    ompi_win_t *win;
+    struct window *older, *newer;
+    hold_t wanted;
+    int wanted_rank;
+    uint32_t waits;
+
     target_t targets[];
 } window_t;
 
@@ -108,6 +116,9 @@ void start_flush(target_t *target);
 int await_tally(tally_t *tally);
 /* One turn of a wait for another rank. It fails if some rank of the window is down. */
 int wait_for_others(window_t *window, unsigned *turns);
+
+/* looking.c */
+void list_window(window_t *window, ompi_win_t *win), unlist_window(window_t *window);
 
 /* locks.c */
 int take_lock(window_t *window, target_t *target, size_t place, hold_t hold);

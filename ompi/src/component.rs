@@ -134,7 +134,7 @@ fn loaded() -> Option<(&'static Library, &'static Build)> {
 /// One line for the whole job.
 fn explain(reason: &str) {
     if env::var_os("PMIX_RANK").is_none_or(|rank| rank == "0") {
-        crate::say(&format!(
+        crate::say_for_all(&format!(
             "this job runs on Open MPI alone, without spinwire: {reason}"
         ));
     }
@@ -161,7 +161,7 @@ fn load() -> Result<(&'static Library, &'static Build), String> {
     let (library, build): (&Library, &Build) = unsafe {
         let library = Library::open(Some(&path), RTLD_NOW).map_err(|error| unfit(&error))?;
         let library = &*Box::leak(Box::new(library));
-        let build = library.get(b"spinwire_build_2");
+        let build = library.get(b"spinwire_build_3");
         (library, *build.map_err(|error| unfit(&error))?)
     };
     match (build.misfit)() {

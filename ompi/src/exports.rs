@@ -120,7 +120,9 @@ extern "C" fn spinwire_add_communicator(
         Some(&id) => Context::of_extended_id(id, own_rank),
         None => Context::of_index(comm, own_rank),
     };
-    engine.lock().add_communicator(comm, context, which, size)
+    engine
+        .lock()
+        .add_communicator(comm, context, which, own_rank, size)
 }
 
 #[unsafe(no_mangle)]
@@ -264,7 +266,11 @@ unsafe extern "C" fn spinwire_describe(
     to: *mut c_char,
     room: usize,
 ) {
-    let text = format!("spinwire: {}", engine.lock().failure(failure));
+    let text = format!(
+        "spinwire[{}]: {}",
+        spinwire::log_origin(),
+        engine.lock().failure(failure)
+    );
     let len = text.floor_char_boundary(room.saturating_sub(1));
     // SAFETY: the caller has `room` bytes there, which is at least one.
     unsafe {
@@ -275,5 +281,9 @@ unsafe extern "C" fn spinwire_describe(
 
 #[unsafe(no_mangle)]
 extern "C" fn spinwire_dump(engine: &Engine) {
-    crate::say(engine.lock().engine.dump().trim_end());
+    crate::say_for_all(&format!(
+        "{}\n{}",
+        spinwire::log_origin(),
+        engine.lock().engine.dump().trim_end()
+    ));
 }

@@ -2,6 +2,8 @@
 
 use std::ffi::{c_int, c_void};
 use std::ptr::NonNull;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 
 use spinwire::Packer;
 
@@ -25,6 +27,35 @@ unsafe impl Send for Communicator {}
 
 type Copier = unsafe extern "C" fn(cursor: NonNull<c_void>, offset: usize, *mut u8, len: usize);
 
+/// `SPINWIRE_NAME`.
+const NAME: usize = 64;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(u8)]
+#[expect(dead_code, reason = "the C part makes them")]
+pub enum LockState {
+    None,
+    Held,
+    Awaited,
+}
+
+/// `spinwire_window_t`.
+#[derive(Clone, Copy, Debug)]
+#[repr(C)]
+pub struct Window {
+    pub name: [u8; NAME],
+    pub waits: u32,
+    pub target: c_int,
+    pub comm: u16,
+    pub state: LockState,
+    pub is_exclusive: bool,
+}
+
+/// The text before the first zero.
+pub fn text_of(bytes: &[u8]) -> String {
+    String::from_utf8_lossy(bytes.split(|&it| it == 0).next().unwrap_or_default()).into()
+}
+
 /// `spinwire_host_t`. Whoever passes one in vouches for its functions.
 #[derive(Clone, Copy, Debug)]
 #[repr(C)]
@@ -33,9 +64,34 @@ pub struct Host {
     card: extern "C" fn(Name, &mut Card) -> bool,
     pack: Copier,
     unpack: Copier,
+    describe: extern "C" fn(Communicator, &mut [u8; NAME]) -> u32,
+    windows: extern "C" fn(*mut c_void, unsafe extern "C" fn(*mut c_void, &Window)),
+    awaited: &'static AtomicUsize,
 }
 
 impl Host {
+    /// Its name, and the rank in the job of its first member.
+    pub fn describe(&self, communicator: Communicator) -> (String, u32) {
+        let mut name = [0; NAME];
+        let leader = (self.describe)(communicator, &mut name);
+        (text_of(&name), leader)
+    }
+
+    pub fn windows(&self) -> Vec<Window> {
+        unsafe extern "C" fn tell(all: *mut c_void, window: &Window) {
+            // SAFETY: the C part hands back what it was given, during the call below.
+            unsafe { &mut *all.cast::<Vec<Window>>() }.push(*window);
+        }
+        let mut all = Vec::<Window>::new();
+        (self.windows)((&raw mut all).cast(), tell);
+        all
+    }
+
+    /// The token of the transfer that a lone thread is waiting for.
+    pub fn awaited(&self) -> Option<u64> {
+        Some(self.awaited.load(Relaxed) as u64).filter(|&it| it != 0)
+    }
+
     /// Which process a rank is.
     pub fn name(&self, communicator: Communicator, rank: i32) -> Name {
         (self.name)(communicator, rank)

@@ -7,6 +7,7 @@
 mod access;
 mod component;
 mod exports;
+mod front;
 mod host;
 mod neighbours;
 mod rank;
@@ -16,7 +17,14 @@ mod transfer;
 
 use std::io::Write;
 
-/// In one write, since the ranks of a job share a terminal.
+/// Says what has happened to this rank.
 fn say(message: &str) {
+    let line = format!("spinwire[{}] error: {message}\n", spinwire::log_origin());
+    // In one write, since the ranks of a job share a terminal.
+    let _ = std::io::stderr().write_all(line.as_bytes());
+}
+
+/// Says what holds for the whole job.
+fn say_for_all(message: &str) {
     let _ = std::io::stderr().write_all(format!("spinwire: {message}\n").as_bytes());
 }

@@ -4,6 +4,7 @@ use rustix::thread::{CpuSet, sched_getaffinity};
 use spinwire::{Address, Idle, Placement};
 
 const CPU_BYTES: usize = 128;
+const HOST_BYTES: usize = 32;
 
 /// `spinwire_card_t`: how to reach a rank, and the CPUs on which it may run.
 #[derive(Clone, Copy, Debug)]
@@ -13,23 +14,30 @@ pub struct Card {
     cpus: [u8; CPU_BYTES],
     /// The CPU on which its poller spins, if any.
     poller: [u8; 2],
+    /// The start of the name of its host.
+    host: [u8; HOST_BYTES],
 }
 
-const _: () = assert!(size_of::<Card>() == 194);
+const _: () = assert!(size_of::<Card>() == 226);
 
 impl Card {
     pub const BLANK: Card = Card {
         address: [0; Address::LEN],
         cpus: [0; CPU_BYTES],
         poller: [u8::MAX; 2],
+        host: [0; HOST_BYTES],
     };
 
     pub fn own(address: &Address, poller: Option<Placement>) -> Card {
         let poller = poller.filter(|it| it.idle != Idle::Sleep);
         let allowed = sched_getaffinity(None).unwrap_or_default();
         let cpus = (0..CpuSet::MAX_CPU.min(8 * CPU_BYTES)).filter(|&cpu| allowed.is_set(cpu));
+        let mut host = [0; 256];
+        // SAFETY: it writes no more than it is told.
+        unsafe { libc::gethostname(host.as_mut_ptr().cast(), host.len()) };
         Card {
             address: address.to_bytes(),
+            host: std::array::from_fn(|at| host[at]),
             poller: poller.map_or(u16::MAX, |it| it.cpu as u16).to_le_bytes(),
             ..Card::on(cpus)
         }
@@ -41,6 +49,10 @@ impl Card {
             card.cpus[cpu / 8] |= 1 << (cpu % 8);
         }
         card
+    }
+
+    pub fn host(&self) -> String {
+        crate::host::text_of(&self.host)
     }
 
     pub fn address(&self) -> Option<Address> {

@@ -24,7 +24,10 @@ pub struct Routes {
     host: Host,
     tables: Vec<Option<Table>>,
     ids: HashSet<u64>,
-    peers: HashMap<Name, Peer>,
+    /// Each with its host.
+    peers: HashMap<Name, (Peer, Box<str>)>,
+    /// Which of Open MPI's jobs this rank is in.
+    pub job: Option<u32>,
     losses: Vec<(Peer, Cause)>,
     has_had_sessions: bool,
 }
@@ -39,6 +42,7 @@ impl Routes {
             tables: Vec::new(),
             ids: HashSet::new(),
             peers: HashMap::new(),
+            job: None,
             losses: Vec::new(),
             has_had_sessions: false,
         }
@@ -116,7 +120,7 @@ impl Routes {
         let table = self.table(comm).filter(|it| (0..it.size).contains(&rank));
         let name = (self.host).name(table.ok_or(Error::StaleHandle)?.communicator, rank);
         let peer = match self.peers.get(&name) {
-            Some(&peer) => peer,
+            Some(&(peer, _)) => peer,
             None => self.meet(engine, name, &self.host.card(name).ok_or(UNPUBLISHED)?)?,
         };
         let peers = &mut self.table_mut(comm).ok_or(Error::StaleHandle)?.peers;
@@ -125,9 +129,29 @@ impl Routes {
     }
 
     pub fn meet(&mut self, engine: &mut Attended, name: Name, card: &Card) -> Result<Peer, Error> {
-        let peer = engine.as_mut().peer(&card.address().ok_or(UNPUBLISHED)?)?;
-        self.peers.insert(name, peer);
+        let (address, host) = (card.address().ok_or(UNPUBLISHED)?, card.host());
+        let peer = engine.as_mut().peer(&address)?;
+        if self.job == Some(name.job) {
+            spinwire::inspect::name_peer(&address, name.rank, &host);
+        }
+        let has_called = (engine.peer_stats(peer)).is_ok_and(|it| it.traffic.links > 0);
+        if self
+            .peers
+            .insert(name, (peer, host.as_str().into()))
+            .is_none()
+            && has_called
+        {
+            tracing::info!("{peer} is {}", self.whose(name));
+        }
         Ok(peer)
+    }
+
+    /// As in `rank 3 on node7`.
+    pub fn whose(&self, name: Name) -> String {
+        match self.peers.get(&name) {
+            Some((_, host)) => format!("rank {} on {}", name.rank, host.escape_debug()),
+            None => format!("rank {}", name.rank),
+        }
     }
 
     /// Which process a rank is.
@@ -138,7 +162,7 @@ impl Routes {
 
     pub fn name_of_peer(&self, peer: Peer) -> Option<Name> {
         let mut known = self.peers.iter();
-        known.find_map(|(&name, &other)| (other == peer).then_some(name))
+        known.find_map(|(&name, other)| (other.0 == peer).then_some(name))
     }
 
     pub fn note_loss(&mut self, peer: Peer, cause: Cause) {

@@ -86,6 +86,12 @@ impl Context {
     }
 }
 
+/// The [`Context::id`] of the communicator that a tag is on.
+pub fn context_id(tag: u64) -> u64 {
+    let rank_bits = if tag >> 63 == 0 { RANK_BITS } else { 0 };
+    tag & !(rank_bits | u64::from(u32::MAX))
+}
+
 /// A message's source and tag.
 #[inline(always)]
 pub fn read(Tag(tag): Tag, data: Option<u64>) -> (i32, i32) {
@@ -108,6 +114,7 @@ fn every_rank_and_tag_comes_back_on_its_own_communicator_alone() {
             for (sender, sent_on) in communicators(rank).into_iter().zip(0..) {
                 let (sent, data) = sender.envelope(tag);
                 assert_eq!(read(sent, data), (rank, tag));
+                assert_eq!(context_id(sent.0), sender.id());
                 let accepts = |filter: Filter| (filter.tag.0 ^ sent.0) & !filter.ignore == 0;
                 for (receiver, on) in communicators(5).into_iter().zip(0..) {
                     let same = on == sent_on;

@@ -64,9 +64,10 @@ impl Rank {
     pub(super) fn number_failure(&mut self, comm: u16, rank: i32, error: Error) -> c_int {
         let who = match self.routes.name_of(comm, rank) {
             Some(name) if name.rank != rank as u32 => {
-                format!("rank {rank} (rank {} of its job)", name.rank)
+                format!("rank {rank} (its job's {})", self.routes.whose(name))
             }
-            _ => format!("rank {rank}"),
+            Some(name) => self.routes.whose(name),
+            None => format!("rank {rank}"),
         };
         let text = match error {
             Error::PeerDown(cause) => format!("{who} is down: {cause}"),
@@ -109,8 +110,12 @@ impl Rank {
                 self.engine.as_mut().cancel_unstarted(id);
             }
         }
+        if self.routes.name_of_peer(peer).is_none() {
+            // It has only ever called. This looks up the ranks of MPI_COMM_WORLD.
+            self.routes.lost_in(&mut self.engine, 0);
+        }
         let who = self.routes.name_of_peer(peer);
-        let who = who.map_or("a rank".into(), |name| format!("rank {}", name.rank));
+        let who = who.map_or("a rank".into(), |name| self.routes.whose(name));
         crate::say(&format!("{who} is down: {cause}"));
     }
 }

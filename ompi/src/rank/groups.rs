@@ -26,7 +26,10 @@ impl Rank {
         let made = self.groups_made.entry(id).or_default();
         *made += 1;
         let id = mix(id, *made);
-        Group::new(self.engine.as_mut(), id, &peers).map_err(|error| self.number_error(error))
+        let group = Group::new(self.engine.as_mut(), id, &peers);
+        let group = group.map_err(|error| self.number_error(error))?;
+        self.front.add_group(comm, lane, group.id(&self.engine));
+        Ok(group)
     }
 
     #[cold]

@@ -15,6 +15,7 @@ impl Rank {
         let linked = |engine: &Attended, peer| {
             (engine.peer_stats(peer)).is_ok_and(|it| it.transport.is_some())
         };
+        self.routes.job = Some(own.job);
         // Jobs that were spawned may have ended.
         (self.neighbours).retain(|&(peer, _)| linked(&self.engine, peer));
         let mut dialled = Vec::new();

@@ -8,6 +8,7 @@ mod windows;
 
 use std::collections::HashMap;
 use std::mem::{ManuallyDrop, MaybeUninit};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use spinwire::{
@@ -15,6 +16,7 @@ use spinwire::{
     Peer,
 };
 
+use crate::front::Mpi;
 use crate::host::{Communicator, Host};
 use crate::neighbours::Card;
 use crate::routes::Routes;
@@ -38,6 +40,7 @@ pub enum Outcome {
 pub struct Rank {
     pub engine: Attended,
     routes: Routes,
+    front: Arc<Mpi>,
     card: Card,
     neighbours: Vec<(Peer, Card)>,
     crowded: bool,
@@ -58,8 +61,11 @@ impl Rank {
         engine.as_mut().set_policy(|policy| {
             (policy.elastic, policy.redials, policy.logs_losses) = (true, false, false);
         });
+        let front = Arc::new(Mpi::new(host));
+        engine.as_mut().set_front(front.clone());
         Rank {
             engine,
+            front,
             routes: Routes::new(host),
             card,
             neighbours: Vec::new(),
@@ -74,13 +80,19 @@ impl Rank {
         comm: u16,
         context: Context,
         which: Communicator,
+        own_rank: u32,
         size: i32,
     ) -> bool {
-        self.routes.add(comm, context, which, size)
+        let is_added = self.routes.add(comm, context, which, size);
+        if is_added {
+            (self.front).add(comm, which, context.id(), own_rank, size as u32);
+        }
+        is_added
     }
 
     /// Drops the messages that nobody received, which the next to get its index must not see.
     pub fn remove_communicator(&mut self, comm: u16) {
+        self.front.remove(comm);
         if let Some(context) = self.routes.remove(comm) {
             self.engine.as_mut().drop_unmatched(context.everything());
         }
@@ -389,6 +401,8 @@ impl Rank {
     }
 
     pub fn close(&mut self) {
+        // From here on, Open MPI frees communicators without telling.
+        self.front.clear();
         if let Err(error) = self.engine.as_mut().close(Instant::now() + FOREVER) {
             tracing::info!("closed without every rank's goodbye: {error}");
         }
