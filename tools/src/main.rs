@@ -4,12 +4,18 @@ mod check;
 mod completions;
 mod exec;
 mod info;
+mod jobs;
 mod manual;
 mod ping;
 mod provider;
+mod signals;
+mod text;
+mod top;
+mod why;
 
 use std::io::ErrorKind;
 use std::process::ExitCode;
+use std::time::Duration;
 
 use clap::{Parser, Subcommand};
 
@@ -44,11 +50,26 @@ enum Command {
     Ping(ping::Args),
     /// Run mpirun, mpiexec or srun with every setting that selects spinwire
     Exec(exec::Args),
+    /// Explain why a running job is stuck, or say that it is not
+    Why(why::Args),
+    /// Show your running jobs: rates, queues and waiting time for each rank and peer
+    Top(top::Args),
     /// Print a completion script for a shell
     Completions(completions::Args),
     /// Write the manual pages into a folder
     #[command(hide = true)]
     Manual(manual::Args),
+}
+
+/// A time such as `90s` or `5m`. A bare number is seconds.
+fn duration(text: &str) -> Result<Duration, String> {
+    let seconds = text
+        .trim()
+        .parse()
+        .ok()
+        .and_then(|it| Duration::try_from_secs_f64(it).ok());
+    let time = seconds.or_else(|| humantime::parse_duration(text.trim()).ok());
+    (time.filter(|it| !it.is_zero())).ok_or("give a time above zero, such as 90s, 5m or 1h".into())
 }
 
 /// Parses the command line. A mistake gets one line, since every rank of a job repeats it.
@@ -74,6 +95,8 @@ fn main() -> ExitCode {
         Command::Check(args) => check::run(args),
         Command::Info(args) => info::run(args),
         Command::Exec(args) => exec::run(args),
+        Command::Why(args) => why::run(args),
+        Command::Top(args) => top::run(args),
         Command::Ping(args) => ping::run(args),
         Command::Completions(args) => completions::run(args),
         Command::Manual(args) => manual::run(args),

@@ -6,14 +6,16 @@ use std::io;
 use std::mem;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{self, Command, ExitStatus};
+use std::thread;
 use std::time::Duration;
-use std::{ptr, thread};
 
 use bystander::Bystander;
 use libc::{
     SIGALRM, SIGCHLD, SIGCONT, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGTSTP, SIGUSR1, SIGUSR2, c_int,
 };
 use rustix::process::{DumpableBehavior, Pid, Signal, getpgid};
+
+use crate::signals::{mask, set_of, take, wait};
 
 /// How long a sender may take to get round the processes of a job.
 const ROUND: Duration = Duration::from_millis(50);
@@ -31,7 +33,11 @@ const PASSED_ON: [c_int; 10] = [
     libc::SIGXCPU,
 ];
 
-pub fn run(command: &mut Command) -> io::Result<ExitStatus> {
+/// What a scheduler sends at a job's time limit.
+const ENDING: [c_int; 2] = [SIGTERM, libc::SIGXCPU];
+
+/// It calls `before_the_end` for a signal that ends the job, before it passes that on.
+pub fn run(command: &mut Command, before_the_end: impl Fn()) -> io::Result<ExitStatus> {
     let awaited = set_of(PASSED_ON.into_iter().chain([SIGCHLD]));
     let inherited = mask(libc::SIG_BLOCK, &awaited);
     // Were SIGCHLD ignored, the kernel would discard the exit status.
@@ -48,15 +54,20 @@ pub fn run(command: &mut Command) -> io::Result<ExitStatus> {
     let mut bystander = Bystander::start();
     loop {
         if let Some(status) = child.try_wait()? {
+            if ENDING.into_iter().any(take) {
+                before_the_end();
+            }
             return Ok(status);
         }
-        // SAFETY: the set is live, and no details are asked for.
-        let first = unsafe { libc::sigwaitinfo(&awaited, ptr::null_mut()) };
+        let first = wait(&awaited);
         if !PASSED_ON.contains(&first) {
             continue;
         }
         thread::sleep(ROUND);
         let signals = with_pending(first);
+        if signals.iter().any(|it| ENDING.contains(it)) {
+            before_the_end();
+        }
         // A launcher that has left the group is not reached with it.
         let beside = getpgid(Some(Pid::from_child(&child))) == getpgid(None);
         let last = mem::replace(&mut bystander, Bystander::start()).filter(|_| beside);
@@ -101,12 +112,6 @@ fn stop() {
     mask(libc::SIG_SETMASK, &blocked);
 }
 
-/// Takes a blocked signal if it is pending.
-fn take(signal: c_int) -> bool {
-    // SAFETY: all zeroes is a time of zero, both values are live, and no details are asked for.
-    unsafe { libc::sigtimedwait(&set_of([signal]), ptr::null_mut(), &mem::zeroed()) == signal }
-}
-
 /// Exits with the same code, or dies of the same signal.
 pub fn exit_like(status: ExitStatus) -> ! {
     let Some(signal) = status.signal() else {
@@ -124,23 +129,4 @@ pub fn exit_like(status: ExitStatus) -> ! {
 fn restore_default(signal: c_int) {
     // SAFETY: the default action runs none of our code.
     unsafe { libc::signal(signal, libc::SIG_DFL) };
-}
-
-fn set_of(signals: impl IntoIterator<Item = c_int>) -> libc::sigset_t {
-    // SAFETY: on Linux all zeroes is the empty set, and `sigaddset` checks the number.
-    unsafe {
-        let mut set = mem::zeroed();
-        for signal in signals {
-            libc::sigaddset(&mut set, signal);
-        }
-        set
-    }
-}
-
-/// Changes this thread's blocked signals, and returns those from before.
-fn mask(how: c_int, set: &libc::sigset_t) -> libc::sigset_t {
-    let mut before = set_of([]);
-    // SAFETY: both pointers are to live sets.
-    unsafe { libc::pthread_sigmask(how, ptr::from_ref(set), &mut before) };
-    before
 }

@@ -3,6 +3,8 @@
 mod child;
 mod config;
 mod forwarding;
+mod overseer;
+mod report;
 mod selection;
 mod witness;
 
@@ -12,10 +14,15 @@ use std::ffi::OsString;
 use std::io::{self, ErrorKind, Write};
 use std::path::PathBuf;
 use std::process::{self, Command};
+use std::time::{Duration, Instant};
 
-use anyhow::anyhow;
+use anyhow::{Context, anyhow, ensure};
+use spinwire::Config;
+use spinwire::inspect::{self, Muster};
 
 use crate::provider;
+use overseer::Overseer;
+use report::Report;
 use witness::Witness;
 
 #[derive(clap::Args)]
@@ -23,6 +30,12 @@ pub struct Args {
     /// A configuration file for every rank, which each host must have at the same path
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
+    /// When the job ends, write a page of its traffic and waiting time; FILE.json gets JSON instead
+    #[arg(long, value_name = "FILE")]
+    report: Vec<PathBuf>,
+    /// Print what `spinwire why` would once nothing has moved for this long, and at the job's time limit
+    #[arg(long, value_name = "TIME", value_parser = crate::duration)]
+    stall: Option<Duration>,
     /// The launcher and its arguments, such as: mpirun -n 2 ./app
     #[arg(required = true, trailing_var_arg = true, value_hint = clap::ValueHint::CommandWithArguments)]
     command: Vec<OsString>,
@@ -33,21 +46,43 @@ type Variables = BTreeMap<&'static str, OsString>;
 
 /// Ends this process as the command ended, unless the command could not be prepared.
 pub fn run(mut args: Args) -> anyhow::Result<()> {
-    let file = config::checked(args.config)?;
+    let file = config::checked(args.config.clone())?;
     let library = provider::find().map_err(|error| anyhow!("{error:#}: {}", provider::REMEDY))?;
     let mut variables = selection::variables(&library)?;
     variables.extend(file.map(|file| (config::VARIABLE, file)));
     let witness = Witness::new()?;
     variables.insert(witness::VARIABLE, witness.path().into());
+    let reports = args.report.iter().map(|file| report::checked(file));
+    let reports = reports.collect::<anyhow::Result<Vec<_>>>()?;
+    let (is_watched, typed) = (
+        args.stall.is_some() || !reports.is_empty(),
+        inspect::command_line(&args.command),
+    );
+    let muster = muster(&args, is_watched)?;
+    variables.extend((muster.as_ref()).map(|it| (Muster::VARIABLE, it.invitation().into())));
     forwarding::add(&mut variables, &mut args.command);
 
+    let watched = muster.as_ref().filter(|_| is_watched);
+    let overseer = watched.map(|it| Overseer::start(it.id(), args.stall, !reports.is_empty()));
+    let (overseer, began) = (overseer.transpose()?, Instant::now());
     let program = &args.command[0];
     let mut command = Command::new(program);
-    let ended = child::run(command.args(&args.command[1..]).envs(variables));
-    if ended.is_ok() && !forwarding::only_queues(&args.command) {
-        witness.report();
+    let ended = child::run(command.args(&args.command[1..]).envs(variables), || {
+        overseer.iter().for_each(Overseer::explain_the_end)
+    });
+    if let Ok(&status) = ended.as_ref() {
+        let time = began.elapsed();
+        let seen = overseer.map(|it| it.finish(!status.success()));
+        if let Some((muster, seen)) = watched.zip(seen).filter(|_| !reports.is_empty()) {
+            let report = Report::of(&typed, status, time, muster, seen);
+            let failures = reports.iter().filter_map(|file| report.write(file).err());
+            failures.for_each(|error| say(&format!("{error:#}")));
+        }
+        if !forwarding::only_queues(&args.command) && muster.is_none_or(|it| it.cards().is_empty())
+        {
+            witness.report();
+        }
     }
-    drop(witness);
     match ended {
         Ok(status) => child::exit_like(status),
         Err(error) => {
@@ -59,6 +94,28 @@ pub fn run(mut args: Args) -> anyhow::Result<()> {
                 126
             })
         }
+    }
+}
+
+/// The list of the job's processes, which lets a look from one host reach all. A job runs without.
+fn muster(args: &Args, is_needed: bool) -> anyhow::Result<Option<Muster>> {
+    let file = args.config.as_ref().map(Config::from_file).transpose()?;
+    let is_off = !file.unwrap_or_default().inspects()?;
+    let only_queues = forwarding::only_queues(&args.command);
+    ensure!(
+        !is_needed || !only_queues,
+        "sbatch ends before its job starts: put `spinwire exec` with --report or --stall in the script"
+    );
+    ensure!(
+        !is_needed || !is_off,
+        "--report and --stall need the setting `inspect`, which is off"
+    );
+    if only_queues || is_off {
+        return Ok(None);
+    }
+    match Muster::open(!args.report.is_empty()) {
+        Err(_) if !is_needed => Ok(None),
+        muster => Ok(Some(muster.context("cannot listen for the job's ranks")?)),
     }
 }
 

@@ -1,11 +1,11 @@
-//! A file that the provider or the component appends to in every rank, to show whether MPI really chose it.
+//! Whether MPI really chose spinwire. The provider or the component appends to a file in every rank.
 
-use std::env;
 use std::fs::File;
+use std::os::fd::AsRawFd;
 use std::path::{Path, PathBuf};
 
 use anyhow::Context;
-use tempfile::TempDir;
+use rustix::fs::{MemfdFlags, memfd_create};
 
 use super::{say, users};
 
@@ -14,30 +14,31 @@ pub const VARIABLE: &str = "SPINWIRE_EXEC_WITNESS";
 pub struct Witness {
     path: PathBuf,
     length_before: u64,
-    /// The file has a folder of its own, so that a host that lacks it cannot leave a file behind.
-    folder: Option<TempDir>,
+    _file: File,
 }
 
 impl Witness {
-    /// Takes the user's file, or makes one. A cluster's hosts usually share the home folder.
+    /// Takes the user's file, or makes one in memory, which cannot be left behind.
     pub fn new() -> anyhow::Result<Witness> {
-        let (path, folder) = match users(VARIABLE) {
-            Some(path) => (std::path::absolute(path)?, None),
+        let (path, file) = match users(VARIABLE) {
+            Some(path) => {
+                let path = std::path::absolute(path)?;
+                let file = File::options().append(true).create(true).open(&path);
+                let file =
+                    file.with_context(|| format!("{VARIABLE}: cannot write {}", path.display()))?;
+                (path, file)
+            }
             None => {
-                let make_in = |parent| TempDir::with_prefix_in(".spinwire-exec-", parent);
-                let folder = env::home_dir()
-                    .and_then(|home| make_in(home).ok())
-                    .map_or_else(|| make_in(env::temp_dir()), Ok)
-                    .with_context(|| format!("set {VARIABLE} to a file that can be written"))?;
-                (folder.path().join("ranks"), Some(folder))
+                // `spinwire::bear_witness` knows it by this name.
+                let file = File::from(memfd_create("spinwire-witness", MemfdFlags::CLOEXEC)?);
+                let path = format!("/proc/{}/fd/{}", std::process::id(), file.as_raw_fd());
+                (path.into(), file)
             }
         };
-        let file = File::options().append(true).create(true).open(&path);
-        let file = file.with_context(|| format!("{VARIABLE}: cannot write {}", path.display()))?;
         Ok(Witness {
             length_before: file.metadata()?.len(),
             path,
-            folder,
+            _file: file,
         })
     }
 
@@ -45,24 +46,18 @@ impl Witness {
         &self.path
     }
 
-    /// Speaks up if no rank has written. That proves nothing about hosts that lack the file.
+    /// Speaks up if no rank has written. It is for a job of which no rank has called the muster.
     pub fn report(&self) {
         // Opening, unlike stat, makes NFS ask the server.
         let now = File::open(&self.path).and_then(|file| file.metadata());
         if now.is_ok_and(|now| now.len() > self.length_before) {
             return;
         }
-        say(&format!(
-            "no rank on this host used spinwire; ranks elsewhere are seen only if they share {}. \
-             SPINWIRE_LOG=info makes every rank report. MPICH uses spinwire only between hosts, \
-             and must be built with libfabric (ofi). `spinwire info` shows whether the provider \
+        say(
+            "no rank on this host used spinwire; ranks elsewhere are seen only if they can connect to \
+             this one. SPINWIRE_LOG=info makes every rank report. MPICH uses spinwire only between \
+             hosts, and must be built with libfabric (ofi). `spinwire info` shows whether the provider \
              and the Open MPI component are there",
-            self.shared_folder().display()
-        ));
-    }
-
-    fn shared_folder(&self) -> &Path {
-        let made = self.folder.as_ref().map_or(&*self.path, TempDir::path);
-        made.parent().unwrap_or(made)
+        );
     }
 }

@@ -126,7 +126,7 @@ fn the_users_settings_are_kept_and_named() {
         .env("OMPI_MCA_mca_base_env_list", "A=1;B");
     command.env("SLURM_EXPORT_ENV", "C=2");
     let seen = output(&mut command);
-    let lists = "tcp ob1 FI_PROVIDER;FI_PROVIDER_PATH;SPINWIRE_EXEC_WITNESS;A=1;B C=2,FI_PROVIDER,";
+    let lists = "tcp ob1 FI_PROVIDER;FI_PROVIDER_PATH;SPINWIRE_EXEC_MUSTER;SPINWIRE_EXEC_WITNESS;A=1;B C=2,FI_PROVIDER,";
     assert!(
         seen.starts_with(lists) && seen.contains(",FI_PROVIDER_PATH,"),
         "{seen}"

@@ -12,6 +12,7 @@ mod ping;
 mod rdma;
 mod signals;
 mod slurm;
+mod why;
 
 use std::process::Command;
 

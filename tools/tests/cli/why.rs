@@ -1,0 +1,557 @@
+//! `why`, `top`, and `exec --stall` and `--report`, on real programs of the library that are stuck.
+//! This test binary is those programs too. tests/mpi/stuck has the jobs for MPI and libfabric.
+
+use std::io::{BufRead, BufReader, Write};
+use std::net::TcpListener;
+use std::os::unix::process::CommandExt;
+use std::process::{Child, ChildStdout, Command, Stdio};
+use std::time::{Duration, Instant};
+use std::{env, fs, thread};
+
+use rustix::process::{Pid, Signal, kill_process};
+use serde_json::Value;
+use spinwire::{Address, Collective, Config, Endpoint, Job, Tag};
+
+use crate::exec::Prefix;
+use crate::{ISOLATED, SPINWIRE, complaint, json, loopback, output, watched};
+
+const ROLE: &str = "WHY_TEST_ROLE";
+const AS_A_ROLE: [&str; 3] = ["--exact", "why::a_program_plays_its_role", "--nocapture"];
+const LIFE: Duration = Duration::from_secs(60);
+const SECRET: &[u8] = b"a secret payload";
+
+fn poll_for(endpoint: &mut Endpoint, time: Duration, mut between: impl FnMut(&mut Endpoint)) {
+    let end = Instant::now() + time;
+    while Instant::now() < end {
+        endpoint.poll();
+        between(endpoint);
+    }
+}
+
+fn doze(endpoint: &mut Endpoint) {
+    while endpoint.next_completion().is_some() {}
+    endpoint.sleep(Some(LIFE));
+}
+
+/// A role is a list of steps. The test's own process has none.
+#[test]
+fn a_program_plays_its_role() {
+    let Ok(role) = env::var(ROLE) else {
+        let stats = serde_json::to_value(Endpoint::open(loopback()).unwrap().stats()).unwrap();
+        assert!(stats["traffic"]["routes"].is_object() && stats["longest_turn_ns"].is_u64());
+        return assert!(
+            stats["links"]["shm"] == 0 && stats["driver"].is_string(),
+            "{stats}"
+        );
+    };
+    if role == "rank" {
+        return play_a_rank();
+    }
+    let mut endpoint =
+        Endpoint::open(loopback().connect_timeout(LIFE).unexpected_headers(4)).unwrap();
+    println!(
+        "\n> {} {}",
+        endpoint.address(),
+        endpoint.address().sockets()[0]
+    );
+    let mut lines = std::io::stdin().lines().map(Result::unwrap);
+    let address = lines.next().map_or(endpoint.address().clone(), |it| {
+        it.parse::<Address>().unwrap()
+    });
+    let peer = endpoint.peer(&address).unwrap();
+    for step in role.split(' ') {
+        let (verb, tag) = step
+            .split_once(':')
+            .map_or((step, Tag(0)), |it| (it.0, Tag(it.1.parse().unwrap())));
+        match verb {
+            "link" => {
+                endpoint.connect(peer).unwrap();
+                while endpoint.peer_stats(peer).unwrap().transport.is_none() {
+                    endpoint.poll();
+                }
+            }
+            "receive" => drop(
+                endpoint
+                    .receive(peer, tag, endpoint.buffer(64).unwrap())
+                    .unwrap(),
+            ),
+            "inject" => endpoint.inject(peer, tag, SECRET).unwrap(),
+            "send" => drop(
+                endpoint
+                    .send(peer, tag, endpoint.buffer(1 << 20).unwrap())
+                    .unwrap(),
+            ),
+            "lose" => {
+                while endpoint.next_event().is_none() {
+                    endpoint.poll();
+                }
+                lines.next();
+            }
+            "ready" => println!("> ready"),
+            "spin" => poll_for(&mut endpoint, LIFE, |_| {}),
+            "doze" => poll_for(&mut endpoint, LIFE, doze),
+            "nap" => poll_for(&mut endpoint, LIFE, |_| {
+                thread::sleep(Duration::from_millis(20))
+            }),
+            "block" => thread::park_timeout(LIFE),
+            "compute" => {
+                let end = Instant::now() + LIFE;
+                while Instant::now() < end {}
+            }
+            "flood" => poll_for(&mut endpoint, LIFE, |it| {
+                let _ = it.inject(peer, tag, SECRET);
+                thread::sleep(Duration::from_millis(1));
+            }),
+            "drain" => poll_for(&mut endpoint, LIFE, |it| {
+                while it.next_completion().is_some() {
+                    it.receive(peer, tag, it.buffer(64).unwrap()).unwrap();
+                }
+                it.sleep(Some(LIFE));
+            }),
+            _ => panic!("no step {step}"),
+        }
+    }
+}
+
+/// Rank 1 stays out of a barrier. Rank 0 asks why from another thread, and then ends the job.
+fn play_a_rank() {
+    let (mut job, mut endpoint) = (
+        Job::from_env().unwrap(),
+        Endpoint::open(Config::default()).unwrap(),
+    );
+    let (world, first) = (
+        job.group(&mut endpoint).unwrap(),
+        job.peers(&mut endpoint).unwrap()[0],
+    );
+    world.run(&mut endpoint, Collective::barrier()).unwrap();
+    if job.rank() == 1 {
+        endpoint
+            .receive(first, Tag(3), endpoint.buffer(8).unwrap())
+            .unwrap();
+        poll_for(&mut endpoint, LIFE, doze);
+    }
+    thread::spawn(|| {
+        println!("{}", output(Command::new(SPINWIRE).arg("why")));
+        std::process::exit(1)
+    });
+    let _ = world.run(&mut endpoint, Collective::barrier());
+}
+
+struct Program {
+    child: Child,
+    output: BufReader<ChildStdout>,
+    address: String,
+    socket: String,
+}
+
+impl Program {
+    fn start(role: &str) -> Program {
+        Program::under(&mut Command::new(env::current_exe().unwrap()), role)
+    }
+
+    fn under(command: &mut Command, role: &str) -> Program {
+        command
+            .args(AS_A_ROLE)
+            .env(ROLE, role)
+            .env("SPINWIRE_KEY", "sesame");
+        let mut child = command
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .spawn()
+            .unwrap();
+        let (output, address, socket) = (
+            BufReader::new(child.stdout.take().unwrap()),
+            "".into(),
+            "".into(),
+        );
+        let mut program = Program {
+            child,
+            output,
+            address,
+            socket,
+        };
+        let line = program.hear();
+        (program.address, program.socket) = line
+            .split_once(' ')
+            .map(|it| (it.0.into(), it.1.into()))
+            .unwrap();
+        program
+    }
+
+    fn hear(&mut self) -> String {
+        let mut lines = (&mut self.output).lines().map(Result::unwrap);
+        lines
+            .find_map(|it| Some(it.strip_prefix("> ")?.into()))
+            .expect("it has ended")
+    }
+
+    fn tell(&mut self, line: &str) {
+        writeln!(self.child.stdin.as_mut().unwrap(), "{line}").unwrap();
+    }
+
+    /// Two that know each other, once both are ready.
+    fn pair(one: &str, other: &str) -> [Program; 2] {
+        let mut pair = [one, other].map(Program::start);
+        for at in 0..2 {
+            let address = pair[1 - at].address.clone();
+            pair[at].tell(&address);
+        }
+        pair.iter_mut()
+            .for_each(|it| assert_eq!(it.hear(), "ready"));
+        pair
+    }
+
+    fn name(&self) -> String {
+        format!("process {}", self.child.id())
+    }
+
+    fn signal(&self, signal: Signal) {
+        kill_process(Pid::from_child(&self.child), signal).unwrap();
+    }
+
+    fn asked(&self, subcommand: &str) -> Command {
+        let mut command = watched(SPINWIRE);
+        command.args([subcommand, &self.child.id().to_string()]);
+        command
+    }
+
+    fn why(&self) -> String {
+        let (began, text) = (Instant::now(), output(&mut self.asked("why")));
+        assert!(
+            began.elapsed() < Duration::from_secs(2),
+            "{:?}",
+            began.elapsed()
+        );
+        assert!(
+            !text.contains("secret") && !text.contains("sesame") && !text.contains("spinwire:"),
+            "{text}"
+        );
+        text
+    }
+}
+
+impl Drop for Program {
+    fn drop(&mut self) {
+        let _ = self.child.kill();
+        let _ = self.child.wait();
+    }
+}
+
+#[track_caller]
+fn assert_says(text: &str, start: &str, parts: &[&str]) {
+    assert!(
+        text.starts_with(start) && parts.iter().all(|it| text.contains(it)),
+        "{start} {parts:?}\n{text}"
+    );
+}
+
+#[test]
+fn a_cycle_is_found_between_a_spinner_and_a_sleeper() {
+    let [a, b] = &Program::pair("link receive:7 ready spin", "link receive:8 ready doze");
+    let receive = format!(
+        "{} waits in a receive from {} (its peer 1), tag 7\n",
+        a.name(),
+        b.name()
+    );
+    assert_says(
+        &a.why(),
+        "Stuck: ",
+        &["wait for each other in a cycle", &receive],
+    );
+    let job = json(&mut b.asked("why"));
+    assert!(
+        job["verdict"] == "stuck" && job["causes"][0]["kind"] == "cycle",
+        "{job}"
+    );
+    assert_eq!(job["processes"].as_array().unwrap().len(), 2);
+}
+
+#[test]
+fn a_near_miss_comes_before_the_cycle_that_it_causes() {
+    let [a, b] = &Program::pair("link send:42 ready doze", "link receive:43 ready nap");
+    let start = format!(
+        "Stuck: a message has come to {}, but its tag differs",
+        b.name()
+    );
+    let message = format!(
+        "has an unreceived message from {} (its peer 1), tag 42, 1 MiB",
+        a.name()
+    );
+    assert_says(&a.why(), &start, &[&message, "tag 43"]);
+}
+
+#[test]
+fn a_process_that_does_not_poll_is_named_with_what_it_does() {
+    for (step, what) in [
+        ("block", "blocked on a lock, a channel or another thread"),
+        ("compute", "computing"),
+    ] {
+        let [a, b] = &Program::pair("link receive:1 ready doze", &format!("link ready {step}"));
+        let waits = format!("{} waits for {}, which is", a.name(), b.name());
+        assert_says(&a.why(), &format!("Waiting: {waits} {what}"), &[]);
+        b.signal(Signal::STOP);
+        assert_says(&a.why(), &format!("Stuck: {waits} stopped"), &[]);
+    }
+}
+
+#[test]
+fn a_sender_with_no_credit_is_told_whose_messages_wait() {
+    let [a, b] = &Program::pair("link ready flood:1", "link receive:2 ready doze");
+    let credit = format!(
+        "{} is out of credit to send to {}, which has not received 4 messages",
+        a.name(),
+        b.name()
+    );
+    assert_says(&a.why(), "Stuck: ", &[&credit]);
+}
+
+#[test]
+fn a_link_that_is_down_or_reconnecting_is_the_cause() {
+    for (step, verdict, fault) in [
+        ("send:1", "Stuck", "has broken, and is reconnecting"),
+        ("ready", "Waiting", "is down: "),
+    ] {
+        let [mut server, mut client] =
+            ["doze", &format!("link ready lose {step} ready doze")].map(Program::start);
+        let socket = server.socket.clone();
+        server.tell(&client.address);
+        client.tell(&socket);
+        client.hear();
+        drop(server);
+        let _never_answers = TcpListener::bind(&socket).unwrap();
+        client.tell("go on");
+        client.hear();
+        let link = format!(
+            "the link from {} to the peer at {socket} over shm",
+            client.name()
+        );
+        assert_says(&client.why(), &format!("{verdict}: {link} {fault}"), &[]);
+    }
+}
+
+#[test]
+fn a_job_that_moves_raises_no_alarm_and_shows_in_top() {
+    let [a, b] = &Program::pair(
+        "link receive:9 ready flood:1",
+        "link receive:1 ready drain:1",
+    );
+    assert_says(
+        &a.why(),
+        "Making progress: messages are moving.\n\nJob ",
+        &[],
+    );
+    let sample = json(a.asked("top").args(["--interval", "500ms"]));
+    let ranks = sample["jobs"][0]["ranks"].as_array().unwrap();
+    let of = |it: &Program| {
+        ranks
+            .iter()
+            .find(|rank| rank["pid"] == it.child.id())
+            .unwrap()
+    };
+    let (peer, number) = (&of(a)["peers"][0], |it: &Value| it.as_f64().unwrap());
+    assert!(
+        peer["name"] == b.name() && peer["transport"] == "shm" && peer["posted"] == 1,
+        "{sample}"
+    );
+    assert!(number(&peer["routes"]["eager-copy"]) > 0.0, "{sample}");
+    let (messages, bytes) = (
+        number(&peer["rates"]["messages_sent"]),
+        number(&peer["rates"]["bytes_sent"]),
+    );
+    assert!(
+        messages > 0.0 && (bytes / messages).round() == SECRET.len() as f64,
+        "{sample}"
+    );
+    assert!(
+        number(&of(b)["waiting"]) > number(&of(a)["waiting"]),
+        "{sample}"
+    );
+}
+
+#[test]
+fn another_user_sees_nothing_and_the_setting_hides_a_process() {
+    let mut hidden = Command::new(env::current_exe().unwrap());
+    let hidden = Program::under(hidden.env("SPINWIRE_INSPECT", "off"), "doze");
+    assert!(complaint(&mut hidden.asked("why")).contains("none of your jobs"));
+
+    if !rustix::process::geteuid().is_root() {
+        assert!(
+            env::var_os("CI").is_none(),
+            "only root can become another user"
+        );
+        return eprintln!("NOT RUN: only root can become another user");
+    }
+    let [a, _b] = &Program::pair("link receive:1 ready doze", "link ready doze");
+    let as_nobody = |program: &str, arguments: &[&str]| {
+        // The binary's own folder may be closed to that user.
+        let mut command = Command::new(program);
+        command
+            .args(arguments)
+            .stdin(fs::File::open(SPINWIRE).unwrap())
+            .uid(65534)
+            .gid(65534);
+        command
+    };
+    let pid = a.child.id().to_string();
+    assert!(
+        complaint(&mut as_nobody("/proc/self/fd/0", &["why", &pid])).contains("none of your jobs")
+    );
+    let listed = as_nobody("ls", &[&format!("/proc/{pid}/fd")])
+        .output()
+        .unwrap();
+    assert!(
+        !listed.status.success(),
+        "its notice and its socket are open to others"
+    );
+    assert_says(&a.why(), "Waiting: ", &["polling, with nothing pending"]);
+}
+
+/// Each rank has a PID namespace of its own, so only the network leads from one to the other.
+#[test]
+fn the_ranks_of_a_job_find_each_other_with_no_exec() {
+    let mut command = watched(ISOLATED);
+    command.args("mpiexec.mpich -n 2 unshare --pid --fork --mount-proc --kill-child".split(' '));
+    command
+        .arg(env::current_exe().unwrap())
+        .args(AS_A_ROLE)
+        .env(ROLE, "rank");
+    let printed = String::from_utf8(command.output().unwrap().stdout).unwrap();
+    let cause = "Stuck: rank 0 waits in a barrier on a group of 2, which rank 1 has not entered.";
+    assert_says(
+        &printed,
+        "",
+        &[cause, "rank 1 waits in a receive from rank 0, tag 3"],
+    );
+}
+
+/// The stand-in for ssh leaves the PID namespace in which the first `why` sees no job.
+#[test]
+fn another_host_is_asked_through_ssh() {
+    let [a, _b] = &Program::pair("link receive:7 ready doze", "link receive:8 ready doze");
+    let folder = tempfile::tempdir().unwrap();
+    let script = r#"mkfifo line answer
+        echo 'shift; echo "$*" >line; cat answer' >ssh
+        (sh -c "$(cat line)" >answer) &
+        why() { unshare $UNSHARE --pid --fork --mount-proc "$0" why "$@"; }
+        why "$1" --host far --ssh 'sh ssh' && ! why "$1""#;
+    let mut command = watched("sh");
+    command
+        .args(["-c", script, SPINWIRE, &a.child.id().to_string()])
+        .current_dir(&folder);
+    command.env(
+        "UNSHARE",
+        if rustix::process::geteuid().is_root() {
+            ""
+        } else {
+            "--map-root-user"
+        },
+    );
+    assert_says(&output(&mut command), "Stuck: ", &["in a cycle"]);
+}
+
+/// `spinwire exec` with these options, in a network of its own, and its one process.
+fn exec(prefix: &Prefix, options: &[&str], role: &str) -> Program {
+    let mut command = Command::new(ISOLATED);
+    command
+        .arg(prefix.at("bin/spinwire"))
+        .arg("exec")
+        .args(options)
+        .arg(env::current_exe().unwrap());
+    command
+        .current_dir(prefix.at(""))
+        .envs(["HOME", "TMPDIR"].map(|it| (it, prefix.at(""))));
+    let mut program = Program::under(command.stderr(Stdio::piped()), role);
+    program.tell(&program.address.clone());
+    program
+}
+
+#[test]
+fn a_stall_and_the_time_limit_are_explained_and_a_killed_job_has_its_report() {
+    let prefix = Prefix::new();
+    let options = ["--stall", "1", "--report", "r.json", "--report", "r.html"];
+    let mut job = exec(&prefix, &options, "inject:1 receive:2 doze");
+    let mut log = BufReader::new(job.child.stderr.take().unwrap())
+        .lines()
+        .map(Result::unwrap);
+    assert_eq!(log.next().unwrap(), "spinwire: nothing has moved for 1s.");
+    assert_says(&log.next().unwrap(), "Stuck: a message has come", &[]);
+    job.signal(Signal::TERM);
+    assert_says(
+        &Vec::from_iter(log).join("\n"),
+        "",
+        &[
+            "spinwire: the job is being ended",
+            "\nStuck: a message has come",
+        ],
+    );
+    job.child.wait().unwrap();
+    let report: Value = fs::read_to_string(prefix.at("r.json"))
+        .unwrap()
+        .parse()
+        .unwrap();
+    let (rank, size) = (&report["ranks"][0], &report["sizes"][0]);
+    assert!(
+        rank["bytes_sent"] == SECRET.len() && rank["is_final"] == false,
+        "{report}"
+    );
+    assert!(size["least"] == 16 && size["messages"] == 1, "{report}");
+    assert!(
+        fs::read_to_string(prefix.at("r.html"))
+            .unwrap()
+            .contains("There was no last word from process")
+    );
+}
+
+#[test]
+fn sigkill_leaves_nothing_behind() {
+    let prefix = Prefix::new();
+    let mut job = exec(
+        &prefix,
+        &["--report", "r.html", "--stall", "1h"],
+        "ready doze",
+    );
+    job.hear();
+    let pid = json(&mut job.asked("why"))["processes"][0]["pid"]
+        .as_i64()
+        .unwrap();
+    let links = fs::read_dir(format!("/proc/{pid}/fd"))
+        .unwrap()
+        .filter_map(|it| it.unwrap().path().read_link().ok());
+    let files = Vec::from_iter(
+        links
+            .map(|it| it.display().to_string())
+            .filter(|it| it.contains("spinwire")),
+    );
+    assert!(
+        !files.is_empty() && files.iter().all(|it| it.ends_with(" (deleted)")),
+        "{files:?}"
+    );
+    job.signal(Signal::STOP);
+    kill_process(Pid::from_raw(pid as i32).unwrap(), Signal::KILL).unwrap();
+    drop(job);
+    assert_eq!(
+        fs::read_dir(prefix.at("")).unwrap().count(),
+        2,
+        "only bin and lib"
+    );
+}
+
+#[test]
+fn options_that_cannot_work_are_refused_before_the_job_starts() {
+    let prefix = Prefix::new();
+    for (words, cause) in [
+        (
+            "--report missing/r.html true",
+            "cannot write missing/r.html",
+        ),
+        ("--report bin true", "is a folder"),
+        ("--stall 1m sbatch job.sh", "in the script"),
+    ] {
+        let mut command = prefix.spinwire();
+        command
+            .arg("exec")
+            .args(words.split(' '))
+            .current_dir(prefix.at(""));
+        assert_says(&complaint(&mut command), "spinwire: ", &[cause]);
+    }
+}
