@@ -93,10 +93,9 @@ impl Protocol {
             (send.data, send.flags) = (data, flag::DATA);
         }
         let is_sent = tagged::send_at_once(self.cx.sessions.get_mut(peer)?, wire, &mut send);
-        if is_sent {
-            self.cx.sizes.add(send.memory.len());
-        }
-        send.message_id().filter(|_| is_sent)
+        let message = send.message_id().filter(|_| is_sent)?;
+        self.cx.sizes.add(send.memory.len());
+        Some(message)
     }
 
     /// Whether a put or an atomic from raw memory has been staged.
