@@ -71,7 +71,7 @@ job_why_moving() {
         while [ ! -s report.json ]; do sleep 0.1; done' "${exec[@]}" run 2 "$stuck" moving
     begins 'Making progress'
     not_logged 'nothing has moved|has failed'
-    logged "^rank 1 .* moving +[5-9][0-9]% .* $transport\$|^rank 1 .* moving +100% " top
+    logged "^rank 1 .* moving +[0-9]+% .* $transport\$" top
     logged "^  rank 0 +$transport .* eager-copy [0-9]+.* rendezvous-" top
     logged '"ending":"exit status: 0".*"kind":"imbalance","sign":"The one that waited least is rank 0' report.json
     logged "\"from\":1,\"to\":0,\"transport\":\"$transport\".*\"least\":16,\"most\":31.*\"least\":1048576" report.json

@@ -3,7 +3,7 @@
 mod grouping;
 pub mod ssh;
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::time::{Duration, Instant};
 use std::{fs, thread};
 
@@ -29,6 +29,9 @@ pub struct Member {
     pub card: Card,
     /// Its id for `kill` or `gdb`: on this host if it is here, and otherwise on its own.
     pub pid: u32,
+    /// The id by which the user can name its job on this host: its own, or that of `spinwire exec`.
+    #[serde(skip)]
+    pub handle: Option<u32>,
     /// Whether the user has asked for it.
     pub is_chosen: bool,
     pub before: Answer,
@@ -68,7 +71,8 @@ impl Job {
 
     /// What `spinwire why` takes for it.
     pub fn id(&self) -> u32 {
-        self.first_alive().pid
+        let handle = self.members.iter().find_map(|it| it.handle);
+        handle.unwrap_or(self.first_alive().pid)
     }
 
     pub fn command(&self) -> String {
@@ -100,6 +104,8 @@ impl Job {
 pub struct Found {
     processes: Vec<Process>,
     chosen: HashSet<u64>,
+    /// The process id of each muster here.
+    launchers: HashMap<Option<u64>, u32>,
 }
 
 impl Found {
@@ -140,6 +146,10 @@ impl Found {
             keeps_all || cards.iter().any(are_alike)
         };
         processes.retain(|it| is_kin(it.card()));
+        let launchers = processes.iter().filter(|it| it.card().is_muster);
+        let launchers = launchers
+            .filter_map(|it| Some((it.card().muster, it.local_pid()?)))
+            .collect();
         let processes = Process::with_their_jobs(processes, ROSTER_PATIENCE);
         let mut chosen = HashSet::from_iter(cards.iter().map(|it| it.id));
         let musters =
@@ -149,7 +159,11 @@ impl Found {
             .map(Process::card)
             .filter(|it| musters.contains(&it.muster));
         chosen.extend(mustered.map(|it| it.id));
-        Found { processes, chosen }
+        Found {
+            processes,
+            chosen,
+            launchers,
+        }
     }
 
     /// Looks once. `earlier` gives what a process answered before.
@@ -162,6 +176,8 @@ impl Found {
             .map(|(process, after)| Member {
                 card: process.card().clone(),
                 pid: process.local_pid().unwrap_or(process.card().pid),
+                handle: (process.local_pid())
+                    .or(self.launchers.get(&process.card().muster).copied()),
                 is_chosen: self.chosen.contains(&process.card().id),
                 before: earlier(process.card()).unwrap_or(Err(Silence::Mute)),
                 after,

@@ -204,8 +204,9 @@ fn draw_table(
         1
     };
     let mut room = usize::from(area.width);
-    let widths = widths.into_iter().map_while(|width| {
-        let width = width.min(room);
+    let widths = widths.into_iter().enumerate().map_while(|(at, width)| {
+        let is_cut_number = width > room && table.numbers.contains(&at);
+        let width = if is_cut_number { 0 } else { width.min(room) };
         room = room.saturating_sub(width + spacing);
         (width > 0).then_some(Constraint::Length(width as u16))
     });

@@ -73,6 +73,7 @@ fn explain(states: impl IntoIterator<Item = Value>) -> Explanation {
         Member {
             card: serde_json::from_value(card).unwrap(),
             pid: 100 + rank as u32,
+            handle: None,
             is_chosen: true,
             before: answer(1),
             after: answer(2),
