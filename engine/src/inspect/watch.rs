@@ -47,6 +47,12 @@ impl Sizes {
         self.0[(len << 1 | 1).ilog2() as usize] += 1;
     }
 
+    #[cold]
+    #[inline(never)]
+    pub fn take_back(&mut self, len: usize) {
+        self.0[(len << 1 | 1).ilog2() as usize] -= 1;
+    }
+
     pub fn total(&self) -> u64 {
         self.0.iter().sum()
     }

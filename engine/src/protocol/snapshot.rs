@@ -68,7 +68,9 @@ impl Protocol {
             };
             if stage == Stage::Posted {
                 state.posted += 1;
-                (pending.envelope.peer).map(|it| *posted.entry(it).or_default() += 1);
+                if let Some(peer) = pending.envelope.peer {
+                    *posted.entry(peer).or_default() += 1;
+                }
             } else {
                 state.unfinished += 1;
             }
