@@ -92,10 +92,14 @@ impl Protocol {
         if let Some(data) = data {
             (send.data, send.flags) = (data, flag::DATA);
         }
-        let is_sent = tagged::send_at_once(self.cx.sessions.get_mut(peer)?, wire, &mut send);
-        let message = send.message_id().filter(|_| is_sent)?;
-        self.cx.sizes.add(send.memory.len());
-        Some(message)
+        let (session, len) = (self.cx.sessions.get_mut(peer)?, send.memory.len());
+        // Counting first and taking it back leaves the path that succeeds as it was.
+        self.cx.sizes.add(len);
+        let is_sent = tagged::send_at_once(session, wire, &mut send);
+        if !is_sent {
+            self.cx.sizes.take_back(len);
+        }
+        send.message_id().filter(|_| is_sent)
     }
 
     /// Whether a put or an atomic from raw memory has been staged.
