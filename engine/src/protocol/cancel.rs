@@ -231,7 +231,8 @@ impl Protocol {
                 && !cx.sessions[session].link.held.contains(&id)
             {
                 crate::log::info!(
-                    "resetting the lane to peer {session}, which holds a cancelled operation's memory"
+                    "resetting the lane to {}, which holds a cancelled operation's memory",
+                    cx.sessions[session]
                 );
                 self.connector.reset_lane(cx, wire, session);
             }

@@ -8,6 +8,7 @@ use super::frame::{Frame, Outcome};
 use super::lane::{INTERRUPTED, Lane, Lanes};
 use super::operations::{Alarm, Op, Operations, State, Timers};
 use super::session::{Credit, Session, SessionId, Sessions};
+use crate::inspect::Sizes;
 use crate::memory::Spare;
 use crate::operation::flag;
 use crate::types::{Counters, Token};
@@ -67,6 +68,7 @@ pub struct Context {
     pub replay_copies: Spare,
     /// Whether any operation or peer has ever been marked no-connect.
     pub has_forbidden_dials: bool,
+    pub sizes: Sizes,
     #[cfg(test)]
     pub notes: Vec<super::inspect::Note>,
 
@@ -102,6 +104,7 @@ impl Context {
             spare: Spare::default(),
             replay_copies: Spare::default(),
             has_forbidden_dials: false,
+            sizes: Sizes::NONE,
             #[cfg(test)]
             notes: Vec::new(),
             releasing: Vec::new(),

@@ -44,6 +44,7 @@ mod resume;
 mod rma;
 mod route;
 mod session;
+mod snapshot;
 mod submit;
 mod tagged;
 mod turn;
@@ -77,6 +78,8 @@ pub(crate) struct Protocol {
     parting: Vec<SessionId>,
     /// Why closing could not confirm delivery.
     unconfirmed: Option<Error>,
+    /// The latest probe that has missed since the last look.
+    last_probe: Option<crate::Filter>,
 }
 
 impl Protocol {
@@ -91,6 +94,7 @@ impl Protocol {
             lanes_made: [0; 4],
             parting: Vec::new(),
             unconfirmed: None,
+            last_probe: None,
         };
         let own = protocol.cx.sessions.add();
         protocol.cx.sessions.bind(own, instance);

@@ -52,6 +52,9 @@ impl Protocol {
                 _ => None,
             };
             if let Some(route) = route {
+                if route == Route::EagerCopy {
+                    self.cx.sizes.add(operation.memory.len());
+                }
                 return Ok(self.ended_at_once(ManuallyDrop::into_inner(operation), route));
             }
         }
@@ -92,7 +95,13 @@ impl Protocol {
         if let Some(data) = data {
             (send.data, send.flags) = (data, flag::DATA);
         }
-        let is_sent = tagged::send_at_once(self.cx.sessions.get_mut(peer)?, wire, &mut send);
+        let (session, len) = (self.cx.sessions.get_mut(peer)?, send.memory.len());
+        // Counting first and taking it back leaves the path that succeeds as it was.
+        self.cx.sizes.add(len);
+        let is_sent = tagged::send_at_once(session, wire, &mut send);
+        if !is_sent {
+            self.cx.sizes.take_back(len);
+        }
         send.message_id().filter(|_| is_sent)
     }
 
@@ -142,11 +151,20 @@ impl Protocol {
             return Err(Rejected { error, operation });
         }
         let peer = operation.peer;
+        if operation.kind == Kind::Send {
+            self.cx.sizes.add(operation.memory.len());
+        }
         let id = match (operation.kind, peer) {
             (Kind::Peek, _) => {
+                let (tag, ignore) = (Tag(operation.tag), operation.mask);
                 let (id, has_missed) = self.tagged.peek(&mut self.cx, operation);
                 if has_missed {
                     self.flow.note_miss(peer);
+                    self.last_probe = Some(Filter {
+                        from: peer,
+                        tag,
+                        ignore,
+                    });
                 }
                 id
             }
