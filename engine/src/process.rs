@@ -1,7 +1,9 @@
 //! This process: its host, its place in a launcher's job, and the threads that the library adds to it.
 
 use std::ffi::CStr;
+use std::io;
 use std::sync::OnceLock;
+use std::thread::{Builder, JoinHandle};
 
 /// What the launcher has put in the environment.
 #[derive(Debug, Default, PartialEq, Eq)]
@@ -56,14 +58,17 @@ pub(crate) fn host() -> String {
     name.to_string_lossy().into()
 }
 
-/// Runs `start` with every signal blocked, so that a thread it starts takes none of the program's.
-pub(crate) fn without_signals<R>(start: impl FnOnce() -> R) -> R {
+/// Starts a thread that takes none of the program's signals.
+pub(crate) fn spawn_unsignalled<R: Send + 'static>(
+    name: &str,
+    work: impl FnOnce() -> R + Send + 'static,
+) -> io::Result<JoinHandle<R>> {
     // SAFETY: zeroes are a valid set, and the calls touch only the two sets.
     unsafe {
         let (mut all, mut before) = (std::mem::zeroed(), std::mem::zeroed());
         libc::sigfillset(&mut all);
         libc::pthread_sigmask(libc::SIG_SETMASK, &all, &mut before);
-        let started = start();
+        let started = Builder::new().name(name.into()).spawn(work);
         libc::pthread_sigmask(libc::SIG_SETMASK, &before, std::ptr::null_mut());
         started
     }

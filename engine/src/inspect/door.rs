@@ -22,7 +22,7 @@ use socket2::{Domain, SockAddr, Socket, Type};
 use super::channel::{Connection, Key, Target, VERSION, encode};
 use super::{Ask, Card, Farewell, locked};
 use crate::bell::Bell;
-use crate::process::{host, without_signals};
+use crate::process::{host, spawn_unsignalled};
 
 pub const NOTICE: &str = "inspect-spinwire";
 const BACKLOG: i32 = 4096;
@@ -168,9 +168,8 @@ impl Door {
             first();
             door.serve(most, answer);
         };
-        let named = thread::Builder::new().name("spinwire-look".into());
         Ok(Staff {
-            thread: Some(without_signals(|| named.spawn(run))?),
+            thread: Some(spawn_unsignalled("spinwire-look", run)?),
             door: self.clone(),
         })
     }

@@ -55,8 +55,6 @@ pub(crate) use spare::Spare;
 pub(crate) use table::RegionTable;
 pub(crate) use trial::Trial;
 pub(crate) use uncached::Stores;
-#[cfg(feature = "verbs")]
-pub(crate) use unmaps::spawn_unsignalled;
 
 /// Ignores poison, because buffers and regions take these locks as they drop.
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {

@@ -16,6 +16,7 @@ use std::{process, thread};
 use rustix::event::{PollFd, PollFlags, poll};
 
 use super::lock;
+use crate::process::spawn_unsignalled;
 
 const RING: usize = 4096;
 /// How often to give way to another thread that is unmapping something.
@@ -39,22 +40,6 @@ pub(crate) struct Unmaps {
     /// Set from before a report is read, which lets its cause go on, until it is in the ring.
     is_reading: AtomicBool,
     has_failed: AtomicBool,
-}
-
-/// Starts a thread that takes none of the program's signals.
-pub(crate) fn spawn_unsignalled(
-    name: &str,
-    work: impl FnOnce() + Send + 'static,
-) -> io::Result<thread::JoinHandle<()>> {
-    // SAFETY: the sets are plain data, which the calls fill, and the old mask is put back.
-    unsafe {
-        let (mut all, mut old) = (std::mem::zeroed(), std::mem::zeroed());
-        libc::sigfillset(&mut all);
-        libc::pthread_sigmask(libc::SIG_SETMASK, &all, &mut old);
-        let thread = thread::Builder::new().name(name.into()).spawn(work);
-        libc::pthread_sigmask(libc::SIG_SETMASK, &old, std::ptr::null_mut());
-        thread
-    }
 }
 
 impl Unmaps {

@@ -9,7 +9,7 @@ use std::net::Shutdown;
 use std::sync::{Arc, Mutex};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
-use std::{mem, process, ptr};
+use std::{mem, process};
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use socket2::{Domain, SockAddr, Socket, Type};
@@ -17,6 +17,7 @@ use socket2::{Domain, SockAddr, Socket, Type};
 use super::passing::{self, peer_process};
 use super::{SegmentName, maker};
 use crate::memory::lock;
+use crate::process::spawn_unsignalled;
 
 /// How long either end waits for the other, which is slow only if it has been stopped.
 const PATIENCE: Duration = Duration::from_millis(500);
@@ -73,8 +74,7 @@ impl Lender {
     fn start(process: u32) -> io::Result<Lender> {
         let listener = Arc::new(passing::listen(&address(process, maker()?)?, Type::STREAM)?);
         let own = listener.clone();
-        let builder = thread::Builder::new().name("spinwire-lender".into());
-        let thread = builder.stack_size(256 << 10).spawn(move || serve(&own))?;
+        let thread = spawn_unsignalled("spinwire-lender", move || serve(&own))?;
         Ok(Lender {
             listener,
             thread,
@@ -85,12 +85,6 @@ impl Lender {
 }
 
 fn serve(listener: &Socket) {
-    // SAFETY: the set is filled before use. The program's signals are for its own threads.
-    unsafe {
-        let mut all = mem::zeroed();
-        libc::sigfillset(&raw mut all);
-        libc::pthread_sigmask(libc::SIG_BLOCK, &raw const all, ptr::null_mut());
-    }
     loop {
         match listener.accept() {
             Ok((borrower, _)) => drop(lend(&borrower)),

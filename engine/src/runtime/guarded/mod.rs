@@ -10,7 +10,7 @@ mod progress;
 
 use std::fmt;
 use std::sync::{Arc, Mutex, mpsc};
-use std::thread::{self, JoinHandle};
+use std::thread::JoinHandle;
 
 pub use attended::Attended;
 pub use backoff::Backoff;
@@ -18,7 +18,7 @@ pub use lock::Guard;
 use lock::Lock;
 use progress::Signals;
 
-use crate::process::without_signals;
+use crate::process::spawn_unsignalled;
 use crate::{Endpoint, Idle, OpenError, Placement};
 
 /// What a [`Guarded`] holds: an [`Attended`] endpoint, and whatever else its guard should cover.
@@ -100,7 +100,7 @@ impl<T: Embedder> Guarded<T> {
             }
         };
         let name = poller.map_or("spinwire-helper", |_| "spinwire-poller");
-        let progress = without_signals(|| thread::Builder::new().name(name.into()).spawn(run));
+        let progress = spawn_unsignalled(name, run);
         let guarded = Guarded {
             lock,
             signals,

@@ -7,7 +7,7 @@ use std::thread;
 use spinwire_rdma::{Error, QueuePair, QueuePairAddress};
 
 use crate::bell::Bell;
-use crate::memory::spawn_unsignalled;
+use crate::process::spawn_unsignalled;
 
 /// So many neighbours may be silent before one that answers has to wait.
 const MOST_THREADS: usize = 16;
