@@ -189,7 +189,18 @@ impl Endpoint {
     /// a poll, so a caller that waits sees a message sooner.
     #[inline(always)]
     pub fn spin(&mut self, turns: u32) -> bool {
-        turns > 0 && self.spin_at_least_once(turns)
+        turns > 0
+            && match self.wire.has_only_shm() {
+                true => self.spin_on_shm(turns),
+                false => self.spin_on_all(turns),
+            }
+    }
+
+    /// Whether all its links are in shared memory, so that a [`spin`](Endpoint::spin) makes no system call.
+    /// Only a poll then hears a new peer.
+    #[inline(always)]
+    pub fn has_only_shm(&self) -> bool {
+        self.wire.has_only_shm()
     }
 
     /// Whether a poll would find nothing in shared memory, and there is nothing to reap. It costs a

@@ -4,8 +4,6 @@ use std::time::Instant;
 
 use crate::Endpoint;
 
-const GLANCES: u32 = 16;
-
 /// # Polling
 impl Endpoint {
     /// Runs one bounded turn: sends what is staged, reads and matches what has arrived, retries
@@ -27,24 +25,26 @@ impl Endpoint {
         {
             return self.full_turn();
         }
-        self.quick_turns(1)
+        self.quick_turns::<false>(1)
     }
 
     #[inline(never)]
-    pub(super) fn spin_at_least_once(&mut self, turns: u32) -> bool {
-        self.quick_turns(turns)
+    pub(super) fn spin_on_all(&mut self, turns: u32) -> bool {
+        self.quick_turns::<false>(turns)
     }
 
-    /// Where only shared memory can bring anything, it runs a few turns that are much shorter than polls.
-    #[inline(always)]
-    pub(crate) fn glance(&mut self) -> bool {
-        self.wire.has_only_shm() && self.spin_at_least_once(GLANCES)
+    #[inline(never)]
+    pub(super) fn spin_on_shm(&mut self, turns: u32) -> bool {
+        self.quick_turns::<true>(turns)
     }
 
     #[inline(always)]
-    fn quick_turns(&mut self, mut turns: u32) -> bool {
+    fn quick_turns<const ONLY_SHM: bool>(&mut self, mut turns: u32) -> bool {
         let moved = loop {
-            let moved = self.wire.turn(&mut *self.protocol, false);
+            let moved = match ONLY_SHM {
+                true => self.wire.turn_in_shm(&mut *self.protocol),
+                false => self.wire.turn(&mut *self.protocol, false),
+            };
             turns -= 1;
             if moved || turns == 0 || self.protocol.has_work() {
                 break moved;

@@ -8,6 +8,13 @@ use crate::{Endpoint, Idle};
 const SPIN: Duration = Duration::from_micros(50);
 /// Most waits are over before the first clock reading.
 const TURNS_PER_CLOCK_READ: u32 = 64;
+/// How many short turns follow a poll that has found nothing in shared memory.
+const GLANCES: u32 = 16;
+
+#[inline(always)]
+fn look(endpoint: &mut Endpoint) -> bool {
+    endpoint.poll() || endpoint.has_only_shm() && endpoint.spin(GLANCES)
+}
 
 /// Polls an endpoint under an [`Idle`] policy.
 ///
@@ -46,7 +53,7 @@ impl Idler {
     /// endpoint has work or its [`Waker`](crate::Waker) is used.
     #[inline]
     pub fn poll(&mut self, endpoint: &mut Endpoint) {
-        if self.should_sleep(endpoint.poll() || endpoint.glance()) {
+        if self.should_sleep(look(endpoint)) {
             endpoint.sleep(None);
         }
     }
@@ -54,7 +61,7 @@ impl Idler {
     /// As [`poll`](Self::poll), but never sleeps past `deadline`.
     #[inline]
     pub fn poll_until(&mut self, endpoint: &mut Endpoint, deadline: Instant) {
-        if self.should_sleep(endpoint.poll() || endpoint.glance()) {
+        if self.should_sleep(look(endpoint)) {
             endpoint.sleep(Some(deadline.saturating_duration_since(Instant::now())));
         }
     }

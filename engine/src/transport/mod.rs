@@ -130,6 +130,17 @@ impl Transports {
         turn.moved
     }
 
+    /// The part of a turn that is for shared memory.
+    #[inline(always)]
+    pub fn turn_in_shm(&mut self, sink: &mut impl Sink) -> bool {
+        let mut turn = Turn::default();
+        self.shm.poll(sink, &mut turn, &mut self.requests);
+        if !self.requests.is_empty() {
+            self.tend_sockets(sink);
+        }
+        turn.moved
+    }
+
     #[cold]
     fn tend_sockets(&mut self, sink: &mut impl Sink) {
         while let Some((lane, cause)) = self.tcp.next_loss() {
