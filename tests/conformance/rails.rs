@@ -59,9 +59,9 @@ fn stream(me: &mut Node, peer: Peer, len: usize, mut enough: impl FnMut(&mut Nod
 fn large_transfers_use_both_paths_and_survive_their_loss(role: Role) {
     let (mut me, peer) = linked(role, ["500mbit"; 2]);
     stream(&mut me, peer, 2 * MIB, |me| {
-        me.traffic().rail_bytes > 8 * MIB as u64
+        let are_both_used = bytes_sent(role).iter().all(|&sent| sent > 8 * MIB);
+        are_both_used && me.traffic().rail_bytes > 8 * MIB as u64
     });
-    assert!(role.id == 1 || bytes_sent(role).iter().all(|&sent| sent > 8 * MIB));
     assert_eq!(me.traffic().reconnects, 0);
     let mut steps = [
         "ss -HK -t state established",

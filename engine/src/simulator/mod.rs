@@ -134,41 +134,44 @@ fn every_promise_holds() {
 
 /// The same run again and again, with its connection cut after each byte that is read, in either
 /// direction. No cut may show in any result.
-#[test]
-fn a_cut_at_any_byte_is_mended() {
-    let cases: [(&[Transport], u64); 3] = [
-        (&[Transport::Tcp], 1),
-        (&[Transport::Tcp], 2),
-        (&[Transport::Verbs], 3),
-    ];
-    for (transports, seed) in cases {
-        let run = |cut_at: Option<usize>, traced| {
-            let mut world = World::new(seed, traced);
-            world.network.scenario = Scenario::calm(&mut world.network.random, transports);
-            (world.extras.cuts, world.network.cut_at) = (0, cut_at);
-            world.extras.networks = 1;
-            world.work();
-            world.finish_work();
-            let reconnects = world
-                .nodes
-                .iter()
-                .map(|it| it.protocol.stats().traffic.reconnects);
-            let outcome = (world.network.bytes_read, reconnects.sum::<u64>());
-            world.close_all();
-            assert!(world.broken.is_empty());
-            outcome
+fn cut_at_every_byte(transports: &'static [Transport], seed: u64) {
+    let run = |cut_at: Option<usize>, traced| {
+        let mut world = World::new(seed, traced);
+        world.network.scenario = Scenario::calm(&mut world.network.random, transports);
+        (world.extras.cuts, world.network.cut_at) = (0, cut_at);
+        world.extras.networks = 1;
+        world.work();
+        world.finish_work();
+        let reconnects = world
+            .nodes
+            .iter()
+            .map(|it| it.protocol.stats().traffic.reconnects);
+        let outcome = (world.network.bytes_read, reconnects.sum::<u64>());
+        world.close_all();
+        assert!(world.broken.is_empty());
+        outcome
+    };
+    let (len, mut mended) = (run(None, false).0, 0);
+    for at in 1..=len {
+        let Ok((_, reconnects)) = catch_unwind(|| run(Some(at), false)) else {
+            run(Some(at), true);
+            unreachable!("a run repeats exactly");
         };
-        let (len, mut mended) = (run(None, false).0, 0);
-        for at in 1..=len {
-            let Ok((_, reconnects)) = catch_unwind(|| run(Some(at), false)) else {
-                run(Some(at), true);
-                unreachable!("a run repeats exactly");
-            };
-            mended += usize::from(reconnects > 0);
-        }
-        eprintln!("{transports:?}: {mended} of {len} cuts came after the first handshake");
-        assert!(mended > 1000);
+        mended += usize::from(reconnects > 0);
     }
+    eprintln!("{transports:?}: {mended} of {len} cuts came after the first handshake");
+    assert!(2 * mended > len);
+}
+
+#[test]
+fn a_cut_at_any_byte_is_mended_over_tcp() {
+    cut_at_every_byte(&[Transport::Tcp], 1);
+    cut_at_every_byte(&[Transport::Tcp], 2);
+}
+
+#[test]
+fn a_cut_at_any_byte_is_mended_over_verbs() {
+    cut_at_every_byte(&[Transport::Verbs], 3);
 }
 
 #[test]
