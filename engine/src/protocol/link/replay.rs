@@ -105,7 +105,9 @@ impl Replay {
             && let Some((_, lent)) = self.lenders.remove(at)
         {
             let index = |at| self.payloads.partition_point(|it| it.place.end <= at);
-            for payload in self.payloads.range_mut(index(lent.start)..index(lent.end)) {
+            let payloads = self.payloads.range_mut(index(lent.start)..index(lent.end));
+            // Copies of other operations' payloads may lie between its own.
+            for payload in payloads.filter(|it| matches!(it.source, Source::Borrowed(_))) {
                 let mut copy = spare.take((payload.place.end - payload.place.start) as usize);
                 memory.read(payload.offset, &mut copy);
                 (payload.offset, payload.source) = (0, Source::Copied(copy));
@@ -218,6 +220,21 @@ mod tests {
     use super::*;
     use crate::protocol::operations::State;
     use crate::{Operation, Peer, Pool, Tag};
+
+    #[test]
+    fn a_copy_between_two_loans_stays_as_it_is() {
+        let (mut replay, mut spare) = (Replay::new(1 << 20), Spare::default());
+        let [(a, first), (b, second)] = [1, 2].map(|it| (OpId(it), vec![it as u8; 4].into()));
+        replay.borrow(a, 0, 2);
+        replay.borrow(b, 0, 4);
+        replay.copy_loans(b, &second, &mut spare);
+        replay.borrow(a, 2, 2);
+        replay.copy_loans(a, &first, &mut spare);
+        replay.rewind_to(0, &mut spare);
+        let mut out = [0; 8];
+        replay.resend(&mut out, &Operations::new(1, 1));
+        assert_eq!(out, [1, 1, 2, 2, 2, 2, 1, 1]);
+    }
 
     proptest! {
         #![proptest_config(crate::testing::seeded())]
