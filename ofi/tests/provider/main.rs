@@ -99,6 +99,7 @@ cases! {
     a_receive_that_outruns_its_cancel_is_the_next_entry
     a_dead_peer_is_an_error_entry
     a_goodbye_leaves_receives_pending
+    a_broken_connection_loses_nothing
     a_lost_message_is_an_error_before_any_later_one
     the_no_connect_flag_never_dials
     an_address_inserted_as_firewalled_is_never_dialled

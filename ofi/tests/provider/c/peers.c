@@ -188,14 +188,33 @@ static void break_links(void) {
     }
 }
 
-CASE(a_lost_message_is_an_error_before_any_later_one) {
+CASE(a_broken_connection_loses_nothing) {
     start_linked();
-    meet();
     if (first) {
         OK(send_with(0, pattern(LARGE, 1), LARGE, 1, CONTEXT(1)));
         silence();
         break_links();
+        meet();
+        success(CONTEXT(1));
+        return;
+    }
+    meet();
+    char *bytes = pattern(LARGE, 0);
+    OK(fi_trecv(ep, bytes, LARGE, NULL, FI_ADDR_UNSPEC, 1, 0, CONTEXT(1)));
+    CHECK(success(CONTEXT(1)).len == LARGE && has_pattern(bytes, LARGE, 1));
+}
+
+CASE(a_lost_message_is_an_error_before_any_later_one) {
+    start_linked();
+    if (first) {
+        OK(send_with(0, pattern(LARGE, 1), LARGE, 1, CONTEXT(1)));
+        silence();
+        /* New calls are refused as a dead process's are, so the link cannot be mended. */
+        OK(system("nft 'table inet refuse { chain c { type filter hook input priority 0;"
+                  " tcp flags == syn reject with tcp reset; }; }'"));
+        break_links();
         failure(CONTEXT(1), FI_ECONNRESET);
+        OK(system("nft delete table inet refuse"));
         OK(send_with(FI_TRANSMIT_COMPLETE, pattern(SMALL, 2), SMALL, 1, CONTEXT(2)));
         success(CONTEXT(2));
         meet();
