@@ -28,6 +28,14 @@ fn poll_for(endpoint: &mut Endpoint, time: Duration, mut between: impl FnMut(&mu
     }
 }
 
+fn poll_until(endpoint: &mut Endpoint, is_over: impl Fn(&mut Endpoint) -> bool) {
+    let end = Instant::now() + LIFE;
+    while !is_over(endpoint) {
+        assert!(Instant::now() < end, "the watchdog has fired");
+        endpoint.poll();
+    }
+}
+
 fn doze(endpoint: &mut Endpoint) {
     while endpoint.next_completion().is_some() {}
     endpoint.sleep(Some(LIFE));
@@ -66,10 +74,13 @@ fn a_program_plays_its_role() {
         match verb {
             "link" => {
                 endpoint.connect(peer).unwrap();
-                while endpoint.peer_stats(peer).unwrap().transport.is_none() {
-                    endpoint.poll();
-                }
+                poll_until(&mut endpoint, |it| {
+                    it.peer_stats(peer).unwrap().transport.is_some()
+                });
             }
+            "hold" => poll_until(&mut endpoint, |it| {
+                it.stats().in_use.unexpected_messages as u64 == tag.0
+            }),
             "receive" => drop(
                 endpoint
                     .receive(peer, tag, endpoint.buffer(64).unwrap())
@@ -82,9 +93,8 @@ fn a_program_plays_its_role() {
                     .unwrap(),
             ),
             "lose" => {
-                while endpoint.next_event().is_none() {
-                    endpoint.poll();
-                }
+                poll_until(&mut endpoint, |it| it.next_event().is_some());
+                println!("> lost");
                 lines.next();
             }
             "ready" => println!("> ready"),
@@ -268,7 +278,10 @@ fn a_cycle_is_found_between_a_spinner_and_a_sleeper() {
 
 #[test]
 fn a_near_miss_comes_before_the_cycle_that_it_causes() {
-    let [a, b] = &Program::pair("link send:42 ready doze", "link receive:43 ready nap");
+    let [a, b] = &Program::pair(
+        "link send:42 ready doze",
+        "link receive:43 hold:1 ready nap",
+    );
     let start = format!(
         "Stuck: a message has come to {}, but its tag differs",
         b.name()
@@ -296,7 +309,7 @@ fn a_process_that_does_not_poll_is_named_with_what_it_does() {
 
 #[test]
 fn a_sender_with_no_credit_is_told_whose_messages_wait() {
-    let [a, b] = &Program::pair("link ready flood:1", "link receive:2 ready doze");
+    let [a, b] = &Program::pair("link ready flood:1", "link receive:2 hold:4 ready doze");
     let credit = format!(
         "{} is out of credit to send to {}, which has not received 4 messages",
         a.name(),
@@ -318,6 +331,7 @@ fn a_link_that_is_down_or_reconnecting_is_the_cause() {
         client.tell(&socket);
         client.hear();
         drop(server);
+        assert_eq!(client.hear(), "lost");
         let _never_answers = TcpListener::bind(&socket).unwrap();
         client.tell("go on");
         client.hear();
