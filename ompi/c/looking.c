@@ -11,7 +11,12 @@ static pthread_mutex_t listing = PTHREAD_MUTEX_INITIALIZER;
 
 static void copy_name(char to[SPINWIRE_NAME], const char *name) { snprintf(to, SPINWIRE_NAME, "%.63s", name ? name : ""); }
 
-static uint32_t job_rank(ompi_group_t *group, int member) { return ompi_group_get_proc_name(group, member).vpid; }
+/* Open MPI 4's ompi_group_get_proc_name searches its table of processes with no lock, and changes the group. */
+static uint32_t job_rank(ompi_group_t *group, int member) {
+    if (!OMPI_GROUP_IS_DENSE(group)) return member;
+    ompi_proc_t *proc = __atomic_load_n(&group->grp_proc_pointers[member], __ATOMIC_ACQUIRE);
+    return (ompi_proc_is_sentinel(proc) ? ompi_proc_sentinel_to_name((uintptr_t)proc) : proc->super.proc_name).vpid;
+}
 
 uint32_t describe_communicator(void *communicator, char name[SPINWIRE_NAME]) {
     ompi_communicator_t *comm = communicator;
