@@ -11,6 +11,8 @@ pub struct Hosts {
     /// Where each host starts in that, and where the last ends.
     starts: Vec<u32>,
     host_of: Vec<u32>,
+    /// The ranks of the fullest host.
+    most_seats: usize,
     /// Whether some host has more ranks than CPUs for them.
     is_crowded: bool,
 }
@@ -26,8 +28,11 @@ impl Hosts {
         let mut order = Vec::from_iter(0..host_of.len() as u32);
         order.sort_by_key(|&rank| host_of[rank as usize]);
         let start = |host| order.partition_point(|&rank| host_of[rank as usize] < host) as u32;
+        let starts = Vec::from_iter((0..=numbers.len() as u32).map(start));
+        let seats = starts.windows(2).map(|it| (it[1] - it[0]) as usize);
         Hosts {
-            starts: (0..=numbers.len() as u32).map(start).collect(),
+            most_seats: seats.max().unwrap_or(0),
+            starts,
             order,
             host_of,
             is_crowded,
@@ -36,6 +41,10 @@ impl Hosts {
 
     pub fn count(&self) -> usize {
         self.starts.len() - 1
+    }
+
+    pub fn most_seats(&self) -> usize {
+        self.most_seats
     }
 
     pub fn is_crowded(&self) -> bool {

@@ -13,6 +13,7 @@ const ANY: usize = usize::MAX;
 /// Up to so many ranks of a board each read the short posts of all.
 pub const MOST_EXCHANGING: usize = 16;
 const FEW: usize = MOST_EXCHANGING;
+const LEADERS_LOAD: usize = 4 * MIB;
 
 #[derive(Clone, Copy)]
 pub struct Facts {
@@ -52,6 +53,8 @@ enum When {
     CrowdedBoard,
     /// Some of several hosts have several ranks.
     Hosts,
+    /// The blocks of one host also fit in `LEADERS_LOAD`, which its leader holds twice.
+    LightHosts,
     /// Some host's ranks outnumber its CPUs. The fewest messages and waits in all then beat the fewest rounds.
     Crowded,
 }
@@ -80,7 +83,9 @@ impl Row {
             When::Always => true,
             When::Board => it.place == Place::Board,
             When::CrowdedBoard => it.place == Place::Board && it.is_crowded,
-            When::Hosts => it.place == Place::Hosts,
+            When::Hosts => matches!(it.place, Place::Hosts(_)),
+            When::LightHosts => matches!((it.place, it.len), (Place::Hosts(seats), Some(len))
+                if len <= LEADERS_LOAD / seats / it.ranks),
             When::Crowded => it.is_crowded,
         };
         holds && it.ranks <= self.most_ranks && it.len <= Some(self.longest)
@@ -183,8 +188,8 @@ fn rows(facts: Facts) -> &'static [Row] {
         },
         AllToAll => rows! {
             Board,        ANY,   ANY,       Shared,          4 * MIB;
-            Hosts,        256,   KIB,       TwoLevel,        ANY;
-            Hosts,        ANY,   64,        TwoLevel,        ANY;
+            LightHosts,   256,   KIB,       TwoLevel,        ANY;
+            LightHosts,   ANY,   64,        TwoLevel,        ANY;
             Always,       7,     ANY,       Direct,          2 * MIB;
             Always,       ANY,   512,       Bruck,           ANY;
             Always,       ANY,   ANY,       Direct,          ANY;

@@ -20,8 +20,8 @@ pub struct Site<'a> {
 pub enum Place {
     /// On one host, which has a board.
     Board,
-    /// On several hosts, some of which have more than one.
-    Hosts,
+    /// On several hosts, some of which have more than one, and none more than this.
+    Hosts(usize),
     /// Anywhere else, or nobody has asked.
     Apart,
 }
@@ -54,7 +54,9 @@ impl<'a> Site<'a> {
     pub(super) fn team(&self) -> Team<'a> {
         let (place, is_crowded) = match self.hosts {
             Some(hosts) if self.is_local || hosts.count() == 1 => return self.host(),
-            Some(hosts) if hosts.count() < self.size => (Place::Hosts, hosts.is_crowded()),
+            Some(hosts) if hosts.count() < self.size => {
+                (Place::Hosts(hosts.most_seats()), hosts.is_crowded())
+            }
             hosts => (Place::Apart, hosts.is_some_and(Hosts::is_crowded)),
         };
         Team {

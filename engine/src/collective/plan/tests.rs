@@ -332,3 +332,20 @@ fn of_4096_ranks_on_64_hosts_only_one_of_each_sends_messages() {
         assert_eq!(cost(&ranks)[0], 6, "{kind:?}");
     }
 }
+
+#[test]
+fn no_leader_of_an_all_to_all_needs_more_than_a_few_mebibytes() {
+    for (size, seats, len) in [(256, 128, 1024), (256, 16, 1024), (P, 128, 64), (P, 128, 8)] {
+        let hosts = Hosts::new((0..size as u64).map(|rank| Some(rank / seats)), false);
+        let site = Site {
+            rank: 0,
+            size,
+            hosts: Some(&hosts),
+            widest: Some(128 << 10),
+            is_local: false,
+        };
+        let mut plan = Plan::default();
+        plan.make(&Case::even(AllToAll, size, len / 8).shape(0), &site, 0);
+        assert!(plan.scratch <= 9 << 20, "{size} ranks, {seats} on a host");
+    }
+}
