@@ -1,9 +1,13 @@
 //! This process: its host, its place in a launcher's job, and the threads that the library adds to it.
 
+mod global;
+
 use std::ffi::CStr;
 use std::io;
 use std::sync::OnceLock;
 use std::thread::{Builder, JoinHandle};
+
+pub(crate) use global::Global;
 
 /// What the launcher has put in the environment.
 #[derive(Debug, Default, PartialEq, Eq)]

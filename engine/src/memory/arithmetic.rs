@@ -1,13 +1,12 @@
 //! Applying an atomic to a region, with the processor's own atomic instructions if it is aligned.
 
-use std::sync::Mutex;
-
 use super::racy::Cells;
-use super::{Kernel, Memory, Piece, lock};
+use super::{Kernel, Memory, Piece};
+use crate::process::Global;
 use crate::{AtomicOp, Element, Error, Reduction};
 
 /// Keeps atomics on unaligned elements apart. Only the region's own process applies them.
-static UNALIGNED: Mutex<()> = Mutex::new(());
+static UNALIGNED: Global<()> = Global::new();
 
 impl AtomicOp {
     #[inline]
@@ -102,7 +101,7 @@ impl Memory {
     ) {
         let (size, cells) = (element.size(), self.cells());
         let aligned = target.start.addr().is_multiple_of(size);
-        let _apart = (!aligned).then(|| lock(&UNALIGNED));
+        let _apart = (!aligned).then(|| UNALIGNED.lock());
         // The expected values of a compare-and-swap are the second half; others never use them.
         let expected = &operands[operands.len() - target.len..];
         for at in (0..target.len).step_by(size) {

@@ -6,18 +6,17 @@
 use std::fs::File;
 use std::io::{self, Read};
 use std::net::Shutdown;
-use std::sync::{Arc, Mutex};
+use std::process;
+use std::sync::Arc;
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
-use std::{mem, process};
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use socket2::{Domain, SockAddr, Socket, Type};
 
 use super::passing::{self, peer_process};
 use super::{SegmentName, maker};
-use crate::memory::lock;
-use crate::process::spawn_unsignalled;
+use crate::process::{Global, spawn_unsignalled};
 
 /// How long either end waits for the other, which is slow only if it has been stopped.
 const PATIENCE: Duration = Duration::from_millis(500);
@@ -27,11 +26,10 @@ const REST: Duration = Duration::from_millis(10);
 struct Lender {
     listener: Arc<Socket>,
     thread: JoinHandle<()>,
-    process: u32,
     users: usize,
 }
 
-static LENDER: Mutex<Option<Lender>> = Mutex::new(None);
+static LENDER: Global<Option<Lender>> = Global::new();
 
 /// Process ids repeat between containers, and a forked child has its parent's half of the cookie.
 fn address(pid: u32, maker: u32) -> io::Result<SockAddr> {
@@ -46,11 +44,10 @@ pub(crate) struct Lending {
 
 impl Lending {
     pub fn begin() -> io::Result<Lending> {
-        let (mut lender, process) = (lock(&LENDER), process::id());
-        match &mut *lender {
-            Some(running) if running.process == process => running.users += 1,
-            // A forked child has no thread to match its parent's handle.
-            other => mem::forget(other.replace(Lender::start(process)?)),
+        let process = process::id();
+        match &mut *LENDER.lock() {
+            Some(running) => running.users += 1,
+            none => *none = Some(Lender::start(process)?),
         }
         Ok(Lending { process })
     }
@@ -61,7 +58,7 @@ impl Drop for Lending {
         if self.process != process::id() {
             return;
         }
-        let mut lender = lock(&LENDER);
+        let mut lender = LENDER.lock();
         lender.iter_mut().for_each(|it| it.users -= 1);
         if let Some(last) = lender.take_if(|it| it.users == 0) {
             let _ = last.listener.shutdown(Shutdown::Both);
@@ -78,7 +75,6 @@ impl Lender {
         Ok(Lender {
             listener,
             thread,
-            process,
             users: 1,
         })
     }

@@ -5,28 +5,27 @@
 //! peers, which in a job is the launcher. That also serves any other library that copies between the ranks.
 
 use std::fs;
-use std::sync::LazyLock;
-use std::sync::Mutex;
 
 use rustix::process::{PTracer, Pid, set_ptracer};
 
-/// This process's id, by which a forked child tells that it has named nobody, and the ancestor named.
-static NAMED: Mutex<(u32, u32)> = Mutex::new((0, 0));
+use crate::process::Global;
+
+/// Whether Yama applies, once that is known, and the ancestor that has been named.
+static STATE: Global<(Option<bool>, Option<u32>)> = Global::new();
 
 /// Ancestors are found in /proc, whose ids must therefore be those of this process's namespace.
-static APPLIES: LazyLock<bool> = LazyLock::new(|| {
+fn applies() -> bool {
     let own = std::process::id().to_string();
     fs::read("/proc/sys/kernel/yama/ptrace_scope").is_ok_and(|scope| scope == b"1\n")
         && fs::read_link("/proc/self").is_ok_and(|id| id.as_os_str() == own.as_str())
-});
+}
 
 pub(super) fn admit(peer: u32) {
-    let Some(Ok(mut named)) = APPLIES.then(|| NAMED.lock()) else {
+    let (known, named) = &mut *STATE.lock();
+    if !*known.get_or_insert_with(applies) {
         return;
-    };
-    let own = std::process::id();
-    let current = (named.0 == own).then_some(named.1);
-    let Some(ancestor) = ancestor_to_name(own, peer, current, parent) else {
+    }
+    let Some(ancestor) = ancestor_to_name(std::process::id(), peer, *named, parent) else {
         return;
     };
     match Pid::from_raw(ancestor as i32).map(|pid| set_ptracer(PTracer::ProcessID(pid))) {
@@ -34,7 +33,7 @@ pub(super) fn admit(peer: u32) {
             crate::log::info!(
                 "under Yama, the descendants of process {ancestor} may trace this one"
             );
-            *named = (own, ancestor);
+            *named = Some(ancestor);
         }
         refusal => crate::log::info!("Yama cannot be told to allow a single copy: {refusal:?}"),
     }
