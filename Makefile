@@ -129,12 +129,15 @@ memcheck:
 	    --config "target.'cfg(all())'.runner = 'valgrind --quiet --error-exitcode=1 --undef-value-errors=no --fair-sched=yes'" \
 	    -p spinwire -p spinwire-rings --lib --test rings --test threads -- --skip model_checks
 
+# The engine is also checked alone, since in the workspace other crates turn on features that it may need.
 # A shell script is any tracked file whose first line names a shell.
 lint: build-packages $(PYTHON_LINTERS)/ruff
 	@$(NEED) git shellcheck
 	$(CARGO) fmt --all --check
 	tools/check-layers
 	$(CARGO) clippy --locked --workspace --all-targets --all-features -- -D warnings
+	$(CARGO) check --locked -p spinwire
+	$(CARGO) check --locked -p spinwire --features verbs
 	RUSTDOCFLAGS='-D warnings' $(CARGO) doc --locked --workspace --all-features --no-deps --lib
 	git grep -nE '^#!.*\b(ba|da)?sh\b' | sed -n 's/:1:#!.*//p' | xargs shellcheck
 	$(PYTHON_LINTERS)/ruff format --no-cache --check $(PYTHON_FILES)
