@@ -223,11 +223,21 @@ impl Memory {
 
     #[inline(always)]
     pub(crate) fn into_buffer(self) -> Option<Buffer> {
-        self.into_filled_buffer(None)
+        let len = self.len_as_given();
+        self.into_filled_buffer(len)
+    }
+
+    /// Its length before it became a sink.
+    #[inline(always)]
+    pub(crate) fn len_as_given(&self) -> usize {
+        match self.owner {
+            Owner::Sink { len, .. } => len,
+            _ => self.len,
+        }
     }
 
     #[inline(always)]
-    fn into_filled_buffer(self, received: Option<usize>) -> Option<Buffer> {
+    fn into_filled_buffer(self, received: usize) -> Option<Buffer> {
         match self.owner {
             Owner::Buffer { lease, room } => Some(Buffer {
                 start: self.start,
@@ -235,10 +245,10 @@ impl Memory {
                 room,
                 lease,
             }),
-            Owner::Sink { lease, len } => Some(Buffer {
+            Owner::Sink { lease, .. } => Some(Buffer {
                 start: self.start,
                 // The caller is safe code, so its length is not trusted.
-                len: received.unwrap_or(len).min(self.len),
+                len: received.min(self.len),
                 room: self.len,
                 lease,
             }),
@@ -251,9 +261,9 @@ impl Memory {
     }
 
     /// As [`Memory::take`], for a slot that is about to be overwritten: only the owner is reset.
-    /// The buffer of a receive is cut to what it has `received`, if anything.
+    /// The buffer of a receive is cut to what it has `received`.
     #[inline(always)]
-    pub(crate) fn take_buffer(&mut self, received: Option<usize>) -> Option<Buffer> {
+    pub(crate) fn take_buffer(&mut self, received: usize) -> Option<Buffer> {
         let (start, len) = (self.start, mem::take(&mut self.len));
         if let Owner::Buffer { .. } | Owner::Sink { .. } = self.owner {
             let owner = mem::replace(&mut self.owner, Owner::Caller);

@@ -2,7 +2,7 @@
 
 use std::net::SocketAddr;
 
-use super::frame::{Access, Frame, Rts, Violation};
+use super::frame::{self, Access, Frame, Rts, Violation};
 use super::lane::{Answer, Expected, Parsed};
 use super::operations::State;
 use super::session::{Credit, SessionId};
@@ -141,6 +141,25 @@ impl Protocol {
     ) -> Result<(), Violation> {
         let cx = &mut self.cx;
         if cx.lanes[lane].is_at_boundary() {
+            if let Some(rest) = frame::ack_request(bytes) {
+                cx.sessions.ack_soon(source);
+                *bytes = rest;
+                return Ok(());
+            } else if let Some((applied, [headers, room], elastic, rest)) = frame::plain_ack(bytes)
+            {
+                *bytes = rest;
+                let result = self.on_ack(
+                    source,
+                    applied,
+                    Credit {
+                        headers,
+                        bytes: room,
+                    },
+                    elastic,
+                );
+                self.tagged.settle(&mut self.cx);
+                return result;
+            }
             let rest = match self.target.apply_at_once(cx, source, bytes) {
                 Some(rest) => rest,
                 None => self.tagged.on_plain_messages(cx, source, bytes)?,
@@ -278,13 +297,7 @@ impl Protocol {
                 receipt,
             } => {
                 receipt.map_or(Ok(()), |count| resume::on_receipt(cx, source, count))?;
-                // A link that starts with no `Resume` had no messages before it.
-                tagged.on_resume(cx, source, 0);
-                rma::flush::on_ack(cx, source, applied)?;
-                cx.sessions[source]
-                    .send_credit
-                    .grant(Credit { headers, bytes }, elastic);
-                self.retry_goodbye(source);
+                self.on_ack(source, applied, Credit { headers, bytes }, elastic)?;
             }
             Frame::Nack { number, outcome } => rma::flush::on_nack(cx, source, number, outcome),
             Frame::AckRequest => cx.sessions.ack_soon(source),
@@ -292,6 +305,21 @@ impl Protocol {
             Frame::NoCredit => cx.sessions[source].send_credit.deny(),
             Frame::Goodbye => self.on_goodbye(source),
         }
+        Ok(())
+    }
+
+    fn on_ack(
+        &mut self,
+        source: SessionId,
+        applied: u64,
+        grant: Credit,
+        elastic: bool,
+    ) -> Result<(), Violation> {
+        // A link that starts with no `Resume` had no messages before it.
+        self.tagged.on_resume(&mut self.cx, source, 0);
+        rma::flush::on_ack(&mut self.cx, source, applied)?;
+        self.cx.sessions[source].send_credit.grant(grant, elastic);
+        self.retry_goodbye(source);
         Ok(())
     }
 

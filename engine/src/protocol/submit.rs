@@ -36,7 +36,11 @@ impl Protocol {
             let sessions = &mut self.cx.sessions;
             let route = match (operation.kind, operation.peer) {
                 (Kind::Send, Some(peer)) if let Some(session) = sessions.get_mut(peer) => {
-                    tagged::send_at_once(session, wire, &mut operation).then_some(Route::EagerCopy)
+                    let is_sent = tagged::send_at_once(session, wire, &mut operation);
+                    if is_sent {
+                        self.cx.sizes.add(operation.memory.len());
+                    }
+                    is_sent.then_some(Route::EagerCopy)
                 }
                 (Kind::Put | Kind::Get | Kind::Atomic, Some(peer))
                     if let Some(session) = sessions.get_mut(peer) =>
@@ -52,9 +56,6 @@ impl Protocol {
                 _ => None,
             };
             if let Some(route) = route {
-                if route == Route::EagerCopy {
-                    self.cx.sizes.add(operation.memory.len());
-                }
                 return Ok(self.ended_at_once(ManuallyDrop::into_inner(operation), route));
             }
         }

@@ -118,14 +118,16 @@ impl Protocol {
     /// Replies, then new operations, then data. Returns whether there is work left that no frame
     /// from the peer will prompt.
     fn serve(&mut self, wire: &mut impl Wire, id: SessionId) -> bool {
-        let cx = &mut self.cx;
-        if cx.sessions[id].link.is_interrupted && resume::catch_up(cx, wire, id) {
+        if self.cx.sessions[id].link.is_interrupted && resume::catch_up(&mut self.cx, wire, id) {
             return true;
         }
-        let Some(lane) = cx.sessions[id].flowing_lane() else {
+        let Some(lane) = self.cx.sessions[id].flowing_lane() else {
             return false;
         };
-        let mut has_more = cx.complete_sent(wire, id);
+        let mut has_more = self.cx.complete_sent(wire, id);
+        // The peer may be waiting for these, and what follows can take long.
+        self.emit_replies(wire, id, lane);
+        let cx = &mut self.cx;
         if cx.sessions[id].link.has_paths {
             has_more |= rails::measure(cx, wire, id, lane);
             self.connector.review_paths(cx, wire, id);
@@ -154,8 +156,14 @@ impl Protocol {
             || !(session.replies.is_empty() && session.backlog.is_empty())
     }
 
-    /// Returns whether they all left.
+    /// Returns whether they have all left.
+    #[inline(always)]
     fn emit_replies(&mut self, wire: &mut impl Wire, id: SessionId, lane: LaneId) -> bool {
+        self.cx.sessions[id].replies.is_empty() || self.emit_queued_replies(wire, id, lane)
+    }
+
+    #[inline(never)]
+    fn emit_queued_replies(&mut self, wire: &mut impl Wire, id: SessionId, lane: LaneId) -> bool {
         let (session, mut has_moved) = (&mut self.cx.sessions[id], false);
         while session
             .replies

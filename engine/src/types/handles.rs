@@ -31,6 +31,13 @@ impl Peer {
     pub fn index(self) -> usize {
         self.index as usize
     }
+
+    /// As `==`, in one comparison.
+    #[inline(always)]
+    pub(crate) fn is(self, other: Peer) -> bool {
+        let word = |it: Peer| u64::from(it.index) << 32 | u64::from(it.generation.get());
+        word(self) == word(other)
+    }
 }
 
 impl fmt::Display for Peer {

@@ -63,6 +63,13 @@ impl Limits {
         }
     }
 
+    /// Whether `len` is within `limit`, which is `short` or `copied`. Put so, it shows the compiler that
+    /// adding a header cannot overflow, which spares the short paths several checks.
+    #[inline(always)]
+    pub fn admits(limit: usize, len: usize) -> bool {
+        len <= limit as u32 as usize
+    }
+
     pub fn longest_eager(&self) -> usize {
         self.copied.max(self.attached).max(self.pipelined)
     }

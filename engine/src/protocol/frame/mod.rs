@@ -6,7 +6,7 @@
 mod read;
 mod write;
 
-pub(super) use read::{Lead, plain_message, plain_write};
+pub(super) use read::{Lead, ack_request, plain_ack, plain_message, plain_write};
 
 use crate::memory::SegmentName;
 use crate::types::Space;

@@ -153,6 +153,26 @@ pub fn plain_write(bytes: &[u8]) -> Option<(Write, &[u8], &[u8])> {
     (payload.len() <= MAX_PAYLOAD).then_some((write, payload, rest))
 }
 
+/// Likewise a request for an `Ack`, and what follows.
+#[inline(always)]
+pub fn ack_request(bytes: &[u8]) -> Option<&[u8]> {
+    bytes.strip_prefix(&[kind::ACK_REQUEST, 0, 0, 0, 0, 0, 0, 0])
+}
+
+/// Likewise an `Ack` that has no receipt, as in shared memory.
+#[inline(always)]
+pub fn plain_ack(bytes: &[u8]) -> Option<(u64, [u64; 2], bool, &[u8])> {
+    const ELASTIC: u64 = u64::from_le_bytes([0, flag::ACK, 0, 0, 0, 0, 0, 0]);
+    const ACK: u64 = u64::from_le_bytes([kind::ACK, 0, 0, 3, 0, 0, 0, 0]);
+    let mut reader = Reader {
+        words: bytes,
+        flags: 0,
+    };
+    let lead = reader.word().filter(|lead| lead & !ELASTIC == ACK)?;
+    let (applied, credit) = (reader.word()?, [reader.word()?, reader.word()?]);
+    Some((applied, credit, lead & ELASTIC != 0, reader.words))
+}
+
 #[inline(always)]
 fn arithmetic(code: u8) -> Option<(AtomicOp, Element)> {
     AtomicOp::from_code(code >> 4).zip(Element::from_code(code & 15))

@@ -57,6 +57,12 @@ impl Chain {
     }
 }
 
+/// A chain that a new operation joins.
+enum Which {
+    Fresh,
+    Done,
+}
+
 #[derive(Debug)]
 pub struct Operations {
     slots: Vec<Op>,
@@ -104,18 +110,29 @@ impl Operations {
 
     #[inline(always)]
     pub fn insert(&mut self, request: Operation, state: State) -> OpId {
+        self.insert_in(None, request, state)
+    }
+
+    #[inline(always)]
+    fn insert_in(&mut self, chain: Option<Which>, request: Operation, state: State) -> OpId {
         // Nothing may drop it on the way, or it would have to be built in memory first.
         let request = ManuallyDrop::new(request);
-        if self.free == NONE {
+        while self.free as usize >= self.slots.len() {
             self.grow();
         }
-        let slot = self.free;
-        let op = &mut self.slots[slot as usize];
+        let (slot, slots) = (self.free, &mut self.slots[..]);
+        let op = &mut slots[slot as usize];
         debug_assert_eq!(op.state, State::Free);
         self.free = mem::replace(&mut op.next, NONE);
         self.live += 1;
         op.begin(ManuallyDrop::into_inner(request), state);
-        OpId::new(slot, op.generation)
+        let id = OpId::new(slot, op.generation);
+        match chain {
+            Some(Which::Fresh) => self.fresh.append(slots, slot, slot),
+            Some(Which::Done) => self.done.append(slots, slot, slot),
+            None => {}
+        }
+        id
     }
 
     #[cold]
@@ -200,9 +217,7 @@ impl Operations {
     #[inline(always)]
     pub fn insert_fresh(&mut self, request: Operation) -> OpId {
         debug_assert!(!self.unnamed.has_waiting(), "it would pass older receives");
-        let id = self.insert(request, State::Posted);
-        self.fresh.append(&mut self.slots, id.slot(), id.slot());
-        id
+        self.insert_in(Some(Which::Fresh), request, State::Posted)
     }
 
     /// Offers `fill` each in turn until it declines one, and completes those it took.
@@ -289,9 +304,7 @@ impl Operations {
     /// Adds an operation that has already succeeded.
     #[inline(always)]
     pub fn insert_done(&mut self, request: Operation) -> OpId {
-        let id = self.insert(request, State::Done);
-        self.done.append(&mut self.slots, id.slot(), id.slot());
-        id
+        self.insert_in(Some(Which::Done), request, State::Done)
     }
 
     #[inline(always)]
@@ -365,12 +378,14 @@ impl Operations {
         let placed = matches!(request.kind, Kind::Piece | Kind::RemotePut);
         let claimed =
             request.kind == Kind::Peek && request.has(flag::CLAIM) && op.error().is_none();
-        let (mut received, mut result) = (Some(op.len()), Ok(()));
+        let (mut received, mut result) = (op.len(), Ok(()));
         if let Some(error) = op.error() {
             std::hint::cold_path();
             // A buffer for many messages keeps its pieces, however it ends.
-            let filled = error == Error::Truncated || request.kind == Kind::ReceiveMany;
-            (received, result) = (received.filter(|_| filled), Err(error));
+            if error != Error::Truncated && request.kind != Kind::ReceiveMany {
+                received = request.memory.len_as_given();
+            }
+            result = Err(error);
         }
         Some(Completion {
             op: OpId::new(slot, op.generation),

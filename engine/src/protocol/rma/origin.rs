@@ -9,7 +9,7 @@ use crate::protocol::operations::State;
 use crate::protocol::route::{Request, Routes};
 use crate::protocol::session::{Credit, Session};
 use crate::protocol::{emit, rendezvous};
-use crate::wire::{LaneId, Wire};
+use crate::wire::{LaneId, Limits, Wire};
 use crate::{Kind, Level, OpId, Operation, Route, Transport};
 
 #[inline(always)]
@@ -58,7 +58,7 @@ pub fn access_at_once(
         _ => return None,
     };
     let sent = access.level == Level::Reusable
-        && len <= session.limits().copied
+        && Limits::admits(session.limits().copied, len)
         && session.replies.queued() == 0
         && emit::copied(
             wire,

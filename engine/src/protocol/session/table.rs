@@ -152,12 +152,12 @@ impl Sessions {
     /// It finds a stale handle too, until its entry is freed.
     #[inline(always)]
     pub fn get(&self, peer: Peer) -> Option<&Session> {
-        Some(&self.entries.get(peer.index())?.session).filter(|it| it.handle == peer)
+        Some(&self.entries.get(peer.index())?.session).filter(|it| it.handle.is(peer))
     }
 
     #[inline(always)]
     pub fn get_mut(&mut self, peer: Peer) -> Option<&mut Session> {
-        Some(&mut self.entries.get_mut(peer.index())?.session).filter(|it| it.handle == peer)
+        Some(&mut self.entries.get_mut(peer.index())?.session).filter(|it| it.handle.is(peer))
     }
 
     /// The session that operations on `peer` go to.

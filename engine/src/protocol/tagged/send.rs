@@ -7,7 +7,7 @@ use crate::protocol::operations::State;
 use crate::protocol::route::{self, Request, Routes};
 use crate::protocol::session::{Session, SessionId};
 use crate::protocol::{emit, rendezvous};
-use crate::wire::{Direction, LaneId, Wire};
+use crate::wire::{Direction, LaneId, Limits, Wire};
 use crate::{Error, Kind, Level, OpId, Operation, Route};
 
 /// The short path: a small message that needs no answer, on a lane that is free. It needs no slot.
@@ -23,7 +23,7 @@ pub fn send_at_once(session: &mut Session, wire: &mut impl Wire, send: &mut Oper
         ack: false,
     };
     let sent = send.level == Level::Reusable
-        && len <= session.limits().short
+        && Limits::admits(session.limits().short, len)
         && session.send_credit.covers(len)
         && emit::copied(wire, lane, &mut session.replay, frame, &send.memory, 0, len);
     if sent {

@@ -15,7 +15,7 @@ const NOBODY: u32 = 0;
 /// Frames that have room set aside in one channel's ring, and have yet to be written to it.
 pub(super) struct Burst {
     slot: u32,
-    filled: usize,
+    filled: u16,
     bytes: [u8; RECORD],
 }
 
@@ -51,18 +51,18 @@ impl Burst {
 
     #[inline(always)]
     pub fn fits(&self, len: usize) -> bool {
-        self.filled + len <= RECORD
+        usize::from(self.filled) + len <= RECORD
     }
 
     #[inline(always)]
     pub fn reserve(&mut self, len: usize) -> &mut [u8] {
-        let start = self.filled;
-        self.filled += len;
-        &mut self.bytes[start..self.filled]
+        let (start, end) = (usize::from(self.filled), usize::from(self.filled) + len);
+        self.filled = end as u16;
+        &mut self.bytes[start..end]
     }
 
     pub fn end(&mut self, outbound: &mut Outbound) {
-        let frames = &self.bytes[..std::mem::take(&mut self.filled)];
+        let frames = &self.bytes[..usize::from(std::mem::take(&mut self.filled))];
         self.slot = NOBODY;
         let written = frames.is_empty() || outbound.write_record(frames);
         assert!(written, "the room found at the start has gone");

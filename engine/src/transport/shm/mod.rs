@@ -136,12 +136,11 @@ impl Shm {
 
     #[cold]
     #[inline(never)]
-    fn renew_burst(&mut self, slot: u32, len: usize) -> bool {
+    fn renew_burst(&mut self, slot: u32, len: usize) {
         self.end_burst();
         if let Some(channel) = &mut self.channels[slot as usize] {
             self.burst.begin(slot, &mut channel.outbound, len);
         }
-        self.burst.is_for(slot)
     }
 
     #[inline(never)]
@@ -246,8 +245,13 @@ impl Transport for Shm {
     /// Only the frames of a burst are set aside. Any other is written by `emit`.
     #[inline(always)]
     fn reserve(&mut self, slot: u32, len: usize) -> Option<&mut [u8]> {
-        (self.burst.is_for(slot) && (self.burst.fits(len) || self.renew_burst(slot, len)))
-            .then(|| self.burst.reserve(len))
+        while self.burst.is_for(slot) {
+            if self.burst.fits(len) {
+                return Some(self.burst.reserve(len));
+            }
+            self.renew_burst(slot, len);
+        }
+        None
     }
 
     #[inline(always)]
