@@ -28,6 +28,21 @@ impl Endpoint {
         let delivered = self.poll_until(deadline, |endpoint| {
             endpoint.protocol.has_parted() && !endpoint.wire.is_delivering()
         });
+        self.end(delivered)
+    }
+
+    /// As [`close`](Endpoint::close), but it first resets every link, and sends nothing more.
+    /// After a poll has panicked, this gets the memory back without repeating that poll.
+    pub fn abort(&mut self) {
+        if self.closed.is_none() && self.process == std::process::id() {
+            self.protocol.begin_close(&mut *self.wire);
+            // A frame that is staged may be only half written.
+            self.protocol.reset_links(&mut *self.wire);
+            let _ = self.end(false);
+        }
+    }
+
+    fn end(&mut self, delivered: bool) -> Result<(), Error> {
         let mut result = self.protocol.finish_close(&mut *self.wire);
         if !delivered {
             result = result.and(Err(Error::TimedOut(Fate::MayHaveTakenEffect)));

@@ -48,6 +48,22 @@ impl Protocol {
         !self.connector.has_dials() && self.cx.sessions.iter().all(|it| it.lane().is_none())
     }
 
+    /// Drops every link, with whatever its lanes have yet to send.
+    pub fn reset_links(&mut self, wire: &mut impl Wire) {
+        for id in self.cx.sessions.ids() {
+            // A panic may have left an operation there that had started.
+            let (backlog, ops) = (&mut self.cx.sessions[id].backlog, &self.cx.ops);
+            for op in std::mem::take(backlog).to_vec() {
+                if ops.is(op, State::Queued) {
+                    backlog.push(op, ops[op].request().needs_header_credit());
+                }
+            }
+            if self.cx.sessions[id].lane().is_some() {
+                self.unlink(wire, id, Parting::Reset, Error::Closed);
+            }
+        }
+    }
+
     /// Cuts what is left. Returns whether every peer confirmed that it has what was sent.
     pub fn finish_close(&mut self, wire: &mut impl Wire) -> Result<(), Error> {
         let timed_out = (!self.has_parted()).then_some(Error::TimedOut(Fate::MayHaveTakenEffect));
