@@ -62,6 +62,16 @@ pub(crate) fn host() -> String {
     name.to_string_lossy().into()
 }
 
+/// Ends the process unless it is forgotten. It is held where unwinding would end a borrow of memory
+/// that is still in flight.
+pub(crate) struct AbortOnUnwind;
+
+impl Drop for AbortOnUnwind {
+    fn drop(&mut self) {
+        std::process::abort();
+    }
+}
+
 /// Starts a thread that takes none of the program's signals.
 pub(crate) fn spawn_unsignalled<R: Send + 'static>(
     name: &str,

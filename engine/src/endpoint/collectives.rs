@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::{fmt, mem, thread};
 
 use crate::collective::{Collectives, Keeper, Key, Link, digest};
+use crate::process::AbortOnUnwind;
 use crate::{Collective, CollectiveError, Endpoint, Peer};
 
 /// Unless its host is crowded, a rank that waits yields its CPU only after so many idle polls.
@@ -155,15 +156,6 @@ impl Group {
     pub fn free(self, endpoint: &mut Endpoint) {
         let (collectives, mut link) = endpoint.collectives();
         collectives.free(&mut link, self.key);
-    }
-}
-
-/// A panic must not end a borrow of memory that messages are still using.
-struct AbortOnUnwind;
-
-impl Drop for AbortOnUnwind {
-    fn drop(&mut self) {
-        std::process::abort();
     }
 }
 

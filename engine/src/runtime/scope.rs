@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use bytemuck::Pod;
 
+use crate::process::AbortOnUnwind;
 use crate::{
     Completion, Endpoint, Error, Memory, OpId, Operation, Peer, Pending, Port, RemoteAddress, Tag,
 };
@@ -120,6 +121,7 @@ impl<'env> Scope<'env> {
     fn run(self, timeout: Duration, work: impl FnOnce(&Self)) -> Result<Vec<Completion>, Error> {
         let worked = catch_unwind(AssertUnwindSafe(|| work(&self)));
         let patience = |is_well| if is_well { timeout } else { Duration::ZERO };
+        // A user's `Packer` may panic in a poll.
         let must_end = AbortOnUnwind;
         let result = match self.0.into_inner() {
             Started::OnPort(_, all) => Pending::wait_all(all, patience(worked.is_ok())),
@@ -132,24 +134,22 @@ impl<'env> Scope<'env> {
     }
 }
 
-/// A user's `Packer` may panic in a poll. Unwinding from there would free memory that is in flight.
-struct AbortOnUnwind;
-
-impl Drop for AbortOnUnwind {
-    fn drop(&mut self) {
-        std::process::abort();
-    }
-}
-
 impl Port {
     /// Runs `work`, which starts operations on borrowed memory and may compute while the poller moves
     /// them. It then waits for them as [`Pending::wait_all`] does, with the same result.
+    ///
+    /// # Panics
+    /// If the poller has panicked, as in a [`Packer`](crate::Packer), the first scope to fail passes
+    /// that panic on. The memory is free by then. Later scopes fail with [`Error::Closed`].
     pub fn scope<'env>(
         &'env self,
         timeout: Duration,
         work: impl FnOnce(&Scope<'env>),
     ) -> Result<Vec<Completion>, Error> {
-        Scope(RefCell::new(Started::OnPort(self, Vec::new()))).run(timeout, work)
+        let scope = Scope(RefCell::new(Started::OnPort(self, Vec::new())));
+        scope
+            .run(timeout, work)
+            .inspect_err(|_| self.pass_panic_on())
     }
 }
 

@@ -2,10 +2,10 @@
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use bytes::Bytes;
-use spinwire::{Buffer, Endpoint, Error, Fate, Idle, Operation, Pending, Rights, Tag};
+use spinwire::{Buffer, Endpoint, Error, Fate, Idle, Operation, Packer, Pending, Rights, Tag};
 
 use super::{PATIENCE, config, on_each_transport, pair};
 
@@ -115,5 +115,71 @@ fn nothing_outlives_a_scope_that_panics_or_times_out() {
         let next = Operation::receive(near.peer, Tag(1), vec![0u64; 2]);
         let next = near.port.start(next).wait(PATIENCE).unwrap();
         assert_eq!((next.into_vec(), halo), (Ok(vec![7u64, 8]), [0, 0]));
+    });
+}
+
+/// It panics at this offset.
+struct Faulty(usize);
+
+// SAFETY: it fills each part that it returns from.
+unsafe impl Packer for Faulty {
+    fn pack(&self, offset: usize, part: &mut [u8]) {
+        self.unpack(offset, part);
+        part.fill(1);
+    }
+
+    fn unpack(&self, offset: usize, part: &[u8]) {
+        if offset + part.len() > self.0 {
+            std::panic::resume_unwind(Box::new(Faulty(self.0)));
+        }
+    }
+}
+
+#[test]
+fn a_scope_passes_on_the_panic_of_its_poller() {
+    on_each_transport(|transport| {
+        let faults = [(8, 0), (30_000, 20_000), (1 << 20, 0), (1 << 20, 900_000)];
+        for ((len, at), packs) in faults.into_iter().flat_map(|it| [(it, true), (it, false)]) {
+            let [near, far] = pair(config(transport, Idle::Sleep, 1));
+            let (mut early, mut late) = ([0u8; 8], [0u8; 8]);
+            let (faulty, other) = match packs {
+                true => (
+                    Operation::send(near.peer, Tag(1), vec![0u8]),
+                    Operation::receive(far.peer, Tag(1), vec![0u8; len]),
+                ),
+                false => (
+                    Operation::receive(near.peer, Tag(1), vec![0u8]),
+                    Operation::send(far.peer, Tag(1), vec![1u8; len]),
+                ),
+            };
+            if at > 0 {
+                // With a link already made, the operation skips the backlog.
+                let hello = near
+                    .port
+                    .start(Operation::send(near.peer, Tag(0), vec![0u8]));
+                hello.wait(PATIENCE).unwrap();
+            }
+            let other = far.port.start(other);
+            let panicked = catch_unwind(AssertUnwindSafe(|| {
+                near.port.scope(Duration::MAX, |scope| {
+                    scope.receive(None, Tag(2), &mut early);
+                    let ended = near
+                        .port
+                        .start(faulty.packed(len, Faulty(at)))
+                        .wait(PATIENCE);
+                    assert_eq!(ended.err(), Some(Error::Closed));
+                    scope.receive(None, Tag(2), &mut late);
+                })
+            }));
+            assert!(panicked.unwrap_err().is::<Faulty>());
+
+            let again = (near.port).scope(PATIENCE, |it| it.receive(None, Tag(2), &mut late));
+            assert_eq!(again.err(), Some(Error::Closed));
+            assert_eq!(near.port.stats().err(), Some(Error::Closed));
+            assert!(!near.engine.port(0).wait(PATIENCE));
+            assert_eq!(near.engine.close(Instant::now()), Err(Error::Closed));
+            // What was never packed must not be delivered.
+            assert!(!packs || other.wait(Duration::from_millis(50)).is_err());
+        }
     });
 }

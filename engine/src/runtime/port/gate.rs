@@ -1,10 +1,12 @@
 //! The way in to a poller.
 
 use std::alloc::{Layout, handle_alloc_error};
+use std::any::Any;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, mpsc};
 use std::time::Instant;
 
+use crossbeam_queue::ArrayQueue;
 use spinwire_rings::mpsc::Producer;
 use spinwire_rings::{Bell, Consumer, PushError};
 
@@ -46,6 +48,9 @@ pub(super) struct Closing {
     pub closed: mpsc::Sender<Result<(), Error>>,
 }
 
+/// Where a poller leaves its first panic.
+pub(super) type Panic = Arc<ArrayQueue<Box<dyn Any + Send>>>;
+
 /// What other threads know of a poller.
 pub(crate) struct Gate {
     pub(super) address: Address,
@@ -53,8 +58,9 @@ pub(crate) struct Gate {
     pub(super) pool: Pool,
     /// The most operations that one port may have unreaped.
     pub(super) depth: usize,
+    pub(super) panic: Panic,
+    pub(super) bell: Arc<Bell>,
     requests: Producer<Request>,
-    bell: Arc<Bell>,
     waker: Waker,
     ports: AtomicU64,
     closed: AtomicBool,
@@ -66,15 +72,15 @@ impl Gate {
         placement: Placement,
         depth: usize,
         requests: Producer<Request>,
-        bell: Arc<Bell>,
     ) -> Result<Gate, OpenError> {
         Ok(Gate {
             address: endpoint.address().clone(),
             placement,
             pool: Pool::on_node(placement.numa_node),
             depth,
+            panic: Arc::new(ArrayQueue::new(1)),
+            bell: Arc::default(),
             requests,
-            bell,
             waker: endpoint.waker()?,
             ports: AtomicU64::new(0),
             closed: AtomicBool::new(false),
@@ -88,7 +94,7 @@ impl Gate {
     /// Only an early refusal: the poller also answers whatever slips past it.
     #[inline]
     pub(super) fn is_closed(&self) -> bool {
-        self.closed.load(Ordering::Relaxed) || self.requests.is_closed()
+        self.closed.load(Ordering::Relaxed)
     }
 
     /// Copies an injected operation's raw memory, which will not last until the poller's turn.
@@ -141,7 +147,7 @@ impl Sender {
         &self.gate
     }
 
-    /// Pushes a request. It is dropped only if the poller has panicked.
+    /// Pushes a request. The poller takes them for as long as any can come, even after a panic.
     #[inline]
     pub fn send(&mut self, request: Request) {
         if let Err(PushError::Full(request)) = self.requests.push(request) {

@@ -216,6 +216,13 @@ impl Port {
         .await
     }
 
+    /// Resumes the poller's panic, if there has been one and nobody else has.
+    pub(super) fn pass_panic_on(&self) {
+        if let Some(panic) = self.sender.gate().panic.pop() {
+            std::panic::resume_unwind(panic);
+        }
+    }
+
     fn shared_events(&self) -> MutexGuard<'_, Events> {
         self.events.lock().unwrap_or_else(PoisonError::into_inner)
     }

@@ -109,6 +109,8 @@ pub(super) struct Routes {
 impl Routes {
     pub fn attach(&mut self, mailbox: Mailbox) {
         self.mailboxes.push(mailbox);
+        // One that comes after a panic has to hear that no events will.
+        self.has_mail |= self.closed;
         for done in std::mem::take(&mut self.unaddressed) {
             self.post_to_oldest(done);
         }
@@ -355,24 +357,5 @@ impl Routes {
 
     pub fn has_outgoing(&self) -> bool {
         self.outgoing > 0
-    }
-}
-
-impl Drop for Routes {
-    /// Leaves nobody waiting if the poller panics.
-    fn drop(&mut self) {
-        self.close();
-        self.flush();
-        for Mailbox {
-            shared,
-            completions,
-            events,
-            ..
-        } in self.mailboxes.drain(..)
-        {
-            drop((completions, events));
-            shared.listeners.wake();
-            shared.waker.wake();
-        }
     }
 }

@@ -1,14 +1,16 @@
 //! A poller's loop, when it works for ports.
 
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use spinwire_rings::{Bell, Consumer, mpsc};
 
-use super::gate::{Closing, Gate, Request, Ticket};
+use super::gate::{Closing, Gate, Panic, Request, Ticket};
 use super::parked::Parked;
 use super::routes::{Routes, Stage};
 use crate::operation::flag;
+use crate::process::AbortOnUnwind;
 use crate::{
     Endpoint, Error, Fate, Idle, Idler, OpId, OpenError, Operation, Placement, PutBack, Rejected,
 };
@@ -27,6 +29,7 @@ const LINGER: Duration = Duration::from_millis(10);
 pub(crate) struct Service {
     requests: Consumer<Request>,
     bell: Arc<Bell>,
+    panic: Panic,
     idler: Idler,
     /// A port's own operations fill no more backlog than this.
     depth: usize,
@@ -50,38 +53,54 @@ impl Service {
         depth: usize,
     ) -> Result<(Arc<Gate>, Service), OpenError> {
         let (producer, requests) = mpsc::ring(REQUEST_SLOTS);
-        let bell = Arc::<Bell>::default();
-        let gate = Gate::new(endpoint, placement, depth, producer, bell.clone())?;
-        let idler = Idler::new(placement.idle);
-        Ok((
-            Arc::new(gate),
-            Service {
-                requests,
-                bell,
-                idler,
-                depth,
-                work: Work::default(),
-            },
-        ))
+        let gate = Gate::new(endpoint, placement, depth, producer)?;
+        let service = Service {
+            requests,
+            bell: gate.bell.clone(),
+            panic: gate.panic.clone(),
+            idler: Idler::new(placement.idle),
+            depth,
+            work: Work::default(),
+        };
+        Ok((Arc::new(gate), service))
     }
 
+    /// A user's `Packer` or waker may panic. The endpoint then ends, and the ports are still answered.
     pub fn run(mut self, mut endpoint: Endpoint) {
-        let closing = loop {
-            self.turn(&mut endpoint, None);
-            if let Some(closing) = self.work.closing.take() {
-                break closing;
+        let served = catch_unwind(AssertUnwindSafe(|| self.serve(&mut endpoint)));
+        // Operations end in `linger`, and by then nothing may touch their memory.
+        let must_end = AbortOnUnwind;
+        if served.is_err() {
+            endpoint.abort();
+        }
+        // If it is still open, this delivers the rest.
+        drop(endpoint);
+        std::mem::forget(must_end);
+        let mut outcome = served.map_err(|panic| drop(self.panic.push(panic))).ok();
+        while catch_unwind(AssertUnwindSafe(|| self.linger(&mut outcome))).is_err() {}
+    }
+
+    /// Returns the outcome of the close.
+    fn serve(&mut self, endpoint: &mut Endpoint) -> Result<(), Error> {
+        let (deadline, dropped) = loop {
+            self.turn(endpoint, None);
+            if let Some(closing) = &self.work.closing {
+                break (closing.deadline, closing.dropped);
             }
         };
         let now = Instant::now();
-        let halfway = now + closing.deadline.saturating_duration_since(now) / 2;
+        let halfway = now + deadline.saturating_duration_since(now) / 2;
         // Pollers that share a CPU need each other's answers to finish, so none spins now.
         self.idler = Idler::new(Idle::Sleep);
         while self.work.routes.has_outgoing() && Instant::now() < halfway {
-            self.turn(&mut endpoint, Some(RECHECK));
+            self.turn(endpoint, Some(RECHECK));
         }
-        // The engine is gone only if its thread has panicked.
-        let _ = closing.closed.send(self.work.close(endpoint, &closing));
-        self.linger();
+        let outcome = match dropped && !endpoint.deliver_until(deadline) {
+            true => Ok(()),
+            false => endpoint.close(deadline),
+        };
+        self.work.reap(endpoint);
+        outcome
     }
 
     #[inline]
@@ -108,8 +127,13 @@ impl Service {
         }
     }
 
-    /// Answers with `Closed` until the last port and future are gone.
-    fn linger(mut self) {
+    /// Ends what is left with `Closed`, and so answers until the last port and future are gone.
+    fn linger(&mut self, outcome: &mut Option<Result<(), Error>>) {
+        self.work.close();
+        if let Some((closing, outcome)) = self.work.closing.take().zip(outcome.take()) {
+            // The engine is gone only if its thread has panicked.
+            let _ = closing.closed.send(outcome);
+        }
         while !self.requests.is_finished() {
             self.requests
                 .pop_batch(REQUEST_SLOTS)
@@ -154,8 +178,11 @@ impl Work {
                 }
             }
             (Request::Call(call), Some(endpoint)) => call(endpoint),
-            (Request::Close(closing), _) => self.closing = Some(closing),
-            (Request::Cancel(_) | Request::Abandon(..) | Request::Call(_), None) => {}
+            (Request::Close(closing), Some(_)) => self.closing = Some(closing),
+            (
+                Request::Cancel(_) | Request::Abandon(..) | Request::Call(_) | Request::Close(_),
+                None,
+            ) => {}
         }
     }
 
@@ -256,22 +283,13 @@ impl Work {
         any
     }
 
-    fn close(&mut self, mut endpoint: Endpoint, closing: &Closing) -> Result<(), Error> {
+    fn close(&mut self) {
         self.parked.sift(|operation| {
             self.routes.fail(operation, Error::Closed);
             None
         });
-        let outcome = if closing.dropped && !endpoint.deliver_until(closing.deadline) {
-            Ok(())
-        } else {
-            endpoint.close(closing.deadline)
-        };
-        self.reap(&mut endpoint);
-        // If it is still open, this delivers the rest.
-        drop(endpoint);
         self.routes.close();
         self.routes.flush();
-        outcome
     }
 }
 
