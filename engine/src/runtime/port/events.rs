@@ -7,7 +7,7 @@ use std::task::Waker;
 use slab::Slab;
 use spinwire_rings::Consumer;
 
-use super::routes::MOST_EVENTS;
+use super::mail::MOST_EVENTS;
 use crate::Event;
 
 /// The tasks to wake at the next event.

@@ -11,7 +11,7 @@ use spinwire_rings::mpsc::Producer;
 use spinwire_rings::{Bell, Consumer, PushError};
 
 use super::future::Reply;
-use super::routes::Mailbox;
+use super::mail::Mailbox;
 use crate::operation::flag;
 use crate::{
     Address, Completion, Endpoint, Error, Idle, Idler, OpenError, Operation, Placement, Pool, Waker,

@@ -1,15 +1,16 @@
 //! Application threads' way to a pinned poller.
 //!
 //! All ports of a poller push requests into its one multi-producer ring, through its `gate`. The
-//! poller's `service` submits them, and `routes` each completion to the port's own ring or to a
-//! `future`. What the endpoint has no room for is `parked`, in order. Messages in
-//! completions that go `unseen` return to the endpoint.
+//! poller's `service` submits them, and notes each in its `ledger`. A completion goes by `mail` to the
+//! port's own ring, or to a `future`. What the endpoint has no room for is `parked`, in order.
+//! Messages in completions that go `unseen` return to the endpoint.
 
 mod events;
 mod future;
 mod gate;
+mod ledger;
+mod mail;
 mod parked;
-mod routes;
 mod service;
 mod set;
 mod unseen;
@@ -31,7 +32,7 @@ pub use future::Pending;
 use future::Replies;
 pub(super) use gate::Gate;
 use gate::{Request, Sender, Ticket};
-use routes::{Mailbox, Outbox};
+use mail::Mailbox;
 pub(super) use service::Service;
 
 use super::blocking::waker_of;
@@ -98,12 +99,7 @@ impl Port {
         let (event_side, events) = spsc::ring(EVENT_SLOTS);
         let (id, shared, parker) = (gate.new_port_id(), Arc::<Shared>::default(), Parker::new());
         let mut sender = Sender::new(gate);
-        let mailbox = Mailbox::new(
-            id,
-            shared.clone(),
-            Outbox::new(completion_side),
-            Outbox::new(event_side),
-        );
+        let mailbox = Mailbox::new(id, shared.clone(), completion_side, event_side);
         sender.send(Request::Attach(Box::new(mailbox)));
         Port {
             id,

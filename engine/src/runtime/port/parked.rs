@@ -4,9 +4,9 @@ use std::collections::VecDeque;
 
 use crate::{Kind, Operation, Peer};
 
-/// Operations keep their order within a lane. Receives have a lane apart from each peer's outgoing
+/// Which queue an operation keeps its place in. Receives have one apart from each peer's outgoing
 /// operations, or two endpoints that each wait for the other's receives would wait forever.
-type Lane = Option<Peer>;
+type Order = Option<Peer>;
 
 /// Whether operations of this kind take messages, and so may wait on a peer without end.
 pub(super) fn is_incoming(kind: Kind) -> bool {
@@ -16,14 +16,14 @@ pub(super) fn is_incoming(kind: Kind) -> bool {
     )
 }
 
-fn lane(operation: &Operation) -> Lane {
+fn order(operation: &Operation) -> Order {
     operation.peer.filter(|_| !is_incoming(operation.kind))
 }
 
 #[derive(Default)]
 pub(super) struct Parked {
     /// None of these queues is empty.
-    lanes: Vec<VecDeque<Operation>>,
+    queues: Vec<VecDeque<Operation>>,
     /// Kept so that parking does not allocate in steady state.
     spare: Vec<VecDeque<Operation>>,
 }
@@ -31,10 +31,10 @@ pub(super) struct Parked {
 impl Parked {
     #[inline]
     pub fn is_empty(&self) -> bool {
-        self.lanes.is_empty()
+        self.queues.is_empty()
     }
 
-    /// Tries `operation` unless earlier ones of its lane wait. `attempt` gives back what must wait.
+    /// Tries `operation` unless earlier ones of its queue wait. `attempt` gives back what must wait.
     #[inline]
     pub fn admit(
         &mut self,
@@ -42,22 +42,22 @@ impl Parked {
         attempt: impl FnOnce(Operation) -> Option<Operation>,
     ) {
         if let Some(queue) = self
-            .lanes
+            .queues
             .iter_mut()
-            .find(|queue| lane(&queue[0]) == lane(&operation))
+            .find(|queue| order(&queue[0]) == order(&operation))
         {
             queue.push_back(operation);
         } else if let Some(operation) = attempt(operation) {
             let mut queue = self.spare.pop().unwrap_or_default();
             queue.push_back(operation);
-            self.lanes.push(queue);
+            self.queues.push(queue);
         }
     }
 
-    /// Tries each lane until one of its operations must go on waiting. Says whether any got out.
+    /// Tries each queue until one of its operations must go on waiting. Says whether any got out.
     pub fn retry(&mut self, mut attempt: impl FnMut(Operation) -> Option<Operation>) -> bool {
         let mut moved = false;
-        for queue in &mut self.lanes {
+        for queue in &mut self.queues {
             while let Some(operation) = queue.pop_front() {
                 if let Some(operation) = attempt(operation) {
                     queue.push_front(operation);
@@ -66,23 +66,23 @@ impl Parked {
                 moved = true;
             }
         }
-        self.retire_empty_lanes();
+        self.retire_empty_queues();
         moved
     }
 
     /// Passes every operation to `sift`, in order, and keeps those that it gives back.
     pub fn sift(&mut self, mut sift: impl FnMut(Operation) -> Option<Operation>) {
-        for queue in &mut self.lanes {
+        for queue in &mut self.queues {
             for _ in 0..queue.len() {
                 let kept = queue.pop_front().and_then(&mut sift);
                 queue.extend(kept);
             }
         }
-        self.retire_empty_lanes();
+        self.retire_empty_queues();
     }
 
-    fn retire_empty_lanes(&mut self) {
+    fn retire_empty_queues(&mut self) {
         self.spare
-            .extend(self.lanes.extract_if(.., |queue| queue.is_empty()));
+            .extend(self.queues.extract_if(.., |queue| queue.is_empty()));
     }
 }

@@ -7,8 +7,8 @@ use std::time::{Duration, Instant};
 use spinwire_rings::{Bell, Consumer, mpsc};
 
 use super::gate::{Closing, Gate, Panic, Request, Ticket};
+use super::ledger::{Ledger, Stage};
 use super::parked::Parked;
-use super::routes::{Routes, Stage};
 use crate::operation::flag;
 use crate::process::AbortOnUnwind;
 use crate::{
@@ -39,7 +39,7 @@ pub(crate) struct Service {
 /// The operations that ports have handed over.
 #[derive(Default)]
 struct Work {
-    routes: Routes,
+    ledger: Ledger,
     parked: Parked,
     /// When the parked operations must next be sifted, for a deadline or a cancel.
     sift_at: Option<Instant>,
@@ -92,7 +92,7 @@ impl Service {
         let halfway = now + deadline.saturating_duration_since(now) / 2;
         // Pollers that share a CPU need each other's answers to finish, so none spins now.
         self.idler = Idler::new(Idle::Sleep);
-        while self.work.routes.has_outgoing() && Instant::now() < halfway {
+        while self.work.ledger.has_outgoing() && Instant::now() < halfway {
             self.turn(endpoint, Some(RECHECK));
         }
         let outcome = match dropped && !endpoint.deliver_until(deadline) {
@@ -114,14 +114,17 @@ impl Service {
         busy |= endpoint.poll();
         // Peers' puts with side data could fill a backlog without end. Left in the endpoint, they
         // hold the peers back.
-        if !work.routes.is_full(self.depth) {
+        if !work.ledger.mail.is_full(self.depth) {
             busy |= work.reap(endpoint);
         }
-        busy |= work.routes.flush();
+        busy |= work.ledger.mail.flush();
         if self.idler.should_sleep(busy) {
-            let is_waiting = !work.parked.is_empty() || work.routes.longest_backlog() > 0;
-            let timeout = (is_waiting.then_some(RECHECK).or(longest_sleep))
-                .or(work.routes.has_mail().then_some(EVENT_RECHECK));
+            let is_waiting = !work.parked.is_empty() || work.ledger.mail.longest_backlog() > 0;
+            let timeout = (is_waiting.then_some(RECHECK).or(longest_sleep)).or(work
+                .ledger
+                .mail
+                .has_mail()
+                .then_some(EVENT_RECHECK));
             self.bell
                 .sleep_unless(|| self.requests.is_ready(), || endpoint.sleep(timeout));
         }
@@ -138,7 +141,7 @@ impl Service {
             self.requests
                 .pop_batch(REQUEST_SLOTS)
                 .for_each(|request| self.work.handle(request, None));
-            if !self.work.routes.flush() {
+            if !self.work.ledger.mail.flush() {
                 std::thread::park_timeout(LINGER);
             }
         }
@@ -157,24 +160,24 @@ impl Work {
                 },
                 endpoint,
             ) => {
-                self.routes.open(&mut operation, ticket, reply);
+                self.ledger.open(&mut operation, ticket, reply);
                 match endpoint {
                     Some(endpoint) => self.submit(operation, endpoint),
-                    None => self.routes.fail(operation, Error::Closed),
+                    None => self.ledger.fail(operation, Error::Closed),
                 }
             }
             (Request::Cancel(ticket), Some(endpoint)) => self.cancel(ticket, endpoint),
-            (Request::Attach(mailbox), _) => self.routes.attach(*mailbox),
+            (Request::Attach(mailbox), _) => self.ledger.mail.attach(*mailbox),
             (Request::Abandon(ticket, reply), Some(endpoint)) => {
                 if let Some(done) = reply.take() {
-                    self.routes.disown(ticket.port, done);
+                    self.ledger.disown(ticket.port, done);
                 }
                 self.abandon(&[ticket], endpoint);
             }
             (Request::Detach(port, unreaped), endpoint) => {
-                let left = self.routes.detach(port, *unreaped);
+                self.ledger.mail.detach(port, *unreaped);
                 if let Some(endpoint) = endpoint {
-                    self.abandon(&left, endpoint);
+                    self.abandon(&self.ledger.receives_of(port), endpoint);
                 }
             }
             (Request::Call(call), Some(endpoint)) => call(endpoint),
@@ -190,7 +193,7 @@ impl Work {
     fn submit(&mut self, operation: Operation, endpoint: &mut Endpoint) {
         let deadline = operation.deadline;
         self.parked.admit(operation, |operation| {
-            attempt(operation, endpoint, &mut self.routes)
+            attempt(operation, endpoint, &mut self.ledger)
         });
         if let Some(deadline) = deadline.filter(|_| !self.parked.is_empty()) {
             self.sift_by(deadline);
@@ -198,7 +201,7 @@ impl Work {
     }
 
     fn cancel(&mut self, ticket: Ticket, endpoint: &mut Endpoint) {
-        match self.routes.find(ticket) {
+        match self.ledger.find(ticket) {
             Some(Stage::Submitted(op)) => drop(endpoint.cancel(*op)),
             _ => self.withdraw(ticket),
         }
@@ -206,7 +209,7 @@ impl Work {
 
     /// Cancels an operation that is parked.
     fn withdraw(&mut self, ticket: Ticket) {
-        if let Some(parked) = self.routes.find(ticket) {
+        if let Some(parked) = self.ledger.find(ticket) {
             *parked = Stage::Withdrawn;
             self.sift_by(Instant::now());
         }
@@ -217,16 +220,16 @@ impl Work {
     fn abandon(&mut self, tickets: &[Ticket], endpoint: &mut Endpoint) {
         let mut put_back = endpoint.put_back();
         for &ticket in tickets {
-            self.routes.abandon(ticket);
-            match self.routes.find(ticket) {
+            self.ledger.abandon(ticket);
+            match self.ledger.find(ticket) {
                 Some(&mut Stage::Submitted(op)) if !put_back.abandon(op) => {
-                    self.routes.forget(ticket)
+                    self.ledger.forget(ticket)
                 }
                 Some(Stage::Submitted(_)) | None => {}
                 Some(_) => self.withdraw(ticket),
             }
         }
-        self.route_completions(&mut put_back);
+        self.take_completions(&mut put_back);
     }
 
     fn sift_by(&mut self, time: Instant) {
@@ -242,14 +245,14 @@ impl Work {
             }
         }
         self.parked
-            .retry(|operation| attempt(operation, endpoint, &mut self.routes))
+            .retry(|operation| attempt(operation, endpoint, &mut self.ledger))
     }
 
     /// Ends the parked operations that are cancelled or late.
     fn sift_parked(&mut self, now: Instant) {
         let mut next: Option<Instant> = None;
         self.parked.sift(|operation| {
-            let error = if *self.routes.stage(operation.context) == Stage::Withdrawn {
+            let error = if *self.ledger.stage(operation.context) == Stage::Withdrawn {
                 Error::Cancelled(Fate::NeverStarted)
             } else if operation.deadline.is_some_and(|deadline| deadline <= now) {
                 Error::TimedOut(Fate::NeverStarted)
@@ -257,7 +260,7 @@ impl Work {
                 next = next.into_iter().chain(operation.deadline).min();
                 return Some(operation);
             };
-            self.routes.fail(operation, error);
+            self.ledger.fail(operation, error);
             None
         });
         // Sifting visits them all, so deadlines that lie close together share a visit.
@@ -265,31 +268,31 @@ impl Work {
     }
 
     #[inline]
-    fn route_completions(&mut self, put_back: &mut PutBack) -> bool {
+    fn take_completions(&mut self, put_back: &mut PutBack) -> bool {
         let mut any = false;
         while let Some(done) = put_back.take_completion() {
-            self.routes.complete(done);
+            self.ledger.complete(done);
             any = true;
         }
-        self.routes.unseen.give_back(put_back) | any
+        self.ledger.mail.unseen.give_back(put_back) | any
     }
 
     #[inline]
     fn reap(&mut self, endpoint: &mut Endpoint) -> bool {
-        let any = self.route_completions(&mut endpoint.put_back());
+        let any = self.take_completions(&mut endpoint.put_back());
         while let Some(event) = endpoint.next_event() {
-            self.routes.announce(event);
+            self.ledger.mail.announce(event);
         }
         any
     }
 
     fn close(&mut self) {
         self.parked.sift(|operation| {
-            self.routes.fail(operation, Error::Closed);
+            self.ledger.fail(operation, Error::Closed);
             None
         });
-        self.routes.close();
-        self.routes.flush();
+        self.ledger.close();
+        self.ledger.mail.flush();
     }
 }
 
@@ -298,11 +301,11 @@ impl Work {
 fn attempt(
     operation: Operation,
     endpoint: &mut Endpoint,
-    routes: &mut Routes,
+    ledger: &mut Ledger,
 ) -> Option<Operation> {
     let context = operation.context;
-    if *routes.stage(context) == Stage::Withdrawn {
-        routes.fail(operation, Error::Cancelled(Fate::NeverStarted));
+    if *ledger.stage(context) == Stage::Withdrawn {
+        ledger.fail(operation, Error::Cancelled(Fate::NeverStarted));
         return None;
     }
     let submitted = match operation.has(flag::COPIED) {
@@ -310,12 +313,12 @@ fn attempt(
         false => endpoint.stage(operation),
     };
     match submitted {
-        Ok(op) => *routes.stage(context) = Stage::Submitted(op),
+        Ok(op) => *ledger.stage(context) = Stage::Submitted(op),
         Err(Rejected {
             error: Error::QueueFull,
             operation,
         }) => return Some(operation),
-        Err(Rejected { error, operation }) => routes.fail(operation, error),
+        Err(Rejected { error, operation }) => ledger.fail(operation, error),
     }
     None
 }
