@@ -27,7 +27,7 @@ use crate::protocol::{Credit, Protocol, Setup, route_table};
 use crate::transport::{Sleeper, Transports, loopback_id};
 use crate::{
     Address, Buffer, Config, Counter, CounterId, Domain, Error, OpenError, Peer, PeerStats, Policy,
-    RouteRule, Stats,
+    RouteRule, Stats, Transport,
 };
 
 /// More than the kernels at both ends hold, so only a peer that sends no receipts brings a link to it.
@@ -191,7 +191,7 @@ impl Endpoint {
     }
 
     /// Starts making the link to `peer` now, so that its first message does not wait for that.
-    /// [`peer_stats`](Endpoint::peer_stats) shows a transport once it is made, and a failure is an
+    /// [`transport_to`](Endpoint::transport_to) gives a transport once it is made, and a failure is an
     /// [`Event::PeerDown`](crate::Event::PeerDown).
     pub fn connect(&mut self, peer: Peer) -> Result<(), Error> {
         self.protocol.connect(&mut *self.wire, peer)
@@ -257,6 +257,11 @@ impl Endpoint {
     /// One peer's counters, and the transport that reaches it.
     pub fn peer_stats(&self, peer: Peer) -> Result<PeerStats, Error> {
         self.protocol.peer_stats(peer)
+    }
+
+    /// The transport that reaches `peer`, while it has a link.
+    pub fn transport_to(&self, peer: Peer) -> Option<Transport> {
+        self.peer_stats(peer).ok()?.transport
     }
 
     /// What the endpoint is waiting for, for a person to read: its peers, posted receives,
