@@ -39,7 +39,7 @@ use nic::Nic;
 use paths::OwnPath;
 use resolver::Resolver;
 use rustix::event::epoll;
-use rustix::io::{Errno, fcntl_dupfd_cloexec};
+use rustix::io::fcntl_dupfd_cloexec;
 use spinwire_rdma::{QueuePair, QueuePairAddress};
 
 use crate::bell::{AnyOf, Bell};
@@ -344,6 +344,6 @@ impl Transport for Verbs {
     }
 }
 
-fn lacking(errno: Errno) -> String {
-    Cause::System(errno.raw_os_error()).to_string()
+fn lacking(error: impl Into<std::io::Error>) -> String {
+    Cause::System(error.into().raw_os_error().unwrap_or_default()).to_string()
 }
