@@ -67,19 +67,13 @@ impl End {
     /// Polls until an operation ends.
     #[inline(always)]
     pub fn next(&mut self) -> Completion {
-        loop {
-            if let Some(done) = self.endpoint.next_completion() {
-                return done;
-            }
-            self.idler.poll(&mut self.endpoint);
-        }
+        self.idler.wait(&mut self.endpoint)
     }
 
     /// Polls until an operation ends, which must be with success.
     #[inline(always)]
     pub fn next_success(&mut self) -> Result<Completion, Error> {
-        let done = self.next();
-        done.result.map(|()| done)
+        self.next().into_result()
     }
 
     pub fn close(mut self) {

@@ -83,13 +83,7 @@ impl Link {
     pub fn follow(mut end: End) -> Result<Link> {
         end.expect_control(None)?;
         // Nothing is timed yet, and a listener may wait for hours.
-        let mut sleeper = Idler::new(spinwire::Idle::Sleep);
-        let hello = loop {
-            match end.endpoint.next_completion() {
-                Some(done) => break done,
-                None => sleeper.poll(&mut end.endpoint),
-            }
-        };
+        let hello = Idler::new(spinwire::Idle::Sleep).wait(&mut end.endpoint);
         let request = control_message(&hello)?;
         ensure!(
             matches!(request, Some(Request::Hello)),

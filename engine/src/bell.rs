@@ -5,21 +5,25 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use rustix::event::{EventfdFlags, epoll, eventfd};
 use rustix::io::Result;
 
-/// Readable from a ring until it is silenced.
+/// A descriptor that is readable from a ring until it is silenced. An [`Embedder`](crate::Embedder)
+/// gives one to callers that sleep, and rings it when it has news for them.
 #[derive(Debug)]
-pub(crate) struct Bell(OwnedFd);
+pub struct Bell(OwnedFd);
 
 impl Bell {
-    pub fn new() -> Result<Bell> {
-        eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK).map(Bell)
+    /// A silent bell.
+    pub fn new() -> std::io::Result<Bell> {
+        let flags = EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK;
+        Ok(Bell(eventfd(0, flags)?))
     }
 
+    /// Makes it readable.
     pub fn ring(&self) {
         // It fails only if the count is full, and then it is readable anyway.
         let _ = rustix::io::write(&self.0, &1u64.to_ne_bytes());
     }
 
-    /// Returns whether it had been rung.
+    /// Makes it unreadable. Returns whether it had been rung.
     pub fn silence(&self) -> bool {
         rustix::io::read(&self.0, &mut [0; 8]).is_ok()
     }

@@ -50,6 +50,7 @@ struct Readme;
 #[doc = include_str!("../../docs/guides/rust.md")]
 struct Guide;
 
+pub use bell::Bell;
 pub use collective::Collective;
 pub use config::{Config, Driver, Idle, Poller, ZeroCopy};
 pub use endpoint::{CollectiveId, Endpoint, Group, PutBack, Request, Waker};

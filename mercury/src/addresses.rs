@@ -76,8 +76,7 @@ impl Addresses {
     #[cold]
     fn sweep(&mut self, attended: &mut Attended) {
         self.entries.retain(|&peer, entry| {
-            let is_linked = || (attended.peer_stats(peer)).is_ok_and(|it| it.transport.is_some());
-            let is_kept = Arc::strong_count(entry) > 1 || is_linked();
+            let is_kept = Arc::strong_count(entry) > 1 || attended.transport_to(peer).is_some();
             if !is_kept {
                 // The engine may have freed it already.
                 let _ = attended.as_mut().forget(peer);

@@ -1,9 +1,9 @@
 //! NA's contexts, each a queue of completions with a descriptor to sleep on.
 
-use std::os::fd::{AsRawFd, OwnedFd, RawFd};
+use std::os::fd::{AsFd, AsRawFd, RawFd};
 
-use rustix::event::{EventfdFlags, eventfd};
 use slab::Slab;
+use spinwire::Bell;
 
 use crate::abi::Status;
 use crate::libna::Libna;
@@ -17,7 +17,7 @@ struct Context {
     news: u32,
     /// Only ringing ends this, since one thread may poll while another sleeps.
     is_asleep: bool,
-    bell: OwnedFd,
+    bell: Bell,
     reserve: Reserve,
 }
 
@@ -37,7 +37,7 @@ impl Contexts {
     }
 
     pub fn create(&mut self, id: u8) -> Result<usize> {
-        let bell = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK).map_err(|error| {
+        let bell = Bell::new().map_err(|error| {
             let reason = format_args!("cannot make a context ({error}): raise ulimit -n");
             explain(Status::IoError, reason)
         })?;
@@ -72,7 +72,7 @@ impl Contexts {
     }
 
     pub fn descriptor(&self, key: usize) -> RawFd {
-        self.all[key].bell.as_raw_fd()
+        self.all[key].bell.as_fd().as_raw_fd()
     }
 
     #[inline]
@@ -93,8 +93,7 @@ impl Contexts {
     pub fn wake(&mut self, key: usize) {
         if self.sleepers > 0 && std::mem::take(&mut self.all[key].is_asleep) {
             self.sleepers -= 1;
-            // It fails only when its count is full, and then it is readable.
-            let _ = rustix::io::write(&self.all[key].bell, &1u64.to_ne_bytes());
+            self.all[key].bell.ring();
         }
     }
 
@@ -102,7 +101,7 @@ impl Contexts {
     pub fn put_to_sleep(&mut self, key: usize) -> bool {
         let context = &mut self.all[key];
         if context.news == 0 && !context.is_asleep {
-            let _ = rustix::io::read(&context.bell, &mut [0; 8]);
+            context.bell.silence();
             context.is_asleep = true;
             self.sleepers += 1;
         }

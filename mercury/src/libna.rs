@@ -17,6 +17,8 @@ pub struct Libna {
 impl Libna {
     /// Fails unless NA has the plugin's layouts, which nothing else checks.
     pub fn find() -> Result<Libna> {
+        // Every use of the plugin starts here.
+        spinwire::log_to_stderr();
         let mut major = 0;
         // SAFETY: every release has this function, which skips null pointers.
         unsafe {

@@ -1,7 +1,7 @@
 //! Errors, in NA's terms.
 
 use std::fmt::Display;
-use std::io::{ErrorKind, Write};
+use std::io::ErrorKind;
 
 use spinwire::{Cause, Error, OpenError};
 
@@ -11,15 +11,8 @@ pub type Result<T = ()> = std::result::Result<T, Status>;
 
 /// Prints the cause and the remedy, since a status carries neither.
 #[cold]
-pub fn report(reason: impl Display) {
-    if !std::env::var("SPINWIRE_LOG").is_ok_and(|level| level.trim().eq_ignore_ascii_case("off")) {
-        let line = format!("spinwire[{}] error: {reason}\n", spinwire::log_origin());
-        let _ = std::io::stderr().write_all(line.as_bytes());
-    }
-}
-
 pub fn explain(status: Status, reason: impl Display) -> Status {
-    report(reason);
+    tracing::error!("{reason}");
     status
 }
 

@@ -17,7 +17,7 @@ use crate::contexts::Contexts;
 use crate::libna::Libna;
 use crate::memory::Span;
 use crate::op::{Op, Outcome, Posted};
-use crate::status::{Result, report};
+use crate::status::Result;
 use crate::tag;
 
 /// How long callers keep polling after the last work. It covers a round trip on a fast network.
@@ -101,8 +101,7 @@ impl Traffic {
         self.sends += 1;
         if self.sends >= SENDS_PER_PUSH {
             self.sends = 0;
-            let link = self.attended.peer_stats(peer);
-            if link.is_ok_and(|link| link.transport == Some(Transport::Shm)) {
+            if self.attended.transport_to(peer) == Some(Transport::Shm) {
                 self.attended.push();
             }
         }
@@ -265,10 +264,10 @@ impl Traffic {
             Err(error) => match self.pending[key].receive {
                 Some((filter, _)) if outlives(filter, error) => {
                     if error == Error::Truncated {
-                        report(format_args!(
+                        tracing::error!(
                             "dropped a request of {} bytes: give both ends the same max_unexpected_size",
                             done.message_len
-                        ));
+                        );
                     }
                     match self.pending[key].is_cancelled {
                         true => self.end(key, Status::Canceled.into()),
@@ -359,7 +358,7 @@ impl Traffic {
             ..
         } = event
         {
-            report(format_args!("cannot link to a peer: {cause}"));
+            tracing::error!("cannot link to a peer: {cause}");
         }
     }
 }

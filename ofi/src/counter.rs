@@ -12,7 +12,7 @@ use crate::endpoint::Members;
 use crate::error::{Errno, Result};
 use crate::settings;
 use crate::sys::*;
-use crate::wait::Bell;
+use crate::wait::WaitObject;
 
 const SUCCESSES: usize = 0;
 const FAILURES: usize = 1;
@@ -32,7 +32,7 @@ pub struct Counter {
     pub endpoints: Members,
     /// The values that the application last saw.
     seen: [AtomicU64; 2],
-    pub bell: Arc<Bell>,
+    pub bell: Arc<WaitObject>,
     _domain: Arc<Object<Domain>>,
 }
 
@@ -92,7 +92,7 @@ pub unsafe extern "C" fn open(
             counts: Arc::default(),
             endpoints: Members::default(),
             seen: Default::default(),
-            bell: Bell::new(attributes.wait_obj)?,
+            bell: WaitObject::new(attributes.wait_obj)?,
             _domain: Object::share(domain)?,
         };
         let ops = table(&OPS);

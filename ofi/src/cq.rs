@@ -10,7 +10,7 @@ use crate::endpoint::Members;
 use crate::error::{Errno, Result, provider_number, strerror};
 use crate::settings;
 use crate::sys::*;
-use crate::wait::Bell;
+use crate::wait::WaitObject;
 
 /// The longest format of entry. Each of the others is a prefix of it.
 #[derive(Clone, Copy, Default)]
@@ -85,7 +85,7 @@ pub struct CompletionQueue {
     pub endpoints: Members,
     entry_size: usize,
     signalled: AtomicBool,
-    pub bell: Arc<Bell>,
+    pub bell: Arc<WaitObject>,
     _domain: Arc<Object<Domain>>,
 }
 
@@ -188,7 +188,7 @@ pub unsafe extern "C" fn open(
                 _ => return Err(Errno::INVALID),
             },
             signalled: AtomicBool::new(false),
-            bell: Bell::new(attributes.wait_obj)?,
+            bell: WaitObject::new(attributes.wait_obj)?,
             _domain: Object::share(domain)?,
         };
         let ops = table(&OPS);

@@ -11,11 +11,11 @@ use crate::endpoint::Members;
 use crate::error::{Errno, Result, strerror};
 use crate::fabric::Fabric;
 use crate::sys::*;
-use crate::wait::Bell;
+use crate::wait::WaitObject;
 
 pub struct EventQueue {
     events: Mutex<VecDeque<(u32, Vec<u8>)>>,
-    bell: Arc<Bell>,
+    bell: Arc<WaitObject>,
     _fabric: Arc<Object<Fabric>>,
 }
 
@@ -55,7 +55,7 @@ pub unsafe extern "C" fn open(
     status(|| unsafe {
         let queue = EventQueue {
             events: Mutex::default(),
-            bell: Bell::new(required(attributes)?.wait_obj)?,
+            bell: WaitObject::new(required(attributes)?.wait_obj)?,
             _fabric: Object::share(fabric)?,
         };
         let ops = table(&OPS);

@@ -3,13 +3,13 @@
 //! A sleeper hands its endpoints to their progress threads, which ring its bell when there is news.
 
 use std::ffi::{c_int, c_void};
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd};
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use rustix::event::{EventfdFlags, Timespec, eventfd};
+use rustix::event::Timespec;
 use rustix::thread::futex;
 
 use crate::boundary::{locked, put};
@@ -22,24 +22,24 @@ const SPIN: Duration = Duration::from_micros(60);
 /// The kernel restarts a sleep that has no limit after a handler with `SA_RESTART`, so each has one.
 const LONGEST_SLEEP: Duration = Duration::from_secs(24 * 3600);
 
-/// An object's wait object.
-pub struct Bell {
+/// What the callers that block on one queue or counter sleep on: its bell.
+pub struct WaitObject {
     kind: fi_wait_obj,
     /// How often it has rung. Sleepers wait on this word.
     rings: AtomicU32,
     sleepers: AtomicU32,
     /// Made when the application first asks for it.
-    descriptor: Mutex<Option<OwnedFd>>,
+    descriptor: Mutex<Option<spinwire::Bell>>,
 }
 
-impl Bell {
-    pub fn new(kind: fi_wait_obj) -> Result<Arc<Bell>> {
+impl WaitObject {
+    pub fn new(kind: fi_wait_obj) -> Result<Arc<WaitObject>> {
         let kind = match kind {
             FI_WAIT_UNSPEC => FI_WAIT_FD,
             FI_WAIT_NONE | FI_WAIT_FD | FI_WAIT_YIELD => kind,
             _ => return Err(Errno::NOT_IMPLEMENTED),
         };
-        Ok(Arc::new(Bell {
+        Ok(Arc::new(WaitObject {
             kind,
             rings: AtomicU32::new(0),
             sleepers: AtomicU32::new(0),
@@ -53,8 +53,7 @@ impl Bell {
             let _ = futex::wake(&self.rings, futex::Flags::PRIVATE, i32::MAX as u32);
         }
         if let Some(descriptor) = &*locked(&self.descriptor) {
-            // It fails only if the count is full, and then the descriptor is readable anyway.
-            let _ = rustix::io::write(descriptor, &1u64.to_ne_bytes());
+            descriptor.ring();
         }
     }
 
@@ -74,13 +73,12 @@ impl Bell {
 
     fn descriptor(&self) -> Result<c_int> {
         Errno::NO_DATA.unless(self.kind == FI_WAIT_FD)?;
-        Ok(match &mut *locked(&self.descriptor) {
-            Some(descriptor) => descriptor.as_raw_fd(),
-            none => {
-                let made = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK);
-                none.insert(made.map_err(std::io::Error::from)?).as_raw_fd()
-            }
-        })
+        let made = &mut *locked(&self.descriptor);
+        let descriptor = match made {
+            Some(descriptor) => descriptor,
+            none => none.insert(spinwire::Bell::new()?),
+        };
+        Ok(descriptor.as_fd().as_raw_fd())
     }
 
     /// `fi_trywait`: unless `has_news`, the next news will make the descriptor readable.
@@ -92,7 +90,7 @@ impl Bell {
         Errno::INVALID.unless(self.kind == FI_WAIT_FD)?;
         self.descriptor()?;
         if let Some(descriptor) = &*locked(&self.descriptor) {
-            let _ = rustix::io::read(descriptor, &mut [0; 8]);
+            descriptor.silence();
         }
         members.each(|state| state.ring_on_news(self));
         Errno::AGAIN.unless(!has_news())?;

@@ -14,7 +14,7 @@ pub struct Args {
     /// A spinwire: address, or HOST:PORT with SPINWIRE_KEY set
     address: String,
     /// How long to wait for each answer
-    #[arg(long, value_name = "DURATION", default_value = "4s", value_parser = humantime::parse_duration)]
+    #[arg(long, value_name = "DURATION", default_value = "4s", value_parser = crate::duration)]
     timeout: Duration,
     /// How many round trips to time
     #[arg(long, value_name = "N", default_value_t = 5, value_parser = clap::value_parser!(u32).range(1..=1_000_000))]
@@ -87,16 +87,10 @@ fn probe(endpoint: &mut Endpoint, peer: Peer, limit: Duration) -> Result<Duratio
         RemoteRegion::from_key(u64::MAX).at(0),
     );
     let start = Instant::now();
-    endpoint.submit(get.deadline(start + limit))?;
-    loop {
-        if !endpoint.poll() {
-            endpoint.sleep(None);
-        }
-        match endpoint.next_completion().map(|done| done.result) {
-            Some(Ok(()) | Err(Error::BadKey | Error::AccessDenied)) => return Ok(start.elapsed()),
-            Some(Err(error)) => return Err(error),
-            None => {}
-        }
+    let get = endpoint.submit(get)?;
+    match endpoint.wait_for(get, limit) {
+        Ok(_) | Err(Error::BadKey | Error::AccessDenied) => Ok(start.elapsed()),
+        Err(error) => Err(error),
     }
 }
 

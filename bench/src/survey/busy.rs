@@ -33,12 +33,12 @@ impl Star {
         while self.peers.len() < count {
             let mut end = Star::open(&self.hub, Driver::Epoll)?;
             let hub = end.endpoint.peer(self.hub.endpoint.address())?;
-            while end.endpoint.peer_stats(hub)?.transport.is_none() {
+            while end.endpoint.transport_to(hub).is_none() {
                 end.endpoint.connect(hub)?;
                 end.endpoint.poll();
                 self.hub.endpoint.poll();
             }
-            let transport = end.endpoint.peer_stats(hub)?.transport;
+            let transport = end.endpoint.transport_to(hub);
             ensure!(
                 transport == Some(Transport::Tcp),
                 "a busy link is not over TCP"

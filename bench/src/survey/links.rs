@@ -3,7 +3,6 @@
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use spinwire::{Address, Driver, Idle, Idler, Operation, Peer, Tag, Transport};
 
 use super::{figure, median, resident_bytes};
@@ -63,7 +62,6 @@ pub fn survey(
 ) -> Result<Vec<Figure>> {
     let transport = alone.transport()?;
     let counts = &crowd.sizes;
-    allow_all_descriptors()?;
     let lead = |address| Link::lead(alone.end.sibling()?, address, Default::default());
     let mut hosts = crowd.hosts.iter().map(lead).collect::<Result<Vec<_>>>()?;
     let spare: String = alone.ask(Request::OpenSpare)?;
@@ -178,7 +176,7 @@ fn welcome_crowd(
             .peer
             .zip(greeting.buffer)
             .context("a greeting has no sender")?;
-        let actual = hub.end.endpoint.peer_stats(peer)?.transport;
+        let actual = hub.end.endpoint.transport_to(peer);
         ensure!(
             actual == Some(transport),
             "an idle link does not run over {transport}"
@@ -194,7 +192,6 @@ fn welcome_crowd(
 
 /// The follower's part: opens `count` endpoints, each of which greets `hub` and is answered.
 pub fn link_crowd(model: &End, count: usize, hub: &Address) -> Result<Vec<End>> {
-    allow_all_descriptors()?;
     // These are never polled again, and a thousand io_uring rings would only use up locked memory.
     let config = model.config.clone().driver(Driver::Epoll);
     let greet = |_| {
@@ -207,15 +204,4 @@ pub fn link_crowd(model: &End, count: usize, hub: &Address) -> Result<Vec<End>> 
         Ok(end)
     };
     (0..count).map(greet).collect()
-}
-
-fn allow_all_descriptors() -> Result<()> {
-    let maximum = getrlimit(Resource::Nofile).maximum;
-    Ok(setrlimit(
-        Resource::Nofile,
-        Rlimit {
-            current: maximum,
-            maximum,
-        },
-    )?)
 }

@@ -51,12 +51,7 @@ impl Worker<'_> {
     /// Polls until an operation ends.
     #[inline]
     pub fn wait(&mut self) -> Completion {
-        loop {
-            match self.endpoint.next_completion() {
-                Some(done) => return done,
-                None => self.poll(),
-            }
-        }
+        self.idler.wait(&mut self.endpoint)
     }
 }
 

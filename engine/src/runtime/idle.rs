@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use crate::{Endpoint, Idle};
+use crate::{Completion, Endpoint, Idle};
 
 /// How long the yield and sleep policies spin first. It covers a round trip on a fast network.
 const SPIN: Duration = Duration::from_micros(50);
@@ -17,18 +17,6 @@ fn look(endpoint: &mut Endpoint) -> bool {
 }
 
 /// Polls an endpoint under an [`Idle`] policy.
-///
-/// ```
-/// # use spinwire::{Completion, Endpoint, Idler};
-/// fn next(endpoint: &mut Endpoint, idler: &mut Idler) -> Completion {
-///     loop {
-///         match endpoint.next_completion() {
-///             Some(done) => return done,
-///             None => idler.poll(endpoint),
-///         }
-///     }
-/// }
-/// ```
 #[derive(Clone, Debug)]
 pub struct Idler {
     policy: Idle,
@@ -55,6 +43,17 @@ impl Idler {
     pub fn poll(&mut self, endpoint: &mut Endpoint) {
         if self.should_sleep(look(endpoint)) {
             endpoint.sleep(None);
+        }
+    }
+
+    /// Polls until an operation ends.
+    #[inline(always)]
+    pub fn wait(&mut self, endpoint: &mut Endpoint) -> Completion {
+        loop {
+            match endpoint.next_completion() {
+                Some(done) => return done,
+                None => self.poll(endpoint),
+            }
         }
     }
 

@@ -11,7 +11,7 @@ use super::peers::Peers;
 use super::requests::Requests;
 use crate::counter::Counts;
 use crate::sys::*;
-use crate::wait::Bell;
+use crate::wait::WaitObject;
 
 /// The two sides of an endpoint, as indexes.
 pub const TX: usize = 0;
@@ -47,7 +47,7 @@ pub struct State {
     /// Claimed messages, by the context of the peek.
     pub(super) claims: HashMap<usize, Claim>,
     /// The bells to ring at the next completion.
-    pub(super) sleepers: Vec<Arc<Bell>>,
+    pub(super) sleepers: Vec<Arc<WaitObject>>,
 }
 
 impl Embedder for State {
@@ -92,7 +92,7 @@ impl State {
         }
     }
 
-    pub fn ring_on_news(&mut self, bell: &Arc<Bell>) {
+    pub fn ring_on_news(&mut self, bell: &Arc<WaitObject>) {
         if !self.sleepers.iter().any(|known| Arc::ptr_eq(known, bell)) {
             self.sleepers.push(bell.clone());
         }

@@ -1,7 +1,5 @@
 //! Meeting the other ranks of this host as the job starts.
 
-use spinwire::Attended;
-
 use super::Rank;
 use crate::host::Name;
 
@@ -12,12 +10,9 @@ impl Rank {
     /// Links to the other ranks of this host, so that no message waits for that. Of each pair only one
     /// dials. Returns whether the ranks are more than their CPUs.
     pub fn meet_neighbours(&mut self, own: Name, names: &[Name]) -> bool {
-        let linked = |engine: &Attended, peer| {
-            (engine.peer_stats(peer)).is_ok_and(|it| it.transport.is_some())
-        };
         self.routes.job = Some(own.job);
         // Jobs that were spawned may have ended.
-        (self.neighbours).retain(|&(peer, _)| linked(&self.engine, peer));
+        (self.neighbours).retain(|&(peer, _)| self.engine.transport_to(peer).is_some());
         let mut dialled = Vec::new();
         for &name in names.iter().filter(|&&name| name != own) {
             let Some(card) = self.routes.host().card(name) else {
@@ -41,7 +36,9 @@ impl Rank {
         self.engine.set_crowded(self.crowded);
         while let Some(&peer) = dialled.last() {
             // It is refused once the dial has failed.
-            if linked(&self.engine, peer) || self.engine.as_mut().connect(peer).is_err() {
+            if self.engine.transport_to(peer).is_some()
+                || self.engine.as_mut().connect(peer).is_err()
+            {
                 dialled.pop();
             } else if !self.engine.poll() {
                 self.engine.as_mut().sleep(None);

@@ -108,10 +108,8 @@ impl Serving {
 
     fn admit(&mut self, core: &mut Core<Self>, message: Probed, id: u64) {
         let peer = message.peer;
-        let has_link = |core: &Core<Self>| {
-            (core.attended.peer_stats(peer)).is_ok_and(|stats| stats.transport.is_some())
-        };
-        let is_there = core.is_watched(peer) || has_link(core) && core.watch(peer).is_ok();
+        let is_there = core.is_watched(peer)
+            || core.attended.transport_to(peer).is_some() && core.watch(peer).is_ok();
         if !is_there
             || self.open.contains_key(&(peer, id))
             || self.early_cancels.remove(&(peer, id))

@@ -169,12 +169,6 @@ impl Attended {
         self.endpoint.probe(filter)
     }
 
-    /// As [`Endpoint::has_room`].
-    #[inline(always)]
-    pub fn has_room(&self) -> bool {
-        self.endpoint.has_room()
-    }
-
     /// As [`Endpoint::claim`].
     pub fn claim(&mut self, filter: Filter) -> Result<(Probed, Claim), Error> {
         self.endpoint.claim(filter)

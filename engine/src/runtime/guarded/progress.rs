@@ -64,7 +64,7 @@ pub(super) struct Signals {
 }
 
 impl Signals {
-    pub fn new() -> rustix::io::Result<Signals> {
+    pub fn new() -> std::io::Result<Signals> {
         Ok(Signals {
             polls: AtomicU32::new(0),
             direct: AtomicU32::new(0),
