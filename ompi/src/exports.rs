@@ -69,7 +69,7 @@ extern "C" fn spinwire_may_share_memory() -> bool {
 #[unsafe(no_mangle)]
 extern "C" fn spinwire_open(host: &Host, card: &mut MaybeUninit<Card>) -> Option<Box<Engine>> {
     spinwire::log_to_stderr();
-    let engine = open(host, card).inspect_err(|error| crate::say(&error.to_string()));
+    let engine = open(host, card).inspect_err(|error| tracing::error!("{error}"));
     spinwire::bear_witness(&std::process::id().to_string());
     tracing::info!("Open MPI runs on the spinwire pml");
     engine.ok().map(Box::new)

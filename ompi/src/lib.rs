@@ -17,14 +17,8 @@ mod transfer;
 
 use std::io::Write;
 
-/// Says what has happened to this rank.
-fn say(message: &str) {
-    let line = format!("spinwire[{}] error: {message}\n", spinwire::log_origin());
-    // In one write, since the ranks of a job share a terminal.
-    let _ = std::io::stderr().write_all(line.as_bytes());
-}
-
 /// Says what holds for the whole job.
 fn say_for_all(message: &str) {
+    // In one write, since the ranks of a job share a terminal.
     let _ = std::io::stderr().write_all(format!("spinwire: {message}\n").as_bytes());
 }

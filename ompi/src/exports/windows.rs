@@ -9,7 +9,7 @@ use crate::access::{Access, Tally};
 use crate::rank::Outcome;
 
 fn boxed(region: Result<Region, Error>, key: &mut u64) -> Option<Box<Region>> {
-    let region = region.inspect_err(|error| crate::say(&format!("cannot make a window: {error}")));
+    let region = region.inspect_err(|error| tracing::error!("cannot make a window: {error}"));
     region
         .inspect(|it| *key = it.remote().key())
         .ok()

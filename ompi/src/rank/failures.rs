@@ -116,6 +116,6 @@ impl Rank {
         }
         let who = self.routes.name_of_peer(peer);
         let who = who.map_or("a rank".into(), |name| self.routes.whose(name));
-        crate::say(&format!("{who} is down: {cause}"));
+        tracing::error!("{who} is down: {cause}");
     }
 }
