@@ -2,7 +2,6 @@
 
 mod global;
 
-use std::ffi::CStr;
 use std::io;
 use std::sync::OnceLock;
 use std::thread::{Builder, JoinHandle};
@@ -55,11 +54,7 @@ impl Launch {
 }
 
 pub(crate) fn host() -> String {
-    let mut name = [0u8; 256];
-    // SAFETY: it writes no more than it is told, which leaves the last zero.
-    unsafe { libc::gethostname(name.as_mut_ptr().cast(), name.len() - 1) };
-    let name = CStr::from_bytes_until_nul(&name).unwrap_or_default();
-    name.to_string_lossy().into()
+    rustix::system::uname().nodename().to_string_lossy().into()
 }
 
 /// Ends the process unless it is forgotten. It is held where unwinding would end a borrow of memory

@@ -1,8 +1,9 @@
 //! The functions of NA that the plugin calls. They are looked up, since it is built without Mercury.
 
-use std::ffi::{CStr, c_char, c_uint, c_void};
-use std::mem::transmute_copy;
+use std::ffi::{CStr, c_char, c_uint};
 use std::ptr::null_mut;
+
+use libloading::os::unix::{Library, RTLD_LAZY};
 
 use crate::abi::{Context, MAJOR_VERSION, ProtocolInfo, Record, Status};
 use crate::status::{Result, explain};
@@ -47,22 +48,17 @@ impl Libna {
 
 /// # Safety
 /// `F` must be the type of a pointer to that function.
-unsafe fn function<F>(name: &CStr) -> Result<F> {
-    // SAFETY: the names end in a zero, and RTLD_NOLOAD loads nothing.
-    let found: *mut c_void = unsafe {
-        // An interpreter loads Mercury privately. Failing that, null stands for the global scope.
-        let library = libc::dlopen(c"libna.so.6".as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD);
-        libc::dlsym(library, name.as_ptr())
+unsafe fn function<F: Copy>(name: &CStr) -> Result<F> {
+    // SAFETY: nothing new is loaded, NA outlasts its calls to the plugin, and the caller gives the type.
+    let found = unsafe {
+        // An interpreter loads Mercury privately.
+        let library = Library::open(Some("libna.so.6"), RTLD_LAZY | libc::RTLD_NOLOAD);
+        let library = library.unwrap_or_else(|_| Library::this());
+        library.get::<F>(name.to_bytes_with_nul()).map(|it| *it)
     };
-    if found.is_null() {
-        return Err(explain(
-            Status::ProtocolNotSupported,
-            format_args!(
-                "Mercury does not export {name:?}: build Mercury 2.4.1 with \
-                 BUILD_SHARED_LIBS and NA_USE_DYNAMIC_PLUGINS"
-            ),
-        ));
-    }
-    // SAFETY: the caller's promise.
-    Ok(unsafe { transmute_copy(&found) })
+    found.map_err(|_| {
+        let remedy = "build Mercury 2.4.1 with BUILD_SHARED_LIBS and NA_USE_DYNAMIC_PLUGINS";
+        let reason = format_args!("Mercury does not export {name:?}: {remedy}");
+        explain(Status::ProtocolNotSupported, reason)
+    })
 }

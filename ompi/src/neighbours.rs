@@ -32,12 +32,11 @@ impl Card {
         let poller = poller.filter(|it| it.idle != Idle::Sleep);
         let allowed = sched_getaffinity(None).unwrap_or_default();
         let cpus = (0..CpuSet::MAX_CPU.min(8 * CPU_BYTES)).filter(|&cpu| allowed.is_set(cpu));
-        let mut host = [0; 256];
-        // SAFETY: it writes no more than it is told.
-        unsafe { libc::gethostname(host.as_mut_ptr().cast(), host.len()) };
+        let system = rustix::system::uname();
+        let host = system.nodename().to_bytes();
         Card {
             address: address.to_bytes(),
-            host: std::array::from_fn(|at| host[at]),
+            host: std::array::from_fn(|at| host.get(at).copied().unwrap_or(0)),
             poller: poller.map_or(u16::MAX, |it| it.cpu as u16).to_le_bytes(),
             ..Card::on(cpus)
         }

@@ -2,14 +2,16 @@
 
 use std::net::IpAddr;
 
+use ipnet::IpNet;
+use wildmatch::WildMatch;
+
 use super::excerpt;
 
 #[derive(Debug)]
 enum Entry {
-    /// In lower case. `*` stands for any text, and `?` for any character.
-    Name(Vec<char>),
-    /// An address, and how many of its first bits count.
-    Subnet(IpAddr, u32),
+    /// `*` stands for any text, and `?` for any character.
+    Name(WildMatch),
+    Subnet(IpNet),
 }
 
 /// The setting `interfaces`.
@@ -19,39 +21,20 @@ pub(crate) struct Interfaces {
     excluded: Vec<Entry>,
 }
 
-/// An address's bits, from the top of the number, and how many there are.
-fn bits(address: IpAddr) -> (u128, u32) {
-    match address {
-        IpAddr::V4(it) => (u128::from(it.to_bits()) << 96, 32),
-        IpAddr::V6(it) => (it.to_bits(), 128),
-    }
-}
-
-fn fits(pattern: &[char], name: &[char]) -> bool {
-    // Which beginnings of the name the pattern so far fits.
-    let mut ends = Vec::from_iter((0..=name.len()).map(|end| end == 0));
-    for &wanted in pattern {
-        let next = |end: usize| match wanted {
-            '*' => ends[..=end].contains(&true),
-            _ => end > 0 && ends[end - 1] && (wanted == '?' || wanted == name[end - 1]),
-        };
-        ends = (0..=name.len()).map(next).collect();
-    }
-    ends[name.len()]
-}
-
 impl Entry {
     fn parse(text: &str) -> Result<Entry, String> {
         let (address, length) = text.split_once('/').unzip();
         let address = address.unwrap_or(text).trim_matches(['[', ']']);
-        let subnet = address.parse().ok().and_then(|address| {
-            let most = bits(address).1;
-            let length = length.map_or(Some(most), |it| it.parse().ok())?;
-            (length <= most).then_some(Entry::Subnet(address, length))
-        });
+        let subnet = address
+            .parse()
+            .ok()
+            .and_then(|address: IpAddr| match length {
+                Some(length) => IpNet::new(address, length.parse().ok()?).ok(),
+                None => Some(address.into()),
+            });
         match subnet {
-            Some(subnet) => Ok(subnet),
-            None if length.is_none() => Ok(Entry::Name(text.to_lowercase().chars().collect())),
+            Some(subnet) => Ok(Entry::Subnet(subnet)),
+            None if length.is_none() => Ok(Entry::Name(WildMatch::new_case_insensitive(text))),
             None => Err(format!(
                 "{} is not a subnet such as 10.1.0.0/16 or fd00::/64",
                 excerpt(text)
@@ -60,16 +43,11 @@ impl Entry {
     }
 
     fn matches(&self, name: &str, address: IpAddr) -> bool {
-        match *self {
-            // `eth0:1` labels a second address of `eth0`.
-            Entry::Name(ref pattern) => [Some(name), name.split(':').next()]
-                .into_iter()
-                .flatten()
-                .any(|name| fits(pattern, &Vec::from_iter(name.to_lowercase().chars()))),
-            Entry::Subnet(subnet, length) => {
-                let ((subnet, family), (address, own)) = (bits(subnet), bits(address));
-                family == own && (subnet ^ address).leading_zeros() >= length
-            }
+        // `eth0:1` labels a second address of `eth0`.
+        let device = name.split(':').next().unwrap_or(name);
+        match self {
+            Entry::Name(pattern) => pattern.matches(name) || pattern.matches(device),
+            Entry::Subnet(subnet) => subnet.contains(&address),
         }
     }
 }
