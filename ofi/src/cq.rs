@@ -118,7 +118,7 @@ impl CompletionQueue {
             blocked: false,
         };
         let moved = match self.endpoints.only() {
-            Some((enabled, lane)) => enabled.lock().read(lane, &mut output),
+            Some((enabled, outlet)) => enabled.lock().read(outlet, &mut output),
             None => self.read_each(&mut output),
         };
         // A loop of probes that find nothing is as idle as any other.
@@ -134,17 +134,17 @@ impl CompletionQueue {
     fn read_each(&self, output: &mut Output) -> bool {
         let mut moved = false;
         self.endpoints
-            .in_turn(|enabled, lane| moved |= enabled.lock().read(lane, output));
+            .in_turn(|enabled, outlet| moved |= enabled.lock().read(outlet, output));
         moved
     }
 
     #[cold]
     fn has_entries(&self) -> bool {
         let mut any = false;
-        self.endpoints.in_turn(|enabled, lane| {
+        self.endpoints.in_turn(|enabled, outlet| {
             let mut state = enabled.lock();
             state.progress();
-            any |= state.has_entries(lane);
+            any |= state.has_entries(outlet);
         });
         any
     }
@@ -277,8 +277,8 @@ unsafe extern "C" fn readerr(queue: *mut fid_cq, out: *mut fi_cq_err_entry, _: u
         let mut found = None;
         Object::<CompletionQueue>::of(queue)
             .endpoints
-            .in_turn(|enabled, lane| {
-                found = found.or_else(|| enabled.lock().take_failure(lane));
+            .in_turn(|enabled, outlet| {
+                found = found.or_else(|| enabled.lock().take_failure(outlet));
             });
         let (entry, failure) = found.ok_or(Errno::AGAIN)?;
         out.cast::<Entry>().write(entry);

@@ -48,9 +48,9 @@ fn side(flags: u64) -> usize {
 }
 
 impl State {
-    /// Polls, and gives a reader the entries of one lane. Returns whether anything moved.
+    /// Polls, and gives a reader the entries of one outlet. Returns whether anything moved.
     #[inline(always)]
-    pub fn read(&mut self, lane: usize, output: &mut Output) -> bool {
+    pub fn read(&mut self, outlet: usize, output: &mut Output) -> bool {
         let before = output.filled;
         // A reader that takes a few entries at a time should not pay for a poll with each. Nor
         // should a poll read the reply to a send before the reader knows that it has ended.
@@ -60,7 +60,7 @@ impl State {
             if polls {
                 moved = self.engine.poll();
             }
-            self.fill(lane, output);
+            self.fill(outlet, output);
             if polls || output.filled > before {
                 break;
             }
@@ -73,8 +73,8 @@ impl State {
     }
 
     #[inline(always)]
-    fn fill(&mut self, lane: usize, output: &mut Output) {
-        let mut flows = self.held[lane & 1].is_empty() || self.release(lane, output);
+    fn fill(&mut self, outlet: usize, output: &mut Output) {
+        let mut flows = self.held[outlet & 1].is_empty() || self.release(outlet, output);
         while flows && output.has_room() {
             let Some(done) = self.engine.next_completion() else {
                 return;
@@ -85,7 +85,7 @@ impl State {
                     if request.flags & (UNUSUAL | counted | FI_COMPLETION) == FI_COMPLETION
                         && done.result.is_ok()
                         && done.kind != Kind::RemotePut
-                        && self.lanes[side(request.flags)] == Some(lane) =>
+                        && self.outlets[side(request.flags)] == Some(outlet) =>
                 {
                     let entry = entry(&done, request.context, request.flags, request.buffer);
                     self.requests.remove(slot);
@@ -94,34 +94,36 @@ impl State {
                 }
                 _ => {
                     self.settle(done);
-                    flows = self.release(lane, output);
+                    flows = self.release(outlet, output);
                 }
             }
         }
         if !output.has_room() && output.filled == 0 {
             self.reap();
-            self.release(lane, output);
+            self.release(outlet, output);
         }
     }
 
     /// Gives a reader held entries. Returns whether none is left.
     #[inline(never)]
-    fn release(&mut self, lane: usize, output: &mut Output) -> bool {
-        while let Some(held) = self.held[lane].front() {
+    fn release(&mut self, outlet: usize, output: &mut Output) -> bool {
+        while let Some(held) = self.held[outlet].front() {
             output.blocked |= held.failure.is_some();
             if held.failure.is_some() || !output.has_room() {
                 return false;
             }
             output.push(held.entry, || self.source(held.source));
-            self.held[lane].pop_front();
+            self.held[outlet].pop_front();
         }
         true
     }
 
     /// Has the next read give the entry of the receive that has `context`, if it took a message.
     pub(super) fn bring_forward(&mut self, context: usize) {
-        let Some(lane) = self.lanes[RX] else { return };
-        let held = &mut self.held[lane];
+        let Some(outlet) = self.outlets[RX] else {
+            return;
+        };
+        let held = &mut self.held[outlet];
         let took_one = |it: &Held| {
             it.entry.flags & (FI_RECV | FI_MULTI_RECV) == FI_RECV
                 && it.failure.is_none_or(|it| it.error == Error::Truncated)
@@ -135,21 +137,21 @@ impl State {
         }
     }
 
-    pub fn has_entries(&self, lane: usize) -> bool {
-        !self.held[lane].is_empty()
+    pub fn has_entries(&self, outlet: usize) -> bool {
+        !self.held[outlet].is_empty()
     }
 
-    pub fn take_failure(&mut self, lane: usize) -> Option<(Entry, Failure)> {
-        if self.held[lane]
+    pub fn take_failure(&mut self, outlet: usize) -> Option<(Entry, Failure)> {
+        if self.held[outlet]
             .front()
             .is_none_or(|held| held.failure.is_none())
         {
             self.progress();
         }
-        let at = self.held[lane]
+        let at = self.held[outlet]
             .iter()
             .position(|held| held.failure.is_some())?;
-        let held = self.held[lane].remove(at)?;
+        let held = self.held[outlet].remove(at)?;
         Some((held.entry, held.failure?))
     }
 
@@ -250,8 +252,8 @@ impl State {
     }
 
     pub(super) fn hold(&mut self, entry: Entry, source: Option<Peer>, failure: Option<Failure>) {
-        if let Some(lane) = self.lanes[side(entry.flags)] {
-            self.held[lane].push_back(Held {
+        if let Some(outlet) = self.outlets[side(entry.flags)] {
+            self.held[outlet].push_back(Held {
                 entry,
                 source,
                 failure,

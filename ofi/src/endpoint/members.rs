@@ -6,7 +6,7 @@ use std::sync::{Arc, OnceLock, PoisonError, RwLock};
 
 use super::{Enabled, State};
 
-/// An endpoint, and which of its two lanes of entries is meant.
+/// An endpoint, and which of its two outlets of entries is meant.
 type Member = (Arc<Enabled>, usize);
 
 #[derive(Default)]
@@ -26,10 +26,10 @@ impl Members {
         self.first_is_alone.store(alone, Release);
     }
 
-    pub fn add(&self, enabled: &Arc<Enabled>, lane: usize) {
+    pub fn add(&self, enabled: &Arc<Enabled>, outlet: usize) {
         self.change(|all| {
             if !all.iter().any(|member| Arc::ptr_eq(&member.0, enabled)) {
-                all.push((enabled.clone(), lane));
+                all.push((enabled.clone(), outlet));
             }
         });
     }
@@ -41,21 +41,21 @@ impl Members {
     /// The one member, in the usual case that there has been no other.
     #[inline(always)]
     pub fn only(&self) -> Option<(&Enabled, usize)> {
-        let (enabled, lane) = self.first.get()?;
+        let (enabled, outlet) = self.first.get()?;
         self.first_is_alone
             .load(Acquire)
-            .then_some((enabled, *lane))
+            .then_some((enabled, *outlet))
     }
 
     /// Visits every member, starting with a different one each time so that none starves.
     pub fn in_turn(&self, mut visit: impl FnMut(&Enabled, usize)) {
-        if let Some((enabled, lane)) = self.only() {
-            return visit(enabled, lane);
+        if let Some((enabled, outlet)) = self.only() {
+            return visit(enabled, outlet);
         }
         let all = self.all.read().unwrap_or_else(PoisonError::into_inner);
         let (last, first) = all.split_at(self.turn.fetch_add(1, Relaxed) % all.len().max(1));
-        for (enabled, lane) in first.iter().chain(last) {
-            visit(enabled, *lane);
+        for (enabled, outlet) in first.iter().chain(last) {
+            visit(enabled, *outlet);
         }
     }
 

@@ -78,8 +78,8 @@ impl Setup {
         })
     }
 
-    /// The lanes of the transmit and receive entries: one for each distinct queue.
-    fn lanes(&self) -> [Option<usize>; 2] {
+    /// The outlets of the transmit and receive entries: one for each distinct queue.
+    fn outlets(&self) -> [Option<usize>; 2] {
         match &self.queues {
             [Some(tx), Some(rx)] if Arc::ptr_eq(tx, rx) => [Some(TX); 2],
             queues => [TX, RX].map(|side| queues[side].as_ref().map(|_| side)),
@@ -193,24 +193,24 @@ impl Endpoint {
             return Ok(());
         }
         let vector = setup.vector.clone().ok_or(Errno(FI_ENOAV as c_int))?;
-        let lanes = setup.lanes();
+        let outlets = setup.outlets();
         let counters =
             (setup.counters.each_ref()).map(|bound| Some(bound.as_ref()?.counts.clone()));
-        let reports = lanes.iter().any(Option::is_some) || counters.iter().any(Option::is_some);
+        let reports = outlets.iter().any(Option::is_some) || counters.iter().any(Option::is_some);
         Errno(FI_ENOCQ as c_int).unless(reports)?;
         setup.engine(&self.domain)?;
         let others = locked(&ENABLED).len();
         let poller = crate::settings::poller(others).map_err(spinwire::OpenError::from)?;
         let engine = setup.engine.take().ok_or(Errno::BAD_STATE)?;
         let enabled = Guarded::with_poller(engine, poller, |engine| {
-            State::new(engine, setup.options, lanes, counters)
+            State::new(engine, setup.options, outlets, counters)
         })?;
         let enabled = self.enabled.get_or_init(|| Arc::new(enabled));
 
         vector.attach(enabled);
-        for (queue, lane) in setup.queues.iter().zip(lanes) {
-            if let Some((queue, lane)) = queue.as_ref().zip(lane) {
-                queue.endpoints.add(enabled, lane);
+        for (queue, outlet) in setup.queues.iter().zip(outlets) {
+            if let Some((queue, outlet)) = queue.as_ref().zip(outlet) {
+                queue.endpoints.add(enabled, outlet);
                 // Whoever sleeps on it has yet to ask this endpoint for news.
                 queue.bell.ring();
             }

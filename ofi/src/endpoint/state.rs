@@ -37,8 +37,8 @@ pub struct State {
     pub(super) options: Options,
     pub(super) peers: Peers,
     pub(super) requests: Requests,
-    /// For each side, its lane in `held`, if it has a completion queue.
-    pub(super) lanes: [Option<usize>; 2],
+    /// For each side that has a completion queue, its outlet: the index of that queue's entries in `held`.
+    pub(super) outlets: [Option<usize>; 2],
     /// Entries reaped from the engine that could not go straight to a reader.
     pub(super) held: [VecDeque<Held>; 2],
     pub(super) counters: [Option<Arc<Counts>>; 4],
@@ -68,7 +68,7 @@ impl State {
     pub(super) fn new(
         mut engine: Attended,
         options: Options,
-        lanes: [Option<usize>; 2],
+        outlets: [Option<usize>; 2],
         counters: [Option<Arc<Counts>>; 4],
     ) -> State {
         engine.as_mut().set_policy(|policy| {
@@ -83,7 +83,7 @@ impl State {
             options,
             peers: Peers::default(),
             requests: Requests::default(),
-            lanes,
+            outlets,
             held: Default::default(),
             counted: bound.map(|(kind, _)| kind).sum(),
             counters,
