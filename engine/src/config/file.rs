@@ -209,7 +209,7 @@ fn set_poller_key(
         }
         ("count", _) => poller.count = Some(value::number(&text)?),
         ("local_rank", _) => poller.local_rank = Some(value::number(&text)?),
-        _ => poller.idle = Some(Idle::from_text(&text)?),
+        _ => poller.idle = Some(value::choice(Idle::ALL, &text)?),
     }
     Ok(())
 }

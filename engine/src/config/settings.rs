@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use super::key::KeySource;
-use super::value::{self, at_least, list, number, size, switch, timeout, word};
+use super::value::{self, at_least, choice, list, number, size, switch, timeout, word};
 use super::{Config, ConfigError, Driver, Idle, Interfaces, Origin, Poller, ZeroCopy};
 use crate::Transport;
 
@@ -88,7 +88,7 @@ settings! {
     transports(names: impl IntoIterator<Item = Transport> => Some(Vec::from_iter(names))):
         Option<Vec<Transport>> = None, list::<Transport>, value::configurable;
     /// How TCP sockets are driven.
-    driver(driver: Driver => driver): Driver = Driver::default(), Driver::from_text;
+    driver(driver: Driver => driver): Driver = Driver::default(), |text| choice(Driver::ALL, text);
     /// The address to listen on. By default, all of them.
     bind(address: IpAddr => Some(address)): Option<IpAddr> = None, value::address;
     /// The ports to listen on: the first free one is taken. By default the kernel picks one.
@@ -137,7 +137,7 @@ settings! {
     cancel_grace(limit: Duration => limit):
         Duration = Duration::from_secs(1), value::duration, timeout;
     /// When TCP sends go from the user's pages without a copy.
-    zero_copy(when: ZeroCopy => when): ZeroCopy = ZeroCopy::default(), ZeroCopy::from_text;
+    zero_copy(when: ZeroCopy => when): ZeroCopy = ZeroCopy::default(), |text| choice(ZeroCopy::ALL, text);
     /// The TCP congestion control algorithm, such as `cubic`.
     congestion(name: impl Into<String> => Some(name.into())):
         Option<String> = None, |text| word(text).map(|name| name.to_ascii_lowercase());
@@ -170,7 +170,7 @@ settings! {
     /// The same user can look at this endpoint with `spinwire why` and `spinwire top`. On by default.
     inspect(on: bool => on): bool = true, switch;
     /// What a poller does when it has no work, unless its own entry says otherwise.
-    idle(policy: Idle => policy): Idle = Idle::default(), Idle::from_text;
+    idle(policy: Idle => policy): Idle = Idle::default(), |text| choice(Idle::ALL, text);
     /// Where an engine's pollers run. By default there is one, placed automatically.
     pollers(entries: impl IntoIterator<Item = Poller> => Vec::from_iter(entries)):
         Vec<Poller> = Vec::new(), |text| Poller::from_text(text).map(|entry| vec![entry]);

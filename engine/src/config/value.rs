@@ -1,6 +1,6 @@
 //! The values that settings take, and how they are spelled.
 
-use std::fmt::{self, Display};
+use std::fmt::Display;
 use std::net::IpAddr;
 use std::num::{IntErrorKind, ParseIntError};
 use std::ops::RangeInclusive;
@@ -9,36 +9,14 @@ use std::time::Duration;
 
 use super::excerpt;
 use crate::Transport;
+use crate::types::named;
 
-macro_rules! choice {
-    ($(#[$doc:meta])* $name:ident { $($(#[$about:meta])* $variant:ident = $text:literal,)* }) => {
-        $(#[$doc])*
-        #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-        #[non_exhaustive]
-        pub enum $name { $($(#[$about])* $variant,)* }
-
-        impl Display for $name {
-            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-                f.pad(match self { $(Self::$variant => $text,)* })
-            }
-        }
-
-        impl $name {
-            pub(super) fn from_text(text: &str) -> Result<Self, String> {
-                match text.trim().to_ascii_lowercase().replace('-', "_").as_str() {
-                    $($text => Ok(Self::$variant),)*
-                    _ => Err(format!("{} is not one of {}", excerpt(text), [$($text),*].join(", "))),
-                }
-            }
-        }
-    };
-}
-
-choice! {
+named! {
     /// How TCP sockets are driven.
     ///
     /// With io_uring, each thread that opens or polls an endpoint keeps one ring until it exits.
     /// With epoll there are no zero-copy sends.
+    #[derive(Default)]
     Driver {
         /// io_uring where the kernel allows it, else epoll. The default.
         #[default]
@@ -50,8 +28,9 @@ choice! {
     }
 }
 
-choice! {
+named! {
     /// When TCP sends go from the user's pages without a copy.
+    #[derive(Default)]
     ZeroCopy {
         /// For large sends, until the kernel reports that it copied them anyway. The default.
         #[default]
@@ -63,8 +42,9 @@ choice! {
     }
 }
 
-choice! {
+named! {
     /// What a poller does when it has no work.
+    #[derive(Default)]
     Idle {
         /// Keeps polling: the lowest latency, for a core of its own.
         Spin = "spin",
@@ -74,6 +54,17 @@ choice! {
         /// Spins briefly, then sleeps until there is work.
         Sleep = "sleep",
     }
+}
+
+/// The one of `all` that `text` names.
+pub(super) fn choice<T: Copy + Display>(all: &[T], text: &str) -> Result<T, String> {
+    let names = Vec::from_iter(all.iter().map(T::to_string));
+    let typed = text.trim().to_ascii_lowercase().replace('-', "_");
+    let found = names
+        .iter()
+        .position(|name| *name == typed)
+        .map(|at| all[at]);
+    found.ok_or_else(|| format!("{} is not one of {}", excerpt(text), names.join(", ")))
 }
 
 pub(super) fn switch(text: &str) -> Result<bool, String> {

@@ -1,7 +1,6 @@
 //! The words for collectives: their kinds, their arithmetic, their algorithms and their errors.
 
-use std::fmt;
-
+use super::named;
 use crate::{Cause, Element, Error};
 
 /// Which ranks give bytes to which.
@@ -91,49 +90,33 @@ macro_rules! scalars {
 
 scalars!(i8: I8, u8: U8, i16: I16, u16: U16, i32: I32, u32: U32, i64: I64, u64: U64, f32: F32, f64: F64);
 
-macro_rules! algorithms {
-    ($($(#[$doc:meta])* $variant:ident = $name:literal,)*) => {
-        /// A way to carry out a collective. One table chooses by its kind, its size and its ranks.
-        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-        #[non_exhaustive]
-        pub enum Algorithm { $($(#[$doc])* $variant,)* }
-
-        impl Algorithm {
-            const ALL: &[(Algorithm, &str)] = &[$((Algorithm::$variant, $name)),*];
-        }
-    };
-}
-
-algorithms! {
-    /// Ranks of one host write to shared memory, and each reads what it needs.
-    Shared = "shared",
-    /// The same, but each reduces one part of the vector for all.
-    SharedSplit = "shared-split",
-    /// One step within each host, and one between a rank of each.
-    TwoLevel = "two-level",
-    /// A reduction to one rank, and then a broadcast.
-    ReduceBroadcast = "reduce-broadcast",
-    /// A gather to one rank, and then a broadcast.
-    GatherBroadcast = "gather-broadcast",
-    /// An allreduce, of which each rank keeps its block.
-    AllreduceCut = "allreduce-cut",
-    /// A binomial tree.
-    Tree = "tree",
-    /// Recursive doubling: whole vectors are exchanged at twice the distance each round.
-    Doubling = "doubling",
-    /// Rabenseifner's: the vector is halved each round, and then put together again.
-    Halving = "halving",
-    /// Each round goes twice as far round a ring. For a barrier it is called dissemination.
-    Bruck = "bruck",
-    /// Each block passes from neighbour to neighbour.
-    Ring = "ring",
-    /// Each block or vector goes straight to the rank that needs it.
-    Direct = "direct",
-}
-
-impl fmt::Display for Algorithm {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(Algorithm::ALL[*self as usize].1)
+named! {
+    /// A way to carry out a collective. One table chooses by its kind, its size and its ranks.
+    Algorithm {
+        /// Ranks of one host write to shared memory, and each reads what it needs.
+        Shared = "shared",
+        /// The same, but each reduces one part of the vector for all.
+        SharedSplit = "shared-split",
+        /// One step within each host, and one between a rank of each.
+        TwoLevel = "two-level",
+        /// A reduction to one rank, and then a broadcast.
+        ReduceBroadcast = "reduce-broadcast",
+        /// A gather to one rank, and then a broadcast.
+        GatherBroadcast = "gather-broadcast",
+        /// An allreduce, of which each rank keeps its block.
+        AllreduceCut = "allreduce-cut",
+        /// A binomial tree.
+        Tree = "tree",
+        /// Recursive doubling: whole vectors are exchanged at twice the distance each round.
+        Doubling = "doubling",
+        /// Rabenseifner's: the vector is halved each round, and then put together again.
+        Halving = "halving",
+        /// Each round goes twice as far round a ring. For a barrier it is called dissemination.
+        Bruck = "bruck",
+        /// Each block passes from neighbour to neighbour.
+        Ring = "ring",
+        /// Each block or vector goes straight to the rank that needs it.
+        Direct = "direct",
     }
 }
 
@@ -149,7 +132,7 @@ impl AlgorithmCounts {
 
     /// Those that have been used, with their counts.
     pub fn used(&self) -> impl Iterator<Item = (Algorithm, u64)> {
-        let all = Algorithm::ALL.iter().map(|it| (it.0, self.of(it.0)));
+        let all = Algorithm::ALL.iter().map(|&it| (it, self.of(it)));
         all.filter(|it| it.1 > 0)
     }
 

@@ -34,6 +34,15 @@ pub enum Kind {
     Recall,
 }
 
+impl Kind {
+    /// Whether operations of this kind take messages, and so may wait on a peer without end.
+    #[inline(always)]
+    pub(crate) fn is_incoming(self) -> bool {
+        use Kind::{Discard, Peek, Receive, ReceiveMany};
+        matches!(self, Receive | ReceiveMany | Peek | Discard)
+    }
+}
+
 /// When a send, put or atomic completes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 #[non_exhaustive]

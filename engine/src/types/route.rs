@@ -3,56 +3,40 @@
 use std::fmt;
 use std::ops::{Index, RangeInclusive};
 
+use super::named;
 use crate::Transport;
 
-macro_rules! routes {
-    ($($(#[$doc:meta])* $variant:ident = $name:literal,)*) => {
-        /// How a send, put, get or atomic moves its bytes. Its size, its memory, its level and the
-        /// transport decide, as [`Endpoint::routes`](crate::Endpoint::routes) lists.
-        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-        #[non_exhaustive]
-        pub enum Route { $($(#[$doc])* $variant,)* }
-
-        impl Route {
-            /// Every route.
-            pub const ALL: &[Route] = &[$(Route::$variant),*];
-        }
-
-        impl fmt::Display for Route {
-            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-                f.pad(match self { $(Route::$variant => $name,)* })
-            }
-        }
-    };
-}
-
-routes! {
-    /// A message is copied behind its header, and leaves before any match.
-    EagerCopy = "eager-copy",
-    /// Likewise, but the kernel reads it from the user's memory.
-    EagerAttached = "eager-attached",
-    /// Likewise, but it is copied in fragments, and the receiver reads one during the next.
-    EagerPipelined = "eager-pipelined",
-    /// A message waits for its match, and the receiver then reads it by CMA or RDMA.
-    RendezvousDirect = "rendezvous-direct",
-    /// A message waits for its match, and then travels in data frames.
-    RendezvousStream = "rendezvous-stream",
-    /// A put or get is a copy to or from a region that is mapped in this process.
-    Mapped = "mapped",
-    /// A put is copied behind its header.
-    PutEager = "put-eager",
-    /// The target checks a put, and this side then writes it by CMA or RDMA.
-    PutDirect = "put-direct",
-    /// The target checks a put, which then travels in data frames.
-    PutStream = "put-stream",
-    /// The target checks a get, and this side then reads it by CMA or RDMA.
-    GetDirect = "get-direct",
-    /// The target answers a get with data frames.
-    GetStream = "get-stream",
-    /// The target applies an atomic.
-    Atomic = "atomic",
-    /// A put or get goes from this side's RDMA device to a region that its target has lent.
-    OneSided = "one-sided",
+named! {
+    /// How a send, put, get or atomic moves its bytes. Its size, its memory, its level and the
+    /// transport decide, as [`Endpoint::routes`](crate::Endpoint::routes) lists.
+    Route {
+        /// A message is copied behind its header, and leaves before any match.
+        EagerCopy = "eager-copy",
+        /// Likewise, but the kernel reads it from the user's memory.
+        EagerAttached = "eager-attached",
+        /// Likewise, but it is copied in fragments, and the receiver reads one during the next.
+        EagerPipelined = "eager-pipelined",
+        /// A message waits for its match, and the receiver then reads it by CMA or RDMA.
+        RendezvousDirect = "rendezvous-direct",
+        /// A message waits for its match, and then travels in data frames.
+        RendezvousStream = "rendezvous-stream",
+        /// A put or get is a copy to or from a region that is mapped in this process.
+        Mapped = "mapped",
+        /// A put is copied behind its header.
+        PutEager = "put-eager",
+        /// The target checks a put, and this side then writes it by CMA or RDMA.
+        PutDirect = "put-direct",
+        /// The target checks a put, which then travels in data frames.
+        PutStream = "put-stream",
+        /// The target checks a get, and this side then reads it by CMA or RDMA.
+        GetDirect = "get-direct",
+        /// The target answers a get with data frames.
+        GetStream = "get-stream",
+        /// The target applies an atomic.
+        Atomic = "atomic",
+        /// A put or get goes from this side's RDMA device to a region that its target has lent.
+        OneSided = "one-sided",
+    }
 }
 
 /// How many operations have taken each route. Index it with a [`Route`].

@@ -1,30 +1,20 @@
 //! The names of the transports.
 
-use std::fmt;
 use std::str::FromStr;
 
-/// What carries the bytes between two endpoints.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub enum Transport {
-    /// A TCP connection.
-    Tcp,
-    /// Shared memory, between processes on one host.
-    Shm,
-    /// An RDMA queue pair.
-    Verbs,
-    /// A send to oneself. It is always on, and cannot be configured.
-    Local,
-}
+use super::named;
 
-impl fmt::Display for Transport {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(match self {
-            Self::Tcp => "tcp",
-            Self::Shm => "shm",
-            Self::Verbs => "verbs",
-            Self::Local => "local",
-        })
+named! {
+    /// What carries the bytes between two endpoints.
+    Transport {
+        /// A TCP connection.
+        Tcp = "tcp",
+        /// Shared memory, between processes on one host.
+        Shm = "shm",
+        /// An RDMA queue pair.
+        Verbs = "verbs",
+        /// A send to oneself. It is always on, and cannot be configured.
+        Local = "local",
     }
 }
 
@@ -38,9 +28,8 @@ impl FromStr for Transport {
 
     fn from_str(name: &str) -> Result<Self, Self::Err> {
         let name = name.trim();
-        [Self::Tcp, Self::Shm, Self::Verbs]
-            .into_iter()
-            .find(|transport| transport.to_string().eq_ignore_ascii_case(name))
+        (Self::ALL.iter().copied())
+            .find(|&it| it != Self::Local && it.to_string().eq_ignore_ascii_case(name))
             .ok_or_else(|| UnknownTransport(name.chars().take(40).collect()))
     }
 }

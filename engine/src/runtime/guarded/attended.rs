@@ -8,8 +8,8 @@ use std::time::Instant;
 use super::pacer::{Pace, Pacer};
 use super::progress::{Signals, Snooze};
 use crate::{
-    AtomicOp, Claim, Completion, Element, Endpoint, Error, Event, Filter, Kind, Memory, MessageId,
-    OpId, Operation, Peer, Probed, Rejected, RemoteAddress, Tag,
+    AtomicOp, Claim, Completion, Element, Endpoint, Error, Event, Filter, Memory, MessageId, OpId,
+    Operation, Peer, Probed, Rejected, RemoteAddress, Tag,
 };
 
 /// Past this size a message is likely to need further polls at both ends.
@@ -67,10 +67,7 @@ impl Attended {
     /// As [`Endpoint::submit`].
     #[inline(always)]
     pub fn submit(&mut self, operation: Operation) -> Result<OpId, Rejected> {
-        let inbound = matches!(
-            operation.kind(),
-            Kind::Receive | Kind::ReceiveMany | Kind::Peek | Kind::Discard
-        );
+        let inbound = operation.kind().is_incoming();
         let len = operation.memory.len();
         let id = self.endpoint.stage(operation)?;
         match inbound {

@@ -257,22 +257,17 @@ impl Protocol {
     fn detect(variable: impl Fn(&str) -> Option<String>) -> Result<Option<Self>, JobError> {
         let has = |name| variable(name).is_some();
         let several = |name| variable(name).is_some_and(|count| count != "1");
+        let unsupported = |remedy| Err(JobError::Unsupported { remedy });
         if has("PMIX_RANK") && (has("OMPI_COMM_WORLD_RANK") || !has("PMI_FD")) {
             Ok(Some(Self::Pmix))
         } else if has("PMI_FD") {
             Ok(Some(Self::Pmi))
         } else if has("PMI_PORT") {
-            Err(JobError::Unsupported {
-                remedy: "run mpiexec without -pmi-port",
-            })
+            unsupported("run mpiexec without -pmi-port")
         } else if several("SLURM_STEP_NUM_TASKS") {
-            Err(JobError::Unsupported {
-                remedy: "give srun --mpi=pmix or --mpi=pmi2",
-            })
+            unsupported("give srun --mpi=pmix or --mpi=pmi2")
         } else if several("OMPI_COMM_WORLD_SIZE") {
-            Err(JobError::Unsupported {
-                remedy: "use Open MPI 3 or later",
-            })
+            unsupported("use Open MPI 3 or later")
         } else {
             Ok(None)
         }

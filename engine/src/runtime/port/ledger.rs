@@ -8,7 +8,6 @@ use slab::Slab;
 use super::future::Reply;
 use super::gate::Ticket;
 use super::mail::Mail;
-use super::parked::is_incoming;
 use crate::operation::flag;
 use crate::types::Space;
 use crate::{Completion, Error, Kind, OpId, Operation, Peer, Tag};
@@ -50,7 +49,7 @@ impl Ledger {
     pub fn receives_of(&self, port: u64) -> Vec<Ticket> {
         let left = self.entries.iter().map(|(_, entry)| entry);
         left.filter(|entry| {
-            entry.ticket.port == port && entry.reply.is_none() && is_incoming(entry.kind)
+            entry.ticket.port == port && entry.reply.is_none() && entry.kind.is_incoming()
         })
         .map(|entry| entry.ticket)
         .collect()
@@ -80,7 +79,7 @@ impl Ledger {
         };
         let key = self.entries.insert(entry);
         self.keys.insert(ticket, key);
-        self.outgoing += usize::from(!is_incoming(kind));
+        self.outgoing += usize::from(!kind.is_incoming());
         operation.context = key as u64;
         operation.flags &= !flag::SILENT;
     }
@@ -127,7 +126,7 @@ impl Ledger {
             _ => {
                 let entry = self.entries.remove(key);
                 self.keys.remove(&entry.ticket);
-                self.outgoing -= usize::from(!is_incoming(entry.kind));
+                self.outgoing -= usize::from(!entry.kind.is_incoming());
                 (done.op, done.context) = (OpId(entry.ticket.number), entry.context);
                 match entry.reply {
                     _ if entry.abandoned => self.disown(entry.ticket.port, done),

@@ -2,22 +2,14 @@
 
 use std::collections::VecDeque;
 
-use crate::{Kind, Operation, Peer};
+use crate::{Operation, Peer};
 
 /// Which queue an operation keeps its place in. Receives have one apart from each peer's outgoing
 /// operations, or two endpoints that each wait for the other's receives would wait forever.
 type Order = Option<Peer>;
 
-/// Whether operations of this kind take messages, and so may wait on a peer without end.
-pub(super) fn is_incoming(kind: Kind) -> bool {
-    matches!(
-        kind,
-        Kind::Receive | Kind::ReceiveMany | Kind::Peek | Kind::Discard
-    )
-}
-
 fn order(operation: &Operation) -> Order {
-    operation.peer.filter(|_| !is_incoming(operation.kind))
+    operation.peer.filter(|_| !operation.kind.is_incoming())
 }
 
 #[derive(Default)]
