@@ -30,8 +30,11 @@ impl Drop for Endpoint {
     fn drop(&mut self) {
         let deadline = Instant::now() + PATIENCE;
         let mut heir = None;
-        // A program that has failed must not be kept from ending.
-        if self.deliver_until(deadline) || thread::panicking() {
+        if thread::panicking() && self.wire.holds_frames() {
+            // The panic may be a packer's, in the middle of a frame.
+            self.abort();
+        } else if self.deliver_until(deadline) || thread::panicking() {
+            // A program that has failed must not be kept from ending.
             let _ = self.close(deadline);
         } else {
             heir = self

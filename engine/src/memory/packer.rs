@@ -9,6 +9,9 @@
 /// midway has what it has unpacked packed again, to leave the message for the next, and
 /// one that gives way to another sender starts again from the beginning.
 ///
+/// If it panics, a message may be half written. Let the panic drop the endpoint, or call
+/// [`abort`](crate::Endpoint::abort), and that message is never delivered.
+///
 /// # Safety
 /// `pack` must set every byte of its part, which holds what earlier messages left there.
 pub unsafe trait Packer: Send + Sync {

@@ -183,3 +183,26 @@ fn a_scope_passes_on_the_panic_of_its_poller() {
         }
     });
 }
+
+#[test]
+fn an_endpoint_that_its_packers_panic_drops_delivers_nothing_unpacked() {
+    on_each_transport(|transport| {
+        for earlier in [1, 9] {
+            let [_, far] = pair(config(transport, Idle::Sleep, 1));
+            let receive = far
+                .port
+                .start(Operation::receive(None, Tag(1), vec![0u8; 8]));
+            let panicked = catch_unwind(AssertUnwindSafe(|| {
+                let mut near = Endpoint::open(config(transport, Idle::Sleep, 1)).unwrap();
+                let peer = near.peer(far.port.address()).unwrap();
+                let send = |tag| Operation::send(peer, Tag(tag), vec![0u8]);
+                let hello = near.submit(send(0)).unwrap();
+                near.wait_for(hello, PATIENCE).unwrap();
+                (0..earlier).for_each(|_| drop(near.submit(send(0))));
+                let _ = near.submit(send(1).packed(8, Faulty(0)));
+            }));
+            assert!(panicked.unwrap_err().is::<Faulty>());
+            assert!(receive.wait(Duration::from_millis(50)).is_err());
+        }
+    });
+}
