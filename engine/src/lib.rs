@@ -58,7 +58,7 @@ pub use log::{init as log_to_stderr, origin as log_origin};
 pub use memory::{
     Buffer, Deregistration, Domain, Memory, Packer, Pool, Region, Source, Unregistered,
 };
-pub use operation::{Completion, Event, Filter, Operation, Probed, Rejected};
+pub use operation::{Completion, Event, Failure, Filter, Operation, Probed, Rejected};
 pub use runtime::blocking::block_on;
 pub use runtime::calls;
 pub use runtime::engine::{Engine, Worker};

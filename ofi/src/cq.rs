@@ -284,7 +284,7 @@ unsafe extern "C" fn readerr(queue: *mut fid_cq, out: *mut fi_cq_err_entry, _: u
         out.cast::<Entry>().write(entry);
         (*out).olen = failure.dropped;
         (*out).err = Errno::from(failure.error).0;
-        (*out).prov_errno = provider_number(failure.error);
+        (*out).prov_errno = provider_number(failure.error, failure.peer);
         if (*out).err_data_size == 0 {
             (*out).err_data = std::ptr::null_mut();
         }

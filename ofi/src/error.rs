@@ -3,7 +3,7 @@
 use std::ffi::{CString, c_char, c_int, c_void};
 use std::sync::Mutex;
 
-use spinwire::{Cause, Error, OpenError};
+use spinwire::{Cause, Error, OpenError, Peer};
 
 use crate::boundary::{copy_text, locked};
 use crate::sys;
@@ -85,15 +85,23 @@ impl From<std::io::Error> for Errno {
 /// Provider error numbers from here up stand for the entries of `EXPLAINED`.
 const FIRST_EXPLAINED: usize = 1000;
 
-/// The engine's messages for the few distinct errors seen so far. None is ever removed.
-static EXPLAINED: Mutex<Vec<(Error, CString)>> = Mutex::new(Vec::new());
+/// Once `EXPLAINED` is so long, new entries name no peer.
+const MOST_NAMED: usize = 4096;
+
+/// Each distinct error seen so far, the name of its peer, and their message. None is ever removed.
+static EXPLAINED: Mutex<Vec<(Error, String, CString)>> = Mutex::new(Vec::new());
 
 /// The `prov_errno` from which `strerror` gives the engine's own words.
-pub fn provider_number(error: Error) -> c_int {
+pub fn provider_number(error: Error, peer: Option<Peer>) -> c_int {
     let mut explained = locked(&EXPLAINED);
-    let known = explained.iter().position(|entry| entry.0 == error);
+    // Peeks miss and receives are cancelled all the time, through no fault of a peer's.
+    let is_routine = matches!(error, Error::NoMessage | Error::Cancelled(_));
+    let peer = peer.filter(|_| !is_routine && explained.len() < MOST_NAMED);
+    let name = peer.map(|it| format!("{it}: ")).unwrap_or_default();
+    let known = (explained.iter()).position(|entry| entry.0 == error && entry.1 == name);
     let index = known.unwrap_or_else(|| {
-        explained.push((error, CString::new(error.to_string()).unwrap_or_default()));
+        let text = CString::new(format!("{name}{error}")).unwrap_or_default();
+        explained.push((error, name, text));
         explained.len() - 1
     });
     (FIRST_EXPLAINED + index) as c_int
@@ -112,7 +120,7 @@ pub unsafe extern "C" fn strerror<Queue>(
     // SAFETY: libfabric's messages are static strings, and the buffer has `len` bytes.
     unsafe {
         let text = match explained.get(index) {
-            Some((_, text)) => text.as_c_str(),
+            Some((.., text)) => text.as_c_str(),
             None => std::ffi::CStr::from_ptr(sys::fi_strerror(number)),
         };
         copy_text(text.to_bytes(), buffer, len);

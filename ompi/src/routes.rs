@@ -134,15 +134,7 @@ impl Routes {
         if self.job == Some(name.job) {
             spinwire::inspect::name_peer(&address, name.rank, &host);
         }
-        let has_called = (engine.peer_stats(peer)).is_ok_and(|it| it.traffic.links > 0);
-        if self
-            .peers
-            .insert(name, (peer, host.as_str().into()))
-            .is_none()
-            && has_called
-        {
-            tracing::info!("{peer} is {}", self.whose(name));
-        }
+        self.peers.insert(name, (peer, host.as_str().into()));
         Ok(peer)
     }
 

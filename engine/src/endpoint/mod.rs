@@ -114,6 +114,7 @@ impl Endpoint {
                 ..address.clone()
             },
             host,
+            label: crate::types::Label::own(),
             no_connect: settings.no_connect,
             firewalled: settings.firewalled,
             queue_depth: settings.queue_depth,

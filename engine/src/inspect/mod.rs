@@ -47,7 +47,7 @@ pub use finding::{Process, look};
 pub(crate) use lookout::{Lookout, Reach};
 pub(crate) use meter::stand_in;
 pub use muster::{Farewell, Muster};
-pub(crate) use names::name_of;
+pub(crate) use names::label_of;
 pub use names::name_peer;
 pub use snapshot::*;
 pub use watch::Front;

@@ -1,32 +1,33 @@
 //! Which rank each peer is. Only a front end or a launcher knows that.
 
 use std::collections::BTreeMap;
-use std::sync::Mutex;
+use std::sync::{PoisonError, RwLock};
 
-use super::{OpenCollective, State, locked};
+use super::{OpenCollective, State};
 use crate::Address;
+use crate::types::Label;
 
-/// The rank and the host, by the endpoint's id.
-static NAMES: Mutex<BTreeMap<u64, (u32, Box<str>)>> = Mutex::new(BTreeMap::new());
+/// By the endpoint's id. A child that is forked during a look can still read it.
+static NAMES: RwLock<BTreeMap<u64, Label>> = RwLock::new(BTreeMap::new());
 
 /// Says which rank of this process's job has the endpoint at `address`, and on which host. The log
 /// and the snapshots then call it that. [`Job`](crate::Job) does this for each rank.
 pub fn name_peer(address: &Address, rank: u32, host: &str) {
     if let Some(id) = address.id() {
-        locked(&NAMES).insert(id, (rank, host.into()));
+        let (rank, host) = (Some(rank), host.into());
+        let mut names = NAMES.write().unwrap_or_else(PoisonError::into_inner);
+        names.insert(id, Label { rank, host });
     }
 }
 
-/// As in `rank 3 on node7`.
-pub(crate) fn name_of(id: u64) -> Option<String> {
-    let names = locked(&NAMES);
-    let (rank, host) = names.get(&id)?;
-    Some(format!("rank {rank} on {}", host.escape_debug()))
+pub(crate) fn label_of(id: u64) -> Option<Label> {
+    let names = NAMES.read().unwrap_or_else(PoisonError::into_inner);
+    names.get(&id).cloned()
 }
 
 pub(super) fn add_ranks(state: &mut State) {
-    let names = locked(&NAMES);
-    let rank_of = |id: u64| Some(names.get(&id)?.0);
+    let names = NAMES.read().unwrap_or_else(PoisonError::into_inner);
+    let rank_of = |id: u64| names.get(&id)?.rank;
     for peer in &mut state.peers {
         peer.rank = peer.id.and_then(rank_of);
     }

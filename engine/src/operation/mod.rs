@@ -1,12 +1,14 @@
 //! What a user submits, and what comes back.
 
 mod completion;
+mod failure;
 mod probe;
 mod set;
 
 use std::time::Instant;
 
 pub use completion::{Completion, Event, Rejected};
+pub use failure::Failure;
 pub use probe::{Filter, Probed};
 pub(crate) use set::Set;
 
@@ -270,6 +272,12 @@ impl Operation {
     #[inline(always)]
     pub fn kind(&self) -> Kind {
         self.kind
+    }
+
+    /// Its destination or its source, unless it takes a message from any peer.
+    #[inline(always)]
+    pub fn peer(&self) -> Option<Peer> {
+        self.peer
     }
 
     /// Sets a value that the completion repeats.

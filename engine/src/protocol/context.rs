@@ -40,6 +40,8 @@ pub struct Setup {
     pub address: Address,
     /// Equal on endpoints that share a loopback interface.
     pub host: u32,
+    /// What its peers are to call it.
+    pub label: crate::types::Label,
     pub no_connect: bool,
     pub firewalled: bool,
     pub queue_depth: usize,

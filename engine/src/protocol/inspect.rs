@@ -43,6 +43,7 @@ impl Setup {
             open: false,
             address: std::net::SocketAddr::from(([192, 0, 2, number], 7000)).into(),
             host: 0,
+            label: Default::default(),
             no_connect: false,
             firewalled: false,
             queue_depth: 1 << 18,

@@ -85,7 +85,8 @@ impl Protocol {
                 ""
             };
             let (source, tag, len) = (message.source, message.envelope.tag, message.len);
-            format!("from peer {source}, tag {tag:#x}, {len} bytes, {data}{claimed}")
+            let source = self.cx.sessions[source].handle();
+            format!("from {source}, tag {tag:#x}, {len} bytes, {data}{claimed}")
         });
         list(out, "unexpected messages", lines)?;
         let unfinished = ops

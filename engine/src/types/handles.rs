@@ -40,9 +40,14 @@ impl Peer {
     }
 }
 
+/// As in `rank 3 on node7`, or `peer 1 on node7` if no launcher gave it a rank. Until it has been linked
+/// or found to be down, and once its endpoint has been dropped, it is only `peer 1`.
 impl fmt::Display for Peer {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "peer {}", self.index)
+        match super::Label::of(*self) {
+            Some(label) => f.write_str(&label.name_for(*self)),
+            None => write!(f, "peer {}", self.index),
+        }
     }
 }
 

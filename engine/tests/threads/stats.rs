@@ -154,7 +154,9 @@ fn the_dump_says_what_each_end_waits_for() {
     pair.near.poll();
 
     let port = pair.far.address().sockets()[0].port();
-    let (near, far) = (pair.near.dump(), pair.far.dump());
+    let origin = spinwire::log_origin();
+    let on_host = format!(" on {}", origin.split(':').next().unwrap());
+    let [near, far] = [pair.near.dump(), pair.far.dump()].map(|it| it.replace(&on_host, ""));
     for (dump, line) in [
         (
             &near,

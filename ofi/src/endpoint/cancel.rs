@@ -57,7 +57,7 @@ impl State {
                 }
                 None => {
                     self.requests.remove(slot);
-                    self.fail(context, kind, Error::Cancelled(Fate::NeverStarted));
+                    self.fail(context, kind, Error::Cancelled(Fate::NeverStarted), None);
                 }
             }
             self.requests.search_from(slot);

@@ -14,6 +14,7 @@ const UNUSUAL: u64 = FI_PEEK | FI_MULTI_RECV | FI_ATOMIC;
 #[derive(Clone, Copy)]
 pub struct Failure {
     pub error: Error,
+    pub peer: Option<Peer>,
     /// How many bytes of a truncated message did not fit.
     pub dropped: usize,
 }
@@ -176,6 +177,7 @@ impl State {
     fn settle(&mut self, done: Completion) {
         let failure = done.result.err().map(|error| Failure {
             error,
+            peer: done.peer,
             dropped: match error {
                 Error::Truncated => done.message_len - done.len,
                 _ => 0,

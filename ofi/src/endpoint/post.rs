@@ -217,7 +217,9 @@ impl State {
                 .context(NO_REQUEST | kind);
             return match self.engine.submit(operation) {
                 Ok(_) => Ok(()),
-                Err(rejected) => self.refused(rejected.error, 0, kind, flags),
+                Err(rejected) => {
+                    self.refused(rejected.error, rejected.operation.peer(), 0, kind, flags)
+                }
             };
         }
         self.post(
@@ -267,7 +269,15 @@ impl State {
         let operation = dialling(operation, flags).context(self.requests.next() as u64);
         match self.engine.submit(operation) {
             Ok(op) => self.requests.add(context, kind, buffer, Some(op)),
-            Err(rejected) => return self.refused(rejected.error, context, kind, flags),
+            Err(rejected) => {
+                return self.refused(
+                    rejected.error,
+                    rejected.operation.peer(),
+                    context,
+                    kind,
+                    flags,
+                );
+            }
         }
         Ok(())
     }
@@ -290,10 +300,17 @@ impl State {
 
     /// A peer's fate is an entry. What the application can mend is a return code.
     #[cold]
-    fn refused(&mut self, error: Error, context: usize, kind: u64, flags: u64) -> Result {
+    fn refused(
+        &mut self,
+        error: Error,
+        peer: Option<Peer>,
+        context: usize,
+        kind: u64,
+        flags: u64,
+    ) -> Result {
         match error {
             Error::PeerClosed if kind & FI_RECV != 0 => self.requests.add(context, kind, 0, None),
-            Error::PeerClosed | Error::PeerDown(_) => self.fail(context, kind, error),
+            Error::PeerClosed | Error::PeerDown(_) => self.fail(context, kind, error, peer),
             Error::NotConnected if flags & NO_CONNECT == 0 => return Err(Errno(EFIREWALLADDR)),
             Error::QueueFull => {
                 self.progress();
@@ -305,14 +322,22 @@ impl State {
     }
 
     /// Reports the failure of an operation that the engine does not have.
-    pub(super) fn fail(&mut self, context: usize, kind: u64, error: Error) {
+    pub(super) fn fail(&mut self, context: usize, kind: u64, error: Error, peer: Option<Peer>) {
         let entry = Entry {
             context,
             flags: kind & (ENTRY_FLAGS | FI_MULTI_RECV),
             ..Entry::default()
         };
         self.count(kind, false);
-        self.hold(entry, None, Some(Failure { error, dropped: 0 }));
+        self.hold(
+            entry,
+            None,
+            Some(Failure {
+                error,
+                peer,
+                dropped: 0,
+            }),
+        );
         self.announce();
     }
 }

@@ -234,6 +234,7 @@ impl Connector {
         listens_at.inspect(|&socket| cx.sessions.note_listener(id, socket));
         let (session, witness) = (&mut cx.sessions[id], witness_of(&cx.setup, from, &terms));
         (session.name).note_terms(terms.dials, terms.address.firewalled);
+        session.introduce(&terms.label);
         if let Some(id) = resumed {
             let charter = &mut cx.sessions[id].link.charter;
             charter.witness = witness.or(charter.witness);

@@ -398,6 +398,7 @@ impl Connector {
                 cx.sessions[id]
                     .name
                     .note_terms(terms.dials, terms.address.firewalled);
+                cx.sessions[id].introduce(&terms.label);
                 let lane = wire.confirm(handshake.lane, terms.transports);
                 let charter = Charter {
                     id: dial.link,

@@ -2,7 +2,7 @@
 //!
 //! The dialler proves itself first, so a stranger who calls learns nothing to guess a key from.
 
-use crate::types::Token;
+use crate::types::{Label, Token};
 use crate::wire::VERSION;
 use crate::{Address, Cause};
 
@@ -125,6 +125,7 @@ pub struct Terms<'a> {
     pub received: u64,
     /// After how many bytes the sender wants a receipt.
     pub receipt_interval: u64,
+    pub label: Label,
     /// The offer of transports, or the answer, in the wire's own words.
     pub transports: &'a [u8],
 }
@@ -137,6 +138,7 @@ impl<'a> Terms<'a> {
             &[self.code][..],
             &self.address.to_bytes(),
             words.map(u64::to_le_bytes).as_flattened(),
+            &self.label.to_bytes(),
             self.transports,
         ]
         .concat();
@@ -157,6 +159,7 @@ impl<'a> Terms<'a> {
             link: word()?,
             received: word()?,
             receipt_interval: word()?,
+            label: Label::take(&mut body).ok_or(Cause::Malformed)?,
             transports: body,
         })
     }

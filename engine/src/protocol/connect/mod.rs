@@ -416,6 +416,11 @@ impl Connector {
             received: 0,
             // Payloads count for a quarter, and a receipt must come before the link has to wait for it.
             receipt_interval: share.min(cx.setup.replay_bytes as u64 / 4),
+            label: match code {
+                // These may go to a stranger.
+                hello::verdict::DENIED | hello::verdict::NO_LINK => Default::default(),
+                _ => cx.setup.label.clone(),
+            },
             transports,
         }
     }

@@ -85,6 +85,7 @@ fn terms(protocol: &mut Protocol, link: LaneId, secret: &[u8; 32], script: &mut 
         link: (choice >> 2 & 1).into(),
         received: (choice >> 7).into(),
         receipt_interval: u64::MAX << (choice % 64),
+        label: Default::default(),
         dials: (choice >> 3).into(),
         transports: if choice == u8::MAX { &[1] } else { &[] },
     };

@@ -116,7 +116,8 @@ proptest! {
         (at, bit) in (any::<prop::sample::Index>(), 0..8u8),
     ) {
         let address = std::net::SocketAddr::from(([192, 0, 2, 1], port)).into();
-        let terms = Terms { code, address, dials, link, received, receipt_interval, transports: &transports };
+        let label = crate::types::Label { rank: Some(port.into()), host: "node7".into() };
+        let terms = Terms { code, address, dials, link, received, receipt_interval, label, transports: &transports };
         let body = terms.encode(&secret, &greetings);
         let message = wrap(&body);
         let (first, second) = message.split_at(at.index(message.len()));

@@ -269,8 +269,8 @@ impl Session {
 /// For the log and the dump.
 impl std::fmt::Display for Session {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        let rank = self.name.instance().and_then(crate::inspect::name_of);
-        let name = rank.unwrap_or_else(|| self.handle.to_string());
+        let given = self.name.given_label();
+        let name = given.map_or_else(|| self.handle.to_string(), |it| it.name_for(self.handle));
         match self.name.address() {
             Some(address) => write!(f, "{name} at {address:?}"),
             None => name.fmt(f),

@@ -4,8 +4,9 @@
 //! learns that id only by dialling. If the endpoint turns out to have a handle already, the dialler
 //! becomes an *alias* of that one, and whatever is submitted to it goes to that session.
 
-use super::SessionId;
+use super::{Session, SessionId};
 use crate::Address;
+use crate::types::{Label, Listing};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(super) enum Identity {
@@ -29,6 +30,7 @@ pub struct Name {
     firewalled: bool,
     /// Its dials numbered up to this were given up or already used.
     void_dials: u64,
+    listing: Option<Listing>,
 }
 
 impl Name {
@@ -102,5 +104,36 @@ impl Name {
     /// Whether a dial from `instance` is older than the last one heard of.
     pub fn is_void(&self, instance: u64, dial: u64) -> bool {
         self.instance() == Some(instance) && dial <= self.void_dials
+    }
+
+    /// What this side's launcher calls it.
+    pub fn given_label(&self) -> Option<Label> {
+        crate::inspect::label_of(self.instance()?)
+    }
+
+    /// What its handle prints with.
+    pub fn label(&self) -> Option<&Label> {
+        self.listing.as_ref().map(Listing::label)
+    }
+}
+
+impl Session {
+    /// Has its handle print as the launcher names the peer, or else as the peer has `said`.
+    pub fn introduce(&mut self, said: &Label) {
+        let label = self.name.given_label().unwrap_or_else(|| said.clone());
+        if self.name.label() != Some(&label) {
+            // The old one must leave the list before the new one enters it.
+            self.name.listing = None;
+            self.name.listing = (!label.host.is_empty()).then(|| Listing::new(self.handle, label));
+        }
+    }
+
+    /// A peer that was never reached has said nothing, so its IP address stands for its host.
+    pub fn introduce_by_address(&mut self) {
+        let socket = self.name.address().and_then(|it| it.sockets().first());
+        if let (Some(socket), None) = (socket, self.name.label()) {
+            let host = socket.ip().to_string();
+            self.introduce(&Label { rank: None, host });
+        }
     }
 }

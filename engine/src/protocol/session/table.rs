@@ -273,6 +273,7 @@ impl Sessions {
                 (Standing::Down(_), Standing::Down(_)) | (_, Standing::Good) => continue,
                 (_, Standing::Down(cause)) => {
                     crate::log::info!("{session} is down: {cause}");
+                    session.introduce_by_address();
                     Event::PeerDown { peer, cause }
                 }
                 (_, Standing::Closed) => Event::PeerClosed { peer },
