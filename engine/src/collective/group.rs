@@ -75,6 +75,8 @@ pub(crate) struct GroupState {
     runner: Option<Box<Runner>>,
     failure: Option<Failure>,
     idle_turns: u32,
+    /// The rank that a collective last waited for.
+    awaited: u32,
     /// Whether it is among its endpoint's busy groups, and whether it should be.
     is_listed: bool,
     has_news: bool,
@@ -105,6 +107,7 @@ impl GroupState {
             runner: None,
             failure: None,
             idle_turns: 0,
+            awaited: 0,
             is_listed: false,
             has_news: false,
         })
@@ -391,7 +394,7 @@ impl GroupState {
         shared: &mut Shared,
         rank: usize,
     ) -> Result<Progress, CollectiveError> {
-        self.idle_turns = self.idle_turns.wrapping_add(1);
+        (self.idle_turns, self.awaited) = (self.idle_turns.wrapping_add(1), rank as u32);
         if !self.idle_turns.is_multiple_of(TURNS_PER_WATCH) {
             return Ok(Progress::Waits(rank));
         }

@@ -11,6 +11,13 @@ impl Collectives {
         let groups = self.groups.iter().filter(|(_, it)| !it.is_freed);
         groups.map(|(_, it)| it.snapshot(protocol)).collect()
     }
+
+    /// For each open collective, the rank that it waits for, perhaps among others.
+    pub fn awaited(&self) -> impl Iterator<Item = crate::Peer> {
+        let groups = self.busy.iter().map(|&slot| &self.groups[slot]);
+        let open = groups.filter(|it| !it.queue.is_empty());
+        open.map(|it| it.peers()[it.awaited as usize])
+    }
 }
 
 impl GroupState {
