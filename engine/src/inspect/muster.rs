@@ -87,10 +87,14 @@ impl Muster {
                 }
                 Question::Join(member) => {
                     let card = &member.card;
-                    let place = match card.rank {
-                        Some(rank) => (card.job.clone(), rank, String::new()),
-                        None => (card.job.clone(), card.pid, card.realm.clone()),
-                    };
+                    // A rank's child inherits the rank, and must not push its parent out.
+                    let is_parent =
+                        |it: &Member| (it.card.pid, &it.card.realm) == (card.parent, &card.realm);
+                    let place = (card
+                        .rank
+                        .map(|rank| (card.job.clone(), rank, String::new())))
+                    .filter(|place| !lists.members.get(place).is_some_and(is_parent))
+                    .unwrap_or_else(|| (card.job.clone(), card.pid, card.realm.clone()));
                     lists.members.insert(place, *member);
                 }
                 Question::Leave(farewell) => lists.farewells.push(*farewell),

@@ -73,6 +73,11 @@ pub fn group(mut members: Vec<Member>) -> Vec<Job> {
         let is_chosen = members.iter().any(|it| chosen.contains(&it.card.id));
         // One `spinwire exec` may have run a larger job before this one.
         members.retain(|it| sizes.contains(&it.card.ranks));
+        // A child that has inherited a rank and ended does not make that rank gone.
+        let place = |it: &Member| Some((it.card.job.clone(), it.card.rank?));
+        let held =
+            HashSet::<_>::from_iter(members.iter().filter(|it| is_alive(it)).flat_map(place));
+        members.retain(|it| is_alive(it) || place(it).is_none_or(|it| !held.contains(&it)));
         (is_chosen && !members.is_empty()).then_some(Job { members })
     });
     jobs.collect()
