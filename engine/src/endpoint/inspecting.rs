@@ -33,7 +33,8 @@ impl Endpoint {
     #[cold]
     #[inline(never)]
     pub(super) fn watched_turn(&mut self) -> bool {
-        let asked = self.watch.begin_poll(|| self.protocol.sends());
+        let awaited = |context| (self.protocol).awaited_peers(context, self.collectives.awaited());
+        let asked = self.watch.begin_poll(|| self.protocol.sends(), awaited);
         let moved = self.timed_turn();
         if let Some((ask, awaited)) = asked {
             let state = self.state(ask.peers, awaited);

@@ -95,6 +95,10 @@ impl Meter {
         }
     }
 
+    pub fn waited(&self) -> Duration {
+        self.time.waited
+    }
+
     pub fn read(&self, now: Instant) -> Time {
         Time {
             away: self.polled.map(|it| now - it),

@@ -22,7 +22,7 @@
 // | File | Job |
 // |---|---|
 // | `snapshot`, `card`, `names` | what a look returns, who a process is, and which rank a peer is |
-// | `watch`, `meter`, `call` | an endpoint's part: its mailbox, its waiting time, and its MPI call |
+// | `watch`, `meter`, `shares`, `call` | an endpoint's part: its mailbox, its waiting time, for whom, and its MPI call |
 // | `lookout`, `threads` | a process's part |
 // | `muster` | a launcher's part: the list of a job's processes |
 // | `door`, `channel` | being found and asked, and the bytes of a question |
@@ -37,6 +37,7 @@ mod lookout;
 mod meter;
 mod muster;
 mod names;
+mod shares;
 mod snapshot;
 mod threads;
 mod watch;

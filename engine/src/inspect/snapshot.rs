@@ -123,6 +123,8 @@ records! {
         pub id: Option<u64>,
         /// Its rank in the job, if it has been [named](super::name_peer).
         pub rank: Option<u32>,
+        /// The rank that it says it has, which may be in another job.
+        pub own_rank: Option<u32>,
         /// The number by which the program's calls name it, such as an `fi_addr_t`.
         pub handle: Option<u64>,
         /// Where it listens, if that is known.
@@ -141,6 +143,9 @@ records! {
         pub posted: usize,
         /// How many of its messages wait for a receive.
         pub unexpected: usize,
+        /// The part of [`Time::waited`] in which the program waited for it, perhaps among others. It is
+        /// found by sampling, and only while a look [watches](Ask::watch).
+        pub waited: Duration,
         /// What has passed so far.
         pub traffic: Traffic,
     }

@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 
 use super::lookout::{Lookout, Reach};
 use super::meter::{self, Meter};
+use super::shares::Shares;
 use super::{Ask, EndpointSnapshot, State, Terms, call, locked, names};
 use crate::bell::Bell;
 
@@ -101,6 +102,10 @@ impl Mailbox {
         letters.bell.as_ref().inspect(|bell| bell.ring());
     }
 
+    fn awaited(&self) -> Option<u64> {
+        locked(&self.letters).front.as_ref()?.awaited()
+    }
+
     /// Waits until the answer has come, or its question is as old as `patience`.
     pub fn collect(&self, patience: Duration) -> EndpointSnapshot {
         let letters = locked(&self.letters);
@@ -132,6 +137,7 @@ pub(crate) struct Watch {
     mailbox: Arc<Mailbox>,
     lookout: Option<Arc<Lookout>>,
     meter: Meter,
+    shares: Shares,
     /// Until when calls are noted, and the latest note.
     traces_until: Option<Instant>,
     trace: Option<(Vec<usize>, Instant)>,
@@ -193,8 +199,13 @@ impl Watch {
         }
     }
 
-    /// Returns any question, with the context of the operation that the program waits for.
-    pub fn begin_poll(&mut self, sends: impl FnOnce() -> u64) -> Option<(Ask, Option<u64>)> {
+    /// Returns any question, with the context of the operation that the program waits for. Given such a
+    /// context, `awaited` lists the peers that it waits for.
+    pub fn begin_poll(
+        &mut self,
+        sends: impl FnOnce() -> u64,
+        awaited: impl FnOnce(Option<u64>) -> Vec<u32>,
+    ) -> Option<(Ask, Option<u64>)> {
         let mailbox = &*self.mailbox;
         if !self.meter.is_running() {
             // Before the flag is read, or a question that came between the two would be missed.
@@ -205,14 +216,13 @@ impl Watch {
             return None;
         }
         let now = Instant::now();
-        let asked = is_asked.then(|| {
-            let letters = locked(&mailbox.letters);
-            let awaited = letters.front.as_ref().and_then(|it| it.awaited());
-            letters.ask.map(|it| (it.0, awaited))
-        });
-        if let Some((ask, _)) = asked.flatten() {
+        let asked = (is_asked.then(|| locked(&mailbox.letters).ask))
+            .flatten()
+            .map(|it| (it.0, mailbox.awaited()));
+        if let Some((ask, _)) = asked {
             let end = now + ask.watch.min(LONGEST_WATCH);
             self.meter.run_until(now, end);
+            self.shares.run_until(now, end, self.meter.waited());
             mailbox.mask.store(0, Relaxed);
             self.traces_until = self.traces_until.max(ask.calls.then_some(end));
         }
@@ -220,6 +230,8 @@ impl Watch {
             if let Some(thread) = self.meter.begin_poll(now, sends()) {
                 self.note_thread(thread);
             }
+            // Before the turn, which may end the wait that the program has just slept through.
+            (self.shares).sample(now, self.meter.waited(), || awaited(self.mailbox.awaited()));
             let is_due =
                 is_asked || (self.trace.as_ref()).is_none_or(|it| now - it.1 > TRACE_PERIOD);
             if is_due && Some(now) <= self.traces_until {
@@ -227,7 +239,7 @@ impl Watch {
             }
         }
         self.meter.tick(now);
-        asked.flatten()
+        asked
     }
 
     pub fn end_poll(&mut self, moved: bool) {
@@ -239,6 +251,7 @@ impl Watch {
     pub fn answer(&mut self, mut state: State) {
         let now = Instant::now();
         state.time = self.meter.read(now);
+        (state.peers.iter_mut()).for_each(|it| it.waited = self.shares.of(it.index));
         let trace = self.trace.clone().filter(|it| now - it.1 < TRACE_LIFE);
         let mut letters = locked(&self.mailbox.letters);
         letters.answer = Some((state, trace.map(|it| it.0).unwrap_or_default(), now));

@@ -55,6 +55,31 @@ impl Protocol {
         state
     }
 
+    /// Whom the program waits for: the peer of the operation with the `context` that a call waits for,
+    /// or else those that its `collectives` wait for, or else all that it may be waiting for.
+    pub fn awaited_peers(
+        &self,
+        context: Option<u64>,
+        collectives: impl Iterator<Item = Peer>,
+    ) -> Vec<u32> {
+        let mut peers = Vec::from_iter(collectives.filter(|_| context.is_none()));
+        if peers.is_empty() {
+            let peer_of = |it: &Operation| {
+                let is_awaited = context.is_none_or(|context| context == it.context);
+                it.peer.filter(|_| is_awaited && !it.has(flag::HIDDEN))
+            };
+            let ops = &self.cx.ops;
+            peers.extend(ops.all_pending().filter_map(|it| peer_of(it.1.request())));
+            peers.extend(ops.unnamed().waiting().filter_map(|it| peer_of(&it)));
+        }
+        if peers.is_empty() && context.is_none() {
+            let full = self.cx.sessions.iter().filter(|it| is_out_of_credit(it));
+            peers.extend(full.map(Session::handle));
+            peers.extend(self.last_probe.and_then(|it| it.from));
+        }
+        peers.into_iter().map(|it| self.index_of(it)).collect()
+    }
+
     fn index_of(&self, peer: Peer) -> u32 {
         self.cx.sessions.resolve(peer).unwrap_or(peer.index)
     }
@@ -164,6 +189,7 @@ impl Protocol {
         PeerState {
             index,
             id: session.name.instance(),
+            own_rank: session.name.label().and_then(|it| it.rank),
             socket: address.and_then(|it| it.sockets().first().copied()),
             link: self.link_of(session),
             cause: match session.standing() {

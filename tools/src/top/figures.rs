@@ -1,6 +1,7 @@
 //! What `top` shows, worked out from two looks.
 
 use std::collections::BTreeMap;
+use std::time::Duration;
 
 use serde::Serialize;
 use spinwire::Traffic;
@@ -26,6 +27,8 @@ pub struct PeerFigures {
     pub transport: Option<String>,
     pub link: Link,
     pub is_out_of_credit: bool,
+    /// The share of the rank's time in which it waited for this peer, from 0 to 1.
+    pub waiting: Option<f64>,
     pub rates: Option<Rates>,
     pub queued: usize,
     pub posted: usize,
@@ -79,6 +82,10 @@ impl Rates {
     }
 }
 
+fn share(was: Duration, now: Duration, seconds: f64) -> f64 {
+    (now.saturating_sub(was).as_secs_f64() / seconds).min(1.0)
+}
+
 impl JobFigures {
     pub fn of(job: &Job) -> JobFigures {
         let (scene, explanation) = (Scene::of(job), Explanation::of(job));
@@ -110,12 +117,7 @@ impl JobFigures {
                     state: process.state,
                     text: process.text,
                     waiting: both.map(|((was, now), seconds)| {
-                        (now.time
-                            .waited
-                            .saturating_sub(was.time.waited)
-                            .as_secs_f64()
-                            / seconds)
-                            .min(1.0)
+                        share(was.time.waited, now.time.waited, seconds)
                     }),
                     rates: both.map(|((was, now), seconds)| {
                         Rates::between(&was.traffic, &now.traffic, seconds)
@@ -150,6 +152,7 @@ fn peer(of: &Node, peer: &PeerState, node: &Node, seconds: Option<f64>) -> PeerF
         transport: peer.transport.clone(),
         link: peer.link,
         is_out_of_credit: peer.is_out_of_credit,
+        waiting: was.map(|(was, seconds)| share(was.waited, peer.waited, seconds)),
         rates: was.map(|(was, seconds)| Rates::between(&was.traffic, &peer.traffic, seconds)),
         queued: peer.queued,
         posted: peer.posted,

@@ -70,6 +70,10 @@ fn rates(rates: Option<Rates>) -> [String; 3] {
     ]
 }
 
+fn percent(share: Option<f64>) -> String {
+    or_dash(share, |it| format!("{:.0}%", 100.0 * it))
+}
+
 fn depth(count: usize) -> String {
     number(count as f64)
 }
@@ -97,7 +101,7 @@ pub fn ranks(ranks: &[RankFigures]) -> Table {
     ];
     let rows = ranks.iter().map(|it| {
         let mut row = vec![it.name.clone(), clipped(&it.host, 16), it.state.into()];
-        row.push(or_dash(it.waiting, |it| format!("{:.0}%", 100.0 * it)));
+        row.push(percent(it.waiting));
         row.extend(rates(it.rates));
         row.push(or_dash(it.collectives_per_second, number));
         row.extend([it.unfinished, it.posted, it.unexpected].map(|it| or_dash(it, depth)));
@@ -109,7 +113,7 @@ pub fn ranks(ranks: &[RankFigures]) -> Table {
 
 pub fn peers(peers: &[PeerFigures]) -> Table {
     const HEADS: &[&str] = &[
-        "PEER", "LINK", "MSG/S", "OUT/S", "IN/S", "QUEUED", "POSTED", "UNEXP", "ROUTES",
+        "PEER", "LINK", "WAIT", "MSG/S", "OUT/S", "IN/S", "QUEUED", "POSTED", "UNEXP", "ROUTES",
     ];
     let rows = peers.iter().map(|it| {
         let trouble = match it.link {
@@ -118,7 +122,7 @@ pub fn peers(peers: &[PeerFigures]) -> Table {
             link => Some(format!("{link:?}").to_lowercase()),
         };
         let link = Vec::from_iter(it.transport.iter().cloned().chain(trouble));
-        let mut row = vec![it.name.clone(), link.join(", ")];
+        let mut row = vec![it.name.clone(), link.join(", "), percent(it.waiting)];
         row.extend(rates(it.rates));
         row.extend([it.queued, it.posted, it.unexpected].map(depth));
         let routes = it
@@ -128,7 +132,7 @@ pub fn peers(peers: &[PeerFigures]) -> Table {
         row.push(Vec::from_iter(routes).join(", "));
         row
     });
-    Table::new(HEADS, 2..8, rows)
+    Table::new(HEADS, 2..9, rows)
 }
 
 pub fn text(job: &JobFigures) -> String {
