@@ -81,13 +81,18 @@ impl Explanation {
         let scene = Scene::of(job);
         let waits = Waits::of(&scene);
         let mut findings = Analysis::new(&scene, &waits).findings();
-        let [moving, computing] =
-            [Doing::Moving, Doing::Computing].map(|doing| scene.select(|it| it.doing == doing));
+        let [moving, computing, gone] = [
+            Doing::Moving,
+            Doing::Computing,
+            Doing::Silent(Silence::Gone),
+        ]
+        .map(|doing| scene.select(|it| it.doing == doing));
         let any_waits = waits.of.iter().any(|it| !it.is_empty());
         if !moving.is_empty() {
             // In a job that moves, every rank waits now and then.
             findings.retain(|it| {
                 it.is_stuck
+                    || it.kind == Kind::Link
                     || it.kind == Kind::Silent
                         && scene.nodes[it.blamed[0]].doing != Doing::Silent(Silence::Gone)
             });
@@ -103,6 +108,11 @@ impl Explanation {
                     Verdict::Progressing,
                     scene.sentence(&computing, super::words::IS, rest),
                 )
+            }
+            // The others may well be waiting for them in the launcher.
+            None if !gone.is_empty() => {
+                let gone = scene.sentence(&gone, super::words::IS, "gone");
+                (Verdict::Idle, format!("nothing moves, and {gone}"))
             }
             None if any_waits => (
                 Verdict::Idle,

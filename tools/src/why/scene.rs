@@ -99,6 +99,16 @@ impl<'a> Node<'a> {
         matches!(self.doing, Doing::Silent(_))
     }
 
+    /// Whether it is known not to go on by itself. A firewall or a moment's load keeps a process from
+    /// answering too.
+    pub fn is_halted(&self) -> bool {
+        match self.doing {
+            Doing::Silent(Silence::Stopped | Silence::Gone) => true,
+            Doing::Silent(Silence::Mute) => self.member.is_some_and(|it| it.before.is_err()),
+            _ => false,
+        }
+    }
+
     /// The launcher's name for its job.
     pub fn launch(&self) -> &'a str {
         self.member.map_or("", |it| &it.card.job)
@@ -155,8 +165,10 @@ impl<'a> Scene<'a> {
         };
         self.by_id
             .extend(card.endpoints.iter().map(|&id| (id, first)));
-        self.by_rank
-            .extend(card.rank.map(|rank| ((&*card.job, rank), first)));
+        if let Some(rank) = card.rank {
+            // A later process with the same rank has inherited it.
+            self.by_rank.entry((&card.job, rank)).or_insert(first);
+        }
         let endpoints = member.endpoints();
         if endpoints.is_empty() {
             let silence = member.after.as_ref().err().unwrap_or(&Silence::Gone);
@@ -183,6 +195,8 @@ impl<'a> Scene<'a> {
     ) -> usize {
         let known = peer.id.and_then(|id| self.with_id(id));
         let known = known.or_else(|| self.with_rank(of, peer.rank?));
+        let is_missing = |&at: &usize| self.nodes[at].member.is_none();
+        let known = known.or_else(|| self.with_rank(of, peer.own_rank?).filter(is_missing));
         let key = (peer.id, peer.socket.filter(|_| peer.id.is_none()));
         let at = known.unwrap_or_else(|| {
             *strangers.entry(key).or_insert_with(|| {

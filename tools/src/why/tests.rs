@@ -243,19 +243,22 @@ fn ranks_that_only_test_may_go_on() {
 
 #[test]
 fn a_rank_that_does_not_answer_is_named() {
-    for (silence, what) in [
-        ("stopped", "is stopped"),
-        ("gone", "is gone"),
-        ("mute", "does not answer"),
-        ("unreachable", "does not answer"),
+    for (silence, verdict, what) in [
+        ("stopped", Verdict::Stuck, "is stopped"),
+        ("gone", Verdict::Stuck, "is gone"),
+        ("mute", Verdict::Stuck, "does not answer"),
+        ("unreachable", Verdict::Waiting, "does not answer"),
+        ("other_release", Verdict::Waiting, "has another release"),
     ] {
         let job = explain([receiving(1, 1), receiving(2, 1), json!(silence)]);
         assert_is(
             &job,
-            Verdict::Stuck,
+            verdict,
             &format!("ranks 0-1 wait for rank 2, which {what}"),
         );
     }
+    let job = explain([polling("MPI_Abort", json!({})), json!("gone")]);
+    assert_is(&job, Verdict::Idle, "nothing moves, and rank 1 is gone");
     let job = explain([json!("moving"), json!("mute"), json!("gone")]);
     assert!(
         job.verdict == Verdict::Progressing && job.causes.len() == 1 && job.causes[0].blamed == [1],
@@ -273,20 +276,47 @@ fn a_link_at_fault_is_not_taken_for_a_cycle() {
     let reconnecting = with(&|it| it["link"] = json!("reconnecting"));
     assert_is(
         &reconnecting,
-        Verdict::Stuck,
+        Verdict::Waiting,
         "the link from rank 0 to rank 1 has broken, and is reconnecting",
     );
     let undelivered = with(&|it| it["traffic"]["messages_sent"] = json!(2));
     assert_is(
         &undelivered,
-        Verdict::Stuck,
+        Verdict::Waiting,
         "the link from rank 0 to rank 1 does not deliver, with 2 messages",
     );
+    let down = with(&|it| it["link"] = json!("down"));
+    assert_is(
+        &down,
+        Verdict::Stuck,
+        "the link from rank 0 to rank 1 is down",
+    );
     assert!(
-        [reconnecting, undelivered]
+        [reconnecting, undelivered, down]
             .iter()
-            .flat_map(|it| &it.causes)
-            .all(|it| it.kind != Kind::Cycle)
+            .all(|it| it.causes.len() == 1)
+    );
+}
+
+#[test]
+fn a_receive_from_any_rank_may_wait_for_a_link() {
+    let (mut master, mut worker) = (receiving(None, 1), in_collective("barrier", 2));
+    (master["peers"], worker["peers"]) = (json!([peer(1)]), json!([peer(0)]));
+    assert_eq!(
+        explain([master.clone(), worker.clone()]).verdict,
+        Verdict::Stuck
+    );
+    worker["peers"][0]["traffic"]["messages_sent"] = json!(1);
+    worker["peers"][0]["link"] = json!("reconnecting");
+    let job = explain([master, worker]);
+    assert_is(
+        &job,
+        Verdict::Waiting,
+        "the link from rank 1 to rank 0 has broken",
+    );
+    assert!(
+        job.causes.len() == 1 && job.causes[0].waiting == [0, 1],
+        "{job}"
     );
 }
 

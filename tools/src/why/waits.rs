@@ -3,7 +3,7 @@
 use std::collections::{HashMap, HashSet};
 
 use spinwire::inspect::{
-    Action, GroupState, Link, Matching, Need, OpenCollective, PeerState, Pending, State, Terms,
+    Action, GroupState, Matching, Need, OpenCollective, PeerState, Pending, State, Terms,
     WindowLock,
 };
 
@@ -217,10 +217,6 @@ fn in_the_way(scene: &Scene, at: usize, wanted: &WindowLock) -> Vec<usize> {
         .into_iter()
         .find(|it| !it.is_empty())
         .unwrap_or_default()
-}
-
-pub fn is_broken(peer: &PeerState) -> bool {
-    matches!(peer.link, Link::Dialling | Link::Reconnecting | Link::Down)
 }
 
 /// What its call waits for, if that can be told, and otherwise all that it has pending.

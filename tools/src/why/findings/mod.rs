@@ -1,17 +1,17 @@
 //! The causes of a job's waiting, the most telling first.
 
+mod links;
 mod particular;
 
 use std::collections::HashSet;
 
 use serde::Serialize;
-use spinwire::inspect::{Link, PeerState, Silence, Terms};
+use spinwire::inspect::{Silence, Terms};
 
-use super::fold::{fold, groups, shorten};
+use super::fold::{fold, groups};
 use super::scene::{Doing, Node, Scene};
-use super::waits::{self, Wait, Waits, What};
+use super::waits::{Wait, Waits, What};
 use super::words::{self, WAITS};
-use crate::text::counted;
 
 /// The most findings of one kind, and the most examples in one.
 const MOST: usize = 3;
@@ -56,43 +56,6 @@ pub struct Analysis<'s, 'a> {
     is_held_up: Vec<bool>,
 }
 
-/// What is wrong with a link, for as long as both looks saw it.
-fn fault(scene: &Scene, at: usize, (to, peer): (usize, &PeerState)) -> Option<String> {
-    let (node, other) = (&scene.nodes[at], &scene.nodes[to]);
-    let was = node
-        .earlier_peer(peer)
-        .filter(|it| waits::is_broken(it) == waits::is_broken(peer))?;
-    match peer.link {
-        Link::Dialling => Some("is still being dialled".into()),
-        Link::Reconnecting => Some("has broken, and is reconnecting".into()),
-        Link::Down => Some(format!(
-            "is down: {}",
-            peer.cause.as_deref().unwrap_or_default()
-        )),
-        Link::Up if other.doing == Doing::Polling && peer.traffic.links == 1 && to != at => {
-            let back = other
-                .peers()
-                .find(|it| it.0 == at)
-                .filter(|it| it.1.traffic.links == 1)?
-                .1;
-            // What had left by the first look should have come by the second, either way.
-            let inbound = other
-                .earlier_peer(back)?
-                .traffic
-                .messages_sent
-                .saturating_sub(peer.traffic.messages_received);
-            let outbound = was
-                .traffic
-                .messages_sent
-                .saturating_sub(back.traffic.messages_received);
-            let missing = counted(inbound + outbound, "message");
-            (inbound + outbound > 0)
-                .then(|| format!("does not deliver, with {missing} on the way: check the network"))
-        }
-        _ => None,
-    }
-}
-
 impl<'s, 'a> Analysis<'s, 'a> {
     pub fn new(scene: &'s Scene<'a>, waits: &'s Waits<'a>) -> Self {
         let mut it = Analysis {
@@ -103,10 +66,13 @@ impl<'s, 'a> Analysis<'s, 'a> {
             is_held_up: Vec::new(),
         };
         let nodes = || 0..scene.nodes.len();
-        let is_cut_off = Vec::from_iter(nodes().map(|at| it.is_cut_off(at)));
-        let is_free = |&at: &usize| waits.of[at].is_empty() || is_cut_off[at] || it.is_open(at);
+        let is_delayed = Vec::from_iter(nodes().map(|at| it.is_delayed(at)));
+        let is_barred = Vec::from_iter(nodes().map(|at| it.is_cut_off(at) && !is_delayed[at]));
+        let is_free = |&at: &usize| {
+            waits.of[at].is_empty() || is_delayed[at] || is_barred[at] || it.is_open(at)
+        };
         let free = Vec::from_iter(nodes().filter(is_free));
-        let is_well = |&at: &usize| !is_cut_off[at] && !scene.nodes[at].is_lost();
+        let is_well = |&at: &usize| !is_barred[at] && !scene.nodes[at].is_halted();
         let well = Vec::from_iter(free.iter().copied().filter(is_well));
         let is_elsewhere =
             |it: &Node| !matches!(it.doing, Doing::Polling | Doing::Silent(Silence::Gone));
@@ -115,7 +81,7 @@ impl<'s, 'a> Analysis<'s, 'a> {
         let moves = scene.nodes.iter().any(|it| it.doing == Doing::Moving);
         let doubtful = nodes().filter(|&at| !it.is_released[at] && it.doubt(at, moves).is_some());
         let hopeful = Vec::from_iter(doubtful.chain(well));
-        let barred = Vec::from_iter(nodes().filter(|&at| is_cut_off[at]));
+        let barred = Vec::from_iter(nodes().filter(|&at| is_barred[at]));
         it.is_stuck = Vec::from_iter(
             waits
                 .graph
@@ -124,23 +90,6 @@ impl<'s, 'a> Analysis<'s, 'a> {
                 .map(|it| !it),
         );
         it
-    }
-
-    /// Whether each of its waits is on a link that has a fault.
-    fn is_cut_off(&self, at: usize) -> bool {
-        let (node, waits) = (&self.scene.nodes[at], &self.waits.of[at]);
-        // A stopped peer is the cause itself.
-        let has_fault = |it: (usize, &PeerState)| {
-            !self.scene.nodes[it.0].is_lost() && fault(self.scene, at, it).is_some()
-        };
-        let is_cut_off = |wait: &Wait| match wait.what {
-            What::Operation(it) if let Some(index) = it.envelope.peer => {
-                node.peer(index).is_some_and(has_fault)
-            }
-            What::Operation(_) | What::Finalize => false,
-            _ => node.peers().any(has_fault),
-        };
-        !waits.is_empty() && waits.iter().all(is_cut_off)
     }
 
     /// Whether something that a look cannot see may end its wait: a caller from outside any job, or an
@@ -283,45 +232,6 @@ impl<'s, 'a> Analysis<'s, 'a> {
         all
     }
 
-    fn links(&self) -> Vec<Finding> {
-        let scene = self.scene;
-        let faults = (0..scene.nodes.len()).flat_map(|at| {
-            let peers = scene.nodes[at]
-                .peers()
-                .filter(|it| !scene.nodes[it.0].is_lost());
-            peers.filter_map(move |it| Some((at, it, fault(scene, at, it)?)))
-        });
-        let alike = groups(faults, |it| it.1.1.link)
-            .into_iter()
-            .map(|(_, links)| {
-                let links = groups(links, |it| (it.0.min(it.1.0), it.0.max(it.1.0)));
-                let describe = |(at, (to, peer), fault): &(usize, (usize, &PeerState), String)| {
-                    let over = peer
-                        .transport
-                        .as_ref()
-                        .map(|it| format!(" over {it}"))
-                        .unwrap_or_default();
-                    format!(
-                        "the link from {} to {}{over} {fault}",
-                        scene.nodes[*at].name(),
-                        scene.nodes[*to].name()
-                    )
-                };
-                let mut lines = links.iter().map(|it| describe(&it.1[0]));
-                let (text, mut details) = (
-                    lines.next().unwrap_or_default(),
-                    shorten(lines.collect(), MOST),
-                );
-                let ends = links.iter().flat_map(|it| &it.1);
-                let nodes: (Vec<_>, Vec<_>) = ends.map(|it| (it.0, it.1.0)).unzip();
-                let mut finding = self.finding(Kind::Link, nodes.into(), text, Vec::new());
-                details.extend(self.lines(&finding.waiting));
-                finding.is_stuck &= finding.waiting.iter().any(|&at| self.is_cut_off(at));
-                Finding { details, ..finding }
-            });
-        alike.collect()
-    }
-
     /// The processes that others wait for and that wait for nothing themselves, by what they do.
     fn holdups(&self) -> Vec<Finding> {
         let (scene, graph) = (self.scene, &self.waits.graph);
@@ -376,6 +286,11 @@ impl<'s, 'a> Analysis<'s, 'a> {
                         "If it is yours and on another host, add --host {}.",
                         it.ip()
                     )
+                }));
+                let is_unreachable = |it: &&Node| it.doing == Doing::Silent(Silence::Unreachable);
+                let far = Some(&scene.nodes[roots[0]]).filter(is_unreachable);
+                details.extend(far.and_then(|it| it.member).map(|it| {
+                    format!("If a firewall is in the way, add --host {}.", it.card.host)
                 }));
                 self.finding(
                     if is_lost { Kind::Silent } else { Kind::Holdup },
