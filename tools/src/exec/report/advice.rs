@@ -73,7 +73,7 @@ pub fn of(report: &Report) -> Vec<Advice> {
                 bytes(it as f64)
             )
         }),
-        "Shared memory is much faster. Allow shm in SPINWIRE_TRANSPORTS, and run the ranks as one user in one PID namespace.",
+        "Shared memory is much faster. Allow shm in SPINWIRE_TRANSPORTS, and run the ranks as one user. SPINWIRE_LOG=info says what else is in the way.",
     );
     advise(
         "tcp_between_hosts",
@@ -120,6 +120,15 @@ pub fn of(report: &Report) -> Vec<Advice> {
         sum(|it| it.credit_stalls)
             .map(|it| format!("A sender ran out of credit {}.", counted(it, "time"))),
         "Post receives earlier, or raise unexpected_headers at the receivers.",
+    );
+    let mended = ranks.iter().filter(|it| it.reconnects > 0);
+    advise(
+        "reconnects",
+        sum(|it| it.reconnects).map(|_| {
+            let names = listed(mended.map(|it| it.name.clone()), 4);
+            format!("Connections of {names} broke and were mended, with nothing lost.")
+        }),
+        "Each break is a pause, so check the network. SPINWIRE_LOG=warn says when, and for how long.",
     );
     advise(
         "relinks",

@@ -33,6 +33,7 @@ pub struct Rank {
     pub direct_transfers: u64,
     pub direct_fallbacks: u64,
     pub credit_stalls: u64,
+    pub reconnects: u64,
     pub driver: String,
 }
 
@@ -179,6 +180,7 @@ impl Report {
         rank.direct_transfers += traffic.direct_transfers;
         rank.direct_fallbacks += traffic.direct_fallbacks;
         rank.credit_stalls += traffic.credit_stalls;
+        rank.reconnects += traffic.reconnects;
         for (route, count) in traffic.routes.taken() {
             *self.routes.entry(route.to_string()).or_default() += count;
         }

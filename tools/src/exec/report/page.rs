@@ -176,22 +176,18 @@ fn waiting(report: &Report) -> String {
             it.bytes_sent + it.bytes_accessed,
         );
         let time = format!("{:.2} of {:.2} s", it.seconds_waiting, it.seconds);
-        let texts = [
-            it.name.clone(),
-            it.host.clone(),
-            number(messages as f64),
-            bytes(data as f64),
-            time,
-            share,
-        ];
-        texts
-            .map(Cell::Text)
-            .into_iter()
-            .chain([Cell::Bar(it.waiting().unwrap_or(0.0))])
-            .collect()
+        vec![
+            Cell::Text(it.name.clone()),
+            Cell::Text(share),
+            Cell::Bar(it.waiting().unwrap_or(0.0)),
+            Cell::Text(time),
+            Cell::Text(number(messages as f64)),
+            Cell::Text(bytes(data as f64)),
+            Cell::Text(it.host.clone()),
+        ]
     });
     table(
-        &["Who", "Host", "Messages", "Sent", "Waited", "Share", ""],
+        &["Who", "Share", "", "Waited", "Messages", "Sent", "Host"],
         rows,
     )
 }
@@ -244,13 +240,14 @@ fn fallbacks(report: &Report) -> String {
             sum(|it| it.direct_fallbacks),
         ),
         ("Sends that found no credit", sum(|it| it.credit_stalls)),
+        ("Reconnections, at either end", sum(|it| it.reconnects)),
         (
             "Ranks with TCP on epoll",
             sum(|it| u64::from(it.driver == "epoll")),
         ),
     ];
     table(
-        &["Fallback", "Count"],
+        &["Event", "Count"],
         rows.map(|(name, count)| [name.into(), number(count as f64)].map(Cell::Text).into()),
     )
 }
@@ -264,7 +261,7 @@ pub fn of(report: &Report) -> String {
     let data = bytes(report.pairs.iter().map(|it| it.bytes as f64).sum());
     let (command, ending, seconds) = (
         escaped(&report.command),
-        escaped(&report.ending),
+        escaped(&report.ending.replacen(": ", " ", 1)),
         report.seconds,
     );
     let by_bytes = heat_map(report, "Bytes", |it| it.bytes, bytes);
@@ -289,7 +286,7 @@ pub fn of(report: &Report) -> String {
 <h2>What to change</h2>
 {advice}<h2>Who talked to whom</h2>
 <p class=note>The shades are on a logarithmic scale, and a cell shows its figure when you point at it.
-Puts and gets count as messages. Collectives within a host use shared memory and send none.</p>
+Puts and gets count as messages. Collectives within a host use shared memory, and send only a few to set that up.</p>
 <div class=beside>{by_bytes}{by_messages}</div>
 <h2>Waiting time</h2>
 <p class=note>This is the time in which a rank polled in vain or slept on its endpoint, from opening that to closing it.</p>
