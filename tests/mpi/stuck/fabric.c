@@ -1,4 +1,5 @@
-/* Two libfabric processes that disagree about a tag. One spins on its queue, and the other sleeps on it. */
+/* Two libfabric processes that disagree about a tag. One spins on its queue, and the other sleeps on it.
+ * An argument names the variable in which each gets a rank, as from a launcher. */
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/socket.h>
@@ -9,12 +10,13 @@
 
 #define OK(call) if (call) return fprintf(stderr, "%s failed\n", #call), 1
 
-int main(void) {
+int main(int count, char **words) {
     static char data[1 << 20], names[2][64];
     int ends[2];
     OK(socketpair(AF_UNIX, SOCK_STREAM, 0, ends));
     int me = fork() == 0;
     alarm(60);
+    if (count > 1) setenv(words[1], me ? "1" : "0", 1);
 
     struct fi_info *hints = fi_allocinfo(), *info;
     struct fid_fabric *fabric;
@@ -38,5 +40,8 @@ int main(void) {
     fclose(ready);
     struct fi_cq_entry entry;
     while ((me ? fi_cq_sread(cq, &entry, 1, NULL, -1) : fi_cq_read(cq, &entry, 1)) == -FI_EAGAIN) continue;
+    struct fi_cq_err_entry error = {0};
+    OK(fi_cq_readerr(cq, &error, 0) != 1);
+    printf("error: %s\n", fi_cq_strerror(cq, error.prov_errno, error.err_data, NULL, 0));
     return 1;
 }

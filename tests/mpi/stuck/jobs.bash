@@ -4,6 +4,7 @@
 
 export SPINWIRE=$built/spinwire
 stuck=$out/stuck
+inside='unshare --pid --fork --mount-proc --kill-child'
 
 build_stuck() {
     [[ $stuck -nt $here/stuck/mpi.c ]] ||
@@ -12,6 +13,14 @@ build_stuck() {
 
 # looked RANKS SCRIPT COMMAND...
 looked() { build_stuck; rm -f why; launch 60 "$here/stuck/look" "$@"; }
+
+# looked_across SCRIPT COMMAND...: likewise, with one rank of the command on each of two hosts.
+looked_across() {
+    local near=localhost
+    [[ $mpi != mpich ]] || near=192.0.2.1
+    build_stuck
+    launch 90 "$here/far-host" "$here/stuck/look" 2 "$1" "${exec[@]}" hosts "$PWD/far-ssh" "$near,192.0.2.2" "${@:2}"
+}
 
 # explained RANKS CASE FIRST_LINE: `why` begins so, within its two seconds, and shows no payload.
 explained() {
@@ -33,7 +42,7 @@ job_why_cycle() {
     said 'rank 1 waits in a send to rank 2, tag 8, on MPI_COMM_WORLD, 1 MiB \(MPI_Send '
     said 'rank 2 waits in a send to rank 0, tag 9, .*\(MPI_Wait '
     said 'rank 3 waits for the other ranks to finalize'
-    logged "^spinwire\[$(hostname):[0-9]+ rank 1\] info: (peer [0-9]+ is )?rank 2 on $(hostname)"
+    logged "^spinwire\[$(hostname):[0-9]+ rank 1\] info: rank 2 on $(hostname)"
     logged "linked over $transport"
 }
 
@@ -64,6 +73,24 @@ job_why_holdups() {
     explained 2 overlapping 'Making progress: ranks 0-1 are computing'
 }
 
+# A shell around each rank hides the death from the launcher.
+job_why_gone() {
+    looked_across 'timeout 2 "$SPINWIRE" why "$job" >why' sh -c '"$0" gone; exec sleep 60' "$stuck"
+    begins 'Stuck: rank 0 waits for rank 1, which is gone'
+    said 'rank 1 is process [0-9]+ on far'
+}
+
+# waiting RANK PEER: the percentage in that cell of the file `top`.
+waiting() { sed -nE "/^Peers of rank $1:/,/^\$/s/^  rank $2 +[a-z]+ +([0-9]+)%.*/\1/p" top; }
+
+job_top_waits() {
+    looked 3 '"$SPINWIRE" top "$job" >top' "${exec[@]}" run 3 "$stuck" lopsided
+    cat top >>log
+    # MPICH does not show which of its receives a call waits for.
+    [[ $mpi == mpich ]] || (($(waiting 0 1) > 2 * $(waiting 0 2))) || fail "rank 0 is not seen to wait for rank 1"
+    (($(waiting 2 0) + $(waiting 2 1) > 2 * $(waiting 1 0))) || fail "rank 2 is not seen to wait in the barrier"
+}
+
 # Looks at a job that moves raise no alarm, and it ends well, with its report.
 job_why_moving() {
     exec=("$SPINWIRE" exec --stall 2s --report report.html --report report.json "${exec[@]:2}")
@@ -89,7 +116,6 @@ job_why_stall() {
 
 # The look is made on the far host, in a PID namespace from which only the network leads to the others.
 job_why_two_hosts() {
-    local inside='unshare --pid --fork --mount-proc --kill-child'
     build_stuck
     launch 60 "$here/far-host" "$here/stuck/look" 3 '
         far=$(grep -l "^NSpid:.*	1$" /proc/[0-9]*/status 2>/dev/null | cut -d/ -f3 |
@@ -107,13 +133,51 @@ job_why_two_hosts() {
     logged 'spinwire\[far:1 rank 2\] info: .*linked over tcp'
 }
 
+# outage STEPS: see the script of that name. The far rank can be asked only over the network.
+outage() {
+    SPINWIRE_PORTS=7000 looked_across "'$here/stuck/outage' $1 >why" \
+        sh -c '[ "$(hostname)" = far ] && exec "$0" outage; exec $1 "$0" outage' "$stuck" "$inside"
+    cat why >>log
+}
+
+job_why_outage() {
+    outage mended
+    said '^dropped: Waiting: the link from rank . to rank . over tcp has broken, and is reconnecting'
+    said '^unplugged: Waiting: rank 0 waits for rank 1, which does not answer, and neither does the host'
+    said '^unplugged: Also: the link from rank 0 to rank 1 over tcp has broken'
+    said '^mended: Making progress'
+    said '^deadlocked: (Stuck|Waiting): ranks 0-1 wait for each other in a cycle'
+    ! grep -E '^(dropped: (Stuck|Also)|(mended|deadlocked): .*link)' why || fail "why raised a false alarm"
+    logged 'rank 0\] warn: the link to rank 1 on far at .* broke'
+    logged "rank 1\] warn: the link to rank 0 on $(hostname) .*broke"
+}
+
+job_why_lost_link() {
+    SPINWIRE_PEER_TIMEOUT=2s outage lost
+    said '^lost: Waiting: the link from rank . to rank . over tcp is down: its host stopped answering'
+}
+
+# MPICH shows its ranks and its calls, with libfabric's tags.
+job_why_mpich() {
+    explained 4 cycle 'Stuck: ranks 0-2 wait for each other in a cycle'
+    said 'rank 0 waits in a receive from rank 1 \(fi_addr [0-9]+\), tag .*\(MPI_Recv at stuck\+0x'
+    logged "^spinwire\[$(hostname):[0-9]+ rank 1\] info: rank 2 on $(hostname) .*linked over $transport"
+    logged "^spinwire\[$(hostname):[0-9]+ rank 2\] info: rank 1 on $(hostname)"
+}
+
 job_why_fabric() {
     cc -O1 -Wall -Wextra -Werror "$here/stuck/fabric.c" -o fabric -lfabric || fail "no build"
     looked 2 'timeout 2 "$SPINWIRE" why "$job" >why' "$SPINWIRE" exec ./fabric
     begins 'Stuck: a message has come to process [0-9]+, but its tag differs'
     said 'waits in a receive from process [0-9]+ \(fi_addr 0\), tag 0x12340000 ignoring 0xff'
     said 'waits in a send to process [0-9]+ \(fi_addr 1\), tag 5, 1 MiB'
+    looked 2 'until grep -q "linked over" log && "$SPINWIRE" why "$job" | grep -q "^Stuck"; do :; done
+        kill -KILL "$(grep -o "[0-9]* rank 1]" log | head -n 1 | cut -d" " -f1)"; until grep -q ^error log; do sleep 0.1; done' \
+        "$SPINWIRE" exec ./fabric PMI_RANK
+    logged "^error: rank 1 on $(hostname): the peer is down: "
 }
 
-stuck_jobs=(shm/why_{cycle,near_misses,collectives,holdups,moving,stall} tcp/why_{lock,two_hosts})
+stuck_jobs=(shm/why_holdups shm/top_waits tcp/why_{gone,outage})
+[[ $mpi != mpich ]] || stuck_jobs+=(shm/why_mpich)
+[[ $mpi == mpich ]] || stuck_jobs+=(shm/why_{cycle,near_misses,collectives,moving,stall} tcp/why_{lock,two_hosts,lost_link})
 [[ $mpi != debian ]] || stuck_jobs+=(shm/why_fabric)

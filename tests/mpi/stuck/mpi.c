@@ -1,4 +1,4 @@
-/* MPI programs that hang, each in its own way, and two that do not. Each rank notes its process id in
+/* MPI programs that hang, each in its own way, and some that do not. Each rank notes its process id in
  * the file `pids` just before it gets stuck. */
 #include <mpi.h>
 #include <signal.h>
@@ -85,6 +85,37 @@ static void stop(void) { raise(SIGSTOP); }
 static void computing(void) { last_rank_does(work); }
 static void stopped(void) { last_rank_does(stop); }
 
+/* The last rank dies before any link could show that. */
+static void gone(void) {
+    ready();
+    if (rank == size - 1) raise(SIGKILL);
+    receive(MPI_ANY_SOURCE, 0, WORLD);
+}
+
+/* Two ranks talk until the file `done` appears, and then each waits for the other. After an error they sleep. */
+static void outage(void) {
+    MPI_Comm_set_errhandler(WORLD, MPI_ERRORS_RETURN);
+    for (int goes_on = 1, round = 0; goes_on; round++, usleep(10000)) {
+        int ours = access("done", F_OK), theirs;
+        if (MPI_Sendrecv(&ours, 1, MPI_INT, 1 - rank, 0, &theirs, 1, MPI_INT, 1 - rank, 0, WORLD, MPI_STATUS_IGNORE)) pause();
+        goes_on = ours && theirs;
+        if (round == 0) ready();
+    }
+    receive(1 - rank, 7, WORLD);
+}
+
+/* Rank 1 is late for a message to rank 0, and then for a barrier. Rank 0's receive from rank 2 holds up nothing. */
+static void lopsided(void) {
+    MPI_Request request;
+    if (rank == 0) MPI_Irecv(data, 1, MPI_BYTE, 2, 9, WORLD, &request);
+    for (int round = 0; round < 300; round++) {
+        if (rank == 1) usleep(100000), MPI_Send(data, 1, MPI_BYTE, 0, 0, WORLD), usleep(100000);
+        if (rank == 0) receive(1, 0, WORLD);
+        MPI_Barrier(WORLD);
+        if (round == 0) ready();
+    }
+}
+
 /* Messages go round the ring until the file `done` appears. Rank 0 computes between them. */
 static void moving(void) {
     ready();
@@ -111,5 +142,6 @@ int main(int count, char **words) {
 #define CASE(name) if (!strcmp(words[1], #name)) name()
     CASE(cycle); CASE(near_misses); CASE(absent); CASE(mismatch); CASE(lock);
     CASE(computing); CASE(stopped); CASE(moving); CASE(overlapping);
+    CASE(gone); CASE(outage); CASE(lopsided);
     return MPI_Finalize();
 }

@@ -1,10 +1,11 @@
 //! `why`, `top`, and `exec --stall` and `--report`, on real programs of the library that are stuck.
 //! This test binary is those programs too. tests/mpi/stuck has the jobs for MPI and libfabric.
 
-use std::io::{BufRead, BufReader, Write};
-use std::net::TcpListener;
+use std::io::{BufRead, BufReader, Read, Write};
+use std::net::{TcpListener, TcpStream};
 use std::os::unix::process::CommandExt;
 use std::process::{Child, ChildStdout, Command, Stdio};
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 use std::{env, fs, thread};
 
@@ -52,6 +53,8 @@ fn a_program_plays_its_role() {
             "{stats}"
         );
     };
+    // SAFETY: it only sets a timer, whose signal ends a program that hangs.
+    unsafe { libc::alarm(LIFE.as_secs() as u32) };
     if role == "rank" {
         return play_a_rank();
     }
@@ -97,6 +100,19 @@ fn a_program_plays_its_role() {
                 println!("> lost");
                 lines.next();
             }
+            "pause" => drop(lines.next()),
+            "fail" => loop {
+                endpoint.poll();
+                if let Some(Err(failure)) = endpoint.next_completion().map(|it| it.check()) {
+                    drop(endpoint);
+                    return println!("> {failure:?}");
+                }
+            },
+            "child" => {
+                let mut child = Command::new(env::current_exe().unwrap());
+                output(child.args(AS_A_ROLE).env(ROLE, "nod").stdin(Stdio::null()));
+            }
+            "nod" => thread::sleep(Duration::from_millis(300)),
             "ready" => println!("> ready"),
             "spin" => poll_for(&mut endpoint, LIFE, |_| {}),
             "doze" => poll_for(&mut endpoint, LIFE, doze),
@@ -321,11 +337,14 @@ fn a_sender_with_no_credit_is_told_whose_messages_wait() {
 #[test]
 fn a_link_that_is_down_or_reconnecting_is_the_cause() {
     for (step, verdict, fault) in [
-        ("send:1", "Stuck", "has broken, and is reconnecting"),
+        ("send:1", "Waiting", "has broken, and is reconnecting"),
         ("ready", "Waiting", "is down: "),
     ] {
-        let [mut server, mut client] =
-            ["doze", &format!("link ready lose {step} ready doze")].map(Program::start);
+        let [mut server, mut client] = [
+            "doze",
+            &format!("link ready lose {step} ready doze"),
+        ]
+        .map(Program::start);
         let socket = server.socket.clone();
         server.tell(&client.address);
         client.tell(&socket);
@@ -341,6 +360,113 @@ fn a_link_that_is_down_or_reconnecting_is_the_cause() {
         );
         assert_says(&client.why(), &format!("{verdict}: {link} {fault}"), &[]);
     }
+}
+
+#[test]
+fn a_dial_that_waits_for_a_busy_peer_is_no_fault_of_the_link() {
+    let [a, b] = &Program::pair("send:1 ready doze", "ready block");
+    let waits = format!(
+        "Waiting: {} waits for {}, which is blocked",
+        a.name(),
+        b.name()
+    );
+    let text = a.why();
+    assert!(
+        text.starts_with(&waits) && !text.contains("dialled"),
+        "{text}"
+    );
+}
+
+/// A relay that stalls still acknowledges, so TCP sees nothing wrong at either end.
+#[test]
+fn a_link_that_does_not_deliver_is_the_cause_until_it_does() {
+    let [mut server, mut client] =
+        ["doze", "link ready pause inject:1 receive:2 ready doze"].map(|role| {
+            let mut command = Command::new(env::current_exe().unwrap());
+            Program::under(command.env("SPINWIRE_TRANSPORTS", "tcp"), role)
+        });
+    let (relay, gate) = (
+        TcpListener::bind("127.0.0.1:0").unwrap(),
+        Arc::new(Mutex::new(())),
+    );
+    client.tell(&relay.local_addr().unwrap().to_string());
+    let ends = [
+        relay.accept().unwrap().0,
+        TcpStream::connect(&server.socket).unwrap(),
+    ];
+    for at in 0..2 {
+        let [mut from, mut to] = [at, 1 - at].map(|it| ends[it].try_clone().unwrap());
+        let (gate, mut bytes) = (gate.clone(), [0; 4096]);
+        thread::spawn(move || {
+            while let Ok(len @ 1..) = from.read(&mut bytes) {
+                drop(gate.lock());
+                let _ = to.write_all(&bytes[..len]);
+            }
+        });
+    }
+    server.tell(&client.address);
+    client.hear();
+    let stalled = gate.lock();
+    client.tell("go on");
+    client.hear();
+    let fault = "over tcp does not deliver, with 1 message on the way";
+    let text = client.why();
+    assert_says(&text, "Waiting: the link from ", &[fault]);
+    assert!(!text.contains("Also"), "{text}");
+    drop(stalled);
+    let text = client.why();
+    assert!(!text.contains("link"), "{text}");
+}
+
+/// Neither has used a `Job`, and the first knows the second only by its port.
+#[test]
+fn logs_and_errors_name_the_rank_and_the_host() {
+    let host = fs::read_to_string("/proc/sys/kernel/hostname").unwrap();
+    for survivor in 0..2 {
+        let mut pair = Vec::from_iter(["0", "1"].map(|rank| {
+            let mut command = Command::new(env::current_exe().unwrap());
+            command.envs([("PMI_RANK", rank), ("PMI_SIZE", "2")]);
+            Program::under(command.stderr(Stdio::piped()), "link receive:1 ready fail")
+        }));
+        let (socket, address) = (pair[1].socket.clone(), pair[0].address.clone());
+        pair[0].tell(&socket);
+        pair[1].tell(&address);
+        pair.iter_mut()
+            .for_each(|it| assert_eq!(it.hear(), "ready"));
+        let (mut job, name) = (
+            pair.remove(survivor),
+            format!("rank {} on {}", 1 - survivor, host.trim()),
+        );
+        drop(pair);
+        assert_says(
+            &job.hear(),
+            &format!("a receive from {name} failed: the peer is down: "),
+            &[],
+        );
+        let log = std::io::read_to_string(job.child.stderr.take().unwrap()).unwrap();
+        assert_says(
+            &log,
+            "spinwire[",
+            &[&format!(
+                " rank {survivor}] error: lost the link to {name} at "
+            )],
+        );
+    }
+}
+
+#[test]
+fn a_peer_that_was_never_reached_is_named_by_its_address() {
+    let mut client = Program::start("send:1 fail");
+    let closed = TcpListener::bind("127.0.0.1:0")
+        .unwrap()
+        .local_addr()
+        .unwrap();
+    client.tell(&closed.to_string());
+    assert_says(
+        &client.hear(),
+        "a send to peer 1 on 127.0.0.1 failed: ",
+        &[],
+    );
 }
 
 #[test]
@@ -377,7 +503,8 @@ fn a_job_that_moves_raises_no_alarm_and_shows_in_top() {
         "{sample}"
     );
     assert!(
-        number(&of(b)["waiting"]) > number(&of(a)["waiting"]),
+        number(&of(b)["waiting"]) > number(&of(a)["waiting"])
+            && number(&of(b)["peers"][0]["waiting"]) > number(&peer["waiting"]),
         "{sample}"
     );
 }
@@ -513,6 +640,28 @@ fn a_stall_and_the_time_limit_are_explained_and_a_killed_job_has_its_report() {
         fs::read_to_string(prefix.at("r.html"))
             .unwrap()
             .contains("There was no last word from process")
+    );
+}
+
+#[test]
+fn a_child_that_has_inherited_a_rank_and_ended_is_not_taken_for_it() {
+    let prefix = Prefix::new();
+    let mut job = exec(
+        &prefix,
+        &["env", "PMI_RANK=0", "PMI_SIZE=1"],
+        "child ready doze",
+    );
+    job.hear();
+    let job = json(&mut job.asked("why"));
+    let processes = job["processes"].as_array().unwrap();
+    kill_process(
+        Pid::from_raw(processes[0]["pid"].as_i64().unwrap() as i32).unwrap(),
+        Signal::KILL,
+    )
+    .unwrap();
+    assert!(
+        processes.len() == 1 && processes[0]["state"] == "idle",
+        "{job}"
     );
 }
 
