@@ -13,6 +13,7 @@ use super::muster::Invitation;
 use super::watch::Mailbox;
 use super::{Card, EndpointSnapshot, Farewell, Snapshot, locked, name_peer, threads};
 use crate::Address;
+use crate::process::Global;
 
 /// How long an endpoint has for its next poll, and a muster for its answer.
 const POLL_PATIENCE: Duration = Duration::from_millis(250);
@@ -20,8 +21,7 @@ const MUSTER_PATIENCE: Duration = Duration::from_secs(5);
 /// Each caller takes one of the program's descriptors.
 const MOST_CALLERS: usize = 8;
 
-/// With the id of its process, since a forked child needs its own.
-static CURRENT: Mutex<(u32, Weak<Lookout>)> = Mutex::new((0, Weak::new()));
+static CURRENT: Global<Weak<Lookout>> = Global::new();
 
 /// What an endpoint's settings allow on the network.
 #[derive(Clone, Debug)]
@@ -49,19 +49,17 @@ pub(crate) struct Lookout {
 
 impl Lookout {
     pub fn current() -> Option<Arc<Lookout>> {
-        let current = locked(&CURRENT);
-        (current.0 == std::process::id()).then(|| current.1.upgrade())?
+        CURRENT.lock().upgrade()
     }
 
     /// Adds an endpoint to the process's lookout, which it starts if need be. An endpoint works without.
     pub(super) fn enrol(mailbox: &Arc<Mailbox>, reach: &Reach) -> Option<Arc<Lookout>> {
-        let (mut current, pid) = (locked(&CURRENT), std::process::id());
-        let running = (current.0 == pid).then(|| current.1.upgrade()).flatten();
-        let lookout = running.map_or_else(|| Lookout::start(mailbox.id, reach), Ok);
+        let mut current = CURRENT.lock();
+        let lookout = (current.upgrade()).map_or_else(|| Lookout::start(mailbox.id, reach), Ok);
         let lookout = lookout
             .inspect_err(|error| crate::log::info!("spinwire why cannot look here: {error}"))
             .ok()?;
-        *current = (pid, Arc::downgrade(&lookout));
+        *current = Arc::downgrade(&lookout);
         lookout.change_endpoints(|all| all.push(mailbox.clone()));
         Some(lookout)
     }

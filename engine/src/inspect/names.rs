@@ -1,32 +1,30 @@
 //! Which rank each peer is. Only a front end or a launcher knows that.
 
 use std::collections::BTreeMap;
-use std::sync::{PoisonError, RwLock};
 
 use super::{OpenCollective, State};
 use crate::Address;
+use crate::process::Global;
 use crate::types::Label;
 
-/// By the endpoint's id. A child that is forked during a look can still read it.
-static NAMES: RwLock<BTreeMap<u64, Label>> = RwLock::new(BTreeMap::new());
+/// By the endpoint's id.
+static NAMES: Global<BTreeMap<u64, Label>> = Global::new();
 
 /// Says which rank of this process's job has the endpoint at `address`, and on which host. The log
 /// and the snapshots then call it that. [`Job`](crate::Job) does this for each rank.
 pub fn name_peer(address: &Address, rank: u32, host: &str) {
     if let Some(id) = address.id() {
         let (rank, host) = (Some(rank), host.into());
-        let mut names = NAMES.write().unwrap_or_else(PoisonError::into_inner);
-        names.insert(id, Label { rank, host });
+        NAMES.lock().insert(id, Label { rank, host });
     }
 }
 
 pub(crate) fn label_of(id: u64) -> Option<Label> {
-    let names = NAMES.read().unwrap_or_else(PoisonError::into_inner);
-    names.get(&id).cloned()
+    NAMES.lock().get(&id).cloned()
 }
 
 pub(super) fn add_ranks(state: &mut State) {
-    let names = NAMES.read().unwrap_or_else(PoisonError::into_inner);
+    let names = NAMES.lock();
     let rank_of = |id: u64| names.get(&id)?.rank;
     for peer in &mut state.peers {
         peer.rank = peer.id.and_then(rank_of);

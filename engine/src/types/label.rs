@@ -4,20 +4,16 @@
 //! of all endpoints' peers are in one list, in which its brand tells whose a handle is.
 
 use std::collections::BTreeMap;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 
 use super::Peer;
-use crate::process::{Launch, host};
+use crate::process::{Global, Launch, host};
 
 /// Linux allows no longer name.
 const LONGEST_HOST: usize = 64;
 const NO_RANK: u32 = u32::MAX;
 
-static LABELS: Mutex<BTreeMap<Peer, Arc<Label>>> = Mutex::new(BTreeMap::new());
-
-fn labels() -> MutexGuard<'static, BTreeMap<Peer, Arc<Label>>> {
-    LABELS.lock().unwrap_or_else(PoisonError::into_inner)
-}
+static LABELS: Global<BTreeMap<Peer, Arc<Label>>> = Global::new();
 
 /// By default it says nothing.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -35,7 +31,7 @@ impl Label {
     }
 
     pub fn of(peer: Peer) -> Option<Arc<Label>> {
-        labels().get(&peer).cloned()
+        LABELS.lock().get(&peer).cloned()
     }
 
     /// As in `rank 3 on node7`. The host is a peer's own word, so it is escaped.
@@ -75,7 +71,7 @@ pub struct Listing {
 impl Listing {
     pub fn new(peer: Peer, label: Label) -> Listing {
         let label = Arc::new(label);
-        labels().insert(peer, label.clone());
+        LABELS.lock().insert(peer, label.clone());
         Listing { peer, label }
     }
 
@@ -86,7 +82,7 @@ impl Listing {
 
 impl Drop for Listing {
     fn drop(&mut self) {
-        labels().remove(&self.peer);
+        LABELS.lock().remove(&self.peer);
     }
 }
 

@@ -340,11 +340,8 @@ fn a_link_that_is_down_or_reconnecting_is_the_cause() {
         ("send:1", "Waiting", "has broken, and is reconnecting"),
         ("ready", "Waiting", "is down: "),
     ] {
-        let [mut server, mut client] = [
-            "doze",
-            &format!("link ready lose {step} ready doze"),
-        ]
-        .map(Program::start);
+        let [mut server, mut client] =
+            ["doze", &format!("link ready lose {step} ready doze")].map(Program::start);
         let socket = server.socket.clone();
         server.tell(&client.address);
         client.tell(&socket);
