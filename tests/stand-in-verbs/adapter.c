@@ -32,12 +32,18 @@ struct client {
     pid_t pid;
     struct wiring wiring;
     uint64_t requests;
+    // When its port will have moved all that it has been asked to.
+    int64_t free_at;
 };
 
 struct job {
     struct job *next;
     struct work work;
     uint32_t moved, tries;
+    // When it was posted, and when its next slice will have crossed the network.
+    int64_t posted_at, due_at;
+    // Whether it is a read whose bytes were fetched out of turn, into those of its work.
+    bool is_fetched;
 };
 
 // A channel, a region, a completion queue, a shared receive queue or a queue pair.
@@ -53,6 +59,9 @@ struct object {
     enum ibv_qp_state state;
     struct path path;
     int64_t resumes_at;
+    // The last byte of a write that has been acknowledged, and where it has yet to land.
+    char late_byte;
+    uint64_t late_address;
 };
 
 // By handle. None is used twice, so a stale key or number finds nothing.
@@ -169,6 +178,19 @@ static void time_out(struct object *pair) {
     pair->resumes_at = now_ns() + (4096LL << pair->path.timeout);
 }
 
+// Whether the next `length` bytes of a queue pair's oldest request have had their time on the wire.
+static bool has_crossed(struct object *pair, uint32_t length) {
+    struct job *job = pair->first;
+    struct client *near = pair->owner;
+    if (!near->wiring.speed) return true;
+    if (!job->due_at) {
+        int64_t start = near->free_at > job->posted_at ? near->free_at : job->posted_at;
+        near->free_at = job->due_at = start + 1000LL * length / near->wiring.speed;
+    }
+    if (now_ns() < job->due_at) return pair->resumes_at = job->due_at, false;
+    return job->due_at = 0, true;
+}
+
 // Does some of a queue pair's oldest request, and returns how many bytes that counts as.
 static uint32_t step(struct object *pair) {
     static char bytes[SLICE];
@@ -205,9 +227,14 @@ static uint32_t step(struct object *pair) {
 
     uint32_t left = work->length - job->moved, length = left < SLICE ? left : SLICE;
     uint64_t here = work->address + job->moved, there = remote + job->moved;
-    bool has_moved = reads       ? load(far, there, bytes, length) && store(near, here, bytes, length)
-                     : is_inline ? store(far, there, work->bytes, length)
-                                 : load(near, here, bytes, length) && store(far, there, bytes, length);
+    if (!has_crossed(pair, length)) return 0;
+    if (pair->late_address) store(far, pair->late_address, &pair->late_byte, 1);
+    char *data = is_inline || job->is_fetched ? work->bytes : bytes;
+    bool lags = far->wiring.lags && !reads && !sends && length;
+    bool has_moved = (data != bytes || load(reads ? far : near, reads ? there : here, data, length)) &&
+                     store(reads ? near : far, reads ? here : there, data, length - lags);
+    pair->late_address = has_moved && lags ? there + length - 1 : 0;
+    if (pair->late_address) pair->late_byte = data[length - 1];
     if (!has_moved) return time_out(pair), 0;
     job->moved += length, job->tries = 0;
     if (sends) {
@@ -262,12 +289,23 @@ static uint32_t create(struct client *client, struct command *command) {
     return handles++;
 }
 
+// Verbs lets a device serve a read before earlier ones, unless it is fenced. None passes a write.
+static void overtake(struct object *pair, struct job *job) {
+    struct object *peer = find(pair->path.remote, CREATE_QP);
+    struct work *work = &job->work;
+    if (!peer || !peer->owner->wiring.overtakes || work->flags & IBV_SEND_FENCE || work->length > MOST_INLINE) return;
+    for (struct job *it = pair->first; it; it = it->next)
+        if (it->work.opcode != IBV_WR_RDMA_READ) return;
+    job->is_fetched = load(peer->owner, work->remote_address, work->bytes, work->length);
+}
+
 static void enqueue(struct object *queue, struct work *work) {
     struct job *job = checked(malloc(sizeof *job));
-    *job = (struct job){.work = *work};
+    *job = (struct job){.work = *work, .posted_at = now_ns()};
     *(queue->first ? &queue->last->next : &queue->first) = job;
     queue->last = job;
     if (queue->kind != CREATE_QP) return;
+    overtake(queue, job);
     if (queue->state == IBV_QPS_ERR) finish(queue, IBV_WC_WR_FLUSH_ERR);
     else if (!queue->is_busy) queue->is_busy = true, busy[busy_count++] = queue->handle;
 }
@@ -279,6 +317,9 @@ static uint32_t obey(struct client *client, struct command *command) {
         client->memory = open_in(client, "/proc/%d/mem", 0, O_RDWR);
         client->events = open_in(client, "/proc/%d/fd/%d", command->open.descriptor, O_WRONLY | O_NONBLOCK);
         return client->memory >= 0 && client->events >= 0;
+    case SET_CABLE:
+        client->wiring.is_down = !command->number;
+        return 1;
     case SET_PORT:
         client->wiring.is_down = !command->number;
         struct ibv_async_event event = {.element.port_num = 1};

@@ -11,6 +11,7 @@
 enum verb {
     OPEN,
     SET_PORT,
+    SET_CABLE,
     OPEN_CHANNEL,
     REGISTER,
     CREATE_CQ,
@@ -26,7 +27,7 @@ enum verb {
 
 // How a device is wired. README.md describes the fields.
 struct wiring {
-    int fabric, hears, loses, reports_last, is_down;
+    int fabric, hears, loses, reports_last, speed, overtakes, lags, is_down;
 };
 
 struct path {

@@ -70,8 +70,8 @@ struct channel {
 
 static pthread_mutex_t contexts_lock = PTHREAD_MUTEX_INITIALIZER;
 static struct context *contexts;
-static atomic_bool is_down[MOST_DEVICES];
-static atomic_llong pinned;
+static atomic_bool is_down[MOST_DEVICES], is_cut[MOST_DEVICES];
+static atomic_llong pinned, posted_bytes[MOST_DEVICES][2];
 
 static void *refuse(int error) { return errno = error, NULL; }
 static struct device *device_of(struct ibv_context *context) { return &((struct context *)context)->device; }
@@ -167,6 +167,8 @@ static int post_send(struct ibv_qp *public, struct ibv_send_wr *request, struct 
         work.opcode = request->opcode, work.flags = request->send_flags, work.immediate = request->imm_data;
         work.remote_address = request->wr.rdma.remote_addr, work.remote_key = request->wr.rdma.rkey;
         work.position = ++pair->posted;
+        posted_bytes[device_of(public->context)->index][work.opcode == IBV_WR_SEND_WITH_IMM] += work.length;
+        if (work.flags & IBV_SEND_FENCE) TRACE("fence length=%u\n", work.length);
         if (is_inline && work.length) memcpy(work.bytes, (void *)work.address, work.length);
         commands[count++] = (struct command){.verb = POST_SEND, .handle = public->handle, .work = work};
         if (count == MOST_COMMANDS) tell(public->context, commands, count), count = 0;
@@ -237,15 +239,28 @@ int ibv_close_device(struct ibv_context *public) {
     return 0;
 }
 
-// For tests: takes the port of this process's device with that index down, or brings it up.
-void stand_in_set_port(int index, bool is_up) {
-    is_down[index] = !is_up;
+static void rewire(int index, enum verb verb, bool works) {
     pthread_mutex_lock(&contexts_lock);
     for (struct context *it = contexts; it; it = it->next)
         if (it->device.index == index && it->public.cmd_fd >= 0)
-            ask(&it->public, (struct command){.verb = SET_PORT, .number = is_up});
+            ask(&it->public, (struct command){.verb = verb, .number = works});
     pthread_mutex_unlock(&contexts_lock);
 }
+
+// For tests: takes the port of this process's device with that index down, or brings it up.
+void stand_in_set_port(int index, bool is_up) {
+    is_down[index] = !is_up;
+    rewire(index, SET_PORT, is_up);
+}
+
+// For tests: has that port lose every packet while it stays active, or work again.
+void stand_in_set_cable(int index, bool is_whole) {
+    is_cut[index] = !is_whole;
+    rewire(index, SET_CABLE, is_whole);
+}
+
+// For tests: how many bytes this process has posted on that port, in sends or else in reads and writes.
+long long stand_in_posted(int index, bool in_sends) { return posted_bytes[index][in_sends]; }
 
 // For tests: how many bytes this process has pinned.
 long long stand_in_pinned(void) { return pinned; }
@@ -321,6 +336,8 @@ struct ibv_pd *ibv_alloc_pd(struct ibv_context *context) {
     struct wiring wiring = {
         .fabric = option(device, "fabric", 0), .hears = option(device, "hears", INT_MAX),
         .loses = option(device, "loses", 0), .reports_last = option(device, "reports_last", 1),
+        .speed = option(device, "speed", 0), .overtakes = option(device, "overtakes", 0),
+        .lags = option(device, "lags", 0), .is_down = is_cut[device->index],
     };
     if (!ask(context, (struct command){.verb = OPEN, .open = {wiring, context->async_fd}})) return refuse(EACCES);
     struct ibv_pd *domain = calloc(1, sizeof *domain);

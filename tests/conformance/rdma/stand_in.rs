@@ -44,6 +44,22 @@ pub fn set_port(device: c_int, is_up: bool) {
     set(device, is_up);
 }
 
+/// A port whose cable is cut stays active, and raises no event.
+pub fn set_cable(device: c_int, is_whole: bool) {
+    // SAFETY: that is the function's type.
+    let set: extern "C" fn(c_int, bool) =
+        unsafe { mem::transmute(function(c"stand_in_set_cable")) };
+    set(device, is_whole);
+}
+
+/// The bytes that this process has posted on a port, in sends or else in reads and writes.
+pub fn posted(device: c_int, in_sends: bool) -> usize {
+    // SAFETY: that is the function's type.
+    let posted: extern "C" fn(c_int, bool) -> i64 =
+        unsafe { mem::transmute(function(c"stand_in_posted")) };
+    posted(device, in_sends) as usize
+}
+
 /// The bytes that this process has pinned.
 pub fn pinned() -> usize {
     // SAFETY: that is the function's type.
