@@ -29,6 +29,8 @@ pub fn scenarios() -> Vec<Scenario> {
     if stand_in::is_in_use() {
         all.extend([crowds::scenarios(), paths::scenarios()].concat());
         all.push(scenario!(a_port_that_flaps_only_delays_its_links));
+        all.push(scenario!(a_pull_takes_one_round_trip));
+        all.push(scenario!(a_slow_pull_does_not_trust_an_early_flag));
     } else if env::var_os("RDMA_GUEST").is_some() {
         // These add devices and take them down, which only a throw-away machine can allow.
         all.push(scenario!(a_port_that_flaps_only_delays_its_links));
@@ -131,6 +133,54 @@ fn large_transfers_copy_nothing(role: Role) {
     );
     // One chunk at each end, and the region.
     assert_eq!(after.registrations, 1 + role.id as u64);
+}
+
+/// With this grace no load on the machine makes the reads late.
+fn a_pull_takes_one_round_trip(role: Role) {
+    const LEN: usize = 64 * KIB;
+    stand_in::plug_in("plain");
+    let (mut me, peer) = role.linked_pair(role.config().cancel_grace(scale::seconds(800)));
+    if role.id == 1 {
+        return me.send_pattern(peer, Tag(1), LEN);
+    }
+    let before = stand_in::posted(0, false);
+    me.receive_pattern(peer, Tag(1), LEN);
+    assert_eq!(stand_in::posted(0, false) - before, LEN + 8);
+    assert_eq!(stand_in::calls(role, "fence"), [""; 0]);
+}
+
+/// The flag is fetched at once, and the data only after its sender has taken it back and changed it.
+fn a_slow_pull_does_not_trust_an_early_flag(role: Role) {
+    stand_in::plug_in(["slow,speed=1", "eager,overtakes=1"][role.id]);
+    let (mut me, peer) = role.linked_pair(role.config().cancel_grace(scale::millis(200)));
+    if role.id == 0 {
+        let receive = me.start_receive(peer, Tag(1), MIB);
+        role.tell(1, ());
+        me.until(|me| me.stats().verbs.bytes_direct == MIB as u64);
+        role.tell(1, ());
+        role.hear::<()>(1);
+        // The word of the cancel waits behind this, so the reads' end is all that it sees.
+        std::thread::sleep(std::time::Duration::from_millis(1200));
+        me.poll_for(scale::millis(20));
+        role.tell(1, ());
+        assert_eq!(me.wait_err(receive), Error::Withdrawn);
+        (0..80).for_each(|_| me.receive_pattern(peer, Tag(2), 5000));
+        return assert_eq!(me.traffic().reconnects, 0);
+    }
+    role.hear::<()>(0);
+    let send = me.start_send(peer, Tag(1), MIB);
+    me.push();
+    role.hear::<()>(0);
+    // They use up the lane's credit, which the receiver does not return while it is not polled.
+    let fillers = Vec::from_iter((0..80).map(|_| me.start_send(peer, Tag(2), 5000)));
+    me.cancel(send);
+    let done = me.wait(send);
+    assert!(matches!(done.result, Err(Error::Cancelled(_))), "{done:?}");
+    let mut buffer = done.buffer.unwrap();
+    buffer.fill(pattern::POISON);
+    role.tell(0, ());
+    role.hear::<()>(0);
+    me.wait_all(fillers);
 }
 
 fn limit_locked_memory(bytes: usize) {

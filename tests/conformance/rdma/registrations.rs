@@ -5,7 +5,7 @@ use std::ptr::null_mut;
 
 use libc::{MAP_ANONYMOUS, MAP_FIXED, MAP_PRIVATE, MAP_SHARED, PROT_READ, PROT_WRITE};
 use spinwire::{Memory, Operation, Peer, Tag};
-use spinwire_tests::{KIB, MIB, Node, Role, Scenario, pattern, refuse_system_calls, scenario};
+use spinwire_tests::{KIB, MIB, Node, Role, Scenario, pattern, refuse_system_calls, scale, scenario};
 
 pub fn scenarios() -> Vec<Scenario> {
     vec![
@@ -51,7 +51,8 @@ fn registrations(me: &Node) -> u64 {
 
 fn raw_memory_is_registered_once(role: Role) {
     const ROUNDS: u64 = 3;
-    let (mut me, peer) = role.linked_pair(role.config());
+    // With this grace, no load on the machine makes a flag be read twice.
+    let (mut me, peer) = role.linked_pair(role.config().cancel_grace(scale::seconds(800)));
     let start = map(null_mut(), MIB + 4096, PRIVATE).wrapping_add(24);
     exchange(&mut me, peer, start, MIB, 0);
     // A round has an RTS and a FIN, and reads each fragment and the flag. Credits may go alone too.

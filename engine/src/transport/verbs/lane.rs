@@ -1,7 +1,7 @@
 //! One lane: its queue pair, and all that waits to be posted on it.
 
 use std::collections::VecDeque;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use foldhash::HashMap;
 use spinwire_rdma::{Error, QueuePair, Segment};
@@ -43,6 +43,8 @@ pub(super) struct Lane {
     /// Whether it is on the list of lanes with something to send.
     pub listed: bool,
     pub held: HashMap<OpId, Held>,
+    /// For how long the peer's memory is sure to be kept after its flag was seen up.
+    pub term: Duration,
     /// The peer's regions that this side reaches by itself, and this side's that the peer does.
     pub borrowings: Borrowings,
     pub loans: HashMap<u64, Loan>,
@@ -63,6 +65,7 @@ impl Lane {
             credits,
             listed: false,
             held: HashMap::default(),
+            term: Duration::ZERO,
             borrowings: Borrowings::default(),
             loans: HashMap::default(),
             drains: 0,

@@ -1,11 +1,15 @@
 //! Large transfers: one side exports its memory, and the other reads or writes it by RDMA.
 //!
 //! An export for reading comes with a flag that holds a token for as long as the export is valid. The
-//! importer reads that flag last, so the exporter can take its memory back without the peer's help.
+//! importer reads that flag with the last fragment, so the exporter can take its memory back without
+//! the peer's help. A device may fetch the flag before the data. So the exporter keeps its memory for a
+//! while after lowering the flag, and an importer whose reads took longer than that reads it again.
+//!
 //! An export for writing ends only when the peer says so, or with the queue pair.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use spinwire_rdma::{Access, Registration};
 
@@ -28,6 +32,8 @@ pub(super) enum Held {
         flag: Option<Word>,
         /// Whether the peer may be in mid-transfer when the memory is asked back.
         awaits_return: bool,
+        /// When the memory was first asked back, by which time the flag was down.
+        recalled: Option<Instant>,
     },
     Imported(Transfer),
 }
@@ -36,13 +42,24 @@ pub(super) struct Transfer {
     local: Local,
     grant: Grant,
     /// For a read, the word that the exporter's flag is read into.
-    check: Option<Word>,
+    word: Option<Word>,
+    check: Check,
     /// How many bytes have been posted, and the number of the last request.
     posted: usize,
     last: u64,
     /// The numbers of the fragments that are not known to have finished.
     flying: VecDeque<u64>,
     failed: bool,
+}
+
+/// How the read of the exporter's flag stands.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Check {
+    Due,
+    /// It was posted behind unfinished reads, and counts only if they end before this time.
+    Early(Instant),
+    /// Nothing more needs to be posted.
+    Final,
 }
 
 impl Held {
@@ -58,7 +75,7 @@ impl Held {
 
     pub fn end(self, keys: &mut Keys) {
         self.revoke();
-        let (Held::Exported { flag: word, .. } | Held::Imported(Transfer { check: word, .. })) =
+        let (Held::Exported { flag: word, .. } | Held::Imported(Transfer { word, .. })) =
             self;
         word.into_iter().for_each(|word| keys.give_word(word));
     }
@@ -68,6 +85,8 @@ impl Held {
 pub(super) struct Pipeline {
     pub fragment: usize,
     window: usize,
+    /// How long an export's memory is kept once its flag is down.
+    pub notice: Duration,
     failed_fragments: Faults,
     failed_exports: Faults,
 }
@@ -77,6 +96,7 @@ impl Pipeline {
         Pipeline {
             fragment: settings.chunk.unwrap_or(FRAGMENT),
             window: settings.transfer_window,
+            notice: settings.cancel_grace / 64,
             failed_fragments: Faults::new(1),
             // Rarer, so that some exports are made whatever the period, and importers fail too.
             failed_exports: Faults::new(2),
@@ -125,6 +145,7 @@ impl Nic {
             _key: key,
             flag,
             awaits_return,
+            recalled: None,
         };
         lane.held.insert(op, exported);
         Some(Rkey(grant.to_words()))
@@ -134,13 +155,15 @@ impl Nic {
         let lane = self.lanes.open(slot)?;
         let mut local = Local::new(import.memory, import.len);
         (local.register(&mut self.keys, import.memory, import.direction)).then_some(())?;
+        let word = match import.direction {
+            Direction::Read => Some(self.keys.take_word()?),
+            Direction::Write => None,
+        };
         let transfer = Transfer {
             local,
             grant: Grant::from_words(import.rkey.0),
-            check: match import.direction {
-                Direction::Read => Some(self.keys.take_word()?),
-                Direction::Write => None,
-            },
+            check: word.as_ref().map_or(Check::Final, |_| Check::Due),
+            word,
             posted: 0,
             last: 0,
             flying: VecDeque::new(),
@@ -165,8 +188,10 @@ impl Nic {
         let Some(Held::Imported(transfer)) = lane.held.get_mut(&op) else {
             return lane.borrowings.progress(op).unwrap_or(Progress::Failed);
         };
-        let queue = &mut lane.queue;
-        transfer.fill_window(queue, &mut self.bell, &mut self.keys, &mut self.pipeline);
+        let (queue, bell) = (&mut lane.queue, &mut self.bell);
+        transfer.fill_window(queue, bell, &mut self.keys, &mut self.pipeline);
+        transfer.check_flag(queue, bell, lane.term);
+        queue.signal(bell);
         let progress = transfer.progress(queue);
         if progress != Progress::Pending
             && let Some(held) = lane.held.remove(&op)
@@ -182,16 +207,24 @@ impl Nic {
     /// `None` if it has nothing of that operation.
     pub(super) fn release(&mut self, slot: u32, op: OpId, why: Release) -> Option<Hold> {
         self.lanes.in_slot(slot).find_map(|lane| {
-            let Some(held) = lane.held.get(&op) else {
+            let Some(held) = lane.held.get_mut(&op) else {
                 return lane.borrowings.release(op);
             };
             held.revoke();
-            let busy = match held {
-                Held::Exported { awaits_return, .. } => *awaits_return && !why.returned,
-                Held::Imported(transfer) => transfer.last > lane.queue.finished,
-            };
-            if busy {
-                return Some(Hold::Device);
+            match held {
+                Held::Exported { .. } if why.returned => {}
+                Held::Exported {
+                    awaits_return: true,
+                    ..
+                } => return Some(Hold::Device),
+                // This wait ends by itself, so it is no reason to reset the lane.
+                Held::Exported { recalled, .. } => {
+                    if recalled.get_or_insert_with(Instant::now).elapsed() < self.pipeline.notice {
+                        return Some(Hold::Peer);
+                    }
+                }
+                Held::Imported(it) if it.last > lane.queue.finished => return Some(Hold::Device),
+                Held::Imported(_) => {}
             }
             lane.held.remove(&op)?.end(&mut self.keys);
             Some(Hold::Nobody)
@@ -221,22 +254,38 @@ impl Transfer {
                 return;
             };
             let remote = self.grant.data.offset(self.posted as u64);
+            // The last one's signal is left to the caller, who may add a read of the flag.
+            queue.signal(bell);
             self.last = queue.next(bell);
-            match self.check {
+            match self.word {
                 Some(_) => bell.chain.read(self.last, segment, remote),
                 None => bell.chain.write(self.last, segment, remote),
             };
             self.flying.push_back(self.last);
             bell.stats.bytes_direct += len as u64;
             self.posted += len;
-            if let Some(word) = &self.check
-                && self.posted == self.local.memory.len()
-            {
-                // Unfenced, the peer's device could fetch the flag before the data.
-                self.last = queue.next(bell);
-                (bell.chain.read(self.last, word.segment(), self.grant.flag)).fenced();
-            }
-            queue.signal(bell);
+        }
+    }
+
+    /// Reads the flag behind the last fragment, and again if that has taken longer than `term`.
+    fn check_flag(&mut self, queue: &mut SendQueue, bell: &mut Doorbell, term: Duration) {
+        let is_idle = self.last <= queue.finished;
+        if let Check::Early(until) = self.check
+            && is_idle
+        {
+            let is_in_time = Instant::now() < until;
+            self.check = if is_in_time { Check::Final } else { Check::Due };
+        }
+        if let (Check::Due, Some(word)) = (self.check, &self.word)
+            && self.posted == self.local.memory.len()
+            && queue.room_for_bulk(bell) > 0
+        {
+            self.check = match is_idle {
+                true => Check::Final,
+                false => Check::Early(Instant::now() + term),
+            };
+            self.last = queue.next(bell);
+            bell.chain.read(self.last, word.segment(), self.grant.flag);
         }
     }
 
@@ -246,9 +295,9 @@ impl Transfer {
             Progress::Pending
         } else if self.failed {
             Progress::Failed
-        } else if self.posted < self.local.memory.len() {
+        } else if self.posted < self.local.memory.len() || self.check != Check::Final {
             Progress::Pending
-        } else if self.posted > 0 && self.check.as_ref().is_some_and(is_stale) {
+        } else if self.posted > 0 && self.word.as_ref().is_some_and(is_stale) {
             Progress::Revoked
         } else {
             Progress::Done

@@ -11,6 +11,7 @@ use spinwire_rdma::{QueuePair, QueuePairAddress, RemoteAddress};
 use super::Verbs;
 use super::keys::PAGE;
 use super::lane::Phase;
+use super::nic::Nic;
 use super::paths::{self, Path};
 use crate::wire::{self, LaneId, Sink};
 
@@ -21,7 +22,8 @@ const MEMORY: Duration = Duration::from_secs(60);
 mod offer {
     /// Whether TCP will do, and its paths.
     pub const PATHS: u8 = 0;
-    /// Its queue pair is connected: the address and key of its scratch page, and its own address.
+    /// Its queue pair is connected: the address and key of its scratch page, its term, and its own
+    /// address.
     pub const READY: u8 = 1;
     /// It has no queue pair for that trial.
     pub const FAILED: u8 = 2;
@@ -73,6 +75,17 @@ impl Trial {
     pub fn need(&self) -> wire::Trial {
         (self.request.clone()).map_or(wire::Trial::Time, wire::Trial::Dialler)
     }
+}
+
+/// In microseconds, how long a peer may count on this side's memory once it has seen a flag up. The rest
+/// of the notice allows for the two clocks' rates.
+fn term_of(nic: &Nic) -> [u8; 4] {
+    let term = u32::try_from((nic.pipeline.notice / 2).as_micros());
+    term.unwrap_or(u32::MAX).to_le_bytes()
+}
+
+fn term_from(bytes: [u8; 4]) -> Duration {
+    Duration::from_micros(u32::from_le_bytes(bytes).into())
 }
 
 /// The dialler's side.
@@ -128,6 +141,7 @@ impl Verbs {
                 &[offer::READY][..],
                 &address.to_le_bytes(),
                 &key.to_le_bytes(),
+                &term_of(nic),
                 &pair,
             ]
             .concat(),
@@ -136,11 +150,13 @@ impl Verbs {
 
     pub(super) fn adopt(&mut self, slot: u32, answer: &[u8]) -> Option<()> {
         self.trials.remove(&slot);
-        let credits = u32::from_le_bytes(answer.try_into().ok()?);
+        let (&[credits, term], []) = answer.as_chunks() else {
+            return None;
+        };
         let nic = self.nic_of(slot)?;
         let lane = nic.lanes.get(slot).filter(|it| it.phase == Phase::Trying)?;
-        lane.phase = Phase::Open;
-        lane.credits.gain(credits);
+        (lane.phase, lane.term) = (Phase::Open, term_from(term));
+        lane.credits.gain(u32::from_le_bytes(credits));
         lane.enlist(&mut nic.senders);
         Some(())
     }
@@ -198,7 +214,8 @@ impl Verbs {
     fn prove(&mut self, slot: u32, stage: Stage, terms: &[u8]) -> Result<Stage, String> {
         let malformed = || String::from("the peer's queue pair address is malformed");
         let (&address, terms) = terms.split_first_chunk().ok_or_else(malformed)?;
-        let (&key, pair) = terms.split_first_chunk().ok_or_else(malformed)?;
+        let (&key, terms) = terms.split_first_chunk().ok_or_else(malformed)?;
+        let (&term, pair) = terms.split_first_chunk().ok_or_else(malformed)?;
         let peer = QueuePairAddress::from_bytes(pair).ok_or_else(malformed)?;
         let page = RemoteAddress {
             address: u64::from_le_bytes(address),
@@ -217,7 +234,9 @@ impl Verbs {
         let silent = || String::from("nothing came back over a queue pair");
         let nic = self.nic_of(slot).ok_or_else(silent)?;
         let lane = nic.lanes.get(slot).filter(|it| it.phase == Phase::Trying);
-        let (queue, bell) = (&mut lane.ok_or_else(silent)?.queue, &mut nic.bell);
+        let lane = lane.ok_or_else(silent)?;
+        lane.term = term_from(term);
+        let (queue, bell) = (&mut lane.queue, &mut nic.bell);
         if is_probing {
             let is_over = queue.finished == queue.posted;
             return Ok(if is_over { Stage::Idle } else { Stage::Probing });
@@ -238,9 +257,10 @@ impl Verbs {
 
     /// This side starts with no credit, and so sends nothing until the dialler has adopted the lane.
     fn accept(&mut self, slot: u32) -> Option<Vec<u8>> {
-        let lane = self.nic_of(slot)?.lanes.get(slot)?;
+        let nic = self.nic_of(slot)?;
+        let lane = nic.lanes.get(slot)?;
         lane.phase = Phase::Open;
-        Some(lane.credits.grant().to_le_bytes().to_vec())
+        Some([lane.credits.grant().to_le_bytes(), term_of(nic)].concat())
     }
 
     fn ask_for_next(&mut self, slot: u32, trial: &mut Trial) {
