@@ -13,7 +13,7 @@ use super::lane::Lane;
 use super::link::{Charter, Replay};
 use super::operations::Op;
 use super::session::{Session, SessionId};
-use crate::wire::{LaneId, Limits, Wire};
+use crate::wire::{Gauge, LaneId, Limits, Wire};
 use crate::{OpId, Transport};
 
 /// An address has room for eight paths.
@@ -22,11 +22,6 @@ pub const MOST_RAILS: usize = 7;
 const PROBE: usize = 1 << 20;
 /// The fastest path takes this part of that at a time, and the others as much as they move meanwhile.
 const STRIPES_PER_PROBE: usize = 4;
-/// A path that is this many times slower than the fastest is not worth waiting for.
-pub const TOO_SLOW: f64 = 32.0;
-/// A path with under half the best rate is taken to be slower still by this much. Its share gains little,
-/// and must not be the last to arrive.
-const CAUTION: f64 = 1.5;
 
 /// A session's trunk, and then its rails.
 pub fn paths(cx: &Context, id: SessionId) -> impl Iterator<Item = SessionId> {
@@ -69,16 +64,10 @@ pub fn rate_of(session: &Session) -> Option<f64> {
 
 /// The path that will soonest be free, and what part of the fastest one's rate it has.
 fn choose(cx: &Context, trunk: SessionId) -> (SessionId, f64) {
-    let rated = || paths(cx, trunk).filter_map(|id| Some((id, rate_of(&cx.sessions[id])?)));
-    let best = rated().map(|it| it.1).fold(0.0, f64::max);
-    let shares = rated().map(|(id, rate)| (id, rate / best));
-    let shares = shares.filter(|it| it.1 * TOO_SLOW > 1.0);
-    let shares = shares.map(|(id, share)| (id, if share < 0.5 { share / CAUTION } else { share }));
-    let wait =
-        |&(id, share): &(SessionId, f64)| (cx.sessions[id].link.gauge.backlog() + 1) as f64 / share;
+    let flowing = || paths(cx, trunk).filter(|&id| cx.sessions[id].flowing_lane().is_some());
+    let soonest = Gauge::soonest(|| flowing().map(|id| (id, &cx.sessions[id].link.gauge)));
     // The trunk is measured by its first transfers.
-    let soonest =
-        rate_of(&cx.sessions[trunk]).and(shares.min_by(|a, b| wait(a).total_cmp(&wait(b))));
+    let soonest = rate_of(&cx.sessions[trunk]).and(soonest);
     soonest.unwrap_or((trunk, 1.0))
 }
 

@@ -8,6 +8,7 @@
 //!
 //! A *lane* is one socket, pair of rings or queue pair: an ordered, reliable stream of bytes.
 
+mod gauge;
 mod limits;
 mod sink;
 mod transport;
@@ -15,6 +16,7 @@ mod transport;
 use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
+pub use gauge::{Gauge, TOO_SLOW};
 pub use limits::{Limits, MAX_EAGER, MAX_HEADER, MAX_PAYLOAD};
 pub use sink::{Intake, Sink};
 pub use transport::{Acceptor, SocketRequest, Transport, Trial, Turn};

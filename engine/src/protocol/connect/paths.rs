@@ -7,9 +7,9 @@ use super::Connector;
 use super::reconnect::may_call;
 use crate::protocol::context::Context;
 use crate::protocol::link::Charter;
-use crate::protocol::rails::{self, MOST_RAILS, TOO_SLOW, rate_of};
+use crate::protocol::rails::{self, MOST_RAILS, rate_of};
 use crate::protocol::session::SessionId;
-use crate::wire::Wire;
+use crate::wire::{TOO_SLOW, Wire};
 
 /// The time from one review to the next. It doubles, and starts over when any lane is new.
 const PAUSES: [Duration; 2] = [Duration::from_millis(20), Duration::from_secs(10)];

@@ -8,18 +8,16 @@
 
 #[cfg(test)]
 mod for_tests;
-mod gauge;
 mod replay;
 
 use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
-pub use gauge::Gauge;
 pub use replay::Replay;
 
 use crate::OpId;
 use crate::protocol::lane::Lane;
-use crate::wire::Rkey;
+use crate::wire::{Gauge, Rkey};
 
 /// Stands for an rkey that was made for an earlier lane. Its bytes are streamed instead.
 pub const STALE_RKEY: Rkey = Rkey([u64::MAX; 4]);

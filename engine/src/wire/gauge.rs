@@ -4,6 +4,11 @@ use std::time::Instant;
 
 /// How many probes' worth of bytes it takes for a measurement to fade.
 const MEMORY: f64 = 8.0;
+/// A path that is this many times slower than the fastest is not worth waiting for.
+pub const TOO_SLOW: f64 = 32.0;
+/// A path with under half the best rate is taken to be slower still by this much. Its share gains little,
+/// and must not be the last to arrive.
+const CAUTION: f64 = 1.5;
 
 #[derive(Debug, Default)]
 pub struct Gauge {
@@ -21,6 +26,20 @@ pub struct Gauge {
 }
 
 impl Gauge {
+    /// The measured path that will soonest be free, and what part of the fastest one's rate it has.
+    pub fn soonest<'a, T, I>(paths: impl Fn() -> I) -> Option<(T, f64)>
+    where
+        I: Iterator<Item = (T, &'a Gauge)>,
+    {
+        let best = paths().filter_map(|it| it.1.rate()).fold(0.0, f64::max);
+        let waits = paths().filter_map(|(path, gauge)| {
+            let share = Some(gauge.rate()? / best).filter(|it| it * TOO_SLOW > 1.0)?;
+            let share = if share < 0.5 { share / CAUTION } else { share };
+            Some(((path, share), (gauge.backlog() + 1) as f64 / share))
+        });
+        waits.min_by(|a, b| a.1.total_cmp(&b.1)).map(|it| it.0)
+    }
+
     /// In bytes a second, once enough has been seen.
     pub fn rate(&self) -> Option<f64> {
         self.is_settled.then(|| self.bytes / self.seconds.max(1e-9))
