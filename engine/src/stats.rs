@@ -120,6 +120,8 @@ pub struct VerbsStats {
     pub bytes_copied: u64,
     /// Bytes that this end read or wrote by RDMA, with no copy.
     pub bytes_direct: u64,
+    /// The bytes that this end read or wrote through other ports than their link's own.
+    pub rail_bytes: u64,
     /// Registrations made of buffers, regions and raw memory.
     pub registrations: u64,
     /// The size of the send and receive buffers that it has pinned.
@@ -178,6 +180,7 @@ impl fmt::Display for Stats {
             write!(f, "verbs.work_requests={} ", verbs.work_requests)?;
             write!(f, "verbs.registrations={} ", verbs.registrations)?;
             write!(f, "verbs.bytes_copied={} ", verbs.bytes_copied)?;
+            write!(f, "verbs.rail_bytes={} ", verbs.rail_bytes)?;
         }
         for (route, count) in self.traffic.routes.taken() {
             write!(f, "route.{route}={count} ")?;
