@@ -3,6 +3,7 @@
 mod crowds;
 mod one_sided;
 mod paths;
+mod rails;
 mod registrations;
 mod stand_in;
 
@@ -10,6 +11,7 @@ use std::process::Command;
 use std::time::Instant;
 use std::{env, fs};
 
+use rails::rails_work_on_a_real_driver;
 use rustix::process::{Resource, Rlimit, setrlimit};
 use rustix::thread::{CapabilitySet, capabilities, set_capabilities};
 use spinwire::{Cause, Error, Event, Operation, Peer, Tag, Transport};
@@ -27,7 +29,7 @@ pub fn scenarios() -> Vec<Scenario> {
     ];
     all.extend([one_sided::scenarios(), registrations::scenarios()].concat());
     if stand_in::is_in_use() {
-        all.extend([crowds::scenarios(), paths::scenarios()].concat());
+        all.extend([crowds::scenarios(), paths::scenarios(), rails::scenarios()].concat());
         all.push(scenario!(a_port_that_flaps_only_delays_its_links));
         all.push(scenario!(a_pull_takes_one_round_trip));
         all.push(scenario!(a_slow_pull_does_not_trust_an_early_flag));
@@ -35,6 +37,7 @@ pub fn scenarios() -> Vec<Scenario> {
         // These add devices and take them down, which only a throw-away machine can allow.
         all.push(scenario!(a_port_that_flaps_only_delays_its_links));
         all.push(scenario!(an_unreachable_port_gives_way_to_tcp));
+        all.push(scenario!(rails_work_on_a_real_driver));
     }
     let on_verbs = |scenario: Scenario| scenario.only(|variant| variant == Variant::Verbs);
     all.into_iter().map(on_verbs).collect()

@@ -5,7 +5,9 @@ use std::ptr::null_mut;
 
 use libc::{MAP_ANONYMOUS, MAP_FIXED, MAP_PRIVATE, MAP_SHARED, PROT_READ, PROT_WRITE};
 use spinwire::{Memory, Operation, Peer, Tag};
-use spinwire_tests::{KIB, MIB, Node, Role, Scenario, pattern, refuse_system_calls, scale, scenario};
+use spinwire_tests::{
+    KIB, MIB, Node, Role, Scenario, pattern, refuse_system_calls, scale, scenario,
+};
 
 pub fn scenarios() -> Vec<Scenario> {
     vec![

@@ -13,6 +13,7 @@ use super::buffers::SendBuffer;
 use super::keys::{Keys, Local};
 use super::notes::{Lease, Note};
 use super::send_queue::{Doorbell, SendQueue};
+use super::share::Share;
 use super::transfer::Pipeline;
 use super::{FRAME, SLOT};
 use crate::memory::loans::Word;
@@ -51,7 +52,7 @@ struct Open {
     local: Local,
     /// Whether it goes through send buffers, for being short or not registered.
     is_copied: bool,
-    posted: usize,
+    share: Share,
     /// How many of its parts are in rounds.
     flying: usize,
     has_failed: bool,
@@ -59,8 +60,9 @@ struct Open {
 
 struct Part {
     op: OpId,
-    /// The buffer that it goes through, and the offset and length of its bytes.
-    copy: Option<(SendBuffer, usize, usize)>,
+    len: usize,
+    /// The buffer that it goes through, and the offset of its bytes.
+    copy: Option<(SendBuffer, usize)>,
 }
 
 struct Round {
@@ -125,7 +127,7 @@ impl Borrowings {
             direction: access.direction,
             is_copied: len <= FRAME || !local.register(keys, access.memory, access.direction),
             local,
-            posted: 0,
+            share: Share::whole(len),
             flying: 0,
             has_failed: false,
         };
@@ -139,11 +141,20 @@ impl Borrowings {
         let open = self.open.get(&op)?;
         let progress = match open.flying {
             0 if open.has_failed => Progress::Failed,
-            0 if open.posted == open.local.memory.len() => Progress::Done,
+            0 if open.share.is_all_posted() => Progress::Done,
             _ => return Some(Progress::Pending),
         };
         self.open.remove(&op);
         Some(progress)
+    }
+
+    pub fn with_share<R>(&mut self, op: OpId, change: impl FnOnce(&mut Share) -> R) -> Option<R> {
+        let share = &mut self.open.get_mut(&op)?.share;
+        let (was_idle, result) = (share.next().is_none(), change(share));
+        if was_idle && share.next().is_some() {
+            self.waiting.push_back(op);
+        }
+        Some(result)
     }
 
     /// Posts no more of an access, if it is one.
@@ -216,7 +227,7 @@ impl Borrowings {
     ) {
         while self.can_post() && queue.room_for_bulk(bell) > 2 {
             let open = self.open.get_mut(&self.waiting[0]);
-            let Some(open) = open.filter(|open| !open.has_failed) else {
+            let Some(open) = open.filter(|it| !it.has_failed && it.share.next().is_some()) else {
                 self.waiting.pop_front();
                 continue;
             };
@@ -279,25 +290,22 @@ impl Borrowings {
             && let Some(open) = self.open.get_mut(&op)
             && open.token == lease.grant.token
             && !open.has_failed
+            && let Some((at, left)) = open.share.next()
         {
-            let (at, writes) = (open.posted, open.direction == Direction::Write);
+            let writes = open.direction == Direction::Write;
             let direct = (!open.is_copied)
-                .then(|| open.local.fragment(keys, at, pipeline.fragment))
+                .then(|| open.local.fragment(keys, at, left.min(pipeline.fragment)))
                 .flatten();
             let (segment, len, copy) = if let Some((segment, len)) = direct {
                 bell.stats.bytes_direct += len as u64;
                 (segment, len, None)
             } else if let Some(buffer) = bell.buffers.take(0) {
-                let len = SLOT.min(open.local.memory.len() - at);
+                let len = SLOT.min(left);
                 if writes {
                     (open.local.memory).read(at, &mut bell.buffers.bytes(&buffer)[..len]);
                 }
                 bell.stats.bytes_copied += len as u64;
-                (
-                    bell.buffers.segment(&buffer, len),
-                    len,
-                    Some((buffer, at, len)),
-                )
+                (bell.buffers.segment(&buffer, len), len, Some((buffer, at)))
             } else {
                 break;
             };
@@ -311,11 +319,12 @@ impl Borrowings {
                 false => bell.chain.read(number, segment, remote),
             };
             open.is_copied |= copy.is_some();
-            (open.posted, open.flying) = (at + len, open.flying + 1);
+            open.share.note_posted(len);
+            open.flying += 1;
             (bytes, has_written) = (bytes + len, has_written | writes);
-            parts.push(Part { op, copy });
+            parts.push(Part { op, len, copy });
             self.waiting.pop_front();
-            if open.posted < open.local.memory.len() {
+            if open.share.next().is_some() {
                 self.waiting.push_back(op);
             }
         }
@@ -354,11 +363,12 @@ impl Borrowings {
 
     fn end_round(&mut self, round: Round, counts: bool, bell: &mut Doorbell, keys: &mut Keys) {
         keys.give_word(round.word);
-        for Part { op, copy } in round.parts {
+        for Part { op, len, copy } in round.parts {
             let open = self.open.get_mut(&op).expect("its parts keep an access");
             open.flying -= 1;
+            open.share.unfinished -= len;
             open.has_failed |= !counts;
-            let Some((buffer, at, len)) = copy else {
+            let Some((buffer, at)) = copy else {
                 continue;
             };
             if open.direction == Direction::Read && !open.has_failed {

@@ -24,8 +24,9 @@ impl Nic {
     /// parted, or the peer would take the socket's end for a death before the goodbye had arrived.
     pub(super) fn close_lane(&mut self, slot: u32, how: Parting) -> bool {
         self.losses.retain(|&(lost, _)| lost != slot);
-        let short_wait = self.short_wait();
-        let Some(lane) = self.lanes.open(slot).filter(|_| how == Parting::Graceful) else {
+        self.rail_notes.retain(|&(of, _)| of != slot);
+        let (short_wait, lane) = (self.short_wait(), self.lanes.open(slot));
+        let Some(lane) = lane.filter(|it| how == Parting::Graceful && !it.is_rail) else {
             self.reset(slot);
             return false;
         };
@@ -60,6 +61,7 @@ impl Nic {
 
     fn destroy(&mut self, lane: Lane) {
         self.inbox.close_window();
+        self.stirred.extend(lane.is_rail.then_some(lane.slot));
         lane.destroy(&mut self.bell, &mut self.keys);
     }
 

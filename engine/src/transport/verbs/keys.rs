@@ -2,6 +2,7 @@
 
 use std::hash::{BuildHasher, RandomState};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use spinwire_rdma::{
     Access, Device, Error, PinnedMemory, Registration, Segment, locked_memory_limit,
@@ -16,6 +17,13 @@ use crate::wire::Direction;
 pub(super) const PAGE: usize = 4096;
 /// Scattered memory in shorter pieces than this is cheaper to copy than to register.
 const SHORTEST_PIECE: usize = 16 << 10;
+
+static SHORTAGES: AtomicU64 = AtomicU64::new(0);
+
+/// How often `ulimit -l`, which is the whole process's, has refused a registration of data.
+pub(super) fn shortages() -> u64 {
+    SHORTAGES.load(Ordering::Relaxed)
+}
 
 /// Runs `pin`, which pins about `len` bytes. If kept registrations may be what stops it, it is
 /// run again without them: otherwise buffers that were used once could keep out a new lane.
@@ -47,7 +55,12 @@ pub(super) struct Keys {
 fn register(device: &Device, piece: Piece, access: Access) -> Result<Registration, Error> {
     // SAFETY: a key is given out only while an operation or a loan holds the memory. Peers are told
     // where to write only in regions, which nothing refers to.
-    unsafe { Registration::new(device, piece.start, piece.len, access | Access::RELAXED) }
+    let made =
+        unsafe { Registration::new(device, piece.start, piece.len, access | Access::RELAXED) };
+    if let Err(Error::LockedMemory { .. }) = made {
+        SHORTAGES.fetch_add(1, Ordering::Relaxed);
+    }
+    made
 }
 
 impl Keys {

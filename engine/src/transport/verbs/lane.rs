@@ -37,6 +37,8 @@ pub(super) struct Lane {
     pub queue: SendQueue,
     pub slot: u32,
     pub phase: Phase,
+    /// Whether it only helps the lane that has the same slot on another port.
+    pub is_rail: bool,
     pub outbox: Outbox,
     pub notes: VecDeque<Note>,
     pub credits: Credits,
@@ -55,11 +57,12 @@ pub(super) struct Lane {
 }
 
 impl Lane {
-    pub fn new(slot: u32, pair: QueuePair, credits: Credits) -> Lane {
+    pub fn new(slot: u32, is_rail: bool, pair: QueuePair, credits: Credits) -> Lane {
         Lane {
             queue: SendQueue::new(pair),
             slot,
             phase: Phase::Trying,
+            is_rail,
             outbox: Outbox::default(),
             notes: VecDeque::new(),
             credits,

@@ -34,8 +34,8 @@ impl Lanes {
     }
 
     #[inline(always)]
-    pub fn has(&self, slot: u32) -> bool {
-        self.by_slot.get(slot as usize).is_some_and(Option::is_some)
+    pub fn has_trunk(&self, slot: u32) -> bool {
+        matches!(self.by_slot.get(slot as usize), Some(Some(lane)) if !lane.is_rail)
     }
 
     #[inline(always)]

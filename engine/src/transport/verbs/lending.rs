@@ -44,6 +44,7 @@ impl Nic {
             return;
         };
         match note {
+            Note::Rail(note) => return self.rail_notes.push_back((slot, note)),
             Note::Ask(key) => return self.on_ask(slot, key),
             Note::Return(key, token) => return self.end_loan(LoanId { slot, key, token }),
             Note::Answer(key, lease) => lane.borrowings.on_answer(key, lease),

@@ -8,6 +8,7 @@
 //! | `inbox.rs`, `credits.rs` | the shared receive queue that they land in |
 //! | `transfer.rs`, `keys.rs` | large transfers, as RDMA on the user's memory |
 //! | `lending.rs`, `borrowing.rs`, `notes.rs` | puts and gets that need nothing of their target |
+//! | `rails.rs`, `spread.rs`, `share.rs` | more ports for a busy link, and large transfers dealt among them |
 
 mod borrowing;
 mod buffers;
@@ -22,8 +23,11 @@ mod nic;
 mod notes;
 mod outbox;
 mod paths;
+mod rails;
 mod resolver;
 mod send_queue;
+mod share;
+mod spread;
 mod transfer;
 mod trial;
 mod turn;
@@ -37,6 +41,7 @@ use foldhash::HashMap;
 use lending::Lender;
 use nic::Nic;
 use paths::OwnPath;
+use rails::Rails;
 use resolver::Resolver;
 use rustix::event::epoll;
 use rustix::io::fcntl_dupfd_cloexec;
@@ -46,8 +51,8 @@ use crate::bell::{AnyOf, Bell};
 use crate::config::Settings;
 use crate::memory::RegionTable;
 use crate::wire::{
-    Acceptor, Access, Direction, Hold, Import, Limits, MAX_HEADER, Parting, Progress, Release,
-    Rkey, Sink, SocketRequest, Transport, Trial, Turn,
+    Acceptor, Access, Direction, Hold, Import, LaneId, Limits, MAX_HEADER, Parting, Progress,
+    Release, Rkey, Sink, SocketRequest, Transport, Trial, Turn,
 };
 use crate::{Cause, Memory, OpId, Stats, VerbsStats};
 
@@ -71,6 +76,11 @@ pub(super) struct Verbs {
     /// When one of those paths last failed to reach an address.
     failures: HashMap<(usize, Ipv6Addr), Instant>,
     has_warned: bool,
+    /// By slot, for each link that has several ports at both ends.
+    rails: HashMap<u32, Rails>,
+    /// How often the process had reached `ulimit -l` when last asked, and until when that rules out rails.
+    shortages: u64,
+    short_until: Option<Instant>,
     /// False while a turn has nothing to do here, so that other transports' turns pay one test.
     is_active: bool,
     /// Watches the ports' descriptors, and the bell that other threads ring.
@@ -98,6 +108,9 @@ impl Verbs {
             paths: paths::list(settings).map_err(|error| error.to_string())?,
             failures: HashMap::default(),
             has_warned: false,
+            rails: HashMap::default(),
+            shortages: keys::shortages(),
+            short_until: None,
             is_active: false,
             wake,
             bell,
@@ -156,8 +169,9 @@ impl Verbs {
         old.add_stats(&mut stats);
         self.past = stats.verbs;
         self.past.buffer_bytes = 0;
-        (successor.losses, successor.parted, successor.probed) =
-            (old.losses, old.parted, old.probed);
+        (successor.losses, successor.parted, successor.stirred) =
+            (old.losses, old.parted, old.stirred);
+        self.is_active = true;
     }
 
     /// Starts connecting a trial's queue pair, and returns the resolver's ticket.
@@ -171,13 +185,18 @@ impl Verbs {
         (self.nic_for(path)?.new_pair(gid)).map_err(|error| error.to_string())
     }
 
+    /// The port of a link's own lane.
     #[inline(always)]
     fn nic_of(&mut self, slot: u32) -> Option<&mut Nic> {
-        self.nics.iter_mut().find(|nic| nic.lanes.has(slot))
+        self.nics.iter_mut().find(|nic| nic.lanes.has_trunk(slot))
     }
 
-    fn drop_lane(&mut self, slot: u32) {
-        self.nics.iter_mut().for_each(|nic| nic.reset(slot));
+    /// Whether a handshake might now do better than a lane on TCP, or on a port that was second best.
+    pub fn has_better_lane(&mut self, lane: LaneId) -> bool {
+        match lane.transport {
+            crate::Transport::Verbs => self.has_better_rail(lane.slot),
+            _ => (0..self.paths.len()).any(|path| self.nic_for(path).is_ok()),
+        }
     }
 
     /// The port that it likes best.
@@ -196,19 +215,42 @@ impl Verbs {
     /// Apart from `poll`, which is inlined into every turn.
     #[inline(never)]
     fn turn(&mut self, sink: &mut impl Sink, turn: &mut Turn, sockets: &mut Vec<SocketRequest>) {
-        let mut has_trials = self.resolver.is_busy() | !self.deferred.is_empty();
+        let mut has_news = self.resolver.is_busy() | !self.deferred.is_empty();
         for nic in &mut self.nics {
             if !nic.is_unused() | turn.thorough {
                 turn.moved |= nic.turn(sink, turn.thorough);
                 nic.free_sockets(sockets);
-                has_trials |= !nic.probed.is_empty();
             }
+            has_news |= nic.stirred.len() + nic.rail_notes.len() > 0;
         }
-        if has_trials {
-            turn.moved |= self.resume_trials(sink);
+        if has_news {
+            turn.moved |= self.pass_on_news(sink);
         }
         self.is_active = self.resolver.is_busy() || !self.nics.iter().all(Nic::is_unused);
         turn.spins |= self.is_active;
+    }
+
+    /// Has the handshakes and rails go on that have news. Returns whether there was any.
+    #[inline(never)]
+    fn pass_on_news(&mut self, sink: &mut impl Sink) -> bool {
+        let (mut slots, mut has_moved) = (self.take_connected(), false);
+        for at in 0..self.nics.len() {
+            slots.append(&mut self.nics[at].stirred);
+            while let Some((slot, note)) = self.nics[at].rail_notes.pop_front() {
+                self.on_rail_note(slot, note);
+                has_moved = true;
+            }
+        }
+        has_moved |= !slots.is_empty();
+        slots.append(&mut self.deferred);
+        for slot in slots {
+            if self.rails.contains_key(&slot) {
+                self.tend_rails(slot);
+            } else if self.trials.contains_key(&slot) {
+                sink.received(LaneId::new(slot, crate::Transport::Tcp), &[]);
+            }
+        }
+        (self.nics.iter_mut()).fold(has_moved, |moved, nic| nic.post_staged() | moved)
     }
 }
 
@@ -218,7 +260,9 @@ impl Transport for Verbs {
     }
 
     fn answer(&mut self, slot: u32, offer: &[u8]) -> Option<Vec<u8>> {
-        self.judge(slot, offer)
+        let (answer, trunk) = self.judge(slot, offer)?;
+        self.allow_rails(slot, trunk);
+        Some(answer)
     }
 
     fn trial(&self, slot: u32) -> Option<Trial> {
@@ -230,11 +274,14 @@ impl Transport for Verbs {
     }
 
     fn confirm(&mut self, slot: u32, answer: &[u8]) -> Option<()> {
-        self.adopt(slot, answer)
+        let trunk = self.adopt(slot, answer)?;
+        self.allow_rails(slot, trunk);
+        Some(())
     }
 
     fn close(&mut self, slot: u32, how: Parting) -> bool {
         self.trials.remove(&slot);
+        self.rails.remove(&slot);
         (self.nics.iter_mut()).fold(false, |lingers, nic| nic.close_lane(slot, how) | lingers)
     }
 
@@ -250,6 +297,7 @@ impl Transport for Verbs {
 
     fn shut_down(&mut self, sockets: &mut Vec<SocketRequest>) {
         self.trials.clear();
+        self.rails.clear();
         for nic in &mut self.nics {
             nic.close_all();
             nic.free_sockets(sockets);
@@ -284,25 +332,44 @@ impl Transport for Verbs {
     }
 
     fn export(&mut self, slot: u32, op: OpId, memory: &Memory, way: Direction) -> Option<Rkey> {
-        self.nic_of(slot)?.export(slot, op, memory, way)
+        let rkey = self.nic_of(slot)?.export(slot, op, memory, way)?;
+        if self.weigh(slot, memory, memory.len()) {
+            self.export_on_rails((slot, op), (memory, way), rkey);
+        }
+        Some(rkey)
     }
 
     fn import(&mut self, slot: u32, import: Import<'_>) -> bool {
-        (self.nic_of(slot)).is_some_and(|nic| nic.import(slot, import).is_some())
+        let has_begun = (self.nic_of(slot)).is_some_and(|nic| nic.import(slot, import).is_some());
+        if has_begun && self.weigh(slot, import.memory, import.len) {
+            self.spread_import(slot, import);
+        }
+        has_begun
     }
 
     fn access(&mut self, slot: u32, access: Access<'_>) -> bool {
-        self.nic_of(slot)
-            .is_some_and(|nic| nic.access(slot, access))
+        let has_begun = (self.nic_of(slot)).is_some_and(|nic| nic.access(slot, access));
+        if has_begun && self.weigh(slot, access.memory, access.memory.len()) {
+            self.spread_access(slot, access);
+        }
+        has_begun
     }
 
     fn advance_import(&mut self, slot: u32, op: OpId) -> Progress {
-        (self.nic_of(slot)).map_or(Progress::Pending, |nic| nic.advance(slot, op))
+        (self.advance_spread(slot, op))
+            .or_else(|| Some(self.nic_of(slot)?.advance(slot, op)))
+            .unwrap_or(Progress::Pending)
     }
 
     fn release(&mut self, slot: u32, op: OpId, why: Release) -> Hold {
-        let hold = (self.nics.iter_mut()).find_map(|nic| nic.release(slot, op, why));
-        hold.unwrap_or(Hold::Nobody)
+        if self.stop_spread(slot, op) {
+            return Hold::Device;
+        }
+        let holds = self.nics.iter_mut().map(|nic| nic.release(slot, op, why));
+        holds.fold(Hold::Nobody, |worst, hold| match (worst, hold) {
+            (Hold::Device, _) | (_, Hold::Nobody) => worst,
+            _ => hold,
+        })
     }
 
     #[inline(always)]
@@ -341,6 +408,7 @@ impl Transport for Verbs {
     fn add_stats(&self, stats: &mut Stats) {
         stats.verbs = self.past;
         self.nics.iter().for_each(|nic| nic.add_stats(stats));
+        stats.in_use.fragments += (self.rails.values().map(|it| it.spreads.len())).sum::<usize>();
     }
 }
 

@@ -1,5 +1,6 @@
 //! One open port, and what all of an endpoint's lanes through it share.
 
+use std::collections::VecDeque;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::time::{Duration, Instant};
 
@@ -13,7 +14,7 @@ use super::keys::{Keys, with_room};
 use super::lane::Lane;
 use super::lanes::Lanes;
 use super::lending::Lender;
-use super::notes::Note;
+use super::notes::{Note, RailNote};
 use super::send_queue::{self, Doorbell};
 use super::transfer::Pipeline;
 use crate::config::Settings;
@@ -47,8 +48,10 @@ pub(super) struct Nic {
     /// The slots of lanes with something to send.
     pub senders: Vec<u32>,
     pub lingering: Vec<u32>,
-    /// The slots of handshakes whose probe has ended.
-    pub probed: Vec<u32>,
+    /// The slots in which a probe has ended, or a rail has failed or been destroyed.
+    pub stirred: Vec<u32>,
+    /// What has come on trunks about their rails, which are on other ports.
+    pub rail_notes: VecDeque<(u32, RailNote)>,
     /// Lanes that the protocol has yet to hear are lost.
     pub losses: Vec<(u32, Cause)>,
     /// Slots whose lane has finished lingering, and whose socket can now be closed.
@@ -93,7 +96,8 @@ impl Nic {
             notes: Vec::new(),
             senders: Vec::new(),
             lingering: Vec::new(),
-            probed: Vec::new(),
+            stirred: Vec::new(),
+            rail_notes: VecDeque::new(),
             losses: Vec::new(),
             parted: Vec::new(),
             closing_due: None,
@@ -122,8 +126,8 @@ impl Nic {
         })
     }
 
-    pub fn add_lane(&mut self, slot: u32, pair: QueuePair) {
-        let lane = Lane::new(slot, pair, self.inbox.open_window());
+    pub fn add_lane(&mut self, slot: u32, is_rail: bool, pair: QueuePair) {
+        let lane = Lane::new(slot, is_rail, pair, self.inbox.open_window());
         self.lanes.insert(lane);
     }
 
@@ -155,6 +159,7 @@ impl Nic {
         sum.signalled += own.signalled;
         sum.bytes_copied += own.bytes_copied;
         sum.bytes_direct += own.bytes_direct;
+        sum.rail_bytes += own.rail_bytes;
         sum.registrations += self.keys.registrations;
         sum.buffer_bytes += (self.inbox.pinned() + self.bell.buffers.pinned()) as u64;
     }

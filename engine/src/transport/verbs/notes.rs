@@ -1,5 +1,5 @@
-//! What the two ends of a lane say to each other about lent regions. Notes travel in sends of their
-//! own, so the protocol never sees them and they end with the lane.
+//! What the two ends of a lane say to each other about lent regions and rails. Notes travel in sends of
+//! their own, so the protocol never sees them and they end with the lane.
 
 use std::collections::VecDeque;
 use std::time::Duration;
@@ -50,7 +50,72 @@ pub(super) struct Lease {
     pub term: Duration,
 }
 
-/// Each names a region by its key.
+/// A message of a trial: its length, and then its bytes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Said([u8; 8 * (WORDS - 1)]);
+
+impl Said {
+    pub fn new(bytes: &[u8]) -> Said {
+        let mut said = Said([bytes.len() as u8; _]);
+        said.0[1..=bytes.len()].copy_from_slice(bytes);
+        said
+    }
+
+    pub fn bytes(&self) -> &[u8] {
+        (self.0[1..].get(..self.0[0].into())).unwrap_or_default()
+    }
+}
+
+/// These travel on the trunk. A rail is named by the number of its dialler's path.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum RailNote {
+    /// The dialler carries enough for rails to be worth having.
+    Busy,
+    /// A trial: the acceptor's request and the dialler's terms, in turn.
+    Try(Said),
+    Terms(Said),
+    /// It has succeeded. This also says whether the rail's ports claim to be faster than the trunk's.
+    Open(u8, bool, Said),
+    /// The export that has this token on the trunk can be reached over the rail too.
+    Grant(u8, u64, Grant),
+    /// The sender has destroyed its queue pair.
+    Gone(u8),
+}
+
+impl RailNote {
+    fn to_words(self) -> [u64; WORDS] {
+        let text = |said: Said| bytemuck::cast::<_, [[u8; 8]; 8]>(said.0).map(u64::from_le_bytes);
+        let (head, [a, b, c, d, e, f, g, h]) = match self {
+            RailNote::Busy => ([6, 0, 0], [0; 8]),
+            RailNote::Try(said) => ([7, 0, 0], text(said)),
+            RailNote::Terms(said) => ([8, 0, 0], text(said)),
+            RailNote::Open(id, is_better, said) => ([9, id, is_better.into()], text(said)),
+            RailNote::Grant(id, trunks, grant) => {
+                let [data, flag, keys, token] = grant.to_words();
+                ([10, id, 0], [trunks, data, flag, keys, token, 0, 0, 0])
+            }
+            RailNote::Gone(id) => ([11, id, 0], [0; 8]),
+        };
+        let head = u64::from_le_bytes([head[0], head[1], head[2], 0, 0, 0, 0, 0]);
+        [head, a, b, c, d, e, f, g, h]
+    }
+
+    fn from_words([head, body @ ..]: [u64; WORDS]) -> Option<RailNote> {
+        let ([kind, id, is_better, ..], [trunks, grant @ .., _, _, _]) = (head.to_le_bytes(), body);
+        let said = Said(bytemuck::cast(body.map(u64::to_le_bytes)));
+        match kind {
+            6 => Some(RailNote::Busy),
+            7 => Some(RailNote::Try(said)),
+            8 => Some(RailNote::Terms(said)),
+            9 => Some(RailNote::Open(id, is_better != 0, said)),
+            10 => Some(RailNote::Grant(id, trunks, Grant::from_words(grant))),
+            11 => Some(RailNote::Gone(id)),
+            _ => None,
+        }
+    }
+}
+
+/// All but the last name a region by its key.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Note {
     Ask(u64),
@@ -58,6 +123,7 @@ pub(super) enum Note {
     /// These two also give the loan's token.
     Recall(u64, u64),
     Return(u64, u64),
+    Rail(RailNote),
 }
 
 impl Note {
@@ -83,12 +149,12 @@ impl Note {
             }
             Note::Recall(key, token) => [4, key, 0, 0, 0, token, 0, 0, 0],
             Note::Return(key, token) => [5, key, 0, 0, 0, token, 0, 0, 0],
+            Note::Rail(note) => note.to_words(),
         }
     }
 
-    fn from_words(
-        [kind, key, data, flag, keys, token, len, term, mark]: [u64; WORDS],
-    ) -> Option<Note> {
+    fn from_words(words: [u64; WORDS]) -> Option<Note> {
+        let [kind, key, data, flag, keys, token, len, term, mark] = words;
         let lease = Lease {
             grant: Grant::from_words([data, flag, keys, token]),
             mark: RemoteAddress {
@@ -105,7 +171,7 @@ impl Note {
             3 => Some(Note::Answer(key, Some(lease))),
             4 => Some(Note::Recall(key, token)),
             5 => Some(Note::Return(key, token)),
-            _ => None,
+            _ => RailNote::from_words(words).map(Note::Rail),
         }
     }
 }
@@ -145,10 +211,17 @@ fn notes_survive_packing_and_wait_for_room() {
         Note::Answer(9, Some(lease)),
         recall,
         give_back,
+        Note::Rail(RailNote::Busy),
+        Note::Rail(RailNote::Try(Said::new(&[]))),
+        Note::Rail(RailNote::Terms(Said::new(&[7; 63]))),
+        Note::Rail(RailNote::Open(1, true, Said::new(&[1, 2, 3]))),
+        Note::Rail(RailNote::Grant(2, 3, lease.grant)),
+        Note::Rail(RailNote::Gone(4)),
         ask,
     ];
-    let (mut notes, mut packet) = (VecDeque::from(all), [0; 6 * 8 * WORDS - 1]);
+    let (mut notes, mut packet) = (VecDeque::from(all), [0; 12 * 8 * WORDS - 1]);
     let len = pack(&mut notes, &mut packet);
     assert_eq!(Vec::from_iter(unpack(&packet[..len]).chain(notes)), all);
     assert_eq!(unpack(&[0xff; 100]).count(), 0);
+    assert!(Said([0xff; _]).bytes().is_empty());
 }

@@ -23,6 +23,16 @@ pub(super) struct Path {
 impl Path {
     pub const LEN: usize = 22;
 
+    /// The rate that a pair of ports claims.
+    pub fn rate_with(&self, other: &Path) -> u32 {
+        self.rate_mbps.min(other.rate_mbps)
+    }
+
+    /// A port whose interface was never given an address is seldom meant for use.
+    pub fn is_unconfigured_with(&self, other: &Path) -> bool {
+        self.gid.is_link_local() || other.gid.is_link_local()
+    }
+
     pub fn to_bytes(self) -> Vec<u8> {
         let head = [self.gid.kind as u8, self.place];
         [
@@ -126,8 +136,8 @@ pub(super) fn pairs(own: &[OwnPath], theirs: &[Path]) -> Vec<(usize, usize)> {
     );
     let worth = |&(near, far): &(usize, usize)| {
         let (near, far) = (&own[near], &theirs[far]);
-        let is_unconfigured = near.path.gid.is_link_local() || far.gid.is_link_local();
-        let rate = near.path.rate_mbps.min(far.rate_mbps);
+        let is_unconfigured = near.path.is_unconfigured_with(far);
+        let rate = near.path.rate_with(far);
         (is_unconfigured, Reverse(rate), !near.is_neighbour(far))
     };
     pairs.sort_by_key(|pair| (worth(pair), pair.0 + pair.1));

@@ -87,6 +87,9 @@ impl Resolver {
     }
 
     pub fn take(&mut self) -> Vec<Resolved> {
+        if !self.is_busy() {
+            return Vec::new();
+        }
         let done = std::mem::take(&mut lock(&self.work).done);
         self.untaken -= done.len();
         done

@@ -5,7 +5,8 @@
 //! the peer's help. A device may fetch the flag before the data. So the exporter keeps its memory for a
 //! while after lowering the flag, and an importer whose reads took longer than that reads it again.
 //!
-//! An export for writing ends only when the peer says so, or with the queue pair.
+//! An export for writing ends only when the peer says so, or with the queue pair. On a rail it has a flag
+//! too, since only a read shows that the writes have landed before the trunk says so.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -17,6 +18,7 @@ use super::keys::{Keys, Local};
 use super::nic::Nic;
 use super::notes::Grant;
 use super::send_queue::{Doorbell, SendQueue};
+use super::share::Share;
 use crate::config::Settings;
 use crate::memory::loans::Word;
 use crate::transport::faults::Faults;
@@ -41,14 +43,15 @@ pub(super) enum Held {
 pub(super) struct Transfer {
     local: Local,
     grant: Grant,
-    /// For a read, the word that the exporter's flag is read into.
+    direction: Direction,
+    share: Share,
+    /// The word that the exporter's flag is read into.
     word: Option<Word>,
     check: Check,
-    /// How many bytes have been posted, and the number of the last request.
-    posted: usize,
+    /// The number of the last request, or zero.
     last: u64,
-    /// The numbers of the fragments that are not known to have finished.
-    flying: VecDeque<u64>,
+    /// The number and length of each fragment that is not known to have finished.
+    flying: VecDeque<(u64, usize)>,
     failed: bool,
 }
 
@@ -75,8 +78,7 @@ impl Held {
 
     pub fn end(self, keys: &mut Keys) {
         self.revoke();
-        let (Held::Exported { flag: word, .. } | Held::Imported(Transfer { word, .. })) =
-            self;
+        let (Held::Exported { flag: word, .. } | Held::Imported(Transfer { word, .. })) = self;
         word.into_iter().for_each(|word| keys.give_word(word));
     }
 }
@@ -84,7 +86,7 @@ impl Held {
 /// How transfers are cut up.
 pub(super) struct Pipeline {
     pub fragment: usize,
-    window: usize,
+    pub window: usize,
     /// How long an export's memory is kept once its flag is down.
     pub notice: Duration,
     failed_fragments: Faults,
@@ -126,7 +128,7 @@ impl Nic {
             .kept(memory, access)
             .or_else(|| keys.cached(all, access))?;
         let data = key.remote(all.start, all.len)?;
-        let flag = if is_read {
+        let flag = if is_read || lane.is_rail {
             Some(keys.take_word()?)
         } else {
             None
@@ -156,15 +158,16 @@ impl Nic {
         let mut local = Local::new(import.memory, import.len);
         (local.register(&mut self.keys, import.memory, import.direction)).then_some(())?;
         let word = match import.direction {
-            Direction::Read => Some(self.keys.take_word()?),
-            Direction::Write => None,
+            Direction::Write if !lane.is_rail => None,
+            _ => Some(self.keys.take_word()?),
         };
         let transfer = Transfer {
             local,
             grant: Grant::from_words(import.rkey.0),
             check: word.as_ref().map_or(Check::Final, |_| Check::Due),
             word,
-            posted: 0,
+            direction: import.direction,
+            share: Share::whole(import.len),
             last: 0,
             flying: VecDeque::new(),
             failed: false,
@@ -204,9 +207,24 @@ impl Nic {
         progress
     }
 
-    /// `None` if it has nothing of that operation.
-    pub(super) fn release(&mut self, slot: u32, op: OpId, why: Release) -> Option<Hold> {
-        self.lanes.in_slot(slot).find_map(|lane| {
+    /// Looks at or changes what a lane is to move of an import or an access.
+    pub(super) fn with_share<R>(
+        &mut self,
+        slot: u32,
+        op: OpId,
+        change: impl FnOnce(&mut Share) -> R,
+    ) -> Option<R> {
+        let lane = self.lanes.open(slot)?;
+        if let Some(Held::Imported(transfer)) = lane.held.get_mut(&op) {
+            transfer.note_finished(&lane.queue);
+            return Some(change(&mut transfer.share));
+        }
+        lane.enlist(&mut self.senders);
+        lane.borrowings.with_share(op, change)
+    }
+
+    pub(super) fn release(&mut self, slot: u32, op: OpId, why: Release) -> Hold {
+        let hold = self.lanes.in_slot(slot).find_map(|lane| {
             let Some(held) = lane.held.get_mut(&op) else {
                 return lane.borrowings.release(op);
             };
@@ -228,11 +246,18 @@ impl Nic {
             }
             lane.held.remove(&op)?.end(&mut self.keys);
             Some(Hold::Nobody)
-        })
+        });
+        hold.unwrap_or(Hold::Nobody)
     }
 }
 
 impl Transfer {
+    fn note_finished(&mut self, queue: &SendQueue) {
+        while let Some((_, len)) = self.flying.pop_front_if(|it| it.0 <= queue.finished) {
+            self.share.unfinished -= len;
+        }
+    }
+
     /// Adds fragments to the chain, each under a key that is checked against its range.
     fn fill_window(
         &mut self,
@@ -241,29 +266,29 @@ impl Transfer {
         keys: &mut Keys,
         pipeline: &mut Pipeline,
     ) {
-        self.flying.retain(|&number| number > queue.finished);
+        self.note_finished(queue);
         while !self.failed
-            && self.posted < self.local.memory.len()
+            && let Some((at, left)) = self.share.next()
             && self.flying.len() < pipeline.window
             && queue.room_for_bulk(bell) > 1
         {
             let fragment = (!pipeline.failed_fragments.strikes())
-                .then(|| self.local.fragment(keys, self.posted, pipeline.fragment));
+                .then(|| self.local.fragment(keys, at, left.min(pipeline.fragment)));
             let Some((segment, len)) = fragment.flatten() else {
                 self.failed = true;
                 return;
             };
-            let remote = self.grant.data.offset(self.posted as u64);
+            let remote = self.grant.data.offset(at as u64);
             // The last one's signal is left to the caller, who may add a read of the flag.
             queue.signal(bell);
             self.last = queue.next(bell);
-            match self.word {
-                Some(_) => bell.chain.read(self.last, segment, remote),
-                None => bell.chain.write(self.last, segment, remote),
+            match self.direction {
+                Direction::Read => bell.chain.read(self.last, segment, remote),
+                Direction::Write => bell.chain.write(self.last, segment, remote),
             };
-            self.flying.push_back(self.last);
+            self.flying.push_back((self.last, len));
             bell.stats.bytes_direct += len as u64;
-            self.posted += len;
+            self.share.note_posted(len);
         }
     }
 
@@ -277,10 +302,11 @@ impl Transfer {
             self.check = if is_in_time { Check::Final } else { Check::Due };
         }
         if let (Check::Due, Some(word)) = (self.check, &self.word)
-            && self.posted == self.local.memory.len()
+            && self.share.is_all_posted()
+            && self.last > 0
             && queue.room_for_bulk(bell) > 0
         {
-            self.check = match is_idle {
+            self.check = match is_idle || self.direction == Direction::Write {
                 true => Check::Final,
                 false => Check::Early(Instant::now() + term),
             };
@@ -295,9 +321,13 @@ impl Transfer {
             Progress::Pending
         } else if self.failed {
             Progress::Failed
-        } else if self.posted < self.local.memory.len() || self.check != Check::Final {
+        } else if !self.share.is_all_posted() {
             Progress::Pending
-        } else if self.posted > 0 && self.word.as_ref().is_some_and(is_stale) {
+        } else if self.last == 0 {
+            Progress::Done
+        } else if self.check != Check::Final {
+            Progress::Pending
+        } else if self.word.as_ref().is_some_and(is_stale) {
             Progress::Revoked
         } else {
             Progress::Done

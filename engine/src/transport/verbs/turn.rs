@@ -137,9 +137,10 @@ impl Nic {
         } else {
             self.completions.clear_wake_ups();
         }
-        let has_news = self.losses.len() + self.parted.len() + self.probed.len() > 0;
+        let has_news = self.losses.len() + self.parted.len() + self.stirred.len() > 0;
         !(self.unread
             || has_news
+            || !self.rail_notes.is_empty()
             || self.lender.recalls.has_any()
             || self.bell.buffers.is_rationed())
     }
@@ -176,7 +177,7 @@ impl Nic {
         }
         lane.queue.finish(&mut self.bell, done.id());
         if lane.phase == Phase::Trying {
-            self.probed.push(lane.slot);
+            self.stirred.push(lane.slot);
         } else if lane.borrowings.has_rounds() {
             let (finished, notes) = (lane.queue.finished, &mut lane.notes);
             (lane.borrowings).end_rounds(finished, &mut self.bell, &mut self.keys, notes);
@@ -245,13 +246,16 @@ impl Nic {
         };
         match lane.phase {
             Phase::Open => {
-                crate::log::info!("an RDMA link has failed: {why}");
+                crate::log::info!("an RDMA queue pair has failed: {why}");
                 lane.phase = Phase::Lost;
-                self.losses.push((slot, cause));
+                match lane.is_rail {
+                    true => self.stirred.push(slot),
+                    false => self.losses.push((slot, cause)),
+                }
             }
             Phase::Trying => {
                 lane.phase = Phase::Lost;
-                self.probed.push(slot);
+                self.stirred.push(slot);
             }
             Phase::Lingering(_) => self.stop_lingering(slot),
             Phase::Lost | Phase::Draining(_) => {}
