@@ -132,6 +132,9 @@ impl Protocol {
             has_more |= rails::measure(cx, wire, id, lane);
             self.connector.review_paths(cx, wire, id);
         }
+        if cx.sessions[id].link.comeback.is_some() {
+            self.connector.try_comeback(cx, wire, id, lane);
+        }
         cx.sessions[id]
             .mappings
             .map_answered(|name| wire.map_region(name));

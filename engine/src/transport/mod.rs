@@ -345,6 +345,11 @@ impl Wire for Transports {
         self.tcp.establish(lane);
     }
 
+    #[cfg(feature = "verbs")]
+    fn has_better_lane(&mut self, lane: LaneId) -> bool {
+        (self.verbs.as_mut()).is_some_and(|it| it.has_better_lane(lane))
+    }
+
     fn map_region(&mut self, name: SegmentName) -> Option<Mapping> {
         Mapping::open(name)
     }

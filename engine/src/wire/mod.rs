@@ -225,6 +225,11 @@ pub trait Wire {
     /// Ends a handshake with no choice, on either side: the lane stays on TCP.
     fn keep_tcp(&mut self, lane: LaneId);
 
+    /// Whether another handshake might now give a link that has lost an RDMA port a faster lane.
+    fn has_better_lane(&mut self, _lane: LaneId) -> bool {
+        false
+    }
+
     /// Maps a region of a peer on this host.
     fn map_region(&mut self, name: SegmentName) -> Option<Mapping>;
 

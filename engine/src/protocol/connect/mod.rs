@@ -1,6 +1,7 @@
 //! Making lanes: dials, callers, and the handshake between them.
 
 mod accept;
+mod comeback;
 mod dial;
 pub mod hello;
 mod paths;

@@ -244,7 +244,7 @@ impl Connector {
         }
         let has_tried = outage.is_move && !outage.is_lost && outage.untried.is_empty();
         let tries = calls && !is_over && !has_tried && outage.proved.is_none();
-        if tries && now >= outage.next_try {
+        if tries && now >= outage.next_try && !self.awaits_comeback(cx, id) {
             self.call_next(cx, wire, id, now);
         }
         let outage = &self.outages[&id];
@@ -499,6 +499,8 @@ impl Connector {
             self.forget_news_of(lane);
         } else {
             self.suspend(cx, wire, id);
+            let moving = self.outages.get(&id).filter(|_| is_move);
+            super::comeback::plan(cx, wire.now(), id, moving.map(|it| it.since));
             resume::resume(cx, wire, id, lane, count.unwrap_or(0));
         }
         let transport = cx.sessions[id].lane().unwrap_or(lane).transport;
@@ -511,7 +513,7 @@ impl Connector {
         if is_move {
             let what = if trunk == id { "its link" } else { "a rail" };
             let at = at.map_or("another address".into(), |at| at.ip().to_string());
-            crate::log::info!("{session}: {what} now leads to {at}");
+            crate::log::info!("{session}: {what} now leads to {at} over {transport}");
         } else {
             session.counts.reconnects += 1;
             let pause = (self.outages.get(&id)).map_or(0, |it| (wire.now() - it.since).as_millis());

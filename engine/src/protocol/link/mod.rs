@@ -81,6 +81,8 @@ pub struct Link {
     pub barren: Option<(u32, Instant)>,
     /// How many bytes had been taken when its lane began.
     pub received_before: u64,
+    /// Once it has lost a lane on verbs: when its dialler next looks for a better one, after what pause.
+    pub comeback: Option<(Instant, Duration)>,
 
     /// Whether it may have rails, or is one.
     pub has_paths: bool,
