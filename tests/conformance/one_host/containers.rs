@@ -31,9 +31,9 @@ pub fn scenarios() -> Vec<Scenario> {
         scenario!(a_host_copies_straight_from_and_to_its_container)
             .only(shm)
             .launcher(|id| [&[][..], EVERYTHING][id]),
-        // The emulated machine that runs this variant has Yama.
+        // The emulated machine that runs this variant has Yama. The stand-in's host may have none.
         scenario!(siblings_keep_the_single_copy_under_yama)
-            .only(|variant| variant == Variant::Verbs),
+            .only(|it| it == Variant::Verbs && std::env::var_os("STAND_IN_VERBS").is_none()),
     ]
 }
 
