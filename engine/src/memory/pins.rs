@@ -7,12 +7,13 @@ use std::sync::{Arc, Mutex, Once, Weak};
 use spinwire_rdma::{Access, Device, Error, Registration};
 
 use super::{Piece, lock};
+use crate::process::Global;
 
 /// One registration for each device that has used the memory, or `None` once its owner is closed.
 type Kept = Mutex<Option<Vec<Arc<Registration>>>>;
 
 /// Every owner that has kept a registration, since the limit on locked memory is the process's.
-static OWNERS: Mutex<Vec<Weak<dyn Evict>>> = Mutex::new(Vec::new());
+static OWNERS: Global<Vec<Weak<dyn Evict>>> = Global::new();
 
 /// Keeps registrations that it can do without.
 pub(super) trait Evict: Send + Sync {
@@ -27,7 +28,7 @@ impl Evict for Kept {
 
 /// Has `owner` asked to make room, for as long as it lives.
 pub(super) fn enrol(owner: &Arc<impl Evict + 'static>) {
-    let (mut owners, owner) = (lock(&OWNERS), Arc::downgrade(owner) as Weak<dyn Evict>);
+    let (mut owners, owner) = (OWNERS.lock(), Arc::downgrade(owner) as Weak<dyn Evict>);
     if owners.len() == owners.capacity() {
         owners.retain(|owner| owner.strong_count() > 0);
     }
@@ -51,7 +52,7 @@ impl Pins {
 
     /// Lets go of every kept registration in the process, to make room for another.
     pub fn evict_all() {
-        let owners = lock(&OWNERS).clone();
+        let owners = OWNERS.lock().clone();
         (owners.iter().filter_map(Weak::upgrade)).for_each(|owner| owner.evict());
     }
 }
@@ -86,4 +87,21 @@ impl Home<'_> {
         self.pins.1.call_once(|| enrol(&self.pins.0));
         Ok(made)
     }
+}
+
+#[test]
+fn a_forked_child_makes_room_though_its_parent_holds_the_list() {
+    let (_held, mut status) = (OWNERS.lock(), -1);
+    // SAFETY: the child only allocates, which glibc allows, and then exits with no clean-up.
+    unsafe {
+        match libc::fork() {
+            0 => {
+                libc::alarm(20);
+                Pins::evict_all();
+                libc::_exit(0)
+            }
+            child => libc::waitpid(child, &mut status, 0),
+        };
+    }
+    assert_eq!(status, 0);
 }

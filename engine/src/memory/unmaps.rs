@@ -8,15 +8,14 @@ use std::fs::File;
 use std::io::{self, BufRead, BufReader};
 use std::ops::Range;
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd, RawFd};
+use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
-use std::sync::{Arc, Mutex};
-use std::{process, thread};
+use std::thread;
 
 use rustix::event::{PollFd, PollFlags, poll};
 
-use super::lock;
-use crate::process::spawn_unsignalled;
+use crate::process::{Global, spawn_unsignalled};
 
 const RING: usize = 4096;
 /// How often to give way to another thread that is unmapping something.
@@ -46,11 +45,11 @@ impl Unmaps {
     /// The one of this process. Its thread never ends, since a forked child may keep the descriptor
     /// open, and a report that nobody read would then hold its cause for ever.
     pub fn get() -> io::Result<Arc<Unmaps>> {
-        static STARTED: Mutex<Option<(u32, Arc<Unmaps>)>> = Mutex::new(None);
-        let mut started = lock(&STARTED);
+        static STARTED: Global<Option<Arc<Unmaps>>> = Global::new();
+        let mut started = STARTED.lock();
         match &*started {
-            Some((owner, unmaps)) if *owner == process::id() => Ok(unmaps.clone()),
-            _ => Ok(started.insert((process::id(), Unmaps::start()?)).1.clone()),
+            Some(unmaps) => Ok(unmaps.clone()),
+            None => Ok(started.insert(Unmaps::start()?).clone()),
         }
     }
 
