@@ -58,8 +58,8 @@ pub(crate) enum Uncached {
     #[error("its memory is not worth registering")]
     Shunned,
     #[error(
-        "the kernel will not report unmapped memory ({0}); that takes Linux 5.11, and in a \
-         container the system call userfaultfd"
+        "the kernel will not report unmapped memory ({0}); that takes Linux 5.11 (6.10 on Arm), \
+         memory that nothing else watches, and in a container the system call userfaultfd"
     )]
     Unwatched(std::io::Error),
     #[error(transparent)]
@@ -89,9 +89,9 @@ impl Cache {
             return Err(Uncached::Shunned);
         }
         self.forget_unmapped();
-        if let Err(mapping) = unmaps.watch(&range) {
+        if let Err((mapping, refusal)) = unmaps.watch(&range) {
             self.shun(mapping);
-            return Err(Uncached::Shunned);
+            return Err(refusal.map_or(Uncached::Shunned, Uncached::Unwatched));
         }
 
         // Pinning for writing also gives the process its own copy of each page.

@@ -114,9 +114,10 @@ impl Unmaps {
     }
 
     /// Watches the mappings that hold `range`. Each is watched whole, since splitting one would
-    /// make a later `mremap` of it fail. If one cannot be, the error is its range.
-    pub fn watch(&self, range: &Range<usize>) -> Result<(), Range<usize>> {
-        let maps = File::open("/proc/self/maps").map_err(|_| range.clone())?;
+    /// make a later `mremap` of it fail. If one cannot be, the error is its range, and the kernel's
+    /// refusal if it is of a kind that should do.
+    pub fn watch(&self, range: &Range<usize>) -> Result<(), (Range<usize>, Option<io::Error>)> {
+        let maps = File::open("/proc/self/maps").map_err(|error| (range.clone(), Some(error)))?;
         let mut next = range.start;
         for line in BufReader::new(maps).split(b'\n').map_while(Result::ok) {
             let mapping = parse(&String::from_utf8_lossy(&line));
@@ -129,15 +130,17 @@ impl Unmaps {
                 MODE_WRITE_PROTECT,
                 0,
             ];
-            if !is_private || self.control(IOCTL_REGISTER, words).is_err() {
-                return Err(whole);
+            if !is_private {
+                return Err((whole, None));
+            } else if let Err(error) = self.control(IOCTL_REGISTER, words) {
+                return Err((whole, Some(error)));
             }
             next = whole.end;
             if next >= range.end {
                 return Ok(());
             }
         }
-        Err(range.clone())
+        Err((range.clone(), None))
     }
 
     /// Waits until every change that has begun is in the ring, and returns whether that came. The

@@ -15,6 +15,7 @@ pub fn scenarios() -> Vec<Scenario> {
         scenario!(replaced_pages_are_registered_afresh),
         scenario!(memory_that_would_need_a_registration_each_time_is_copied),
         scenario!(with_no_userfaultfd_raw_memory_is_copied),
+        scenario!(memory_that_the_kernel_will_not_watch_is_copied_with_a_warning),
     ]
 }
 
@@ -126,6 +127,28 @@ fn with_no_userfaultfd_raw_memory_is_copied(role: Role) {
     refuse_system_calls(&[libc::SYS_userfaultfd]);
     let (mut me, peer) = role.linked_pair(role.config());
     let start = map(null_mut(), LEN, PRIVATE);
+    (0..2).for_each(|round| exchange(&mut me, peer, start, LEN, round));
+    assert_eq!(registrations(&me), 0);
+    assert_eq!(role.output().matches("userfaultfd").count(), 1);
+}
+
+/// A mapping has one userfaultfd at most. A kernel that cannot write-protect refuses the same call.
+fn memory_that_the_kernel_will_not_watch_is_copied_with_a_warning(role: Role) {
+    let (mut me, peer) = role.linked_pair(role.config());
+    let start = map(null_mut(), LEN, PRIVATE);
+    // SAFETY: each request carries the size of its words. No page is protected, so nothing ever waits.
+    unsafe {
+        let own = libc::syscall(libc::SYS_userfaultfd, 1) as i32;
+        let (mut api, mut range) = ([0xaa_u64, 0, 0], [start as u64, LEN as u64, 2, 0]);
+        assert_eq!(
+            libc::ioctl(own, libc::_IOWR::<[u64; 3]>(0xaa, 0x3f), &mut api),
+            0
+        );
+        assert_eq!(
+            libc::ioctl(own, libc::_IOWR::<[u64; 4]>(0xaa, 0), &mut range),
+            0
+        );
+    }
     (0..2).for_each(|round| exchange(&mut me, peer, start, LEN, round));
     assert_eq!(registrations(&me), 0);
     assert_eq!(role.output().matches("userfaultfd").count(), 1);
