@@ -103,6 +103,9 @@ fn messages_are_spread_by_measured_speed(role: Role) {
         (0..4).for_each(|_| pass(&mut me, peer, 1, LEN));
         let (registrations, sent) = (me.stats().verbs.registrations, posted(1, true));
         let bytes = carried(|| (0..8).for_each(|_| pass(&mut me, peer, 1, LEN)));
+        assert_eq!(me.stats().verbs.registrations, registrations);
+        let middling = carried(|| pass(&mut me, peer, 1, 256 * KIB));
+        assert!(b > 6 || middling[1] == 0, "{middling:?}");
         let small = carried(|| {
             [8, 8 * KIB, 100 * KIB]
                 .into_iter()
@@ -113,8 +116,6 @@ fn messages_are_spread_by_measured_speed(role: Role) {
             assert_eq!((bytes[0] + bytes[1]) / KIB, 8 * LEN / KIB);
         }
         assert_eq!((small[1], posted(1, true)), (0, sent));
-        // The last of the small messages has a chunk of its own.
-        assert!(me.stats().verbs.registrations <= registrations + 1);
         assert_eq!(me.traffic().direct_fallbacks, 0);
     }
 }

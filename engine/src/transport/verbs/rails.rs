@@ -8,8 +8,8 @@ use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use super::notes::{Grant, Note, RailNote, Said};
-use super::paths::{self, Path};
-use super::spread::{Meter, Spreads};
+use super::paths::{self, OwnPath, Path};
+use super::spread::{LEAST_PART, Meter, Spreads};
 use super::trial::Proved;
 use super::{Verbs, keys};
 use crate::Memory;
@@ -17,7 +17,7 @@ use crate::memory::Pins;
 use crate::wire::TOO_SLOW;
 
 /// A shorter transfer stays on the trunk.
-const SHORTEST: usize = 128 << 10;
+const SHORTEST: usize = 2 * LEAST_PART;
 /// A link is reviewed only when it has carried this much more in longer ones.
 const BUSY: usize = 4 << 20;
 /// The time from one review to the next, which doubles.
@@ -35,8 +35,9 @@ pub(super) struct Way {
     /// Its port, and the number of the dialler's path, by which both ends know it.
     pub nic: usize,
     pub id: u8,
-    /// The number of this side's path.
+    /// The number of this side's path, and the rate that its port claims.
     near: usize,
+    pub rate_mbps: u32,
     since: Instant,
     /// Whether its ports claim to be faster than the trunk's.
     is_better: bool,
@@ -55,11 +56,12 @@ struct Ending {
 }
 
 impl Way {
-    fn new(proved: &Proved, is_better: bool) -> Way {
+    fn new(proved: &Proved, own: &[OwnPath], is_better: bool) -> Way {
         Way {
             nic: proved.nic,
             id: proved.id,
             near: proved.near,
+            rate_mbps: own[proved.near].path.rate_mbps,
             since: Instant::now(),
             is_better,
             meter: Meter::default(),
@@ -100,7 +102,7 @@ impl Verbs {
             && (trunk.theirs.is_empty() || has_several_ports(trunk.theirs.iter().copied()))
         {
             let rails = Rails {
-                ways: vec![Way::new(&trunk, false)],
+                ways: vec![Way::new(&trunk, &self.paths, false)],
                 spreads: Spreads::default(),
                 theirs: trunk.theirs,
                 waiting: None,
@@ -263,7 +265,7 @@ impl Verbs {
         let port = self.nics[rail.nic].device();
         crate::log::info!("an RDMA link now has a rail on port {port}");
         if let Some(rails) = self.rails.get_mut(&slot) {
-            rails.ways.push(Way::new(rail, is_better));
+            rails.ways.push(Way::new(rail, &self.paths, is_better));
         }
     }
 

@@ -12,9 +12,11 @@ use super::nic::Nic;
 use super::notes::{Grant, RailNote};
 use super::rails::{Rails, Way};
 use super::share::Share;
-use crate::wire::{Access, Direction, Gauge, Hold, Import, Progress, Release, Rkey, TOO_SLOW};
+use crate::wire::{Access, Direction, Gauge, Hold, Import, Progress, Release, Rkey};
 use crate::{Memory, OpId};
 
+/// A smaller part of a transfer saves less time than its keys, note and flag cost.
+pub(super) const LEAST_PART: usize = 64 << 10;
 /// A rail with no rate is given this part of a fragment at a time, in case it is slow.
 const PROBES_PER_FRAGMENT: usize = 4;
 
@@ -24,6 +26,8 @@ pub(super) struct Meter {
     gauge: Gauge,
     dealt: u64,
     finished: u64,
+    /// How much had been dealt by the last review.
+    dealt_before: u64,
 }
 
 /// One lane's part in an operation.
@@ -78,12 +82,21 @@ impl Rails {
 
     /// A way that gets no stripes would never show that it has become faster.
     pub fn measure_afresh(&mut self) {
-        let best = self.best_rate();
         for Way { meter, .. } in &mut self.ways {
-            if meter.gauge.rate().is_some_and(|it| it * TOO_SLOW <= best) {
+            if std::mem::replace(&mut meter.dealt_before, meter.dealt) == meter.dealt {
                 meter.gauge = Gauge::default();
             }
         }
+    }
+
+    /// Whether a rail would take enough of `len` bytes off the trunk. Until both have been measured,
+    /// the rates count that this side's ports claim.
+    fn is_worth_it(&self, at: usize, len: usize) -> bool {
+        let (trunk, rail) = (&self.ways[0], &self.ways[at]);
+        let claimed = (f64::from(trunk.rate_mbps), f64::from(rail.rate_mbps));
+        let measured = trunk.meter.gauge.rate().zip(rail.meter.gauge.rate());
+        let (trunk, rail) = measured.unwrap_or(claimed);
+        len as f64 * rail >= LEAST_PART as f64 * (trunk + rail)
     }
 
     /// The time for the gauges. It leaves out a pause between polls, beyond what `bytes` take at the
@@ -202,7 +215,9 @@ impl Verbs {
         let token = Grant::from_words(rkey.0).token;
         for at in 1..self.rails[&slot].ways.len() {
             let Way { nic, id, .. } = self.rails[&slot].ways[at];
-            if let Some(rkey) = self.nics[nic].export(slot, op, memory, direction) {
+            if self.rails[&slot].is_worth_it(at, memory.len())
+                && let Some(rkey) = self.nics[nic].export(slot, op, memory, direction)
+            {
                 self.tell(slot, RailNote::Grant(id, token, Grant::from_words(rkey.0)));
             }
         }
@@ -232,9 +247,11 @@ impl Verbs {
     ) {
         let rails = self.rails.get_mut(&slot).expect("it has been weighed");
         let mut parts = Vec::with_capacity(rails.ways.len());
-        for (at, way) in rails.ways.iter_mut().enumerate() {
-            if at == 0 || join(&mut self.nics[way.nic], way) {
-                let (nic, unfinished) = (way.nic, 0);
+        for at in 0..rails.ways.len() {
+            let (nic, unfinished) = (rails.ways[at].nic, 0);
+            if at == 0
+                || rails.is_worth_it(at, len) && join(&mut self.nics[nic], &mut rails.ways[at])
+            {
                 parts.push(Part { nic, unfinished });
             }
         }
