@@ -7,6 +7,8 @@
 use std::collections::VecDeque;
 use std::ops::Range;
 
+use foldhash::HashMap;
+
 use crate::memory::Spare;
 use crate::protocol::frame::Violation;
 use crate::protocol::operations::Operations;
@@ -39,7 +41,7 @@ pub struct Replay {
     frames: VecDeque<u8>,
     payloads: VecDeque<Payload>,
     /// Which operations have lent payloads, and between which positions.
-    lenders: VecDeque<(OpId, Range<u64>)>,
+    lenders: HashMap<OpId, Range<u64>>,
     /// The next position to go on a new lane, until that has caught up.
     next: Option<u64>,
 }
@@ -83,10 +85,7 @@ impl Replay {
         }
         let place = self.kept.end..self.kept.end + len as u64;
         self.kept.end = place.end;
-        match self.lenders.back_mut() {
-            Some((last, lent)) if *last == op => lent.end = place.end,
-            _ => self.lenders.push_back((op, place.clone())),
-        }
+        self.lenders.entry(op).or_insert(place.clone()).end = place.end;
         self.payloads.push_back(Payload {
             place,
             offset,
@@ -96,22 +95,21 @@ impl Replay {
 
     /// The position that a receipt must reach before the operation has its memory back.
     pub fn loan_of(&self, op: OpId) -> Option<u64> {
-        Some(self.lenders.iter().rfind(|it| it.0 == op)?.1.end)
+        Some(self.lenders.get(&op)?.end)
     }
 
     /// Gives an operation its memory back, and keeps copies instead.
     pub fn copy_loans(&mut self, op: OpId, memory: &Memory, spare: &mut Spare) {
-        while let Some(at) = self.lenders.iter().position(|it| it.0 == op)
-            && let Some((_, lent)) = self.lenders.remove(at)
-        {
-            let index = |at| self.payloads.partition_point(|it| it.place.end <= at);
-            let payloads = self.payloads.range_mut(index(lent.start)..index(lent.end));
-            // Copies of other operations' payloads may lie between its own.
-            for payload in payloads.filter(|it| matches!(it.source, Source::Borrowed(_))) {
-                let mut copy = spare.take((payload.place.end - payload.place.start) as usize);
-                memory.read(payload.offset, &mut copy);
-                (payload.offset, payload.source) = (0, Source::Copied(copy));
-            }
+        let Some(lent) = self.lenders.remove(&op) else {
+            return;
+        };
+        let index = |at| self.payloads.partition_point(|it| it.place.end <= at);
+        let payloads = self.payloads.range_mut(index(lent.start)..index(lent.end));
+        // Other operations' payloads may lie between its own.
+        for payload in payloads.filter(|it| matches!(it.source, Source::Borrowed(it) if it == op)) {
+            let mut copy = spare.take((payload.place.end - payload.place.start) as usize);
+            memory.read(payload.offset, &mut copy);
+            (payload.offset, payload.source) = (0, Source::Copied(copy));
         }
     }
 
@@ -135,13 +133,14 @@ impl Replay {
             self.kept.start = payload.place.end.min(count);
             payload.place.start = self.kept.start;
             payload.offset += (self.kept.start - start) as usize;
-            if let Some(Source::Copied(copy)) =
-                (self.payloads.pop_front_if(|it| it.place.is_empty())).map(|it| it.source)
-            {
-                spare.give(copy);
+            match (self.payloads.pop_front_if(|it| it.place.is_empty())).map(|it| it.source) {
+                Some(Source::Copied(copy)) => spare.give(copy),
+                Some(Source::Borrowed(op)) if self.loan_of(op) == Some(self.kept.start) => {
+                    self.lenders.remove(&op);
+                }
+                Some(Source::Borrowed(_)) | None => {}
             }
         }
-        while self.lenders.pop_front_if(|it| it.1.end <= count).is_some() {}
         Ok(())
     }
 
