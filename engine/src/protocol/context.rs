@@ -4,15 +4,16 @@
 use std::mem;
 use std::time::{Duration, Instant};
 
-use super::frame::{Frame, Outcome};
+use super::frame::Outcome;
 use super::lane::{INTERRUPTED, Lane, Lanes};
+use super::link::Lenders;
 use super::operations::{Alarm, Op, Operations, State, Timers};
 use super::session::{Credit, Session, SessionId, Sessions};
 use crate::inspect::Sizes;
 use crate::memory::Spare;
 use crate::operation::flag;
 use crate::types::{Counters, Token};
-use crate::wire::{Hold, Release, Wire};
+use crate::wire::{Hold, Wire};
 use crate::{Address, Error, Kind, OpId};
 
 /// The flags that make completing an operation more than queueing it.
@@ -25,8 +26,6 @@ pub const UNUSUAL: u16 = flag::COLLECTIVE
     | flag::DEADLINE;
 /// The flags of an operation whose end is seen with no reaping.
 const UNREAPED: u16 = flag::COUNTED | flag::COLLECTIVE;
-/// How long a transfer that has left waits for any receipt, before a copy frees its memory.
-const RECEIPT_PATIENCE: Duration = Duration::from_millis(2);
 
 /// Who this endpoint is, and the limits it keeps. Most are the settings of the same names.
 #[derive(Clone)]
@@ -68,6 +67,7 @@ pub struct Context {
     pub spare: Spare,
     /// For the payloads that links keep. Unlike the others, these outlast their operations.
     pub replay_copies: Spare,
+    pub lenders: Lenders,
     /// Whether any operation or peer has ever been marked no-connect.
     pub has_forbidden_dials: bool,
     pub sizes: Sizes,
@@ -76,8 +76,6 @@ pub struct Context {
 
     /// Operations whose memory the wire still holds.
     releasing: Vec<OpId>,
-    /// When one of those stops waiting for a receipt.
-    receipt_due: Option<Instant>,
     /// Counted operations that have succeeded, if the next flush sends their frames.
     uncounted: Vec<OpId>,
     /// Bounce receives that have ended, and whose bytes have yet to be passed on.
@@ -110,7 +108,7 @@ impl Context {
             #[cfg(test)]
             notes: Vec::new(),
             releasing: Vec::new(),
-            receipt_due: None,
+            lenders: Lenders::default(),
             uncounted: Vec::new(),
             ended_bounces: Vec::new(),
             is_closing: false,
@@ -166,7 +164,7 @@ impl Context {
         debug_assert!(self.ended_bounces.is_empty());
         self.is_parked = is_parked || !self.releasing.is_empty() || !self.uncounted.is_empty();
         self.timers
-            .set_other(due.into_iter().chain(self.receipt_due).min());
+            .set_other(due.into_iter().chain(self.lenders.due).min());
         self.has_moved
     }
 
@@ -190,46 +188,6 @@ impl Context {
         let session = &mut self.sessions[id];
         let lane = session.lane()?;
         self.lanes.get_mut(lane).or(session.link.parked.as_mut())
-    }
-
-    /// Has the peer send a receipt for what an operation has lent, unless one is on its way.
-    pub fn ask_for_receipt(&mut self, id: OpId) {
-        let to = self.ops[id].session();
-        let session = &mut self.sessions[to];
-        if session.replay.loan_of(id) > Some(session.link.asked) {
-            session.link.asked = session.replay.kept().end;
-            self.sessions.reply(to, Frame::AckRequest);
-        }
-    }
-
-    /// Whether the link of an operation that is releasing has given its memory back, or does so now.
-    ///
-    /// A transfer waits for the receipt, which spares it a copy. An eager message must not wait for its
-    /// peer, and a transfer does so only while receipts keep coming.
-    fn end_loan(&mut self, wire: &mut impl Wire, id: OpId) -> bool {
-        let op = &self.ops[id];
-        let session = &mut self.sessions[op.session()];
-        if session.replay.loan_of(id).is_none() {
-            return true;
-        }
-        let must_wait = op.holder().is_some() || session.link.is_interrupted;
-        if !op.release().hurry && must_wait {
-            return false;
-        } else if !op.release().hurry && op.transfer().is_some() {
-            let (now, receipt) = (wire.now(), session.replay.kept().start);
-            let wait = session.link.wait.filter(|it| it.0 == receipt);
-            let (_, until) =
-                *(session.link.wait).insert(wait.unwrap_or((receipt, now + RECEIPT_PATIENCE)));
-            if now < until {
-                self.receipt_due = self.receipt_due.into_iter().chain([until]).min();
-                if !session.transfers.is_streaming() {
-                    self.ask_for_receipt(id);
-                }
-                return false;
-            }
-        }
-        (session.replay).copy_loans(id, &op.request().memory, &mut self.replay_copies);
-        true
     }
 }
 
@@ -287,7 +245,7 @@ impl Context {
 
     pub fn release_memory(&mut self, wire: &mut impl Wire) {
         let mut releasing = mem::take(&mut self.releasing);
-        self.receipt_due = None;
+        self.lenders = Lenders::default();
         releasing.retain(|&id| {
             self.ops.is(id, State::Releasing) && self.try_release(wire, id) != Hold::Nobody
         });
@@ -302,8 +260,7 @@ impl Context {
         if hold == Hold::Nobody {
             op.note_let_go();
         }
-        let why = op.release();
-        if op.has_lent() && !(self.end_loans_to_rails(wire, id, why) && self.end_loan(wire, id)) {
+        if op.has_lent() && !self.end_loans(wire, id) {
             return Hold::Device;
         }
         if hold == Hold::Nobody {
@@ -311,27 +268,6 @@ impl Context {
             self.retire(id);
         }
         hold
-    }
-
-    /// Whether the rails have given an operation its memory back, or do so now.
-    ///
-    /// It waits for their receipts however long they take. Were it to end sooner, the trunk's end could
-    /// overtake bytes that count as sent.
-    fn end_loans_to_rails(&mut self, wire: &mut impl Wire, id: OpId, why: Release) -> bool {
-        let (op, mut at) = (&self.ops[id], 0);
-        while let Some(&rail) = self.sessions[op.session()].link.rails.get(at) {
-            let rail = &mut self.sessions[rail];
-            if rail.replay.loan_of(id).is_some() && !why.hurry {
-                return false;
-            }
-            // The kernel copies what a rail sends, so it lets go at once. Even a false receipt is safe.
-            if let Some(lane) = rail.live_lane() {
-                wire.release(lane, id, Release { hurry: true, ..why });
-            }
-            (rail.replay).copy_loans(id, &op.request().memory, &mut self.replay_copies);
-            at += 1;
-        }
-        true
     }
 
     /// Whether the wire holds no ended operation's memory.

@@ -6,7 +6,7 @@
 //! |---|---|
 //! | `frame`, `matching`, `route` | the frames' format, the queues of tags, and the route table |
 //! | `operations`, `session`, `link`, `lane` | each operation, each peer, its stream of bytes, and each connection |
-//! | `context` | those tables together, and how an operation ends |
+//! | `context`, `loans` | those tables together, how an operation ends, and when its link lets it |
 //! | `emit`, `rails`, `rendezvous`, `resume` | putting a frame on a lane, moving bulk over its paths, and changing lanes |
 //! | `tagged`, `rma`, `connect`, `flow` | messages, remote memory, handshakes, and requests for credit |
 //!
@@ -33,6 +33,7 @@ pub(crate) mod fuzzing;
 pub(crate) mod inspect;
 mod lane;
 mod link;
+mod loans;
 mod matching;
 mod operations;
 mod peers;

@@ -51,6 +51,16 @@ impl Charter {
     }
 }
 
+/// What has happened in one pass over the operations that have lent their payloads.
+#[derive(Debug, Default)]
+pub struct Lenders {
+    pub now: Option<Instant>,
+    /// When one of them stops waiting for a receipt.
+    pub due: Option<Instant>,
+    /// How many bytes of eager messages have been copied.
+    pub copied: usize,
+}
+
 /// When a link's paths were last looked at, in bytes carried, and when they may be next.
 #[derive(Debug, Default)]
 pub struct Review {
