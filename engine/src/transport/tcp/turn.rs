@@ -12,7 +12,7 @@ use super::sockets::cause_of;
 use super::{Connection, LISTENER, Phase, Pinned, Tcp};
 use crate::memory::Piece;
 use crate::wire::Sink;
-use crate::wire::{Hold, Intake, LaneId, Parting, Role, Turn};
+use crate::wire::{Hold, Intake, LaneId, MAX_PAYLOAD, Parting, Role, Turn};
 use crate::{Cause, OpId, Transport};
 
 const READS_PER_TURN: usize = BATCH / 2;
@@ -90,6 +90,17 @@ impl Tcp {
         payload: Piece,
         role: Role,
     ) -> bool {
+        // Were it refused, a message this short would be copied to the stage, and again by its link.
+        let is_full = |it: &Connection| !it.outbox.takes_payload(false);
+        if role == Role::Eager
+            && payload.len <= MAX_PAYLOAD
+            && self.connections[slot as usize]
+                .as_ref()
+                .is_some_and(is_full)
+            && self.sending.contains(&slot)
+        {
+            self.send_staged();
+        }
         let Some(connection) = &self.connections[slot as usize] else {
             return false;
         };
