@@ -164,7 +164,9 @@ pub fn on_data(
     let sink = party_to(cx, session, transfer).filter(|&id| cx.ops.is(id, State::Receiving));
     let Some(id) = sink else { return Ok(None) };
     let op = &mut cx.ops[id];
-    if is_stripe && !op.request().memory.is_packed() {
+    // A trunk that has moved to verbs sends no stripes, and may pass those that a rail still has.
+    let has_rails = cx.sessions[session].link.last_rail > 0;
+    if (is_stripe || has_rails) && !op.request().memory.is_packed() {
         op.allow_any_order();
     }
     let is_in_place = offset == op.cursor() as u64 || op.takes_any_order();
