@@ -133,6 +133,7 @@ impl Protocol {
         };
         let timed_out = matches!(error, Error::TimedOut(_));
         let (session, kind, is_untouched) = (op.session(), op.kind(), op.cursor() == 0);
+        let was_one_sided = kind == Kind::Put && cx.sessions[session].mappings.flights.has(id);
         let (never_started, fin) = (
             error.with_fate(Fate::NeverStarted),
             Some(Outcome::of(error)),
@@ -166,7 +167,7 @@ impl Protocol {
                 op.owe_fin(fin);
                 cx.send_fin(id);
             }
-            State::Waiting if is_untouched && kind != Kind::Recall => {
+            State::Waiting if is_untouched && kind != Kind::Recall && !was_one_sided => {
                 cx.finish(id, Err(never_started), fin)
             }
             State::Waiting | State::Sending | State::Receiving | State::Importing => {

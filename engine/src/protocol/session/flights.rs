@@ -36,6 +36,10 @@ impl Flights {
         self.0.iter().any(|it| it.is_put)
     }
 
+    pub fn has(&self, op: OpId) -> bool {
+        self.0.iter().any(|it| it.op == op)
+    }
+
     pub fn add(&mut self, op: OpId, is_put: bool, stage: Stage) {
         self.0.push_back(Flight { op, is_put, stage });
     }
