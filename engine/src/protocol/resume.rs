@@ -33,8 +33,13 @@ pub fn suspend(cx: &mut Context, id: SessionId) -> Option<LaneId> {
 pub fn resume(cx: &mut Context, wire: &mut impl Wire, id: SessionId, lane: LaneId, count: u64) {
     let session = &mut cx.sessions[id];
     let parked = session.link.parked.take().expect("it was suspended");
-    session.link.received_before = parked.received();
+    // Each lane has at least a `NewLane` to carry each way.
+    let [taken, given] = std::mem::replace(&mut session.link.began_at, [parked.received(), count]);
+    let (lanes, since) = session.link.barren.unwrap_or((0, wire.now()));
+    session.link.barren =
+        (taken == parked.received() || given == count).then_some((lanes + 1, since));
     session.move_to(lane, wire.limits(lane));
+    session.last_transport = Some(lane.transport);
     session.replay.rewind_to(count, &mut cx.replay_copies);
     session.link.gauge = Default::default();
     cx.lanes.unpark(lane, parked);

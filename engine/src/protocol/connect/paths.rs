@@ -11,7 +11,7 @@ use crate::protocol::rails::{self, MOST_RAILS, rate_of};
 use crate::protocol::session::SessionId;
 use crate::wire::{TOO_SLOW, Wire};
 
-/// The time from one review to the next. It doubles, and starts over when any lane is new.
+/// The time from one review to the next. It doubles, and starts over when the trunk has a new lane.
 const PAUSES: [Duration; 2] = [Duration::from_millis(20), Duration::from_secs(10)];
 /// A review also waits until the link has carried this part of what it may keep, which is 4 MiB. So a
 /// link that carries little has one socket.

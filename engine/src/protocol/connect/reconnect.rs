@@ -6,9 +6,12 @@
 use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
+use foldhash::HashSet;
+
 use super::hello::{self, Greeting, Terms, credential, verdict};
 use super::{Connector, Report, Resumption, Role, Step, say};
 use crate::protocol::context::Context;
+use crate::protocol::operations::Op;
 use crate::protocol::resume;
 use crate::protocol::session::SessionId;
 use crate::wire::{Ending, LaneId, Parting, Wire};
@@ -25,12 +28,18 @@ const GRACE: Duration = Duration::from_secs(1);
 /// An orderly end is a dead process's, unless a relay made it. So it gets this much, and a little more
 /// once a call is connected: the listener may have been left to a child of that process.
 const ORDERLY: [Duration; 2] = [Duration::from_millis(250), Duration::from_secs(4)];
+/// How long a refusal waits for the peer's own call, where it may be from a firewall that lets calls
+/// out and none in.
+const CALL_BACK: Duration = Duration::from_millis(100);
+/// How often a call that waited long and then failed earns another round. A relay that leads nowhere
+/// treats every call so.
+const REPRIEVES: u32 = 2;
 /// How late a turn must be to show that the endpoint was not being polled.
 const LATE: Duration = Duration::from_millis(100);
 /// After this long, the log says what the endpoint is waiting for.
 pub(super) const WARNING: Duration = Duration::from_secs(5);
-/// So many lanes in a row that bring nothing count as silence.
-const BARREN_LANES: u32 = 3;
+/// So many lanes in a row that carry nothing count as silence, as on a path that drops long packets.
+const BARREN_LANES: u32 = 5;
 
 #[derive(Debug)]
 struct Attempt {
@@ -47,10 +56,12 @@ pub(super) struct Outage {
     is_lost: bool,
     /// Whether this side only wants another path. It then makes one call.
     is_move: bool,
+    is_orderly: bool,
     /// When it ends, unless a call is connected; and when it ends even so.
     deadline: Instant,
     limit: Option<Instant>,
     was_late: bool,
+    reprieves: u32,
     has_warned: bool,
     /// The addresses that this round has yet to try, the next one last.
     untried: Vec<SocketAddr>,
@@ -63,9 +74,10 @@ pub(super) struct Outage {
 
 /// Whoever has forbidden a dial anywhere may be counting on never calling its callers.
 pub(super) fn may_call(cx: &Context, id: SessionId) -> bool {
-    let session = &cx.sessions[cx.sessions.trunk_of(id)];
-    let calls_back = session.link.charter.is_dialler || !cx.has_forbidden_dials;
-    calls_back && !cx.setup.no_connect && !session.name.forbids_dials()
+    let trunk = cx.sessions.trunk_of(id);
+    let calls_back = cx.sessions[trunk].link.charter.is_dialler || !cx.has_forbidden_dials;
+    let mut handles = cx.sessions.aliases_of(trunk).into_iter().chain([trunk]);
+    calls_back && !cx.setup.no_connect && !handles.any(|it| cx.sessions[it].name.forbids_dials())
 }
 
 /// Whether a session has a link that another lane could carry on.
@@ -86,9 +98,11 @@ impl Connector {
             since: now,
             is_lost: false,
             is_move: false,
+            is_orderly: false,
             deadline: now,
             limit: None,
             was_late: false,
+            reprieves: 0,
             has_warned: false,
             untried: Vec::new(),
             next_try: now,
@@ -135,28 +149,35 @@ impl Connector {
         (id, lane): (SessionId, LaneId),
         cause: Cause,
     ) -> bool {
-        if !is_resumable(cx, id) || cx.sessions[id].has_heard_goodbye() {
-            return false;
-        }
         let (now, ending, timeout) = (wire.now(), wire.ending(lane), cx.setup.peer_timeout);
-        let counts_bytes = !keeps_lane(cx, id);
-        let link = &mut cx.sessions[id].link;
-        let is_barren = counts_bytes && cx.lanes[lane].received() == link.received_before;
-        let (lanes, since) = link.barren.unwrap_or((0, now));
-        link.barren = is_barren.then_some((lanes + 1, since));
-        if is_barren && lanes >= BARREN_LANES && now >= since + timeout {
+        // The bytes of a matched transfer may follow a goodbye, and their send may have completed.
+        let is_matched =
+            |op: &Op| op.session() == id && op.transfer().is_some_and(|it| it.to_origin);
+        let has_parted = cx.sessions[id].has_heard_goodbye()
+            && (ending == Ending::Orderly || !cx.ops.all_pending().any(|it| is_matched(it.1)));
+        if !is_resumable(cx, id) || has_parted {
             return false;
         }
+        let link = &cx.sessions[id].link;
+        let is_futile = link.barren.is_some_and(|it| it.0 >= BARREN_LANES)
+            && cx.lanes[lane].received() == link.began_at[0];
         let can_check = link.charter.witness.is_some() && may_call(cx, id);
+        // Whether the peer lives is for the trunk to find out.
+        let is_rail = link.trunk.is_some();
         let patience = match ending {
+            _ if is_rail => timeout,
             Ending::Orderly => ORDERLY[0],
             Ending::Silent(silence) => timeout.saturating_sub(silence).max(GRACE),
             // A killed process with unread input leaves the same trace as a firewall does.
             Ending::Abrupt if cause == Cause::Reset && !can_check => GRACE,
             Ending::Abrupt => timeout,
         };
-        self.break_lane(cx, wire, id, cause, patience).limit =
-            (ending == Ending::Orderly).then(|| now + ORDERLY[1]);
+        let outage = self.break_lane(cx, wire, id, cause, patience);
+        outage.is_orderly = ending == Ending::Orderly && !is_rail;
+        outage.limit = outage.is_orderly.then(|| now + ORDERLY[1]);
+        if is_futile {
+            outage.next_try = now + LONGEST_PAUSE;
+        }
         true
     }
 
@@ -198,24 +219,32 @@ impl Connector {
         now: Instant,
     ) -> Option<Instant> {
         let ids = Vec::from_iter(self.outages.keys().copied());
+        let callers = (self.handshakes.values())
+            .filter(|it| !ids.is_empty() && matches!(it.role, Role::Acceptor { .. }));
+        let callers = HashSet::from_iter(callers.filter_map(|it| it.instance));
         (ids.into_iter())
-            .filter_map(|id| self.run_outage(cx, wire, id, now))
+            .filter_map(|id| self.run_outage(cx, wire, id, &callers, now))
             .min()
     }
 
+    /// `callers` are the instances that claim to be calling this side.
     fn run_outage(
         &mut self,
         cx: &mut Context,
         wire: &mut impl Wire,
         id: SessionId,
+        callers: &HashSet<u64>,
         now: Instant,
     ) -> Option<Instant> {
         let calls = may_call(cx, id);
         self.hang_up(cx, wire, id, |attempt, connected| {
             !connected && (!calls || now >= attempt.since + RINGING)
         });
-        let is_answered = self.is_answered(cx, id);
         let outage = self.outages.get_mut(&id)?;
+        // A connection shows that the peer may only be busy.
+        let instance = cx.sessions[cx.sessions.trunk_of(id)].name.instance();
+        let is_answered = instance.is_some_and(|it| callers.contains(&it))
+            || (outage.attempts.iter()).any(|it| self.handshakes[&it.lane.slot].is_connected());
         if !outage.is_lost && now >= outage.deadline {
             match cx.sessions[id].live_lane() {
                 Some(_) => self.end_outage(cx, wire, id),
@@ -257,16 +286,6 @@ impl Connector {
         times.into_iter().flatten().filter(|&at| at > now).min()
     }
 
-    /// Whether a connection shows that the peer may only be busy.
-    fn is_answered(&self, cx: &Context, id: SessionId) -> bool {
-        let instance = cx.sessions[cx.sessions.trunk_of(id)].name.instance();
-        self.handshakes.values().any(|it| match it.role {
-            Role::Redialler { session, connected } => session == id && connected,
-            Role::Acceptor { .. } => it.instance.is_some() && it.instance == instance,
-            Role::Dialler { .. } => false,
-        })
-    }
-
     fn call_next(&mut self, cx: &mut Context, wire: &mut impl Wire, id: SessionId, now: Instant) {
         let outage = self.outages.get_mut(&id).expect("it is being run");
         if outage.untried.is_empty() {
@@ -297,7 +316,7 @@ impl Connector {
                 let (session, connected) = (id, false);
                 self.say_hello(cx, wire, id, lane, Role::Redialler { session, connected });
             }
-            Err(cause) => self.note_refusal(cx, id, to, cause),
+            Err(cause) => self.note_refusal(cx, id, (to, cause), now),
         }
     }
 
@@ -340,20 +359,36 @@ impl Connector {
         let outage = self.outages.get_mut(&id).expect("a call has its outage");
         let &Attempt { to, since, .. } = outage.attempt(slot);
         // The time that it waited for a busy peer does not count against that peer.
-        if connected && now >= since + GRACE && cause != Cause::Unreachable {
-            outage.deadline = outage.deadline.max(now + GRACE);
+        let has_waited = connected && now >= since + GRACE && cause != Cause::Unreachable;
+        if has_waited && outage.deadline < now + GRACE && outage.reprieves < REPRIEVES {
+            (outage.deadline, outage.reprieves) = (now + GRACE, outage.reprieves + 1);
         }
-        self.note_refusal(cx, id, to, cause);
+        self.note_refusal(cx, id, (to, cause), now);
     }
 
-    fn note_refusal(&mut self, cx: &Context, id: SessionId, to: SocketAddr, cause: Cause) {
+    fn note_refusal(
+        &mut self,
+        cx: &Context,
+        id: SessionId,
+        (to, cause): (SocketAddr, Cause),
+        now: Instant,
+    ) {
         use Cause::{NotSpinwire, Refused, Version, WrongEndpoint};
-        if matches!(cause, Refused | WrongEndpoint | NotSpinwire | Version(_))
-            && cx.sessions[id].link.charter.witness == Some(to)
-            && self.outages[&id].is_lost
+        let link = &cx.sessions[id].link;
+        let outage = self.outages.get_mut(&id).expect("a call has its outage");
+        if !matches!(cause, Refused | WrongEndpoint | NotSpinwire | Version(_))
+            || link.charter.witness != Some(to)
+            || link.trunk.is_some()
+            || !outage.is_lost
         {
-            self.give_up(id);
+            return;
         }
+        let is_sure = link.charter.is_dialler || to.ip().is_loopback() || outage.is_orderly;
+        if cause != Refused || is_sure {
+            return self.give_up(id);
+        }
+        outage.deadline = outage.deadline.min(now + CALL_BACK);
+        outage.limit.get_or_insert(now + ORDERLY[1]);
     }
 
     fn give_up(&mut self, id: SessionId) {
@@ -443,6 +478,8 @@ impl Connector {
         let is_proven = hello::is_proven(&session.link.charter.secret, &handshake.greetings, body);
         match terms.code {
             verdict::CROSSED if is_proven => {}
+            // The answer to the goodbye is on its way along the trunk.
+            verdict::PARTED if is_proven && session.link.trunk.is_some() => {}
             verdict::TRIAL if is_proven => {
                 let outage = self.outages.get_mut(&id).expect("a call has its outage");
                 outage.proved = Some(wire.now());
@@ -492,6 +529,9 @@ impl Connector {
         (id, lane): (SessionId, LaneId),
         Resumption { count, is_move }: Resumption,
     ) {
+        let link = &cx.sessions[id].link;
+        // A rail with no rate has held nothing up, and may be on a path that fails again and again.
+        let is_move = is_move || link.trunk.is_some() && link.gauge.rate().is_none();
         if let Some(kept) = cx.sessions[id].lane().filter(|_| keeps_lane(cx, id)) {
             self.forget_news_of(kept);
             wire.replace_socket(kept, lane);
@@ -509,7 +549,9 @@ impl Connector {
             cx.sessions[id].link.charter.witness,
         );
         let session = &mut cx.sessions[trunk];
-        session.link.review = Default::default();
+        if trunk == id {
+            session.link.review = Default::default();
+        }
         if is_move {
             let what = if trunk == id { "its link" } else { "a rail" };
             let at = at.map_or("another address".into(), |at| at.ip().to_string());
@@ -523,6 +565,11 @@ impl Connector {
         }
         cx.sessions.mark_dirty(trunk);
         self.end_outage(cx, wire, id);
+        if let Some((BARREN_LANES.., since)) = cx.sessions[id].link.barren
+            && wire.now() >= since + cx.setup.peer_timeout
+        {
+            (self.reports).push_back(Report::Unreachable(id, Cause::Silent));
+        }
     }
 
     pub fn end_outage(&mut self, cx: &mut Context, wire: &mut impl Wire, id: SessionId) {

@@ -36,6 +36,8 @@ pub struct Charter {
     pub sockets: Vec<SocketAddr>,
     /// The one of those where it is known to listen, so that a refusal there shows its end.
     pub witness: Option<SocketAddr>,
+    /// The peer's rank in its own job, for the log.
+    pub rank: Option<u32>,
 }
 
 impl Charter {
@@ -87,10 +89,10 @@ pub struct Link {
     pub asked: u64,
     /// The last receipt that a lender has seen, and when its patience ends if no other comes.
     pub wait: Option<(u64, Instant)>,
-    /// How many lanes in a row have brought nothing, and since when.
+    /// How many lanes in a row have carried nothing in one direction, and since when.
     pub barren: Option<(u32, Instant)>,
-    /// How many bytes had been taken when its lane began.
-    pub received_before: u64,
+    /// How many bytes this side and the peer had taken when its lane began.
+    pub began_at: [u64; 2],
     /// Once it has lost a lane on verbs: when its dialler next looks for a better one, after what pause.
     pub comeback: Option<(Instant, Duration)>,
 
