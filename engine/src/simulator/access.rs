@@ -81,6 +81,10 @@ impl World {
             None => domain.allocate(len, rights),
         };
         let region = region.expect("a region");
+        if let Some(memory) = &memory {
+            let key = region.remote().key();
+            (self.network.loans).insert((node, key), (memory.piece, rights));
+        }
         self.areas.push(Area {
             node,
             remote: region.remote(),
@@ -227,6 +231,7 @@ impl World {
         let ours = |it: &Area| it.node == node && it.is_open() && it.memory.is_some();
         if let Some(at) = self.areas.iter().rposition(ours) {
             trace!(self.network, "{node} deregisters region {at}");
+            (self.network.loans).remove(&(node, self.areas[at].remote.key()));
             let stage = &mut self.areas[at].stage;
             if let Stage::Open(region) = std::mem::replace(stage, Stage::Closed(Vec::new())) {
                 *stage = Stage::Closing(region.deregister());

@@ -58,7 +58,7 @@ impl World {
     }
 
     /// Runs every node until nothing moves and no timer is left.
-    fn settle(&mut self) {
+    pub fn settle(&mut self) {
         trace!(self.network, "settling");
         for _ in 0..MOST_ROUNDS {
             let living = Vec::from_iter(
@@ -96,6 +96,12 @@ impl World {
             assert!(
                 !self.is_deregistering(node),
                 "released: a deregistration never ends"
+            );
+            let (protocol, setup) = (&self.nodes[node].protocol, &self.nodes[node].setup);
+            assert!(!protocol.is_mending(), "prompt: an outage never ends");
+            assert!(
+                protocol.most_unreceipted() <= setup.replay_bytes as u64,
+                "bounded: a receipt never comes"
             );
             for &number in &self.nodes[node].pending {
                 assert!(

@@ -24,6 +24,8 @@ mod ending;
 mod links;
 mod matching;
 mod network;
+mod one_sided;
+mod outages;
 mod rules;
 mod scenario;
 mod turn;
@@ -113,6 +115,8 @@ fn every_promise_holds() {
         "merged handles",
         "messages put back",
         "messages read ahead",
+        "one-sided accesses",
+        "one-sided accesses that lost their lane",
         "packed operations",
         "direct reads",
         "direct writes",
@@ -125,6 +129,7 @@ fn every_promise_holds() {
         "revoked exports",
         "segments sent again",
         "stalled lanes",
+        "trials",
         "turns with a starved peer",
         "withdrawn messages",
     ] {
@@ -138,6 +143,7 @@ fn cut_at_every_byte(transports: &'static [Transport], seed: u64) {
     let run = |cut_at: Option<usize>, traced| {
         let mut world = World::new(seed, traced);
         world.network.scenario = Scenario::calm(&mut world.network.random, transports);
+        world.network.scenario.verbs.lends = true;
         (world.extras.cuts, world.network.cut_at) = (0, cut_at);
         world.extras.networks = 1;
         world.work();

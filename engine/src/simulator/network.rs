@@ -8,11 +8,12 @@ use super::Tally;
 use super::bytes::{overlap, read};
 use super::direct::Export;
 use super::links::{SILENCE, Stream};
+use super::one_sided::Flight;
 use super::scenario::{Random, Scenario};
 use crate::memory::Piece;
 use crate::protocol::inspect::Meaning;
-use crate::wire::LaneId;
-use crate::{Cause, OpId, Transport};
+use crate::wire::{LaneId, Trial};
+use crate::{Cause, OpId, Rights, Transport};
 
 /// The last byte of an IP address is a site, or one of these.
 pub const BLACK_HOLE: usize = 100;
@@ -85,6 +86,9 @@ pub struct End {
     pub socket: Option<EndId>,
     pub has_been_told: bool,
     pub next_stall: Option<Instant>,
+    /// What the trial of its path last needed, and when a wait in that is over.
+    pub trial: Option<Trial>,
+    pub trial_due: Option<Instant>,
 }
 
 /// The dialler's end is first. A host's lane to itself has only that one.
@@ -141,6 +145,8 @@ pub enum Request {
 pub enum Input {
     Connected,
     Stalled,
+    /// A wait in a trial is over.
+    Tried,
     Bytes(Vec<u8>, Vec<Meaning>),
     Lost(Cause),
 }
@@ -159,6 +165,11 @@ pub struct Network {
     pub bytes_read: usize,
     pub cut_at: Option<usize>,
     pub exports: Vec<Export>,
+    /// The open regions that peers may borrow, by host and key.
+    pub loans: BTreeMap<(usize, u64), (Piece, Rights)>,
+    pub flights: Vec<Flight>,
+    /// Where a firewall refuses every call to a live endpoint.
+    pub walls: Vec<SocketAddr>,
     pub requests: Vec<Request>,
     pub tally: Tally,
     pub traced: bool,
@@ -179,6 +190,9 @@ impl Network {
             bytes_read: 0,
             cut_at: None,
             exports: Vec::new(),
+            loans: BTreeMap::new(),
+            flights: Vec::new(),
+            walls: Vec::new(),
             requests: Vec::new(),
             tally: Tally::new(),
             traced,
@@ -218,6 +232,8 @@ impl Network {
             socket: None,
             has_been_told: false,
             next_stall: None,
+            trial: None,
+            trial_due: None,
         };
         self.connections.push(Connection {
             ends: ends.iter().map(end).collect(),
@@ -313,6 +329,9 @@ impl Network {
         let input = match phase {
             Phase::Connecting(at, result) if at <= now => {
                 result.map_or_else(Input::Lost, |()| Input::Connected)
+            }
+            Phase::Open if self.end(id).trial_due.take_if(|at| *at <= now).is_some() => {
+                Input::Tried
             }
             Phase::Open if self.connections[id.connection].silent_since.is_some() => {
                 self.silent_input(id)?
@@ -462,6 +481,7 @@ impl Network {
     pub fn held(&self) -> impl Iterator<Item = Piece> {
         let attached = self.segments().filter_map(|(_, it)| Some(it.attached?.1));
         let parties = self.exports.iter().flat_map(Export::parties);
+        let parties = parties.chain(self.flights.iter().map(|it| it.origin));
         let living = parties.filter(|party| !self.hosts[party.host].dead);
         attached.chain(living.map(|party| party.memory))
     }
@@ -483,6 +503,7 @@ impl Network {
             open.flat_map(|end| {
                 [
                     end.next_stall,
+                    end.trial_due,
                     both.silent_since.map(|since| since + SILENCE),
                 ]
             })

@@ -107,6 +107,19 @@ pub struct Scenario {
     pub bad_access: usize,
     /// Endpoints that are firewalled, never dial, or lack the key.
     pub odd_endpoints: usize,
+    pub verbs: Verbs,
+    /// Whether every endpoint has the default limits, and every operation the default options.
+    pub is_plain: bool,
+}
+
+/// What a lane over verbs does that the others do not.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Verbs {
+    /// It attaches no payload.
+    pub only_copies: bool,
+    pub lends: bool,
+    /// The longest wait in the trial of a path, if there are trials.
+    pub trial: Option<Duration>,
 }
 
 /// Choices that have draws of their own, so that the rare seeds keep their meaning.
@@ -121,6 +134,7 @@ pub struct Extras {
     pub replay_bytes: usize,
     /// How many networks an address lists.
     pub networks: u8,
+    pub verbs: Verbs,
 }
 
 impl Extras {
@@ -134,6 +148,12 @@ impl Extras {
             cuts: wanted * random.pick(&[0, 0, 2, 10]),
             replay_bytes: random.pick(&[600, 5000, 1 << 20]),
             networks: random.pick(&[1, 2]),
+            verbs: Verbs {
+                only_copies: random.percent(wanted * 70),
+                lends: random.percent(wanted * 50),
+                trial: (random.percent(wanted * 40))
+                    .then(|| Duration::from_millis(random.pick(&[1, 1, 1500]))),
+            },
             random,
         }
     }
@@ -171,6 +191,8 @@ impl Scenario {
             no_connect: random.pick(&[0, 0, 20]),
             bad_access: random.pick(&[0, 10]),
             odd_endpoints: random.pick(&[0, 0, 0, 25]),
+            verbs: Default::default(),
+            is_plain: false,
         }
     }
 
@@ -222,7 +244,8 @@ impl Scenario {
     }
 
     pub fn limits(&self, transport: Transport) -> Limits {
-        let attaches = matches!(transport, Transport::Tcp | Transport::Verbs);
+        let attaches =
+            transport == Transport::Tcp || transport == Transport::Verbs && !self.verbs.only_copies;
         let is_direct = matches!(transport, Transport::Shm | Transport::Verbs);
         Limits {
             frame: MAX_ATOMIC_BYTES,
@@ -239,6 +262,9 @@ impl Scenario {
 
     /// Each endpoint has limits of its own.
     pub fn setup(&self, number: usize, random: &mut Random) -> Setup {
+        if self.is_plain {
+            return Setup::example(number as u8);
+        }
         let mut odd = || random.percent(self.odd_endpoints);
         Setup {
             key: (!odd()).then(|| [u8::from(odd()); 32]),

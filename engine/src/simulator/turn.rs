@@ -73,6 +73,7 @@ impl World {
         for _ in 0..1 + self.network.random.below(4) {
             match self.network.input(end) {
                 Some(Input::Connected) => self.nodes[node].protocol.connected(link),
+                Some(Input::Tried) => self.nodes[node].protocol.received(link, &[]),
                 Some(Input::Stalled) => {
                     self.network.count("stalled lanes");
                     self.nodes[node].protocol.stalled(link);
@@ -205,6 +206,10 @@ impl World {
                         "whole: node {node}"
                     );
                 }
+                assert!(
+                    protocol.replay_copies() == 0 && !protocol.is_mending(),
+                    "whole: node {node} keeps something of a link"
+                );
                 self.network.kill(node);
                 self.nodes[node].life = Life::Gone;
             }

@@ -9,7 +9,8 @@ use crate::memory::{Mapping, Piece, SegmentName, Stores};
 use crate::protocol::Protocol;
 use crate::protocol::inspect::Meaning;
 use crate::wire::{
-    Direction, Ending, Hold, Import, LaneId, Limits, Parting, Progress, Release, Rkey, Role, Wire,
+    Access, Direction, Ending, Hold, Import, LaneId, Limits, Parting, Progress, Release, Rkey,
+    Role, Trial, Wire,
 };
 use crate::{Cause, Memory, OpId, Transport};
 
@@ -139,6 +140,27 @@ impl Port<'_> {
         network.end(end).outbound.push_back(segment);
     }
 
+    /// What the trial of a path needs next, if anything. Each step is as likely to be the last.
+    fn go_on_trying(&mut self, link: LaneId, offer: &[u8]) -> Option<Trial> {
+        let (end, network) = (self.end(link), &mut *self.network);
+        let is_verbs = TRANSPORTS[usize::from(offer[0])] == Transport::Verbs;
+        let longest = network.scenario.verbs.trial.filter(|_| is_verbs)?;
+        if network.end(end).trial_due.is_some() {
+            return Some(Trial::Time);
+        }
+        let due = network.now + network.random.up_to(longest);
+        match network.random.below(4) {
+            0 => network.end(end).trial_due = Some(due),
+            1 if end.side == 1 => {
+                network.end(end).unsaid += 1;
+                network.count("trials");
+                return Some(Trial::Dialler(offer.into()));
+            }
+            _ => return None,
+        }
+        Some(Trial::Time)
+    }
+
     fn upgrade(&mut self, link: LaneId, code: u8) -> LaneId {
         let end = self.end(link);
         let end = self.network.end(end);
@@ -194,7 +216,9 @@ impl Wire for Port<'_> {
         let at = network.now + network.random.up_to(network.scenario.delay * 10);
         let listener = (network.hosts.iter()).position(|host| host.site == site && host.listens);
         let refused = Phase::Connecting(at, Err(Cause::Refused));
-        let end = if network.random.percent(network.scenario.failed_dials) {
+        let end = if network.walls.contains(&to) {
+            network.connect(&[(self.host, refused)])
+        } else if network.random.percent(network.scenario.failed_dials) {
             network.requests.push(Request::Fault { site });
             let phase = network
                 .random
@@ -265,7 +289,12 @@ impl Wire for Port<'_> {
     }
 
     fn answer(&mut self, link: LaneId, offer: &[u8], resumes: bool) -> Option<(LaneId, Vec<u8>)> {
-        let far = self.network.far(self.end(link));
+        let (end, trial) = (self.end(link), self.go_on_trying(link, offer));
+        self.network.end(end).trial = trial;
+        if self.network.end(end).trial.is_some() {
+            return None;
+        }
+        let far = self.network.far(end);
         let caller = self.network.end(far).host;
         trace!(
             self.network,
@@ -276,6 +305,19 @@ impl Wire for Port<'_> {
         let is_shared = TRANSPORTS[usize::from(offer[0])] == Transport::Shm;
         let code = if resumes && is_shared { 0 } else { offer[0] };
         Some((self.upgrade(link, code), vec![code]))
+    }
+
+    fn trial(&self, link: LaneId) -> Option<Trial> {
+        let EndId { connection, side } = self.end(link);
+        self.network.connections[connection].ends[side]
+            .trial
+            .clone()
+    }
+
+    fn offer_again(&mut self, link: LaneId, request: &[u8]) -> Option<Vec<u8>> {
+        let (end, is_ready) = (self.end(link), self.go_on_trying(link, request).is_none());
+        self.network.end(end).unsaid += u8::from(is_ready);
+        is_ready.then(|| request.into())
     }
 
     fn confirm(&mut self, link: LaneId, answer: &[u8]) -> Option<LaneId> {
@@ -395,13 +437,23 @@ impl Wire for Port<'_> {
         })
     }
 
+    fn access(&mut self, link: LaneId, access: Access<'_>) -> bool {
+        let end = self.end(link);
+        self.network.access(end, access)
+    }
+
     fn advance_import(&mut self, link: LaneId, op: OpId) -> Progress {
+        let end = self.end(link);
+        if let Some(progress) = self.network.advance_access(end, op) {
+            return progress;
+        }
         (self.network.requests).push(Request::Pulls(op, link.transport));
         self.network.advance_import(self.host, op)
     }
 
     fn release(&mut self, _: LaneId, op: OpId, why: Release) -> Hold {
         let hold = match self.release_attached(op, why.hurry) {
+            Hold::Nobody if self.network.holds_access(self.host, op) => Hold::Device,
             Hold::Nobody => self.network.release_export(self.host, op, why),
             hold => hold,
         };

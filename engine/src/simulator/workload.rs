@@ -171,6 +171,7 @@ impl World {
     ) -> bool {
         let (mut memory, number) = (Watched::new(&self.pool, contents), self.records.len());
         let given = match self.network.random.below(4) {
+            _ if self.network.scenario.is_plain => memory.raw(0),
             0 if !contents.is_empty() => memory.buffer.take().map_or(Memory::empty(), Memory::from),
             1 => memory.raw(self.network.random.below(contents.len() + 1)),
             _ => memory.raw(0),
@@ -242,6 +243,9 @@ impl World {
         mut operation: Operation,
     ) -> (Operation, Option<Counter>) {
         let (random, scenario) = (&mut self.network.random, &self.network.scenario);
+        if scenario.is_plain {
+            return (operation, None);
+        }
         let writes = matches!(operation.kind, Kind::Send | Kind::Put | Kind::Atomic);
         if writes {
             let levels = [
@@ -307,7 +311,7 @@ impl World {
         );
     }
 
-    fn forbid_dialling(&mut self, handle: usize) {
+    pub fn forbid_dialling(&mut self, handle: usize) {
         let (node, peer) = (self.handles[handle].node, self.handles[handle].peer);
         let forbid = !self.handles[handle].no_connect;
         trace!(self.network, "{node} sets no-connect on {peer} to {forbid}");

@@ -114,9 +114,11 @@ pub fn pair(one: usize, other: usize) -> [usize; 2] {
 
 impl World {
     pub fn new(seed: u64, traced: bool) -> World {
+        let (mut network, extras) = (Network::new(seed, traced), Extras::new(seed));
+        network.scenario.verbs = extras.verbs;
         World {
-            network: Network::new(seed, traced),
-            extras: Extras::new(seed),
+            network,
+            extras,
             nodes: Vec::new(),
             handles: Vec::new(),
             records: Vec::new(),
@@ -293,7 +295,7 @@ impl World {
         !self.broken.contains(&pair) && !self.parted.contains(&pair)
     }
 
-    fn kill(&mut self, node: usize) {
+    pub fn kill(&mut self, node: usize) {
         trace!(self.network, "{node} is killed");
         self.network.kill(node);
         self.nodes[node].life = Life::Gone;

@@ -1,8 +1,8 @@
 //! What the simulator needs in order to follow a link from lane to lane.
 
 use crate::Peer;
-use crate::protocol::Protocol;
 use crate::protocol::connect::hello::{Terms, unwrap};
+use crate::protocol::{Protocol, rails};
 
 impl Protocol {
     /// The id of its link with a peer.
@@ -13,6 +13,26 @@ impl Protocol {
 
     pub fn links(&self) -> Vec<u64> {
         Vec::from_iter(self.peers().filter_map(|peer| self.link_with(peer)))
+    }
+
+    /// How many payloads its links have copied and still keep.
+    pub fn replay_copies(&self) -> usize {
+        self.cx.replay_copies.in_use()
+    }
+
+    /// The most bytes that lack a receipt on any trunk or rail.
+    pub fn most_unreceipted(&self) -> u64 {
+        let paths = (self.cx.sessions.ids().into_iter()).flat_map(|id| rails::paths(&self.cx, id));
+        let kept = paths.map(|id| self.cx.sessions[id].replay.kept());
+        kept.map(|it| it.end - it.start).max().unwrap_or(0)
+    }
+
+    pub fn is_mending(&self) -> bool {
+        self.connector.has_outages() || self.cx.sessions.iter().any(|it| it.link.is_interrupted)
+    }
+
+    pub fn name_in_log(&self, peer: Peer) -> String {
+        self.cx.sessions[peer.index].to_string()
     }
 
     /// The link that a proof or a verdict names, and how many of its bytes the sender has taken.
