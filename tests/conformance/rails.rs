@@ -9,6 +9,7 @@ pub fn scenarios() -> Vec<Scenario> {
     let on_two_networks = |scenario: Scenario| scenario.namespaces().only(Variant::is_tcp);
     let scenarios = [
         scenario!(large_transfers_use_both_paths_and_survive_their_loss),
+        scenario!(a_firewall_that_closes_one_network_does_not_end_the_link),
         scenario!(a_link_leaves_the_slow_path_that_answered_first),
         scenario!(a_cancelled_receive_leaves_its_stripes_for_the_next),
     ];
@@ -79,6 +80,22 @@ fn large_transfers_use_both_paths_and_survive_their_loss(role: Role) {
         bytes_sent(role)[1] > before + 4 * MIB
     });
     assert!(me.traffic().reconnects > 0);
+}
+
+fn a_firewall_that_closes_one_network_does_not_end_the_link(role: Role) {
+    let (mut me, peer) = linked(role, ["500mbit"; 2]);
+    stream(&mut me, peer, 2 * MIB, |me| me.traffic().rail_bytes > 0);
+    if role.id == 1 {
+        role.nft(
+            "table inet t { chain in {
+                type filter hook input priority 0; iifname eth1 meta l4proto tcp reject with tcp reset;
+            }; }",
+        );
+    }
+    me.barrier();
+    stream(&mut me, peer, 2 * MIB, |me| me.traffic().reconnects > 0);
+    assert_eq!((me.traffic().links, me.next_event()), (1, None));
+    me.barrier();
 }
 
 /// The messages are eager, so they take only the link's own path.

@@ -25,6 +25,9 @@ pub fn scenarios() -> Vec<Scenario> {
         scenario!(a_reset_and_then_silence_is_down_after_the_timeout)
             .namespaces()
             .only(each_driver),
+        scenario!(a_path_that_drops_long_packets_is_down)
+            .namespaces()
+            .only(|variant| variant == Variant::Uring),
         scenario!(a_cancel_that_resets_a_lane_harms_no_other_operation)
             .namespaces()
             .only(|variant| variant == Variant::ZeroCopy),
@@ -210,6 +213,22 @@ fn a_reset_and_then_silence_is_down_after_the_timeout(role: Role) {
             me.barrier();
         }
     }
+}
+
+/// Every handshake gets through, as where one switch has too small an MTU.
+fn a_path_that_drops_long_packets_is_down(role: Role) {
+    let (mut me, peer) = role.linked_pair(role.config().peer_timeout(Duration::from_secs(3)));
+    if role.id == 0 {
+        role.nft_on_router(&WALL.replace("drop", "meta length > 600 drop"));
+    }
+    me.barrier();
+    let op = match role.id {
+        0 => me.start(Operation::send(peer, Tag(1), me.patterned(1, 5000)).level(Level::Received)),
+        _ => me.start_receive(peer, Tag(1), 5000),
+    };
+    assert!(matches!(me.wait_err(op), Error::PeerDown(_)));
+    assert!(matches!(me.wait_event(), Event::PeerDown { .. }));
+    assert!(me.traffic().reconnects >= 5);
 }
 
 /// The kernel holds the pages of a zero-copy send for as long as its packets go unanswered.
