@@ -320,10 +320,3 @@ fn an_eager_send_with_others_stuck_behind_it_completes() {
     assert_eq!(pair.result(sends[29]), None);
     pair.expect_success(&sends);
 }
-
-#[test]
-fn the_log_gives_the_rank_of_a_peer_that_has_only_called() {
-    let callee = &Pair::new(&[Tcp], 1, 5000).world.nodes[1].protocol;
-    let caller = callee.peers().next().expect("it has called");
-    assert_eq!(callee.name_in_log(caller), "peer 1 (rank 0)");
-}

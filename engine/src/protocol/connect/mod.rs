@@ -445,6 +445,11 @@ impl Connector {
         self.handshakes.get(&slot).map_or(&[], |it| &it.greetings)
     }
 
+    #[cfg(test)]
+    pub fn has_outages(&self) -> bool {
+        !self.outages.is_empty()
+    }
+
     #[cfg(any(test, fuzzing))]
     pub fn has_callers(&self) -> bool {
         !self.callers.is_empty()

@@ -31,10 +31,6 @@ impl Protocol {
         self.connector.has_outages() || self.cx.sessions.iter().any(|it| it.link.is_interrupted)
     }
 
-    pub fn name_in_log(&self, peer: Peer) -> String {
-        self.cx.sessions[peer.index].to_string()
-    }
-
     /// The link that a proof or a verdict names, and how many of its bytes the sender has taken.
     pub fn link_in(message: &[u8]) -> Option<(u64, u64)> {
         let body = unwrap(&mut message.to_vec()).ok()??;

@@ -36,8 +36,6 @@ pub struct Charter {
     pub sockets: Vec<SocketAddr>,
     /// The one of those where it is known to listen, so that a refusal there shows its end.
     pub witness: Option<SocketAddr>,
-    /// The peer's rank in its own job, for the log.
-    pub rank: Option<u32>,
 }
 
 impl Charter {
