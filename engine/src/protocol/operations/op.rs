@@ -397,7 +397,7 @@ impl Op {
         self.is(ANY_ORDER) || self.kind() == Kind::Get && self.is(RESPONDER)
     }
 
-    /// How far into its memory bytes may have been written.
+    /// How far into its memory the bytes that have arrived may lie.
     fn reach(&self) -> usize {
         if self.is(ANY_ORDER) {
             self.len
@@ -549,10 +549,11 @@ impl Op {
     /// Makes a receive from any peer wait again, as if it had never matched.
     pub fn unmatch(&mut self) {
         debug_assert!(self.is(ANY_SOURCE) && !self.is(HELD));
-        // One client's bytes must not lie beyond the end of another's message.
+        // One client's bytes must not lie beyond the end of another's message. The cursor does not
+        // bound them, since a device may have written some before its lane broke.
         const ZEROS: [u8; 4096] = [0; 4096];
-        for at in (0..self.reach()).step_by(ZEROS.len()) {
-            (self.request.memory).write(at, &ZEROS[..ZEROS.len().min(self.reach() - at)]);
+        for at in (0..self.len).step_by(ZEROS.len()) {
+            (self.request.memory).write(at, &ZEROS[..ZEROS.len().min(self.len - at)]);
         }
         self.enter(State::Posted);
         (self.marks, self.error) = (0, None);
