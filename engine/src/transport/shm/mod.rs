@@ -191,9 +191,16 @@ impl Transport for Shm {
         self.keep_segment(slot, answer)
     }
 
-    fn close(&mut self, slot: u32, _: Parting) -> bool {
+    fn close(&mut self, slot: u32, parting: Parting) -> bool {
         self.offered.remove(&slot);
-        self.end_burst();
+        // As over TCP, a reset drops what is staged, of which a panic may have left a frame half written.
+        let delivers = parting != Parting::Reset;
+        if self.burst.is_for(slot) {
+            match delivers {
+                true => self.end_burst(),
+                false => self.burst = Burst::default(),
+            }
+        }
         if let Some(mut channel) = self.channels.get_mut(slot as usize).and_then(Option::take) {
             let lists = [
                 &mut self.hot,
@@ -206,7 +213,7 @@ impl Transport for Shm {
             }
             self.recount();
             // The peer will read to the end, and then free the whole segment.
-            if channel.outbound.is_holding() {
+            if delivers && channel.outbound.is_holding() {
                 channel.move_to_small();
                 channel.outbound.release();
             }
