@@ -28,6 +28,10 @@ use crate::{Memory, OpId};
 const FRAGMENT: usize = 256 << 10;
 
 /// What a lane keeps for an operation.
+#[expect(
+    clippy::large_enum_variant,
+    reason = "a box would cost each transfer an allocation"
+)]
 pub(super) enum Held {
     Exported {
         _key: Arc<Registration>,
