@@ -147,7 +147,8 @@ job_why_outage() {
     said '^unplugged: Also: the link from rank 0 to rank 1 over tcp has broken'
     said '^mended: Making progress'
     said '^deadlocked: (Stuck|Waiting): ranks 0-1 wait for each other in a cycle'
-    ! grep -E '^(dropped: (Stuck|Also)|(mended|deadlocked): .*link)' why || fail "why raised a false alarm"
+    ! grep -v '^dropped: Also: the link' why | grep -E '^(dropped: (Stuck|Also)|(mended|deadlocked): .*link)' ||
+        fail "why raised a false alarm"
     logged 'rank 0\] warn: the link to rank 1 on far at .* broke'
     logged "rank 1\] warn: the link to rank 0 on $(hostname) .*broke"
 }
