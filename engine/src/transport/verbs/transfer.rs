@@ -228,6 +228,15 @@ impl Nic {
     }
 
     pub(super) fn release(&mut self, slot: u32, op: OpId, why: Release) -> Hold {
+        if let Some(Held::Imported(it)) =
+            (self.lanes.open(slot)).and_then(|it| it.held.get_mut(&op))
+            && it.may_land_late()
+        {
+            it.failed = true;
+            if self.advance(slot, op) == Progress::Pending {
+                return Hold::Device;
+            }
+        }
         let hold = self.lanes.in_slot(slot).find_map(|lane| {
             let Some(held) = lane.held.get_mut(&op) else {
                 return lane.borrowings.release(op);
@@ -260,6 +269,11 @@ impl Transfer {
         while let Some((_, len)) = self.flying.pop_front_if(|it| it.0 <= queue.finished) {
             self.share.unfinished -= len;
         }
+    }
+
+    /// A write that is acknowledged may not yet be in memory, and on a rail only a read pushes it there.
+    fn may_land_late(&self) -> bool {
+        self.direction == Direction::Write && self.last > 0 && self.check == Check::Due
     }
 
     /// Adds fragments to the chain, each under a key that is checked against its range.
@@ -299,6 +313,7 @@ impl Transfer {
     /// Reads the flag behind the last fragment, and again if that has taken longer than `term`.
     fn check_flag(&mut self, queue: &mut SendQueue, bell: &mut Doorbell, term: Duration) {
         let is_idle = self.last <= queue.finished;
+        let has_ended = self.share.is_all_posted() || self.failed && self.may_land_late();
         if let Check::Early(until) = self.check
             && is_idle
         {
@@ -306,7 +321,7 @@ impl Transfer {
             self.check = if is_in_time { Check::Final } else { Check::Due };
         }
         if let (Check::Due, Some(word)) = (self.check, &self.word)
-            && self.share.is_all_posted()
+            && has_ended
             && self.last > 0
             && queue.room_for_bulk(bell) > 0
         {
@@ -321,7 +336,7 @@ impl Transfer {
 
     fn progress(&self, queue: &SendQueue) -> Progress {
         let is_stale = |word: &Word| word.get() != self.grant.token;
-        if self.last > queue.finished {
+        if self.last > queue.finished || self.may_land_late() {
             Progress::Pending
         } else if self.failed {
             Progress::Failed
