@@ -67,7 +67,8 @@ impl Context {
         let op = &mut self.ops[id];
         let session = &self.sessions[op.session()];
         let Some(lane) = session.flowing_lane().filter(|_| op.holder().is_none()) else {
-            return true;
+            // An eager send that has left must not wait for a peer to mend the link.
+            return op.transfer().is_some() || op.holder().is_some() || op.is_unsent();
         };
         if op.transfer().is_some() {
             let is_last = !session.transfers.is_streaming();

@@ -2,6 +2,7 @@
 
 use super::context::Context;
 use super::frame::{Frame, Violation};
+use super::link::Barren;
 use super::operations::State;
 use super::rendezvous;
 use super::session::SessionId;
@@ -35,9 +36,8 @@ pub fn resume(cx: &mut Context, wire: &mut impl Wire, id: SessionId, lane: LaneI
     let parked = session.link.parked.take().expect("it was suspended");
     // Each lane has at least a `NewLane` to carry each way.
     let [taken, given] = std::mem::replace(&mut session.link.began_at, [parked.received(), count]);
-    let (lanes, since) = session.link.barren.unwrap_or((0, wire.now()));
-    session.link.barren =
-        (taken == parked.received() || given == count).then_some((lanes + 1, since));
+    session.link.barren = (taken == parked.received() || given == count)
+        .then(|| Barren::after(session.link.barren, wire.now()));
     session.move_to(lane, wire.limits(lane));
     session.last_transport = Some(lane.transport);
     session.replay.rewind_to(count, &mut cx.replay_copies);

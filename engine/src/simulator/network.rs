@@ -97,6 +97,8 @@ pub struct Connection {
     pub reset: bool,
     /// Only the socket beside its shared memory has been reset.
     pub is_cut: bool,
+    /// A relay has turned its reset into an orderly close at both ends.
+    pub is_relayed: bool,
     pub silent_since: Option<Instant>,
     /// Its link's id, and that link's first connection.
     pub id: u64,
@@ -239,6 +241,7 @@ impl Network {
             ends: ends.iter().map(end).collect(),
             reset: false,
             is_cut: false,
+            is_relayed: false,
             silent_since: None,
             id: 0,
             network: 0,

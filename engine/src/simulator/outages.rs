@@ -225,6 +225,50 @@ fn a_path_that_passes_only_handshakes_is_given_up() {
     assert_eq!(error, Error::PeerDown(Cause::Silent));
 }
 
+/// Ends so many lanes in a row as soon as both sides have them, in order as a relay would, or by resets.
+fn spoil_lanes(pair: &mut Pair, count: u64, in_order: bool) {
+    let reconnects = |it: &Pair, node: usize| {
+        let stats = it.world.nodes[node].protocol.stats();
+        stats.traffic.reconnects
+    };
+    for done in 0..count {
+        pair.run(&[0, 1], 200 * TICK, |it| {
+            // Of what follows a verdict, nothing arrives.
+            for both in &mut it.world.network.connections {
+                if both.ends.iter().any(|end| !end.is_linked) {
+                    let linked = both.ends.iter_mut().filter(|end| end.is_linked);
+                    linked.for_each(|end| end.outbound.truncate(1));
+                }
+            }
+            (0..2).all(|node| reconnects(it, node) >= done)
+        });
+        for end in pair.ends() {
+            let far = pair.world.network.far(end);
+            pair.world.network.end(far).outbound.clear();
+            pair.world.network.connections[end.connection].is_relayed = in_order;
+            pair.reset(end);
+        }
+    }
+}
+
+#[test]
+fn a_relay_that_closes_many_lanes_in_a_row_is_outlived() {
+    let mut pair = Pair::new(&[Tcp], 1, 5000);
+    spoil_lanes(&mut pair, 9, true);
+    pair.pass(LARGE);
+}
+
+#[test]
+fn a_peer_that_computes_after_many_barren_lanes_is_not_down() {
+    let mut pair = Pair::new(&[Tcp], 1, 5000);
+    spoil_lanes(&mut pair, 9, false);
+    let (send, timeout) = (pair.send(LARGE), pair.world.nodes[0].setup.peer_timeout);
+    let until = pair.world.network.now + 2 * timeout;
+    pair.run(&[0], 3 * timeout, |it| it.world.network.now > until);
+    let receive = pair.receive(LARGE);
+    pair.expect_success(&[send, receive]);
+}
+
 #[test]
 fn a_matched_transfer_that_follows_a_goodbye_outlives_a_cut_at_any_byte() {
     for at in 1..400 {
@@ -309,6 +353,18 @@ fn eager_sends_that_have_left_do_not_wait_for_their_peer() {
         assert_eq!(pair.world.nodes[0].protocol.replay_copies(), count);
         pair.expect_success(&[]);
     }
+}
+
+#[test]
+fn eager_sends_that_have_left_do_not_wait_for_a_broken_link() {
+    let mut pair = Pair::new(&[Tcp], 1, 5000);
+    let sends = Vec::from_iter((0..30).map(|_| pair.send(EAGER)));
+    pair.world.turn(0);
+    assert_eq!(pair.result(sends[29]), None);
+    let end = pair.end_on(0);
+    pair.reset(end);
+    pair.run(&[0], TICK, |it| it.result(sends[29]).is_some());
+    pair.expect_success(&sends);
 }
 
 #[test]

@@ -264,7 +264,8 @@ impl Wire for Port<'_> {
 
     fn ending(&mut self, link: LaneId) -> Ending {
         let end = self.end(link);
-        let is_reset = self.network.is_reset(end);
+        let is_relayed = self.network.connections[end.connection].is_relayed;
+        let is_reset = self.network.is_reset(end) && !is_relayed;
         match self.network.connections[end.connection].silent_since {
             Some(_) => Ending::Silent(SILENCE),
             None if is_reset => Ending::Abrupt,

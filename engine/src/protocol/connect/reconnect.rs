@@ -11,6 +11,7 @@ use foldhash::HashSet;
 use super::hello::{self, Greeting, Terms, credential, verdict};
 use super::{Connector, Report, Resumption, Role, Step, say};
 use crate::protocol::context::Context;
+use crate::protocol::link::{Barren, Link};
 use crate::protocol::operations::Op;
 use crate::protocol::resume;
 use crate::protocol::session::SessionId;
@@ -38,8 +39,6 @@ const REPRIEVES: u32 = 2;
 const LATE: Duration = Duration::from_millis(100);
 /// After this long, the log says what the endpoint is waiting for.
 pub(super) const WARNING: Duration = Duration::from_secs(5);
-/// So many lanes in a row that carry nothing count as silence, as on a path that drops long packets.
-const BARREN_LANES: u32 = 5;
 
 #[derive(Debug)]
 struct Attempt {
@@ -83,6 +82,14 @@ pub(super) fn may_call(cx: &Context, id: SessionId) -> bool {
 /// Whether a session has a link that another lane could carry on.
 pub(super) fn is_resumable(cx: &Context, id: SessionId) -> bool {
     cx.sessions[id].link.charter.id != 0 && cx.reader(id).is_some_and(|it| !it.is_broken())
+}
+
+/// How long either side may wait before it calls. Every deadline must allow for that.
+fn pause_after_barren_lanes(link: &Link) -> Duration {
+    match link.barren.is_some_and(Barren::is_silence) {
+        true => LONGEST_PAUSE,
+        false => Duration::ZERO,
+    }
 }
 
 /// An outage begins.
@@ -159,8 +166,8 @@ impl Connector {
             return false;
         }
         let link = &cx.sessions[id].link;
-        let is_futile = link.barren.is_some_and(|it| it.0 >= BARREN_LANES)
-            && cx.lanes[lane].received() == link.began_at[0];
+        let pause = pause_after_barren_lanes(link);
+        let is_futile = cx.lanes[lane].received() == link.began_at[0];
         let can_check = link.charter.witness.is_some() && may_call(cx, id);
         // Whether the peer lives is for the trunk to find out.
         let is_rail = link.trunk.is_some();
@@ -172,11 +179,11 @@ impl Connector {
             Ending::Abrupt if cause == Cause::Reset && !can_check => GRACE,
             Ending::Abrupt => timeout,
         };
-        let outage = self.break_lane(cx, wire, id, cause, patience);
+        let outage = self.break_lane(cx, wire, id, cause, patience + pause);
         outage.is_orderly = ending == Ending::Orderly && !is_rail;
         outage.limit = outage.is_orderly.then(|| now + ORDERLY[1]);
         if is_futile {
-            outage.next_try = now + LONGEST_PAUSE;
+            outage.next_try = now + pause;
         }
         true
     }
@@ -199,6 +206,7 @@ impl Connector {
         let outage = self.outage(cx, id, now);
         (outage.cause, outage.is_lost, outage.deadline) = (cause, true, now + patience);
         (outage.next_try, outage.pause, outage.is_move) = (now, STAGGER, false);
+        outage.reprieves = 0;
         outage
     }
 
@@ -360,7 +368,8 @@ impl Connector {
         let &Attempt { to, since, .. } = outage.attempt(slot);
         // The time that it waited for a busy peer does not count against that peer.
         let has_waited = connected && now >= since + GRACE && cause != Cause::Unreachable;
-        if has_waited && outage.deadline < now + GRACE && outage.reprieves < REPRIEVES {
+        // Calls that fail together share one reprieve.
+        if has_waited && outage.deadline < now + GRACE / 2 && outage.reprieves < REPRIEVES {
             (outage.deadline, outage.reprieves) = (now + GRACE, outage.reprieves + 1);
         }
         self.note_refusal(cx, id, (to, cause), now);
@@ -387,7 +396,7 @@ impl Connector {
         if cause != Refused || is_sure {
             return self.give_up(id);
         }
-        outage.deadline = outage.deadline.min(now + CALL_BACK);
+        outage.deadline = (outage.deadline).min(now + CALL_BACK + pause_after_barren_lanes(link));
         outage.limit.get_or_insert(now + ORDERLY[1]);
     }
 
@@ -565,9 +574,8 @@ impl Connector {
         }
         cx.sessions.mark_dirty(trunk);
         self.end_outage(cx, wire, id);
-        if let Some((BARREN_LANES.., since)) = cx.sessions[id].link.barren
-            && wire.now() >= since + cx.setup.peer_timeout
-        {
+        let barren = cx.sessions[id].link.barren;
+        if barren.is_some_and(|it| it.is_silence() && it.lasted >= cx.setup.peer_timeout) {
             (self.reports).push_back(Report::Unreachable(id, Cause::Silent));
         }
     }

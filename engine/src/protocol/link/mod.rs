@@ -38,6 +38,35 @@ pub struct Charter {
     pub witness: Option<SocketAddr>,
 }
 
+/// A run of lanes that have each carried nothing in one direction.
+#[derive(Clone, Copy, Debug)]
+pub struct Barren {
+    lanes: u32,
+    since: Instant,
+    /// From the end of the first to the start of the last. A wait for a busy peer since then says
+    /// nothing of the path, until the lane that ends it is barren too.
+    pub lasted: Duration,
+    next_began: Instant,
+}
+
+impl Barren {
+    /// One more has ended, and its successor begins `now`.
+    pub fn after(run: Option<Barren>, now: Instant) -> Barren {
+        let since = run.map_or(now, |it| it.since);
+        Barren {
+            lanes: run.map_or(0, |it| it.lanes) + 1,
+            since,
+            lasted: run.map_or(Duration::ZERO, |it| it.next_began - since),
+            next_began: now,
+        }
+    }
+
+    /// Whether there were so many that the path counts as silent, as one that drops long packets does.
+    pub fn is_silence(self) -> bool {
+        self.lanes >= 5
+    }
+}
+
 impl Charter {
     /// Rails are numbered from 1, and no number is used twice.
     pub fn id_of_rail(&self, number: u16) -> u64 {
@@ -87,8 +116,7 @@ pub struct Link {
     pub asked: u64,
     /// The last receipt that a lender has seen, and when its patience ends if no other comes.
     pub wait: Option<(u64, Instant)>,
-    /// How many lanes in a row have carried nothing in one direction, and since when.
-    pub barren: Option<(u32, Instant)>,
+    pub barren: Option<Barren>,
     /// How many bytes this side and the peer had taken when its lane began.
     pub began_at: [u64; 2],
     /// Once it has lost a lane on verbs: when its dialler next looks for a better one, after what pause.
