@@ -1,14 +1,17 @@
 //! Packing the small frames of a burst into one record.
 //!
 //! A frame of its own costs a cache line, which must move between two cores. Packed, several share
-//! a line, and the reader matches them in one pass.
+//! a line, and the reader matches them in one pass. A reader that keeps up also takes each record's
+//! first line from its writer by polling it, which halves the rate of frames that fill a few lines.
 
+use super::caching::SHORTEST_BULK;
 use super::outbound::Outbound;
 
-/// A record of eight lines.
-const RECORD: usize = 8 * 64 - 8;
-/// Longer frames would gain nothing for the second copy.
-const SMALL: usize = 96;
+/// How many frames a record is meant for. With more, the reader would start on them too late.
+const FRAMES: usize = 16;
+/// Records have from 8 to 128 lines.
+const SHORT_RECORD: usize = 8 * 64 - 8;
+const LONG_RECORD: usize = 128 * 64 - 8;
 /// The local lane's slot, which no channel has.
 const NOBODY: u32 = 0;
 
@@ -16,7 +19,8 @@ const NOBODY: u32 = 0;
 pub(super) struct Burst {
     slot: u32,
     filled: u16,
-    bytes: [u8; RECORD],
+    room: u16,
+    bytes: [u8; LONG_RECORD],
 }
 
 impl Default for Burst {
@@ -24,7 +28,8 @@ impl Default for Burst {
         Burst {
             slot: NOBODY,
             filled: 0,
-            bytes: [0; RECORD],
+            room: 0,
+            bytes: [0; LONG_RECORD],
         }
     }
 }
@@ -44,14 +49,15 @@ impl Burst {
     /// Starts a burst of frames like one of `len` bytes, if there is none and the ring has room.
     #[inline(always)]
     pub fn begin(&mut self, slot: u32, outbound: &mut Outbound, len: usize) {
-        if self.slot == NOBODY && len <= SMALL && outbound.prepare(RECORD) {
-            self.slot = slot;
+        let room = (FRAMES * len).clamp(SHORT_RECORD, LONG_RECORD);
+        if self.slot == NOBODY && len < SHORTEST_BULK && outbound.prepare(room) {
+            (self.slot, self.room) = (slot, room as u16);
         }
     }
 
     #[inline(always)]
     pub fn fits(&self, len: usize) -> bool {
-        usize::from(self.filled) + len <= RECORD
+        len < SHORTEST_BULK && usize::from(self.filled) + len <= usize::from(self.room)
     }
 
     #[inline(always)]
