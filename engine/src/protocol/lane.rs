@@ -87,6 +87,8 @@ pub struct Lane {
     /// counted only where bytes can be lost.
     received: u64,
     receipt_due: u64,
+    /// How many the last receipt has covered.
+    receipted: u64,
 }
 
 impl Lane {
@@ -99,6 +101,7 @@ impl Lane {
             staged: Default::default(),
             received: 0,
             receipt_due: 0,
+            receipted: 0,
         }
     }
 
@@ -135,7 +138,12 @@ impl Lane {
 
     /// A receipt has left, and the next is due after `interval` bytes.
     pub fn note_receipt(&mut self, interval: u64) {
-        self.receipt_due = self.received + interval;
+        (self.receipted, self.receipt_due) = (self.received, self.received + interval);
+    }
+
+    /// How many bytes the peer keeps for want of a receipt.
+    pub fn unreceipted(&self) -> u64 {
+        self.received - self.receipted
     }
 
     #[inline(always)]

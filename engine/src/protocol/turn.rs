@@ -11,6 +11,10 @@ use super::{Protocol, emit, rails, rendezvous, resume, rma, tagged};
 use crate::wire::{LaneId, Sink, Wire};
 use crate::{Error, Kind, Level, OpId};
 
+/// A long message takes a receipt along if that frees so many bytes. In an exchange the peer then reuses
+/// a few buffers for its copies, where it would otherwise touch megabytes of new pages.
+const EARLY_RECEIPT: u64 = 128 << 10;
+
 impl Protocol {
     /// Whether [`Protocol::advance`] has something to try.
     #[inline(always)]
@@ -234,7 +238,15 @@ impl Protocol {
             return false;
         }
         match op.kind {
-            Kind::Send => tagged::start_send(cx, wire, lane, id),
+            Kind::Send => {
+                let (len, short) = (op.memory.len(), cx.sessions[session].limits().short);
+                let has_started = tagged::start_send(cx, wire, lane, id);
+                if has_started && len > short && cx.lanes[lane].unreceipted() > EARLY_RECEIPT {
+                    cx.sessions.ack_soon(session);
+                    self.emit_replies(wire, session, lane);
+                }
+                has_started
+            }
             Kind::Flush => rma::flush::start_flush(cx, wire, lane, id),
             Kind::Fence => rma::flush::start_fence(cx, wire, lane, id),
             _ => rma::origin::start_access(cx, wire, lane, id),
