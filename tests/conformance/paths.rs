@@ -73,6 +73,8 @@ fn a_message_that_fits_the_path_takes_one_trip(role: Role) {
     }
     start_mirror(role);
     let config = role.config().key("a key").bind([10, 7, 0, 1].into());
+    // Under load BBR takes the mirror for a narrow path, which then really holds less.
+    let config = config.congestion("reno");
     let [mut near, mut far] = [(); 2].map(|()| Endpoint::open(config.clone()).unwrap());
     let mirrored = SocketAddr::from(([10, 7, 0, 2], far.address().sockets()[0].port()));
     let peer = near.peer(&mirrored.into()).unwrap();

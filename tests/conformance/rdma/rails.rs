@@ -276,7 +276,8 @@ fn only_busy_links_get_rails_and_only_between_unused_ports_that_meet(role: Role)
 
 /// Either end's port goes down, or a cable is cut, with a message, a put and a get on their way.
 fn a_rail_that_fails_costs_a_delay_and_is_tried_again(role: Role) {
-    let cases: [(usize, fn(c_int, bool)); 3] = [(0, set_port), (1, set_port), (0, set_cable)];
+    type Switch = fn(c_int, bool);
+    let cases: [(usize, Switch); 3] = [(0, set_port), (1, set_port), (0, set_cable)];
     for (case, (victim, set)) in cases.into_iter().enumerate() {
         let (mut me, peer) = pair_with_rail(role, TWINS, config(role));
         let mut region = None;
