@@ -5,10 +5,13 @@ use std::{fs, io};
 
 use io_uring::IoUring;
 use rustix::process::{Resource, getrlimit};
-use spinwire::Config;
-use spinwire::{Cpu, Machine};
+use spinwire::{Config, Cpu, Machine, Rank};
 
 use super::Finding;
+
+pub(super) fn name() -> Finding {
+    Finding::good(rustix::system::uname().nodename().to_string_lossy())
+}
 
 pub(super) fn topology() -> Finding {
     let machine = match Machine::detect() {
@@ -30,9 +33,14 @@ pub(super) fn topology() -> Finding {
         count(|cpu| cpu.id),
         machine.allowed_list(),
     );
-    if machine.cpus().iter().filter(|cpu| cpu.allowed).count() < 2 {
+    // A launcher rightly binds a rank to one core, and that rank's pollers go elsewhere.
+    let usable = match Rank::from_env() == Rank::new(0, 0) {
+        true => machine.cpus().iter().filter(|cpu| cpu.allowed).count(),
+        false => machine.cpuset().len(),
+    };
+    if usable < 2 {
         let remedy = "a poller and an application thread would share one CPU: widen the cpuset \
-                      or the launcher's binding, or poll an Endpoint from the application";
+                      or the binding, or poll an Endpoint from the application";
         return Finding::lacking(detail, remedy);
     }
     Finding::good(detail)

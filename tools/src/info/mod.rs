@@ -42,6 +42,7 @@ impl Finding {
 
 pub fn run(args: Args) -> anyhow::Result<()> {
     let findings = [
+        ("host", host::name()),
         ("topology", host::topology()),
         ("io_uring", host::io_uring()),
         ("single_copy", host::single_copy()),
@@ -52,7 +53,7 @@ pub fn run(args: Args) -> anyhow::Result<()> {
         ("provider", provider::finding()),
         ("open_mpi", open_mpi::finding()),
     ];
-    let (mut out, rules) = (io::stdout().lock(), routes::rules());
+    let rules = routes::rules();
     if args.json {
         let mut object =
             serde_json::Map::from_iter(findings.map(|(name, Finding { detail, remedy })| {
@@ -62,8 +63,14 @@ pub fn run(args: Args) -> anyhow::Result<()> {
                 )
             }));
         object.insert("routes".into(), routes::to_json(&rules));
-        return Ok(writeln!(out, "{}", serde_json::Value::Object(object))?);
+        return Ok(writeln!(
+            io::stdout(),
+            "{}",
+            serde_json::Value::Object(object)
+        )?);
     }
+    // One write, so that the output of several hosts does not interleave.
+    let mut out = Vec::new();
     for (name, Finding { detail, remedy }) in findings {
         let state = if remedy.is_none() { "ok" } else { "LACKING" };
         writeln!(out, "{name:<14} {state:<8} {detail}")?;
@@ -71,5 +78,6 @@ pub fn run(args: Args) -> anyhow::Result<()> {
             writeln!(out, "{:<14} {:<8} {remedy}", "", "remedy:")?;
         }
     }
-    Ok(routes::print(&mut out, &rules)?)
+    routes::print(&mut out, &rules)?;
+    Ok(io::stdout().write_all(&out)?)
 }

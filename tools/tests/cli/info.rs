@@ -23,6 +23,24 @@ fn what_is_lacking_comes_with_a_remedy() {
 }
 
 #[test]
+fn one_cpu_is_too_few_only_outside_a_launcher() {
+    let machine = spinwire::Machine::detect().unwrap();
+    let cpu = machine.cpus().iter().find(|cpu| cpu.allowed).unwrap().id;
+    let mut info = watched("taskset");
+    info.args(["-c", &cpu.to_string(), SPINWIRE, "info"]);
+    assert_eq!(json(&mut info)["topology"]["ok"], false);
+    let mut info = watched("taskset");
+    info.args(["-c", &cpu.to_string(), SPINWIRE, "info"]);
+    for (name, value) in [("RANK", "0"), ("LOCAL_RANK", "0"), ("LOCAL_SIZE", "1")] {
+        info.env(format!("OMPI_COMM_WORLD_{name}"), value);
+    }
+    let found = json(&mut info);
+    assert_eq!(found["topology"]["ok"], true);
+    let host = std::fs::read_to_string("/proc/sys/kernel/hostname").unwrap();
+    assert_eq!(found["host"]["detail"], host.trim());
+}
+
+#[test]
 fn the_route_table_follows_the_settings() {
     let mut info = watched(SPINWIRE);
     info.arg("info").env("SPINWIRE_TRANSPORTS", "tcp");
