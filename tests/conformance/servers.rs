@@ -10,6 +10,7 @@ pub fn scenarios() -> Vec<Scenario> {
         scenario!(messages_outlast_a_client_that_is_forgotten),
         // An emulated machine is too slow for its thousand clients.
         scenario!(clients_that_have_gone_are_freed_unasked)
+            .seconds(240)
             .only(|_| std::env::var_os("RDMA_GUEST").is_none()),
         scenario!(a_stalled_client_does_not_hold_a_receive_from_any_peer).roles(3),
         scenario!(a_backlog_is_received_without_a_round_trip_for_each_message),

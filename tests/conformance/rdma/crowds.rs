@@ -76,8 +76,8 @@ fn idle_links_take_no_buffers_from_a_busy_one(role: Role) {
     }
     let mut pins = Vec::new();
     let (mut me, _) = open_server(role, "hub,infiniband=1", |_| pins.push(pinned()));
-    // That is the device's send queue, and nothing else.
-    let each = (pins[CLIENTS - 1] - pins[CLIENTS - 101]) / 100;
+    // That is the device's send queue, and nothing else. The last link may be busy already.
+    let each = (pins[CLIENTS - 2] - pins[CLIENTS - 102]) / 100;
     assert!(each <= 16 * KIB, "an idle link pins {each} bytes");
     (0..SENDS).for_each(|_| me.receive_pattern(None, Tag(1), 5 * KIB));
     me.barrier();
