@@ -65,52 +65,36 @@ fn start_mirror(role: Role) {
     });
 }
 
-/// The shorter message is too long to be eager. Its sender is not polled, and so never hears the CTS.
-/// The longer ones go on until the kernel has learned the path, which takes more of them under load.
+/// The last message is too long to be eager. Its sender is not polled, and so never hears the CTS.
 fn a_message_that_fits_the_path_takes_one_trip(role: Role) {
     if role.id != 0 {
         return;
     }
     start_mirror(role);
     let config = role.config().key("a key").bind([10, 7, 0, 1].into());
-    // Under load BBR takes the mirror for a narrow path, which then really holds less.
-    let config = config.congestion("reno");
+    // Told of the real address, the link would move there. Reno's window does not depend on the load.
+    let config = config.advertise([[10, 7, 0, 2].into()]).congestion("reno");
     let [mut near, mut far] = [(); 2].map(|()| Endpoint::open(config.clone()).unwrap());
     let mirrored = SocketAddr::from(([10, 7, 0, 2], far.address().sockets()[0].port()));
     let peer = near.peer(&mirrored.into()).unwrap();
-    let took_one_trip = (0..8).any(|_| {
-        (0..3).for_each(|_| pass(&mut near, peer, &mut far, 2 * MIB));
-        pass_after(50 * DELAY, &mut near, peer, &mut far, 600 * KIB)
-    });
-    assert!(took_one_trip);
+    (0..3).for_each(|_| pass(&mut near, peer, &mut far, 2 * MIB, true));
+    pass(&mut near, peer, &mut far, 600 * KIB, false);
 }
 
-fn pass(from: &mut Endpoint, peer: Peer, to: &mut Endpoint, len: usize) {
-    pass_after(Duration::ZERO, from, peer, to, len);
-}
-
-/// The sender is polled only after its `rest`. Returns whether the message arrived before that.
-fn pass_after(
-    rest: Duration,
-    from: &mut Endpoint,
-    peer: Peer,
-    to: &mut Endpoint,
-    len: usize,
-) -> bool {
+/// Without `polls_sender`, the message must arrive on what its submission sends.
+fn pass(from: &mut Endpoint, peer: Peer, to: &mut Endpoint, len: usize, polls_sender: bool) {
     to.receive(None, Tag(1), to.buffer(len).unwrap()).unwrap();
     let bytes = from.domain().pool().copy_of(&pattern::bytes(1, len));
     from.send(peer, Tag(1), bytes.unwrap()).unwrap();
     from.push();
-    let wakes = Instant::now() + rest;
     let received = loop {
-        _ = Instant::now() >= wakes && from.poll();
+        _ = polls_sender && from.poll();
         to.poll();
         match to.next_completion() {
             Some(done) => break done,
             None => thread::yield_now(),
         }
     };
-    let came_unaided = Instant::now() < wakes;
     assert_eq!(received.len, len);
     pattern::check(1, received.bytes());
     while from.next_completion().is_none() {
@@ -121,7 +105,6 @@ fn pass_after(
         from.peer_stats(peer).unwrap().transport,
         Some(Transport::Tcp)
     );
-    came_unaided
 }
 
 /// After a ping-pong the receiver's kernel expects a reply, and keeps its acknowledgement for that. It
@@ -139,10 +122,10 @@ fn a_zero_copy_send_waits_for_no_timer(role: Role) {
     );
     for _ in 0..40 {
         for _ in 0..20 {
-            pass(&mut one, forth, &mut other, 8);
-            pass(&mut other, back, &mut one, 8);
+            pass(&mut one, forth, &mut other, 8, true);
+            pass(&mut other, back, &mut one, 8, true);
         }
-        pass(&mut one, forth, &mut other, 80 * KIB);
+        pass(&mut one, forth, &mut other, 80 * KIB, true);
     }
     assert!(one.stats().zero_copy_sends >= 40);
     let delayed = role.shell("nstat -asz TcpExtDelayedACKs | awk 'NR > 1 { print $2 }'");
