@@ -6,7 +6,7 @@ use super::frame::{self, Access, Frame, Rts, Violation};
 use super::lane::{Answer, Expected, Parsed};
 use super::operations::State;
 use super::session::{Credit, SessionId};
-use super::{Protocol, rendezvous, resume, rma};
+use super::{Protocol, drain, rendezvous, resume, rma};
 use crate::wire::{Intake, LaneId, Sink};
 use crate::{Cause, OpId, Transport};
 
@@ -289,6 +289,8 @@ impl Protocol {
 
             Frame::Resume { sent } => tagged.on_resume(cx, source, sent),
             Frame::NewLane { mark } => resume::on_new_lane(cx, source, mark),
+            Frame::Pause => drain::on_pause(cx, source),
+            Frame::Proceed => drain::on_proceed(cx, source),
             Frame::Ack {
                 applied,
                 headers,

@@ -25,6 +25,7 @@ mod collective;
 mod connect;
 mod context;
 mod dispatch;
+mod drain;
 mod emit;
 mod flow;
 mod frame;

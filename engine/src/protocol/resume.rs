@@ -68,7 +68,7 @@ pub fn on_receipt(cx: &mut Context, id: SessionId, count: u64) -> Result<(), Vio
     let session = &mut cx.sessions[id];
     session.replay.confirm(count, &mut cx.replay_copies)?;
     (session.replay).shrink(session.link.charter.receipt_interval as usize);
-    if session.link.has_paths {
+    if session.link.has_paths || session.link.pause.is_own() {
         cx.sessions.mark_dirty(id);
     }
     Ok(())

@@ -7,13 +7,9 @@ use super::frame::Frame;
 use super::link::Replay;
 use super::operations::State;
 use super::session::SessionId;
-use super::{Protocol, emit, rails, rendezvous, resume, rma, tagged};
+use super::{Protocol, drain, emit, rails, rendezvous, resume, rma, tagged};
 use crate::wire::{LaneId, Sink, Wire};
 use crate::{Error, Kind, Level, OpId};
-
-/// A long message takes a receipt along if that frees so many bytes. In an exchange the peer then reuses
-/// a few buffers for its copies, where it would otherwise touch megabytes of new pages.
-const EARLY_RECEIPT: u64 = 128 << 10;
 
 impl Protocol {
     /// Whether [`Protocol::advance`] has something to try.
@@ -147,10 +143,15 @@ impl Protocol {
         rma::one_sided::advance(cx, wire, id, lane);
         self.tagged.settle(cx);
         rma::flush::end_flushes(cx, id);
-        if self.emit_replies(wire, id, lane) {
+        if self.emit_replies(wire, id, lane) && !self.cx.sessions[id].link.pause.is_on() {
             self.start_backlog(wire, id, lane);
             rendezvous::send_data(&mut self.cx, wire, id, lane);
             self.emit_replies(wire, id, lane);
+        } else if self.cx.sessions[id].link.pause.is_own() {
+            has_more |= !drain::ask(&mut self.cx, wire, id, lane);
+            if drain::is_done(&self.cx, id) {
+                self.connector.note_change(&mut self.cx);
+            }
         }
         let is_closing = self.cx.is_closing();
         let session = &mut self.cx.sessions[id];
@@ -239,9 +240,9 @@ impl Protocol {
         }
         match op.kind {
             Kind::Send => {
-                let (len, short) = (op.memory.len(), cx.sessions[session].limits().short);
+                let len = op.memory.len();
                 let has_started = tagged::start_send(cx, wire, lane, id);
-                if has_started && len > short && cx.lanes[lane].unreceipted() > EARLY_RECEIPT {
+                if has_started && cx.takes_receipt_along(lane, len) {
                     cx.sessions.ack_soon(session);
                     self.emit_replies(wire, session, lane);
                 }

@@ -6,7 +6,7 @@
 use std::time::Duration;
 
 use super::network::{EndId, Input, Network, Phase};
-use super::world::{World, pair};
+use super::world::{Life, World, pair};
 use crate::protocol::inspect::Meaning;
 use crate::{Cause, Transport};
 
@@ -125,6 +125,18 @@ impl World {
             both.silent_since.get_or_insert(self.network.now);
         } else {
             self.network.cut(end);
+        }
+    }
+
+    /// Has a running node move one of its links, as it would on finding a faster path.
+    pub fn move_link(&mut self, node: usize) {
+        let peers = Vec::from_iter(self.nodes[node].protocol.peers());
+        let peer = peers.get(self.extras.random.below(peers.len() + 1));
+        if let Some(&peer) = peer.filter(|_| self.nodes[node].life == Life::Running)
+            && self.call(node, |protocol, wire| protocol.move_link(wire, peer))
+        {
+            self.network.hosts[node].woken = true;
+            self.network.count("moves");
         }
     }
 

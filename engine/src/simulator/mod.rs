@@ -23,9 +23,11 @@ mod direct;
 mod ending;
 mod links;
 mod matching;
+mod moves;
 mod network;
 mod one_sided;
 mod outages;
+mod pair;
 mod rules;
 mod scenario;
 mod turn;
@@ -115,6 +117,7 @@ fn every_promise_holds() {
         "merged handles",
         "messages put back",
         "messages read ahead",
+        "moves",
         "one-sided accesses",
         "one-sided accesses that lost their lane",
         "packed operations",
@@ -145,7 +148,7 @@ fn cut_at_every_byte(transports: &'static [Transport], seed: u64) {
         world.network.scenario = Scenario::calm(&mut world.network.random, transports);
         world.network.scenario.verbs.lends = true;
         (world.extras.cuts, world.network.cut_at) = (0, cut_at);
-        world.extras.networks = 1;
+        (world.extras.networks, world.extras.moves) = (1, 0);
         world.work();
         world.finish_work();
         let reconnects = world

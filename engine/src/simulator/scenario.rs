@@ -135,6 +135,8 @@ pub struct Extras {
     /// How many networks an address lists.
     pub networks: u8,
     pub verbs: Verbs,
+    /// Steps in which a sound link is moved.
+    pub moves: usize,
 }
 
 impl Extras {
@@ -154,6 +156,7 @@ impl Extras {
                 trial: (random.percent(wanted * 40))
                     .then(|| Duration::from_millis(random.pick(&[1, 1, 1500]))),
             },
+            moves: wanted * random.pick(&[0, 0, 5]),
             random,
         }
     }

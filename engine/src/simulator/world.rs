@@ -158,6 +158,9 @@ impl World {
             let silently = self.extras.random.percent(20);
             self.cut(node, silently);
         }
+        if self.extras.random.percent(self.extras.moves) {
+            self.move_link(node);
+        }
         match (self.nodes[node].life, action) {
             (Life::Gone, _) if self.network.random.percent(3) => self.start_node(site),
             (Life::Gone, _) => {}

@@ -19,8 +19,8 @@ use reconnect::Outage;
 
 use super::context::Context;
 use super::link::Charter;
-use super::resume;
 use super::session::SessionId;
+use super::{drain, resume};
 use crate::wire::{LaneId, Parting, Wire};
 use crate::{Address, Cause};
 
@@ -103,7 +103,7 @@ enum Step {
     Resumed(SessionId, LaneId, Resumption),
     /// The caller has proved itself, and a path is on trial.
     Trial,
-    /// The wire needs time, and the message must then be heard again.
+    /// The wire or the old lane needs time, and the message must then be heard again.
     Wait(Vec<u8>),
     /// It is not needed, which is no fault.
     Drop,
@@ -363,7 +363,10 @@ impl Connector {
         match handshake.role {
             Role::Acceptor { .. } => self.callers.retain(|&caller| caller != slot),
             Role::Dialler { session, .. } => self.forget_attempt(session, slot),
-            Role::Redialler { session, .. } => self.forget_call(session, slot),
+            Role::Redialler { session, .. } => {
+                self.forget_call(session, slot);
+                drain::end(cx, session);
+            }
         }
         self.note_change(cx);
         Some(handshake)

@@ -13,8 +13,8 @@ use super::{Connector, Report, Resumption, Role, Step, say};
 use crate::protocol::context::Context;
 use crate::protocol::link::{Barren, Link};
 use crate::protocol::operations::Op;
-use crate::protocol::resume;
 use crate::protocol::session::SessionId;
+use crate::protocol::{drain, resume};
 use crate::wire::{Ending, LaneId, Parting, Wire};
 use crate::{Cause, Transport};
 
@@ -35,6 +35,8 @@ const CALL_BACK: Duration = Duration::from_millis(100);
 /// How often a call that waited long and then failed earns another round. A relay that leads nowhere
 /// treats every call so.
 const REPRIEVES: u32 = 2;
+/// How long a move waits for the old lane to empty. The peer waits longer than that for the proof.
+const DRAINING: Duration = Duration::from_secs(4);
 /// How late a turn must be to show that the endpoint was not being polled.
 const LATE: Duration = Duration::from_millis(100);
 /// After this long, the log says what the endpoint is waiting for.
@@ -120,7 +122,7 @@ impl Connector {
     }
 
     /// Tries to give a link a lane on another path. If that does not answer, it stays as it is.
-    pub(super) fn move_link(
+    pub fn move_link(
         &mut self,
         cx: &mut Context,
         wire: &mut impl Wire,
@@ -278,6 +280,10 @@ impl Connector {
         {
             let (peer, cause, limit) = (&cx.sessions[id], outage.cause, cx.setup.peer_timeout);
             crate::log::warn!("cannot reach {peer}, and will try for up to {limit:?}: {cause}");
+        }
+        let has_waited = cx.sessions[id].link.pause.is_own() && outage.proved.is_none();
+        if has_waited && (!outage.is_move || drain::is_done(cx, id)) {
+            (self.heard).extend(outage.attempts.iter().map(|it| it.lane.slot));
         }
         let has_tried = outage.is_move && !outage.is_lost && outage.untried.is_empty();
         let tries = calls && !is_over && !has_tried && outage.proved.is_none();
@@ -442,17 +448,23 @@ impl Connector {
             return self.redialler_judged(cx, wire, slot, id, body);
         }
         let (challenge, lane) = (Greeting::decode(body)?, handshake.lane);
-        handshake.instance = Some(challenge.instance);
-        handshake.greetings.extend(body);
         if cx.sessions[cx.sessions.trunk_of(id)].name.instance() != Some(challenge.instance) {
             return Err(Cause::WrongEndpoint);
         } else if !is_resumable(cx, id) {
             return Ok(Step::Drop);
         }
+        let outage = self.outages.get_mut(&id).expect("a call has its outage");
+        let (is_lost, is_move) = (outage.is_lost, outage.is_move);
+        // Nothing on a rail completes before its receipt has come.
+        if is_move && !is_lost && cx.sessions[id].link.trunk.is_none() && !drain::is_done(cx, id) {
+            if drain::begin(cx, id) {
+                outage.deadline = wire.now() + DRAINING;
+            }
+            return Ok(Step::Wait(body.to_vec()));
+        }
+        handshake.instance = Some(challenge.instance);
+        handshake.greetings.extend(body);
         self.hang_up(cx, wire, id, |other, _| other.lane.slot != slot);
-        let Outage {
-            is_lost, is_move, ..
-        } = self.outages[&id];
         if !is_lost {
             self.break_lane(cx, wire, id, Cause::Silent, cx.setup.peer_timeout)
                 .is_move = is_move;

@@ -40,6 +40,8 @@ mod kind {
     pub const RESUME: u8 = 20;
     pub const NO_CREDIT: u8 = 21;
     pub const NEW_LANE: u8 = 22;
+    pub const PAUSE: u8 = 23;
+    pub const PROCEED: u8 = 24;
 }
 
 /// Optional words follow a frame's fixed ones, in the order of their flags.
@@ -236,6 +238,9 @@ pub(crate) enum Frame {
     NewLane {
         mark: u64,
     },
+    /// The link is about to move. It asks for an `Ack`, after which only replies leave until `Proceed`.
+    Pause,
+    Proceed,
     /// How many numbered frames have been applied, and more credit. Every link starts with one.
     /// With `elastic`, sends should wait for credit, and ask for it.
     Ack {

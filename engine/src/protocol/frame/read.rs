@@ -64,7 +64,7 @@ impl Lead {
     pub fn read(word: [u8; WORD]) -> Result<Lead, Violation> {
         let [kind, flags, code, words, payload @ ..] = word;
         let payload = u32::from_le_bytes(payload) as usize;
-        if !(kind::EAGER..=kind::NEW_LANE).contains(&kind) {
+        if !(kind::EAGER..=kind::PROCEED).contains(&kind) {
             return Err(Violation("a frame of unknown kind"));
         }
         if usize::from(words) > MAX_WORDS || (payload > MAX_PAYLOAD && !streams(kind)) {
@@ -330,6 +330,8 @@ impl Reader<'_> {
                 receipt: self.optional(flag::ID, Self::word)?,
             },
             kind::NEW_LANE => Frame::NewLane { mark: self.word()? },
+            kind::PAUSE => Frame::Pause,
+            kind::PROCEED => Frame::Proceed,
             kind::RESUME => Frame::Resume { sent: self.word()? },
             kind::NO_CREDIT => Frame::NoCredit,
             kind::CREDIT_REQUEST => Frame::CreditRequest,

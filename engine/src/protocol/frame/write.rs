@@ -163,6 +163,8 @@ impl Frame {
                     .one(receipt, ID),
             ),
             Frame::NewLane { mark } => (kind::NEW_LANE, w.fixed([mark], 0)),
+            Frame::Pause => (kind::PAUSE, w),
+            Frame::Proceed => (kind::PROCEED, w),
             Frame::Resume { sent } => (kind::RESUME, w.fixed([sent], 0)),
             Frame::NoCredit => (kind::NO_CREDIT, w),
             Frame::CreditRequest => (kind::CREDIT_REQUEST, w),

@@ -3,6 +3,7 @@
 use crate::Peer;
 use crate::protocol::connect::hello::{Terms, unwrap};
 use crate::protocol::{Protocol, rails};
+use crate::wire::{LaneId, Wire};
 
 impl Protocol {
     /// The id of its link with a peer.
@@ -27,8 +28,23 @@ impl Protocol {
         kept.map(|it| it.end - it.start).max().unwrap_or(0)
     }
 
+    /// Starts to move a link to a new lane on the same path. False if it has no sound one.
+    pub fn move_link(&mut self, wire: &mut impl Wire, peer: Peer) -> bool {
+        let (session, id) = (&self.cx.sessions[peer.index], peer.index);
+        let is_sound = session.flowing_lane().is_some_and(LaneId::can_lose_bytes);
+        let to =
+            (session.link.charter.witness).filter(|_| is_sound && !session.has_heard_goodbye());
+        to.inspect(|&to| self.connector.move_link(&mut self.cx, wire, id, to))
+            .is_some()
+    }
+
+    pub fn is_paused(&self) -> bool {
+        self.cx.sessions.iter().any(|it| it.link.pause.is_on())
+    }
+
     pub fn is_mending(&self) -> bool {
-        self.connector.has_outages() || self.cx.sessions.iter().any(|it| it.link.is_interrupted)
+        let is_interrupted = self.cx.sessions.iter().any(|it| it.link.is_interrupted);
+        self.connector.has_outages() || is_interrupted || self.is_paused()
     }
 
     /// The link that a proof or a verdict names, and how many of its bytes the sender has taken.

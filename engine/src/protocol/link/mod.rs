@@ -16,6 +16,7 @@ use std::time::{Duration, Instant};
 pub use replay::Replay;
 
 use crate::OpId;
+use crate::protocol::drain::Pause;
 use crate::protocol::lane::Lane;
 use crate::wire::{Gauge, Rkey};
 
@@ -104,6 +105,7 @@ pub struct Link {
     pub charter: Charter,
     /// Whether it has no lane, or one that has yet to catch up. No frame may be emitted meanwhile.
     pub is_interrupted: bool,
+    pub pause: Pause,
     /// Its place in the peer's stream, while it has no lane.
     pub parked: Option<Lane>,
     /// The operations whose memory an earlier lane may still hold.

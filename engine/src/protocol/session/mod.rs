@@ -166,7 +166,8 @@ impl Session {
 
     /// Lets new operations skip the backlog, if nothing is ahead of them.
     pub fn open_express(&mut self) {
-        if self.backlog.is_empty() && self.replies.queued() == 0 && !self.has_heard_goodbye {
+        let is_clear = self.backlog.is_empty() && self.replies.queued() == 0;
+        if is_clear && !self.has_heard_goodbye && !self.link.pause.is_on() {
             self.express = self.flowing_lane();
         }
     }
