@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::fs::File;
 use std::io::{Read, Write};
-use std::net::SocketAddr;
+use std::net::{SocketAddr, TcpStream};
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::OpenOptionsExt;
 use std::thread;
@@ -151,6 +151,12 @@ fn only_a_link_within_a_host_is_never_paced(role: Role) {
         other.poll();
         me.peer_stats(neighbour).unwrap().transport.is_some() && other.stats().traffic.links == 1
     });
-    assert_eq!(uses("reno"), 2 + usize::from(algorithm.trim() == "reno"));
+    let is_paced = algorithm.starts_with("bbr");
+    let local = if is_paced { "reno" } else { algorithm.trim() };
+    assert_eq!(uses(local), 3 - usize::from(is_paced));
+    // A socket on which BBR has started stays paced, so it must not wait for the handshake.
+    let (before, port) = (uses(local), other.address().sockets()[0].port());
+    let _caller = TcpStream::connect(("127.0.0.1", port)).unwrap();
+    me.until(|_| uses(local) == before + 2 - usize::from(is_paced));
     me.barrier();
 }

@@ -3,6 +3,7 @@
 //! Small frames are staged and leave together when the endpoint is polled. Large payloads go
 //! straight from and into the user's memory. `turn.rs` is the data path.
 
+mod congestion;
 mod connect;
 mod driver;
 mod epoll;
@@ -22,6 +23,7 @@ use std::net::{Shutdown, SocketAddr};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::time::{Duration, Instant};
 
+use congestion::Congestion;
 use connect::Connecting;
 use driver::{Driver, Interest, Notice, Token, Transfer};
 use listener::{Call, Listener};
@@ -168,7 +170,7 @@ impl Tcp {
     pub fn open(settings: &Settings) -> Result<Tcp, OpenError> {
         let options = Options {
             silence: settings.peer_timeout.min(LONGEST_SILENCE),
-            congestion: settings.congestion.clone(),
+            congestion: Congestion::new(settings.congestion.clone()),
         };
         let mut driver = Driver::open(settings.driver)?;
         let listener = Listener::open(settings, &options)?;
@@ -285,8 +287,8 @@ impl Tcp {
                 return;
             }
             connection.is_local = path::is_local(&connection.socket);
-            if connection.is_local && self.options.congestion.is_none() {
-                path::stop_pacing(&connection.socket);
+            if !connection.is_local {
+                self.options.congestion.leave_host(&connection.socket);
             }
             // Within a host the kernel always copies, so zero copy would only add the cost of its reports.
             let gains = !connection.is_local && self.zero_copy == ZeroCopy::Auto;

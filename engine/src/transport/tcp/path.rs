@@ -40,10 +40,3 @@ pub(super) fn is_local(socket: &Socket) -> bool {
     ip(socket.peer_addr())
         .is_some_and(|peer| peer.is_loopback() || Some(peer) == ip(socket.local_addr()))
 }
-
-/// Within a host there is no queue to protect, and BBR's pacing only holds a long send back. Any process
-/// may choose Reno, which does not pace.
-pub(super) fn stop_pacing(socket: &Socket) {
-    // A refusal costs only speed.
-    let _ = socket.set_tcp_congestion(b"reno");
-}

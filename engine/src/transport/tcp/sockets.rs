@@ -8,6 +8,7 @@ use std::time::Duration;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use socket2::{Domain, Socket, TcpKeepalive, Type};
 
+use super::congestion::Congestion;
 use crate::config::Settings;
 use crate::{Cause, OpenError};
 
@@ -22,15 +23,13 @@ const STALL: Duration = Duration::from_millis(500);
 pub(super) struct Options {
     /// How long a connection lasts with no answer.
     pub silence: Duration,
-    pub congestion: Option<String>,
+    pub congestion: Congestion,
 }
 
 impl Options {
     pub fn apply(&self, socket: &Socket) -> io::Result<()> {
         socket.set_tcp_nodelay(true)?;
-        if let Some(name) = &self.congestion {
-            socket.set_tcp_congestion(name.as_bytes())?;
-        }
+        self.congestion.start(socket)?;
         // The kernel answers probes even for a stopped process, so only a dead host or path fails
         // them. TCP_USER_TIMEOUT would not do: it also ends a connection whose window stays full.
         let timeout = self.silence.as_secs().max(2);
@@ -79,7 +78,7 @@ pub(super) fn listen(
     let mut address = SocketAddr::new(ip, *settings.ports.start());
     loop {
         let socket = stream_for(address).map_err(OpenError::system("make a socket"))?;
-        let congestion = options.congestion.as_deref().unwrap_or("default");
+        let congestion = options.congestion.name();
         options.apply(&socket).map_err(OpenError::system(format!(
             "set up TCP with the {congestion} congestion control"
         )))?;
