@@ -3,6 +3,9 @@
 use super::link::{Link, Members};
 use crate::{CollectiveError, Error, Memory, OpId, Operation};
 
+/// Where ranks share CPUs, a wait costs nothing, and a copy of more than this costs more than an answer.
+const LONG: usize = 64 << 10;
+
 struct Flight {
     op: OpId,
     rank: usize,
@@ -15,6 +18,8 @@ struct Flight {
 pub struct Terms {
     pub signature: u64,
     pub may_be_short: bool,
+    /// Whether some host has more ranks than CPUs.
+    pub is_crowded: bool,
 }
 
 #[derive(Default)]
@@ -40,7 +45,12 @@ impl Flights {
         memory: Memory,
     ) -> Result<bool, CollectiveError> {
         self.is_staged = true;
+        let is_thrifty = terms.is_crowded && memory.len() > LONG;
         let send = members.send(rank, memory, terms.signature);
+        if is_thrifty {
+            let level = link.protocol.thrifty_level(members.peers()[rank]);
+            return self.add(link, send.level(level), rank, None);
+        }
         match link.protocol.try_send_collective(link.wire, send) {
             Ok(()) => Ok(true),
             Err(send) => self.add(link, send, rank, None),

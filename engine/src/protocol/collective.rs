@@ -6,10 +6,11 @@
 use std::mem::ManuallyDrop;
 
 use super::operations::State;
+use super::session::Session;
 use super::{Protocol, tagged};
 use crate::operation::flag;
 use crate::wire::{Parting, Wire};
-use crate::{Error, Filter, Memory, OpId, Operation, Peer, Probed, Tag};
+use crate::{Error, Filter, Level, Memory, OpId, Operation, Peer, Probed, Tag};
 
 impl Protocol {
     #[inline(always)]
@@ -36,6 +37,15 @@ impl Protocol {
             false => Err(Operation {
                 ..ManuallyDrop::into_inner(send)
             }),
+        }
+    }
+
+    /// The level at which a long message to `peer` is copied least. A link that keeps what it sends
+    /// needs no copy once the peer has that. A ring needs none if the message waits for its receive.
+    pub fn thrifty_level(&self, peer: Peer) -> Level {
+        match self.cx.sessions.get(peer).and_then(Session::lane) {
+            Some(lane) if lane.can_lose_bytes() => Level::Received,
+            _ => Level::Applied,
         }
     }
 
