@@ -1,8 +1,9 @@
 /* sweep SECONDS SIZE,... COLLECTIVE...: prints "COLLECTIVE SIZE MICROSECONDS" for each of both.
  *
  * A size is the bytes of the vector, or of all of a rank's blocks. Calls follow each other in batches,
- * a batch takes as long as its slowest rank, and the figure is the median batch. Each batch checks the
- * last element of its last call. */
+ * and the figure is the median batch. A batch ends with a barrier, or a root that starts last would find
+ * the others' work done, and that work would be in nobody's time. Each batch checks the last element of
+ * its last call. */
 #include <mpi.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -58,6 +59,7 @@ static double batch(const struct test *test, int calls) {
     MPI_Barrier(WORLD);
     double start = MPI_Wtime();
     for (int i = 0; i < calls; i++) test->call();
+    MPI_Barrier(WORLD);
     double seconds = (MPI_Wtime() - start) / calls;
     if ((test->on == ALL || test->on == (rank ? OTHERS : ROOT)) && *last != (test->sums ? ranks : 1)) {
         fprintf(stderr, "%s gave rank %d a wrong answer\n", test->name, rank);
@@ -75,7 +77,10 @@ static double median(const struct test *test, long size, double seconds) {
     for (int i = 0; i < block * ranks; i++) out[i] = 1, in[i] = 2;
     for (int i = 0; i < ranks; i++) counts[i] = block, places[i] = i * block;
     int calls = 1;
-    for (batch(test, 1); batch(test, calls) * calls < seconds / BATCHES / 2;) calls *= 2;
+    /* One long batch may only have been interrupted. */
+    for (int long_enough = 0; long_enough < 3;)
+        if (batch(test, calls) * calls < seconds / BATCHES / 2) calls *= 2, long_enough = 0;
+        else long_enough++;
     double samples[BATCHES];
     for (int i = 0; i < BATCHES; i++) samples[i] = batch(test, calls);
     free(out), free(in);
