@@ -28,7 +28,7 @@ impl Sink for Protocol {
             return self.connector.received(&mut self.cx, id, bytes);
         };
         if id.can_lose_bytes() && lane.count(bytes.len()) {
-            self.cx.sessions.ack_soon(lane.session());
+            self.cx.sessions.owe_receipt(lane);
         }
         if lane.is_at_boundary() {
             let source = lane.session();
@@ -64,7 +64,7 @@ impl Sink for Protocol {
             return;
         };
         if state.count_payload(len) {
-            self.cx.sessions.ack_soon(state.session());
+            self.cx.sessions.owe_receipt(state);
         }
         let parsed = state.advance(len, &[]);
         if let Err(violation) = self.dispatch(lane, parsed) {

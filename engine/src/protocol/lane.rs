@@ -10,6 +10,8 @@ use crate::{Buffer, Memory, OpId};
 
 /// What stands for `Wire::unsent` while a link is interrupted.
 pub const INTERRUPTED: u64 = u64::MAX;
+/// How many receipts in an interval may travel with other frames.
+const EARLY_RECEIPTS: u64 = 64;
 
 #[derive(Debug, Default)]
 enum Position {
@@ -87,8 +89,8 @@ pub struct Lane {
     /// counted only where bytes can be lost.
     received: u64,
     receipt_due: u64,
-    /// How many the last receipt has covered.
-    receipted: u64,
+    /// At how many one is worth sending beside another frame.
+    receipt_welcome: u64,
 }
 
 impl Lane {
@@ -101,7 +103,7 @@ impl Lane {
             staged: Default::default(),
             received: 0,
             receipt_due: 0,
-            receipted: 0,
+            receipt_welcome: 0,
         }
     }
 
@@ -123,11 +125,11 @@ impl Lane {
         self.received
     }
 
-    /// Counts bytes that are being taken. Returns whether a receipt is due.
+    /// Counts bytes that are being taken. Returns whether a receipt is welcome.
     #[inline(always)]
     pub fn count(&mut self, len: usize) -> bool {
         self.received += len as u64;
-        self.received >= self.receipt_due
+        self.is_receipt_welcome()
     }
 
     /// Likewise for a payload. Its sender has mostly kept no copy, so it brings a receipt less soon.
@@ -138,12 +140,20 @@ impl Lane {
 
     /// A receipt has left, and the next is due after `interval` bytes.
     pub fn note_receipt(&mut self, interval: u64) {
-        (self.receipted, self.receipt_due) = (self.received, self.received + interval);
+        self.receipt_due = self.received + interval;
+        self.receipt_welcome = self.received + interval.div_ceil(EARLY_RECEIPTS);
     }
 
-    /// How many bytes the peer keeps for want of a receipt.
-    pub fn unreceipted(&self) -> u64 {
-        self.received - self.receipted
+    /// Whether one should leave with the next operation. In an exchange the peer then reuses a little
+    /// memory for its copies, where it would otherwise touch a megabyte of new pages for each link.
+    #[inline(always)]
+    pub fn is_receipt_welcome(&self) -> bool {
+        self.received >= self.receipt_welcome
+    }
+
+    /// Whether one must leave even alone.
+    pub fn is_receipt_due(&self) -> bool {
+        self.received >= self.receipt_due
     }
 
     #[inline(always)]

@@ -8,7 +8,7 @@ use std::time::Duration;
 use super::context::Context;
 use super::frame::Frame;
 use crate::OpId;
-use crate::wire::{LaneId, Release, Wire};
+use crate::wire::{Release, Wire};
 
 /// How long operations wait for any receipt, before copies free their memory.
 const PATIENCE: Duration = Duration::from_millis(2);
@@ -25,15 +25,6 @@ impl Context {
             session.link.asked = session.replay.kept().end;
             self.sessions.reply(to, Frame::AckRequest);
         }
-    }
-
-    /// Whether a message of `len` bytes is long, and a receipt beside it would free many of the peer's
-    /// copies. In an exchange the peer then reuses a few buffers, and touches no megabytes of new pages.
-    pub(super) fn takes_receipt_along(&self, lane: LaneId, len: usize) -> bool {
-        let most = (self.setup.replay_bytes / COPIED_AT_ONCE) as u64;
-        (self.lanes.get(lane)).is_some_and(|reader| {
-            reader.unreceipted() > most && len > self.sessions[reader.session()].limits().short
-        })
     }
 
     /// Whether the link of an operation that is releasing has given its memory back, or does so now.

@@ -238,20 +238,19 @@ impl Protocol {
             cx.sessions.stall(session);
             return false;
         }
-        match op.kind {
-            Kind::Send => {
-                let len = op.memory.len();
-                let has_started = tagged::start_send(cx, wire, lane, id);
-                if has_started && cx.takes_receipt_along(lane, len) {
-                    cx.sessions.ack_soon(session);
-                    self.emit_replies(wire, session, lane);
-                }
-                has_started
-            }
+        let has_started = match op.kind {
+            Kind::Send => tagged::start_send(cx, wire, lane, id),
             Kind::Flush => rma::flush::start_flush(cx, wire, lane, id),
             Kind::Fence => rma::flush::start_fence(cx, wire, lane, id),
             _ => rma::origin::start_access(cx, wire, lane, id),
+        };
+        if has_started && lane.can_lose_bytes() && cx.lanes[lane].is_receipt_welcome() {
+            cx.sessions.ack_soon(session);
+            self.emit_replies(wire, session, lane);
+            // The rest of a burst takes the short paths again.
+            self.cx.sessions[session].open_express();
         }
+        has_started
     }
 }
 

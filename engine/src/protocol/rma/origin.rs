@@ -28,7 +28,7 @@ pub fn access_at_once(
     wire: &mut impl Wire,
     access: &mut Operation,
 ) -> Option<Route> {
-    let lane = session.express().filter(|_| !access.has(flag::DATA))?;
+    let lane = session.short_lane().filter(|_| !access.has(flag::DATA))?;
     let (place, len, ack) = (place_of(access), access.memory.len(), false);
     let arithmetic @ (op, element) = access.arithmetic;
     let (route, frame) = match access.kind {

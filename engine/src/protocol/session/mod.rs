@@ -68,6 +68,8 @@ pub struct Session {
     lane: Option<LaneId>,
     /// The lane, while a new operation may go straight onto it: no backlog, and no goodbye.
     express: Option<LaneId>,
+    /// The same, unless that operation should take a receipt along, which the short paths cannot.
+    short: Option<LaneId>,
     limits: Limits,
     standing: Standing,
     has_said_goodbye: bool,
@@ -98,6 +100,7 @@ impl Session {
             handle,
             lane: None,
             express: None,
+            short: None,
             limits: Limits::default(),
             standing: Standing::Good,
             has_said_goodbye: false,
@@ -142,7 +145,8 @@ impl Session {
     /// Its link has lost its lane, and waits for another.
     pub fn interrupt(&mut self) {
         self.lane = self.lane.map(|lane| LaneId::new(NO_SLOT, lane.transport));
-        (self.express, self.link.is_interrupted) = (None, true);
+        self.link.is_interrupted = true;
+        self.close_express();
     }
 
     pub fn move_to(&mut self, lane: LaneId, limits: Limits) {
@@ -153,6 +157,12 @@ impl Session {
     #[inline(always)]
     pub fn express(&self) -> Option<LaneId> {
         self.express
+    }
+
+    /// Likewise, for the short paths.
+    #[inline(always)]
+    pub fn short_lane(&self) -> Option<LaneId> {
+        self.short
     }
 
     #[inline(always)]
@@ -168,12 +178,16 @@ impl Session {
     pub fn open_express(&mut self) {
         let is_clear = self.backlog.is_empty() && self.replies.queued() == 0;
         if is_clear && !self.has_heard_goodbye && !self.link.pause.is_on() {
-            self.express = self.flowing_lane();
+            (self.express, self.short) = (self.flowing_lane(), self.flowing_lane());
         }
     }
 
     pub fn close_express(&mut self) {
-        self.express = None;
+        (self.express, self.short) = (None, None);
+    }
+
+    pub fn close_short_paths(&mut self) {
+        self.short = None;
     }
 
     pub fn has_said_goodbye(&self) -> bool {
@@ -189,7 +203,8 @@ impl Session {
     }
 
     pub fn hear_goodbye(&mut self) {
-        (self.has_heard_goodbye, self.express) = (true, None);
+        self.has_heard_goodbye = true;
+        self.close_express();
     }
 
     /// `serial` is different for every link of every endpoint.
@@ -219,7 +234,8 @@ impl Session {
             self.mappings,
         ) = Default::default();
         (self.has_said_goodbye, self.has_heard_goodbye) = (false, false);
-        (self.express, self.lane) = (None, None);
+        self.lane = None;
+        self.close_express();
         self.link.end();
     }
 

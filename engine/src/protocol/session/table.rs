@@ -11,6 +11,7 @@ use foldhash::HashMap;
 use super::name::Identity;
 use super::{Credit, Room, SELF, Session, SessionId, Standing};
 use crate::protocol::frame::{Frame, Outcome, Transfer, Violation};
+use crate::protocol::lane::Lane;
 use crate::{Address, Error, Event, Peer, Traffic};
 
 /// How many departed peers are remembered. Until then one that comes back keeps its handle, and a
@@ -386,6 +387,14 @@ impl Sessions {
         self[id].receive_credit.resize();
         self[id].replies.ack_soon();
         self.mark_dirty(id);
+    }
+
+    /// A receipt for a lane's bytes leaves with the next operation, or by itself once it is due.
+    pub fn owe_receipt(&mut self, reader: &Lane) {
+        match reader.is_receipt_due() {
+            true => self.ack_soon(reader.session()),
+            false => self[reader.session()].close_short_paths(),
+        }
     }
 
     /// Counts one of the peer's numbered frames.

@@ -13,7 +13,7 @@ use crate::{Error, Kind, Level, OpId, Operation, Route};
 /// The short path: a small message that needs no answer, on a lane that is free. It needs no slot.
 #[inline(always)]
 pub fn send_at_once(session: &mut Session, wire: &mut impl Wire, send: &mut Operation) -> bool {
-    let Some(lane) = session.express() else {
+    let Some(lane) = session.short_lane() else {
         return false;
     };
     let (envelope, len) = (send.envelope(), send.memory.len());
