@@ -1,6 +1,5 @@
 //! What waits for the target to apply writes: acknowledged operations, flushes and fences.
 
-use crate::memory::Mapping;
 use crate::protocol::context::Context;
 use crate::protocol::emit;
 use crate::protocol::frame::{Frame, Outcome, Violation};
@@ -11,7 +10,7 @@ use crate::{Error, Kind, Level, OpId};
 
 /// Makes sure that every write so far is visible, or that its `Ack` will come.
 fn request_ack(cx: &mut Context, wire: &mut impl Wire, session: SessionId, lane: LaneId) -> bool {
-    Mapping::settle();
+    cx.sessions[session].mappings.settle();
     let Session { acks, replay, .. } = &mut cx.sessions[session];
     if acks.needs_request() {
         if !emit::header(wire, lane, replay, Frame::AckRequest) {

@@ -11,6 +11,7 @@ pub struct Mappings {
     by_key: HashMap<u64, Option<Mapping>>,
     /// Answers that have yet to be mapped.
     named: Vec<(u64, SegmentName)>,
+    has_mapped: bool,
     pub flights: Flights,
 }
 
@@ -18,6 +19,13 @@ impl Mappings {
     #[inline(always)]
     pub fn get(&self, key: u64) -> Option<&Mapping> {
         self.by_key.get(&key)?.as_ref()
+    }
+
+    /// Makes the puts through any mapping visible. The fence would also wait for the lines of a ring.
+    pub fn settle(&self) {
+        if self.has_mapped {
+            Mapping::settle();
+        }
     }
 
     pub fn has_asked(&self, key: u64) -> bool {
@@ -40,6 +48,7 @@ impl Mappings {
 
     pub fn map_answered(&mut self, mut map: impl FnMut(SegmentName) -> Option<Mapping>) {
         while let Some((key, name)) = self.named.pop() {
+            self.has_mapped = true;
             self.by_key.entry(key).and_modify(|it| *it = map(name));
         }
     }
