@@ -140,6 +140,9 @@ impl Shm {
         self.end_burst();
         if let Some(channel) = &mut self.channels[slot as usize] {
             self.burst.begin(slot, &mut channel.outbound, len);
+            if self.burst.is_for(slot) {
+                channel.outbound.note_long_burst();
+            }
         }
     }
 

@@ -11,6 +11,8 @@ use crate::wire::first_fragment;
 /// How many frames go straight into a ring between flushes, before the rest are packed. So a few
 /// sends are seen at once, even if their sender then computes.
 const UNPACKED: u8 = 4;
+/// A burst that has filled a record is likely to come again, and each unpacked frame costs a line.
+const UNPACKED_AFTER_BURST: u8 = 1;
 /// A lone frame's first fragment is short, so that its reader starts early.
 const FIRST_FRAGMENT: usize = 1 << 10;
 const SHORTEST_LATER_FRAGMENT: usize = 4 << 10;
@@ -27,6 +29,8 @@ pub(super) struct Outbound {
     released: usize,
     /// How many such frames there have been.
     holds: u64,
+    /// How many frames are not packed, until the next flush and after it.
+    unpacked: [u8; 2],
 }
 
 impl Outbound {
@@ -37,6 +41,7 @@ impl Outbound {
             held: Vec::new(),
             released: 0,
             holds: 0,
+            unpacked: [UNPACKED; 2],
         }
     }
 
@@ -102,7 +107,11 @@ impl Outbound {
 
     #[inline(always)]
     pub fn is_bursting(&self) -> bool {
-        self.caching.written() >= UNPACKED
+        self.caching.written() >= self.unpacked[0]
+    }
+
+    pub fn note_long_burst(&mut self) {
+        self.unpacked[1] = UNPACKED_AFTER_BURST;
     }
 
     /// Whether a record of `len` bytes has room, which stays until the next write.
@@ -124,6 +133,7 @@ impl Outbound {
     /// Gets ready for a record like the last. A wake-up would have to wait for that.
     #[inline(always)]
     pub fn flushed(&mut self, wakes_peer: bool) {
+        self.unpacked = [self.unpacked[1], UNPACKED];
         if let Some(len) = self.caching.flush().filter(|_| !wakes_peer) {
             self.ring.claim(len);
         }
