@@ -285,6 +285,8 @@ words! {
         Dialling,
         /// It is up.
         Up,
+        /// It is taking a better path, and starts nothing until both ends have polled.
+        Moving,
         /// It has broken, and another is being made.
         Reconnecting,
         /// It has broken, or could not be made.

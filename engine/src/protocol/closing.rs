@@ -143,9 +143,9 @@ impl Protocol {
                 if emit::header(wire, lane, &mut session.replay, Frame::Goodbye) {
                     session.say_goodbye();
                     self.cx.note_moved();
-                } else {
-                    self.cx.sessions.mark_dirty(id);
                 }
+                // It is tried again, or a pause must now ask for its receipt too.
+                self.cx.sessions.mark_dirty(id);
             }
             let session = &self.cx.sessions[id];
             match session.has_said_goodbye() && session.has_heard_goodbye() {

@@ -108,6 +108,10 @@ impl Protocol {
                     lane.transport
                 )
             }
+            (Some(lane), _) if session.link.pause.is_on() => format!(
+                "moving from its lane over {}, which needs the peer's polls, {queued} queued",
+                lane.transport
+            ),
             (Some(lane), _) => format!(
                 "linked over {}, credit for {} messages and {} bytes, {queued} queued, {} unacknowledged{}",
                 lane.transport,

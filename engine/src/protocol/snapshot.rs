@@ -175,6 +175,7 @@ impl Protocol {
         let is_dialling = || self.connector.is_dialling(session.handle().index);
         match session.standing() {
             _ if self.connector.is_reconnecting(session.handle().index) => Link::Reconnecting,
+            _ if session.link.pause.is_on() => Link::Moving,
             _ if session.lane().is_some() => Link::Up,
             _ if is_dialling() && session.counts.links > 0 => Link::Reconnecting,
             _ if is_dialling() => Link::Dialling,

@@ -139,7 +139,10 @@ impl Protocol {
             .mappings
             .map_answered(|name| wire.map_region(name));
         rma::Target::export(cx, wire, id, lane);
-        rendezvous::advance_imports(cx, wire, id, lane);
+        // One that ended now would complete, and its FIN might be lost with the lane.
+        if !cx.sessions[id].link.pause.is_on() {
+            rendezvous::advance_imports(cx, wire, id, lane);
+        }
         rma::one_sided::advance(cx, wire, id, lane);
         self.tagged.settle(cx);
         rma::flush::end_flushes(cx, id);

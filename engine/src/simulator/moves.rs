@@ -63,6 +63,9 @@ fn a_move_whose_peer_stops_polling_is_given_up() {
     pair.start_move(0);
     pair.run(&[0, 1], TICK, |it| it.world.nodes[0].protocol.is_paused());
     let send = pair.send(1);
+    let mut dump = String::new();
+    pair.world.nodes[0].protocol.dump(&mut dump).unwrap();
+    assert!(dump.contains("moving"), "{dump}");
     pair.run(&[0], Duration::from_secs(5), |it| it.result(send).is_some());
     assert_eq!(pair.end_on(0).connection, old);
     let receive = pair.receive(1);
