@@ -18,8 +18,8 @@ struct Flight {
 pub struct Terms {
     pub signature: u64,
     pub may_be_short: bool,
-    /// Whether some host has more ranks than CPUs.
-    pub is_crowded: bool,
+    /// Whether long ones wait for their receivers.
+    pub is_thrifty: bool,
 }
 
 #[derive(Default)]
@@ -45,7 +45,7 @@ impl Flights {
         memory: Memory,
     ) -> Result<bool, CollectiveError> {
         self.is_staged = true;
-        let is_thrifty = terms.is_crowded && memory.len() > LONG;
+        let is_thrifty = terms.is_thrifty && memory.len() > LONG;
         let send = members.send(rank, memory, terms.signature);
         if is_thrifty {
             let level = link.protocol.thrifty_level(members.peers()[rank]);

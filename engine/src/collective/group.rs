@@ -42,7 +42,9 @@ pub struct Shared {
 impl Shared {
     /// The first to ask must be a thread of the program's, since those are the CPUs that count.
     pub fn whereabouts(&mut self, link: &Link) -> Whereabouts {
-        *(self.whereabouts).get_or_insert_with(|| Whereabouts::find(link.may_share_memory()))
+        (self.whereabouts)
+            .get_or_insert_with(|| Whereabouts::find(link.may_share_memory()))
+            .polled(link.protocol.is_always_polled())
     }
 
     #[inline(always)]

@@ -27,6 +27,7 @@ pub enum Progress {
 pub struct Setting<'a> {
     pub members: &'a Members,
     pub hosts: Option<&'a Hosts>,
+    pub is_thrifty: bool,
     pub board: Option<&'a mut Board>,
     /// Whether only this host's ranks take part.
     pub is_local: bool,
@@ -86,7 +87,7 @@ impl Runner {
         self.terms = Terms {
             signature: call.signature(number),
             may_be_short: call.shape.is_private(),
-            is_crowded: setting.hosts.is_some_and(Hosts::is_crowded),
+            is_thrifty: setting.is_thrifty,
         };
         (self.next, self.seen) = (0, 0);
         Ok(self.plan.algorithms)
@@ -144,8 +145,8 @@ impl Runner {
         setting: &mut Setting,
         is_patient: bool,
     ) -> Result<Progress, CollectiveError> {
-        let is_patient = is_patient && !self.terms.is_crowded;
-        let looks = if is_patient { LOOKS } else { 0 };
+        let is_crowded = setting.hosts.is_some_and(Hosts::is_crowded);
+        let looks = if is_patient && !is_crowded { LOOKS } else { 0 };
         while let Some(step) = self.plan.steps.get(self.next) {
             match (step, setting.board.as_deref_mut()) {
                 (Step::Board(step), board) => {

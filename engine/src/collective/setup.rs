@@ -31,6 +31,9 @@ const RELUCTANCE: u64 = 16;
 /// A host that got no board tries again after this many more.
 const RETRY: u64 = 256 * EARNED;
 
+/// The bit of a survey's second word that says that the rank's endpoint is always polled.
+const POLLED: u64 = 1 << 15;
+
 /// What a rank tells in a survey.
 #[derive(Clone, Copy, Debug)]
 pub struct Whereabouts([u64; 2]);
@@ -48,6 +51,10 @@ impl Whereabouts {
             if may_share_memory { host } else { 0 },
             cpus << 16 | u64::from(allowed.count()),
         ])
+    }
+
+    pub fn polled(self, is_always: bool) -> Whereabouts {
+        Whereabouts([self.0[0], self.0[1] | (u64::from(is_always) * POLLED)])
     }
 }
 
@@ -75,6 +82,9 @@ struct Attempt {
 #[derive(Debug, Default)]
 pub struct Setup {
     hosts: Option<Hosts>,
+    /// Whether long messages wait for an answer that spares a copy. That is worth it on a crowded host,
+    /// and safe if no rank can end a collective and stop polling before its answers have left.
+    is_thrifty: bool,
     board: Option<Board>,
     /// Whether there is nothing left to find or to make.
     is_final: bool,
@@ -102,6 +112,7 @@ impl Setup {
         Setting {
             members,
             hosts: self.hosts.as_ref(),
+            is_thrifty: self.is_thrifty,
             board: self.board.as_mut(),
             is_local: self
                 .attempt
@@ -211,7 +222,9 @@ impl Setup {
         let mut attempt = self.attempt.take().expect("it was asked for");
         match attempt.stage {
             Stage::Survey => {
-                self.hosts = Some(hosts_of(attempt.words.as_chunks().0));
+                let survey = attempt.words.as_chunks().0;
+                self.hosts = Some(hosts_of(survey));
+                self.is_thrifty = self.is_crowded() && survey.iter().all(|it| it[1] & POLLED != 0);
                 self.is_final = !(2..=MOST_FOLDED).contains(&self.seats(members).1);
                 if attempt.wants_board && !self.is_final {
                     self.offer(members, boards);
@@ -262,7 +275,7 @@ fn hosts_of(survey: &[[u64; 2]]) -> Hosts {
     let mut sharing = HashMap::<u64, u64>::new();
     survey
         .iter()
-        .for_each(|it| *sharing.entry(it[1]).or_default() += 1);
+        .for_each(|it| *sharing.entry(it[1] & !POLLED).or_default() += 1);
     let is_crowded = (sharing.iter()).any(|(cpus, &ranks)| (1..ranks).contains(&(cpus & 0xffff)));
     Hosts::new(
         survey.iter().map(|it| Some(it[0]).filter(|&key| key != 0)),

@@ -18,6 +18,11 @@ impl Protocol {
         self.cx.is_closing()
     }
 
+    #[inline(always)]
+    pub fn is_always_polled(&self) -> bool {
+        self.cx.setup.policy.always_polled
+    }
+
     /// Sends a small message with no operation, or else hands the send back. Unless polls are promised,
     /// only an operation can tell when its frame has left.
     #[inline(always)]
@@ -27,7 +32,7 @@ impl Protocol {
         send: Operation,
     ) -> Result<(), Operation> {
         let mut send = ManuallyDrop::new(send.flagged(flag::COLLECTIVE));
-        let peer = send.peer.filter(|_| self.cx.setup.policy.always_polled);
+        let peer = send.peer.filter(|_| self.is_always_polled());
         let session = peer.and_then(|peer| self.cx.sessions.get_mut(peer));
         match session.is_some_and(|it| tagged::send_at_once(it, wire, &mut send)) {
             true => {
