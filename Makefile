@@ -34,7 +34,7 @@ run:
 
 # Leaves the command, the libfabric provider and the Open MPI component in target/release.
 build: build-packages
-	$(CARGO) build --locked --release --workspace --all-features
+	$(CARGO) build --locked --release --workspace --exclude spinwire-tests --all-features
 	tools/build-ompi $(TARGET)/release
 
 # For example: make install PREFIX=~/.local
