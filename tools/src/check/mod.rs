@@ -76,7 +76,7 @@ fn examine(args: &Args, config: &Config, machine: &Machine) -> anyhow::Result<Op
     let first = args.first_rank.unwrap_or(0) as usize;
     let unbound = |ranks: &[Rank]| Vec::from_iter(ranks.iter().map(|rank| (*rank, mask.clone())));
     let mut notes = Vec::new();
-    let launched = args.first_rank.is_none() && told != Rank::new(0, 0);
+    let launched = args.first_rank.is_none() && told.is_launched();
     let (as_ranks, as_engines) = if let Some(count) = args.ranks.map(usize::from) {
         let ranks = Vec::from_iter((0..count).map(|at| Rank::new(first + at, at).among(count)));
         notes.push(args.bind_to.assumption());

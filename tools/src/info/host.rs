@@ -34,9 +34,9 @@ pub(super) fn topology() -> Finding {
         machine.allowed_list(),
     );
     // A launcher rightly binds a rank to one core, and that rank's pollers go elsewhere.
-    let usable = match Rank::from_env() == Rank::new(0, 0) {
-        true => machine.cpus().iter().filter(|cpu| cpu.allowed).count(),
-        false => machine.cpuset().len(),
+    let usable = match Rank::from_env().is_launched() {
+        true => machine.cpuset().len(),
+        false => machine.cpus().iter().filter(|cpu| cpu.allowed).count(),
     };
     if usable < 2 {
         let remedy = "a poller and an application thread would share one CPU: widen the cpuset \

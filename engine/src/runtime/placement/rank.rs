@@ -49,6 +49,11 @@ impl Rank {
         Self::from_variables(|name| std::env::var(name).ok())
     }
 
+    /// Whether it differs from the rank of a process with no launcher.
+    pub fn is_launched(self) -> bool {
+        self != Self::new(0, 0)
+    }
+
     pub(super) fn from_variables(text: impl Fn(&str) -> Option<String>) -> Self {
         let number = |name| text(name)?.parse().ok();
         let read = |[global, local, sizes]: [&'static str; 3]| {
