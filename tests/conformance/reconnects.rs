@@ -237,6 +237,8 @@ fn a_cancel_that_resets_a_lane_harms_no_other_operation(role: Role) {
     let (mut me, peer) = role.linked_pair(role.config().cancel_grace(scale::millis(200)));
     if role.id == 1 {
         me.until(|me| me.stats().in_use.unexpected_messages == 2);
+        me.barrier();
+        role.hear::<()>(0);
         let [doomed, other] = [1, 2].map(|tag| me.start_receive(peer, Tag(tag), LEN));
         me.turn();
         role.nft_on_router(WALL);
@@ -246,7 +248,9 @@ fn a_cancel_that_resets_a_lane_harms_no_other_operation(role: Role) {
         return me.receive_pattern(peer, Tag(3), 8);
     }
     let [doomed, other] = [1, 2].map(|tag| me.start_send(peer, Tag(tag), LEN));
-    me.push();
+    // A new socket may have no room for both headers at once.
+    me.barrier();
+    role.tell(1, ());
     role.hear::<()>(1);
     me.until(|me| me.stats().zero_copy_sends > 0);
     let later = me.start_send(peer, Tag(3), 8);
