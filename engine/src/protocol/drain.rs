@@ -10,24 +10,6 @@ use super::frame::Frame;
 use super::session::SessionId;
 use crate::wire::{LaneId, Wire};
 
-/// Who keeps a link from starting operations and sending data. Replies still leave.
-#[derive(Debug, Default)]
-pub struct Pause {
-    /// If this side does: where its latest `Pause` frame ends, or zero before the first.
-    own: Option<u64>,
-    is_peers: bool,
-}
-
-impl Pause {
-    pub fn is_on(&self) -> bool {
-        self.own.is_some() || self.is_peers
-    }
-
-    pub fn is_own(&self) -> bool {
-        self.own.is_some()
-    }
-}
-
 /// Returns false if it had begun already.
 pub fn begin(cx: &mut Context, id: SessionId) -> bool {
     let session = &mut cx.sessions[id];

@@ -7,7 +7,9 @@ use std::fs::{self, File};
 use std::os::fd::AsFd;
 
 use answers::{every_collective, every_reduction, sum_ranks};
-use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
+use rustix::thread::{
+    CpuSet, LinkNameSpaceType, move_into_link_name_space, sched_getaffinity, sched_setaffinity,
+};
 use spinwire::Algorithm::{self, *};
 use spinwire::{Collective, CollectiveError, Error, Group, Operation, Peer, Reduction, Tag};
 use spinwire_tests::{Node, Role, Scenario, Variant, scale, scenario};
@@ -44,6 +46,8 @@ pub fn scenarios() -> Vec<Scenario> {
         scenario!(open_collectives_move_with_any_poll)
             .roles(3)
             .only(on_sockets_or_shm),
+        scenario!(a_crowded_collective_awaits_answers_only_if_all_ranks_are_polled)
+            .only(|it| it == Variant::Uring),
         scenario!(collectives_on_thousands_of_groups).only(shm),
     ];
     [&all[..], &failures::scenarios()].concat()
@@ -326,6 +330,24 @@ fn open_collectives_move_with_any_poll(role: Role) {
     }
     if role.id == 1 {
         me.send_pattern(peers[0], Tag(1), 8);
+    }
+}
+
+fn a_crowded_collective_awaits_answers_only_if_all_ranks_are_polled(role: Role) {
+    let (allowed, mut one) = (sched_getaffinity(None).unwrap(), CpuSet::new());
+    one.set((0..).find(|&cpu| allowed.is_set(cpu)).unwrap());
+    sched_setaffinity(None, &one).unwrap();
+    let (mut me, peers) = role.mesh(role.config());
+    for (id, are_all_polled) in [(0, false), (1, true)] {
+        me.set_policy(|it| it.always_polled = role.id == 0 || are_all_polled);
+        let group = Group::new(&mut me, id, &peers).unwrap();
+        group.prepare(&mut me).unwrap();
+        let (before, mut bytes) = (me.traffic().acks_received, vec![role.id as u8; 100_000]);
+        (group.run(&mut me, Collective::broadcast(0, &mut bytes))).unwrap();
+        assert!(bytes.iter().all(|&it| it == 0));
+        me.barrier();
+        let answers = me.traffic().acks_received - before;
+        assert_eq!(answers, u64::from(are_all_polled && role.id == 0));
     }
 }
 

@@ -122,7 +122,7 @@ impl Connector {
     }
 
     /// Tries to give a link a lane on another path. If that does not answer, it stays as it is.
-    pub fn move_link(
+    pub(in crate::protocol) fn move_link(
         &mut self,
         cx: &mut Context,
         wire: &mut impl Wire,

@@ -16,7 +16,6 @@ use std::time::{Duration, Instant};
 pub use replay::Replay;
 
 use crate::OpId;
-use crate::protocol::drain::Pause;
 use crate::protocol::lane::Lane;
 use crate::wire::{Gauge, Rkey};
 
@@ -97,6 +96,24 @@ pub struct Review {
     pub carried: u64,
     pub due: Option<Instant>,
     pub pause: Duration,
+}
+
+/// Who keeps a link from starting operations and sending data, while it is about to move. Replies still leave.
+#[derive(Debug, Default)]
+pub struct Pause {
+    /// If this side does: where its latest `Pause` frame ends, or zero before the first.
+    pub own: Option<u64>,
+    pub is_peers: bool,
+}
+
+impl Pause {
+    pub fn is_on(&self) -> bool {
+        self.own.is_some() || self.is_peers
+    }
+
+    pub fn is_own(&self) -> bool {
+        self.own.is_some()
+    }
 }
 
 #[derive(Debug, Default)]
