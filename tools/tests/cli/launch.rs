@@ -1,5 +1,6 @@
 //! `Job` under the real launchers. They start this test binary again, to run one test as a rank.
 
+use std::os::unix::process::ExitStatusExt;
 use std::process::Command;
 use std::time::{Duration, Instant};
 
@@ -117,8 +118,10 @@ fn a_job_runs(launcher: &[&str]) {
 
     // The other ranks are waiting for this one, so only the launcher can end them.
     let failed = launch_ranks(launcher, 3).env(FAIL, "1").output().unwrap();
+    // MPICH's launcher can die of telling a proxy to stop that has already gone.
     assert!(
-        !matches!(failed.status.code(), Some(0 | 124 | 137) | None),
+        !matches!(failed.status.code(), Some(0 | 124 | 137) | None)
+            || failed.status.signal() == Some(libc::SIGPIPE),
         "{failed:?}"
     );
 }
