@@ -25,9 +25,7 @@ pub fn begin(cx: &mut Context, id: SessionId) -> bool {
 /// Asks for a receipt for all that this side has emitted. Returns false if the lane has no room.
 pub fn ask(cx: &mut Context, wire: &mut impl Wire, id: SessionId, lane: LaneId) -> bool {
     let session = &mut cx.sessions[id];
-    // If both sides asked again after each answer, neither would ever be done.
-    let gives_way = session.link.pause.is_peers && !session.link.charter.is_dialler;
-    if gives_way || session.link.pause.own == Some(session.replay.kept().end) {
+    if session.link.pause.own == Some(session.replay.kept().end) {
         return true;
     } else if !emit::header(wire, lane, &mut session.replay, Frame::Pause) {
         return false;

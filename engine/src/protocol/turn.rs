@@ -135,6 +135,9 @@ impl Protocol {
         if cx.sessions[id].link.comeback.is_some() {
             self.connector.try_comeback(cx, wire, id, lane);
         }
+        if cx.sessions[id].link.pause.is_peers {
+            self.connector.yield_to_peers_move(cx, wire, id);
+        }
         cx.sessions[id]
             .mappings
             .map_answered(|name| wire.map_region(name));

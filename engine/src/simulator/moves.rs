@@ -17,10 +17,12 @@ impl Pair {
         self.world.network.hosts[node].woken = true;
     }
 
-    /// Expects that the link is no longer on the `old` connection.
+    /// Expects that the link has left the `old` connection, and that nothing counted as a break.
     fn expect_moved(&mut self, old: usize) {
         self.world.settle();
         assert!(self.ends().iter().all(|it| it.connection != old));
+        let breaks = |node: usize| self.world.nodes[node].protocol.stats().traffic.reconnects;
+        assert_eq!([0, 1].map(breaks), [0, 0]);
         self.pass(EAGER);
     }
 }
@@ -48,12 +50,16 @@ fn what_has_completed_arrives_with_no_poll_at_any_step_of_a_move() {
 }
 
 #[test]
-fn a_link_that_both_sides_move_at_once_does_not_stand_still() {
-    let mut pair = Pair::new(&[Tcp], 1, 5000);
-    let (old, began) = (pair.end_on(0).connection, pair.world.network.now);
-    (0..2).for_each(|node| pair.start_move(node));
-    pair.expect_moved(old);
-    assert!(pair.world.network.now < began + Duration::from_secs(2));
+fn a_link_that_both_sides_move_at_once_moves_once_and_soon() {
+    for (first, lead) in (0..2).flat_map(|first| (0..4).map(move |lead| (first, lead))) {
+        let mut pair = Pair::new(&[Tcp], 1, 5000);
+        let (old, began) = (pair.end_on(0).connection, pair.world.network.now);
+        pair.start_move(first);
+        (0..lead).for_each(|at| _ = pair.world.turn((first + at) % 2));
+        pair.start_move(1 - first);
+        pair.expect_moved(old);
+        assert!(pair.world.network.now < began + Duration::from_secs(2));
+    }
 }
 
 #[test]

@@ -2,8 +2,8 @@
 
 use std::time::{Duration, Instant};
 
+use super::Connector;
 use super::reconnect::may_call;
-use super::{Connector, Role};
 use crate::Transport;
 use crate::protocol::context::Context;
 use crate::protocol::session::SessionId;
@@ -25,16 +25,6 @@ pub(super) fn plan(cx: &mut Context, now: Instant, id: SessionId, began: Option<
 }
 
 impl Connector {
-    /// Whether the dialler may be in the middle of such a move. It closes the old lane before the trials,
-    /// and a call from this side would cross its own, and count as a break.
-    pub(super) fn awaits_comeback(&self, cx: &Context, id: SessionId) -> bool {
-        let (link, instance) = (&cx.sessions[id].link, cx.sessions[id].name.instance());
-        link.comeback.is_some()
-            && !link.charter.is_dialler
-            && (self.handshakes.values())
-                .any(|it| matches!(it.role, Role::Acceptor { .. }) && it.instance == instance)
-    }
-
     /// Only a link that carries something comes here.
     pub fn try_comeback(
         &mut self,

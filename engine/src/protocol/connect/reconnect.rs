@@ -136,6 +136,15 @@ impl Connector {
         }
     }
 
+    /// Gives up this side's move for the peer's. If both have paused the link, its dialler goes on.
+    pub fn yield_to_peers_move(&mut self, cx: &mut Context, wire: &mut impl Wire, id: SessionId) {
+        let Link { pause, charter, .. } = &cx.sessions[id].link;
+        let yields = pause.is_peers && !(pause.is_own() && charter.is_dialler);
+        if yields && (self.outages.get(&id)).is_some_and(|it| it.is_move && !it.is_lost) {
+            self.end_outage(cx, wire, id);
+        }
+    }
+
     /// The transport says so again and again, for as long as it lasts.
     pub(super) fn lane_stalled(&mut self, cx: &mut Context, wire: &mut impl Wire, lane: LaneId) {
         if let Some(id) = cx.lanes.get(lane).map(|it| it.session()) {
@@ -253,7 +262,8 @@ impl Connector {
         let outage = self.outages.get_mut(&id)?;
         // A connection shows that the peer may only be busy.
         let instance = cx.sessions[cx.sessions.trunk_of(id)].name.instance();
-        let is_answered = instance.is_some_and(|it| callers.contains(&it))
+        let is_calling = instance.is_some_and(|it| callers.contains(&it));
+        let is_answered = is_calling
             || (outage.attempts.iter()).any(|it| self.handshakes[&it.lane.slot].is_connected());
         if !outage.is_lost && now >= outage.deadline {
             match cx.sessions[id].live_lane() {
@@ -287,7 +297,9 @@ impl Connector {
         }
         let has_tried = outage.is_move && !outage.is_lost && outage.untried.is_empty();
         let tries = calls && !is_over && !has_tried && outage.proved.is_none();
-        if tries && now >= outage.next_try && !self.awaits_comeback(cx, id) {
+        // A call would cross that of a peer that is moving the link, and count as a break.
+        let awaits_move = is_calling && cx.sessions[id].link.pause.is_peers;
+        if tries && now >= outage.next_try && !awaits_move {
             self.call_next(cx, wire, id, now);
         }
         let outage = &self.outages[&id];
