@@ -1,8 +1,8 @@
 //! Emptying a sound lane before its link moves to another.
 //!
 //! Bytes that a closed lane loses leave again only when their sender polls, and one whose sends have
-//! completed may never do so. So the side that moves has both pause, and waits until the peer has taken
-//! all of its stream. The receipt that shows this comes behind all that the peer had sent.
+//! completed may never do so. So both sides pause, and the one that moves waits until its peer has
+//! taken all of its stream. The receipt that shows this comes behind all that the peer had sent.
 
 use super::context::Context;
 use super::emit;
