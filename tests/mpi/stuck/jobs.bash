@@ -73,9 +73,13 @@ job_why_holdups() {
     explained 2 overlapping 'Making progress: ranks 0-1 are computing'
 }
 
-# A shell around each rank hides the death from the launcher.
+# A shell around each rank hides the death from the launcher. A rank calls `exec` in the background, and
+# answers a look only after that.
 job_why_gone() {
-    looked_across 'timeout 2 "$SPINWIRE" why "$job" >why' sh -c '"$0" gone; exec sleep 60' "$stuck"
+    looked_across 'until "$SPINWIRE" why "$job" | grep -q "rank 1 is asleep"; do :; done
+        kill -KILL "$(grep -o "[0-9]* rank 1]" log | head -n 1 | cut -d" " -f1)"
+        until grep -q Killed log; do sleep 0.1; done
+        timeout 2 "$SPINWIRE" why "$job" >why' sh -c '"$0" gone; exec sleep 60' "$stuck"
     begins 'Stuck: rank 0 waits for rank 1, which is gone'
     said 'rank 1 is process [0-9]+ on far'
 }

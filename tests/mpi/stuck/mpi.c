@@ -85,10 +85,10 @@ static void stop(void) { raise(SIGSTOP); }
 static void computing(void) { last_rank_does(work); }
 static void stopped(void) { last_rank_does(stop); }
 
-/* The last rank dies before any link could show that. */
+/* The last rank sleeps until it is killed, and has no link that could show its death. */
 static void gone(void) {
     ready();
-    if (rank == size - 1) raise(SIGKILL);
+    if (rank == size - 1) pause();
     receive(MPI_ANY_SOURCE, 0, WORLD);
 }
 

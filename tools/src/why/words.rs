@@ -131,7 +131,7 @@ impl Scene<'_> {
             (Doing::Silent(_), _) => (DOES, "not answer, and neither does the host".into()),
             (Doing::Unseen, _) if node.rank.is_some() && node.socket.is_none() => (
                 HAS,
-                "not opened spinwire, or cannot be seen from here".into(),
+                "not opened spinwire, ended just as it did, or cannot be seen from here".into(),
             ),
             (Doing::Unseen, _) => (IS, "out of sight from here".into()),
         };
