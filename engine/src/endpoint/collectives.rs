@@ -240,7 +240,7 @@ impl Endpoint {
     /// # Safety
     /// The collective's memory stays valid, and the caller leaves it alone, until it has an outcome.
     /// Its group is not freed before that.
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     pub unsafe fn start_collective(
         &mut self,
         group: Group,

@@ -22,7 +22,7 @@ impl Endpoint {
 
     /// As [`submit`](Endpoint::submit), but what it stages waits for the next [`push`](Endpoint::push)
     /// or poll.
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     pub fn stage(&mut self, operation: Operation) -> Result<OpId, Rejected> {
         if operation.kind == Kind::Peek {
             // So that a loop of peeks alone makes progress.
@@ -33,7 +33,7 @@ impl Endpoint {
 
     /// Sends a small message, with any side `data`, if that can be done at once. Otherwise it does
     /// nothing, and the caller submits an [`Operation::send`](crate::Operation::send).
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     pub fn try_send(
         &mut self,
         peer: Peer,
@@ -47,7 +47,7 @@ impl Endpoint {
     }
 
     /// As [`try_send`](Endpoint::try_send), but the message waits for the next push or poll.
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     pub fn try_stage(
         &mut self,
         peer: Peer,
@@ -64,7 +64,7 @@ impl Endpoint {
     /// Stages a small put, or with `arithmetic` an atomic that fetches nothing, if that can be done at
     /// once. It has no completion, and the next [flush](Operation::flush) covers it. Otherwise it does
     /// nothing and returns false, and the caller submits an operation.
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     pub fn try_stage_write(
         &mut self,
         peer: Peer,
@@ -85,7 +85,7 @@ impl Endpoint {
     /// waits for no answer. Otherwise it does nothing, and the caller submits an
     /// [`Operation::receive`](crate::Operation::receive). It does not poll. Memory that was made from
     /// a [`Buffer`](crate::Buffer) is cut to the message, and keeps its room.
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     pub fn try_receive(&mut self, filter: Filter, into: &mut Memory) -> Option<Probed> {
         self.protocol.try_receive(filter, into)
     }
@@ -102,7 +102,7 @@ impl Endpoint {
     /// It is the cheapest way to post one, because the receive gets no id. Its end is reported once:
     /// usually by [`take_received`](Endpoint::take_received), and otherwise as a completion. To cancel
     /// it, find it among the [`posted_receives`](Endpoint::posted_receives).
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     pub fn try_post(&mut self, filter: Filter, memory: Memory, context: u64) -> Result<(), Memory> {
         self.protocol.try_post(filter, memory, context)
     }
@@ -117,7 +117,7 @@ impl Endpoint {
     ///
     /// With no such message it fails with [`Error::NoMessage`], or with [`Error::PeerDown`] or
     /// [`Error::PeerClosed`] if the filter names a peer that has gone.
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     pub fn probe(&mut self, filter: Filter) -> Result<Probed, Error> {
         self.protocol.probe(&mut *self.wire, filter)
     }
@@ -140,7 +140,7 @@ impl Endpoint {
     ///
     /// It finds nothing while any operation is under way or any message is queued. The caller then
     /// goes the usual way, and polls.
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     pub fn try_in_place(
         &mut self,
         filter: Filter,
@@ -162,7 +162,7 @@ impl Endpoint {
     }
 
     /// As [`next_completion`](Endpoint::next_completion), but it sends nothing.
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     pub fn take_completion(&mut self) -> Option<Completion> {
         self.protocol.take_completion()
     }

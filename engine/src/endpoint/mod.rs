@@ -1,4 +1,7 @@
 //! The endpoint: peers, operations, and the turn that moves them.
+//!
+//! The short paths are inlined into their callers only without debug assertions. A debug build would
+//! otherwise spend a third of its time on their copies.
 
 mod awaiting;
 mod clock;

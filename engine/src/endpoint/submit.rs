@@ -112,7 +112,7 @@ impl Endpoint {
 
     /// The oldest completion not yet reaped. It does not poll, but first sends what is staged if
     /// that operation's own frames may be.
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     pub fn next_completion(&mut self) -> Option<Completion> {
         if self.protocol.is_next_unflushed() {
             self.send_completed();
