@@ -79,14 +79,30 @@ fn a_message_that_fits_the_path_takes_one_trip(role: Role) {
     let peer = near.peer(&mirrored.into()).unwrap();
     (0..3).for_each(|_| pass(&mut near, peer, &mut far, 2 * MIB, true));
     pass(&mut near, peer, &mut far, 600 * KIB, false);
+    // A receive is still in time while the message is arriving.
+    send(&mut near, peer, 600 * KIB);
+    while far.stats().in_use.copies == 0 {
+        far.poll();
+    }
+    far.receive(None, Tag(1), far.buffer(600 * KIB).unwrap())
+        .unwrap();
+    finish(&mut near, peer, &mut far, 600 * KIB, false);
 }
 
 /// Without `polls_sender`, the message must arrive on what its submission sends.
 fn pass(from: &mut Endpoint, peer: Peer, to: &mut Endpoint, len: usize, polls_sender: bool) {
     to.receive(None, Tag(1), to.buffer(len).unwrap()).unwrap();
+    send(from, peer, len);
+    finish(from, peer, to, len, polls_sender);
+}
+
+fn send(from: &mut Endpoint, peer: Peer, len: usize) {
     let bytes = from.domain().pool().copy_of(&pattern::bytes(1, len));
     from.send(peer, Tag(1), bytes.unwrap()).unwrap();
     from.push();
+}
+
+fn finish(from: &mut Endpoint, peer: Peer, to: &mut Endpoint, len: usize, polls_sender: bool) {
     let received = loop {
         _ = polls_sender && from.poll();
         to.poll();
@@ -97,9 +113,10 @@ fn pass(from: &mut Endpoint, peer: Peer, to: &mut Endpoint, len: usize, polls_se
     };
     assert_eq!(received.len, len);
     pattern::check(1, received.bytes());
+    // Nor may its send need the receiver again.
     while from.next_completion().is_none() {
         from.poll();
-        to.poll();
+        _ = polls_sender && to.poll();
     }
     assert_eq!(
         from.peer_stats(peer).unwrap().transport,

@@ -73,6 +73,9 @@ pub struct Context {
     pub sizes: Sizes,
     #[cfg(test)]
     pub notes: Vec<super::inspect::Note>,
+    /// The tags of the messages whose first fragments were gathered.
+    #[cfg(test)]
+    pub gathered: Vec<u64>,
 
     /// Operations whose memory the wire still holds.
     releasing: Vec<OpId>,
@@ -107,6 +110,8 @@ impl Context {
             sizes: Sizes::NONE,
             #[cfg(test)]
             notes: Vec::new(),
+            #[cfg(test)]
+            gathered: Vec::new(),
             releasing: Vec::new(),
             lenders: Lenders::default(),
             uncounted: Vec::new(),

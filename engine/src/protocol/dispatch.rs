@@ -2,10 +2,12 @@
 
 use std::net::SocketAddr;
 
+use super::context::Context;
 use super::frame::{self, Access, Frame, Rts, Violation};
-use super::lane::{Answer, Expected, Parsed};
+use super::lane::{Answer, Expected, Heading, Parsed};
 use super::operations::State;
 use super::session::{Credit, SessionId};
+use super::tagged::Fragment;
 use super::{Protocol, drain, rendezvous, resume, rma};
 use crate::wire::{Intake, LaneId, Sink};
 use crate::{Cause, OpId, Transport};
@@ -194,10 +196,12 @@ impl Protocol {
             }
             Parsed::Message(whole) => {
                 self.cx.sessions[source].transfers.note_data();
-                whole.map_or(Ok(()), |(envelope, copy)| {
-                    self.tagged
-                        .on_gathered(&mut self.cx, source, envelope, copy)
-                })
+                let (cx, tagged) = (&mut self.cx, &mut self.tagged);
+                match whole {
+                    Some((Heading::Eager(it), copy)) => tagged.on_gathered(cx, source, it, copy),
+                    Some((Heading::Rts(it), copy)) => tagged.on_gathered_rts(cx, source, it, copy),
+                    None => Ok(()),
+                }
             }
             Parsed::Nothing => Ok(()),
         };
@@ -227,14 +231,14 @@ impl Protocol {
             Frame::EagerLong { envelope, ack } => {
                 let answer = if ack { Answer::Count } else { Answer::None };
                 match tagged.on_eager_long(cx, source, envelope, len)? {
-                    None => cx.lanes[lane].begin_message(envelope, cx.spare.take(len), answer),
+                    None => gather(cx, lane, Heading::Eager(envelope), len, answer),
                     sink => self.begin_payload(lane, sink, 0, len, answer),
                 }
             }
-            Frame::Rts(rts) => {
-                let sink = tagged.on_rts(cx, source, rts, len)?;
-                self.begin_payload(lane, sink, 0, len, Answer::None);
-            }
+            Frame::Rts(rts) => match tagged.on_rts(cx, source, rts, len)? {
+                Fragment::To(sink) => self.begin_payload(lane, sink, 0, len, Answer::None),
+                Fragment::Gathered => gather(cx, lane, Heading::Rts(rts), len, Answer::None),
+            },
             Frame::Recall {
                 envelope,
                 id,
@@ -364,4 +368,8 @@ impl Protocol {
             Ok(())
         }
     }
+}
+
+fn gather(cx: &mut Context, lane: LaneId, heading: Heading, len: usize, answer: Answer) {
+    cx.lanes[lane].begin_message(heading, cx.spare.take(len), answer);
 }

@@ -75,6 +75,8 @@ pub enum Meaning {
     /// The header of a long message with this tag, and the end of its payload.
     LongBegins(u64),
     LongEnds(u64),
+    /// The end of the first fragment of a message with this tag and id.
+    FragmentEnds(u64, Option<u64>),
     Withdrawal(u64),
     Recall {
         tag: u64,
@@ -110,6 +112,10 @@ impl Meaning {
 impl super::Protocol {
     pub fn notes(&self) -> &[Note] {
         &self.cx.notes
+    }
+
+    pub fn has_gathered(&self, tag: u64) -> bool {
+        self.cx.gathered.contains(&tag)
     }
 
     pub fn take_notes(&mut self) -> Vec<Note> {

@@ -3,7 +3,7 @@
 use std::mem;
 use std::ops::{Index, IndexMut};
 
-use super::frame::{Envelope, Lead, Violation, WORD};
+use super::frame::{Envelope, Lead, Rts, Violation, WORD};
 use crate::memory::{Piece, Spare};
 use crate::wire::LaneId;
 use crate::{Buffer, Memory, OpId};
@@ -25,14 +25,22 @@ enum Position {
         offset: usize,
         remaining: usize,
     },
-    /// A long eager message that no receive was waiting for. Matching sees it once it is whole.
+    /// A payload that no receive was waiting for. Matching sees its message once this is whole.
     Message {
-        envelope: Envelope,
+        heading: Heading,
         copy: Memory,
         filled: usize,
     },
     /// The peer has broken the protocol, so its bytes are ignored until the lane is closed.
     Broken,
+}
+
+/// The header of a payload that is being gathered.
+#[derive(Clone, Copy, Debug)]
+pub enum Heading {
+    Eager(Envelope),
+    /// The payload is its first fragment.
+    Rts(Rts),
 }
 
 /// What some bytes of a lane turned out to be.
@@ -50,7 +58,7 @@ pub enum Parsed<'a> {
         bytes: &'a [u8],
     },
     /// More of a message, and all of it once it is whole.
-    Message(Option<(Envelope, Buffer)>),
+    Message(Option<(Heading, Buffer)>),
     Nothing,
 }
 
@@ -201,11 +209,11 @@ impl Lane {
     }
 
     /// Likewise, but they go to `copy`.
-    pub fn begin_message(&mut self, envelope: Envelope, copy: Buffer, answer: Answer) {
+    pub fn begin_message(&mut self, heading: Heading, copy: Buffer, answer: Answer) {
         debug_assert!(self.is_at_boundary() && !copy.is_empty());
         self.answer = answer;
         self.position = Position::Message {
-            envelope,
+            heading,
             copy: copy.into(),
             filled: 0,
         };
@@ -292,12 +300,12 @@ impl Lane {
                 }
             }
             Position::Message {
-                envelope,
+                heading,
                 copy,
                 filled,
             } => {
                 *filled += len;
-                let whole = (*filled == copy.len()).then_some(*envelope);
+                let whole = (*filled == copy.len()).then_some(*heading);
                 Parsed::Message(whole.and_then(|it| Some((it, self.take_buffer()?))))
             }
             _ => Parsed::Nothing,
@@ -476,7 +484,7 @@ mod tests {
                         Parsed::Message(None) | Parsed::Nothing => continue,
                     };
                     match Frame::parse(&frame).unwrap() {
-                        (Frame::EagerLong { ack: true, .. }, len, _) => lane.begin_message(ENVELOPE, spare.take(len), Answer::Count),
+                        (Frame::EagerLong { ack: true, .. }, len, _) => lane.begin_message(Heading::Eager(ENVELOPE), spare.take(len), Answer::Count),
                         (Frame::EagerLong { .. }, len, _) => {
                             lane.begin_payload(Some(OpId(1)), 0, len, Answer::None);
                             seen.push((1, Vec::new()));

@@ -289,12 +289,16 @@ pub fn emit_fragment(
     }
 }
 
-fn all_sent(cx: &mut Context, id: OpId) {
-    // The request leaves with the last bytes. Its answer also frees the pages of a zero-copy send, for
-    // which the peer's kernel would otherwise put off its acknowledgement for 40 ms.
+/// Sends the request for a receipt with an operation's last bytes. Its answer also frees the pages of a
+/// zero-copy send, for which the peer's kernel would otherwise put off its acknowledgement for 40 ms.
+pub fn note_last_bytes(cx: &mut Context, id: OpId) {
     if cx.ops[id].has_lent() && cx.sessions[cx.ops[id].session()].transfers.streams() < DEEP_QUEUE {
         cx.ask_for_receipt(id);
     }
+}
+
+fn all_sent(cx: &mut Context, id: OpId) {
+    note_last_bytes(cx, id);
     let op = &mut cx.ops[id];
     if op.request().level > Level::Reusable {
         op.enter(State::Waiting);

@@ -122,8 +122,18 @@ impl World {
 
     /// Shows the model of matching what the protocol has just been shown.
     fn hear(&mut self, node: usize, end: EndId, meaning: Meaning) {
+        let is_gathered = matches!(meaning, Meaning::Message { tag, .. } | Meaning::FragmentEnds(tag, _)
+            if self.nodes[node].protocol.has_gathered(tag));
         let (matcher, on) = (&mut self.nodes[node].matcher, self.network.link_of(end));
         match meaning {
+            Meaning::Message { .. } if is_gathered => {}
+            Meaning::FragmentEnds(tag, id) if is_gathered => {
+                self.arrive(node, end, tag, id, false);
+                if self.records[send_of(tag)].taker.is_some() {
+                    self.network.count("gathered fragments that were taken");
+                }
+            }
+            Meaning::FragmentEnds(..) => {}
             Meaning::Message { tag, id, whole } => self.arrive(node, end, tag, id, whole),
             Meaning::LongBegins(tag) => {
                 self.arrive(node, end, tag, None, false);

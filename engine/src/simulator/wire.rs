@@ -61,6 +61,7 @@ impl Port<'_> {
         if attached.is_some() || !payload.is_empty() {
             let ending = match meaning {
                 Some(Meaning::LongBegins(tag)) => Some(Meaning::LongEnds(tag)),
+                Some(Meaning::Message { tag, id, .. }) => Some(Meaning::FragmentEnds(tag, id)),
                 _ => None,
             };
             self.add_segment(link, payload, ending, attached);
@@ -339,6 +340,13 @@ impl Wire for Port<'_> {
 
     fn limits(&self, link: LaneId) -> Limits {
         self.network.scenario.limits(link.transport)
+    }
+
+    /// Half of the lengths meet a long path.
+    fn adapt(&mut self, _: LaneId, len: usize, limits: &mut Limits) {
+        if limits.attaches && len.is_multiple_of(2) {
+            limits.first_fragment = (8 * limits.first_fragment).min(limits.chunk);
+        }
     }
 
     fn map_region(&mut self, name: SegmentName) -> Option<Mapping> {

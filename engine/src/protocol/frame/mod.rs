@@ -168,7 +168,7 @@ pub(crate) enum Frame {
         envelope: Envelope,
         ack: bool,
     },
-    /// Any payload is the message's first fragment, which is dropped unless a receive is waiting.
+    /// Any payload is the message's first fragment, which is dropped unless a receive comes in time.
     Rts(Rts),
     /// Takes back the lane's message at `place`, unless it has matched. A FIN answers it.
     Recall {

@@ -12,6 +12,14 @@ use crate::protocol::session::{Credit, Session, SessionId};
 use crate::wire::MAX_EAGER;
 use crate::{Buffer, OpId};
 
+/// Where the first fragment of a rendezvous message goes.
+pub enum Fragment {
+    /// To that receive, or nowhere.
+    To(Option<OpId>),
+    /// To a copy, for [`Tagged::on_gathered_rts`]. The message counts only from then on.
+    Gathered,
+}
+
 /// Counts a message.
 #[inline(always)]
 fn count(cx: &mut Context, source: SessionId, envelope: Envelope, len: usize) -> Match {
@@ -138,8 +146,45 @@ impl Tagged {
         Ok(())
     }
 
-    /// Returns the receive that takes the `first` bytes, which follow the header.
+    /// The `first` bytes of the message follow its header.
     pub fn on_rts(
+        &mut self,
+        cx: &mut Context,
+        source: SessionId,
+        rts: Rts,
+        first: usize,
+    ) -> Result<Fragment, Violation> {
+        let receive = self.find_receive(cx, source, rts.envelope, rts.len as usize);
+        let session = &cx.sessions[source];
+        // One that fills a long path is dear to send again, and its receive may be a moment away: a
+        // reply comes just behind the receipt that ends the request's send.
+        let is_dear = first > session.limits().first_fragment;
+        if receive.is_none() && is_dear && session.receive_credit.has_room(first) {
+            #[cfg(test)]
+            cx.gathered.push(rts.envelope.tag);
+            return Ok(Fragment::Gathered);
+        }
+        (self.admit_rts(cx, source, rts, receive, first)).map(Fragment::To)
+    }
+
+    pub fn on_gathered_rts(
+        &mut self,
+        cx: &mut Context,
+        source: SessionId,
+        rts: Rts,
+        first: Buffer,
+    ) -> Result<(), Violation> {
+        let receive = self.find_receive(cx, source, rts.envelope, rts.len as usize);
+        let sink = self.admit_rts(cx, source, rts, receive, first.len());
+        if let Ok(Some(sink)) = sink {
+            rendezvous::on_payload(cx, sink, 0, first.len(), &first);
+        }
+        cx.spare.give(first);
+        sink.map(drop)
+    }
+
+    /// Returns the receive, if it takes the `first` bytes.
+    fn admit_rts(
         &mut self,
         cx: &mut Context,
         source: SessionId,
@@ -150,11 +195,12 @@ impl Tagged {
             rkey,
             confirm,
         }: Rts,
+        receive: Option<OpId>,
         first: usize,
     ) -> Result<Option<OpId>, Violation> {
         let message = count(cx, source, envelope, len as usize);
         super::unexpected::note_rendezvous(cx, source, message.len);
-        let Some(receive) = self.find_receive(cx, source, envelope, message.len) else {
+        let Some(receive) = receive else {
             let session = &mut cx.sessions[source];
             // It would have been eager but for credit, which an elastic sender waits for instead.
             // A confirmation must wait for the match.

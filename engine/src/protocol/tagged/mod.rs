@@ -21,6 +21,7 @@ mod unexpected;
 
 use std::collections::BTreeSet;
 
+pub use arrive::Fragment;
 use bounce::Heir;
 use foldhash::HashMap;
 pub use messages::Body;

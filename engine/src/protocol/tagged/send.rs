@@ -165,10 +165,16 @@ fn send_rts(
     } else {
         longest_first
     };
-    let has_left = leads && rendezvous::emit_fragment(cx, wire, lane, id, frame, first).is_some();
-    if !has_left && !emit::header(wire, lane, &mut cx.sessions[session].replay, frame) {
-        cx.sessions[session].close_express();
-        cx.sessions.reply(session, frame);
+    let led = leads.then(|| rendezvous::emit_fragment(cx, wire, lane, id, frame, first));
+    match led.flatten() {
+        // Asked only after the CTS, the receipt would keep the sender for a second round trip.
+        Some(all) if all == len => rendezvous::note_last_bytes(cx, id),
+        Some(_) => {}
+        None if emit::header(wire, lane, &mut cx.sessions[session].replay, frame) => {}
+        None => {
+            cx.sessions[session].close_express();
+            cx.sessions.reply(session, frame);
+        }
     }
 }
 
