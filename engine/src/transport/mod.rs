@@ -193,6 +193,12 @@ impl Transports {
         self.shm.read_first(takes, visit)
     }
 
+    /// See [`Shm::has_input_on`].
+    #[inline(always)]
+    pub fn has_input_on(&self, nth: usize) -> bool {
+        self.shm.has_input_on(nth)
+    }
+
     /// See [`Shm::defer_fences`].
     pub fn defer_fences(&mut self, defers: bool) {
         self.shm.defer_fences(defers);

@@ -132,11 +132,6 @@ impl Channel {
         }
     }
 
-    #[inline(always)]
-    pub fn has_work(&self) -> bool {
-        self.reader.is_ready() | self.cma.is_exporting()
-    }
-
     pub fn writes_large(&self) -> bool {
         self.rings.writes() == Ring::Large
     }
@@ -153,7 +148,7 @@ impl Channel {
         self.rings.shrink(&self.segment, &mut self.outbound);
     }
 
-    /// Reads a turn's worth of records, and helps with one chunk of an export.
+    /// Reads a turn's worth of records.
     #[inline(always)]
     pub fn serve<S: Sink>(
         &mut self,
@@ -172,14 +167,11 @@ impl Channel {
         let most = if self.streaming { RECORDS_PER_TURN } else { 1 };
         let records = self.read_until(lane, sink, most, is_sated);
         self.streaming = records > 1;
-        let mut moved = records > 0;
+        let moved = records > 0;
         self.spoke_last &= !moved;
         if self.reader.take_published() {
             // The writer may be asleep for lack of room.
             self.note_unsignalled(lane.slot, unsignalled);
-        }
-        if self.cma.is_exporting() {
-            moved |= self.cma.help(&self.segment);
         }
         moved
     }

@@ -234,8 +234,14 @@ impl Cma {
         true
     }
 
-    /// Copies one chunk as the importer.
-    pub fn advance(&mut self, segment: &Segment, op: OpId, fail: bool) -> Progress {
+    /// Copies one chunk as the importer, and sets `has_copied` if there was one left.
+    pub fn advance(
+        &mut self,
+        segment: &Segment,
+        op: OpId,
+        fail: bool,
+        has_copied: &mut bool,
+    ) -> Progress {
         let Some(part) = self.imported.iter_mut().find(|part| part.op == op) else {
             return Progress::Failed;
         };
@@ -249,7 +255,8 @@ impl Cma {
                     chunk,
                 )
         };
-        part.ticket
+        *has_copied |= part
+            .ticket
             .copy_chunk(segment, IMPORTER_BUSY, part.memory, copy);
         let progress = match part.ticket.update(segment, |_| None) {
             Some(state) if state & REVOKED == 0 => {

@@ -70,6 +70,10 @@ pub(super) struct Shm {
     burst: Burst,
     /// The slots that hold a frame which is too long for their ring.
     holding: Vec<u32>,
+    /// The slots that have had an export since they were last found with none.
+    exporting: Vec<u32>,
+    /// Whether an import has copied a chunk since the last chance to help with an export.
+    has_imported: bool,
     recent: Recent,
     budget: Budget,
     /// Whether the peers have been told that this side sleeps.
@@ -210,6 +214,7 @@ impl Transport for Shm {
                 &mut self.cold,
                 &mut self.unsignalled,
                 &mut self.holding,
+                &mut self.exporting,
             ];
             for list in lists {
                 list.retain(|&other| other != slot);
@@ -351,8 +356,10 @@ impl Transport for Shm {
     fn export(&mut self, slot: u32, op: OpId, memory: &Memory, way: Direction) -> Option<Rkey> {
         let channel = self.channel(slot)?;
         let rkey = (channel.cma).export(&channel.segment, op, memory.contiguous()?, way)?;
-        // An exporter helps with the copy, which only a hot lane does.
         channel.idle = 0;
+        if !self.exporting.contains(&slot) {
+            self.exporting.push(slot);
+        }
         (self.hot).extend(self.cold.extract_if(.., |cold| *cold == slot));
         Some(rkey)
     }
@@ -363,9 +370,10 @@ impl Transport for Shm {
 
     fn advance_import(&mut self, slot: u32, op: OpId) -> Progress {
         let fails = self.faults.strikes();
-        self.channel(slot).map_or(Progress::Failed, |channel| {
-            channel.cma.advance(&channel.segment, op, fails)
-        })
+        let Some(Some(channel)) = self.channels.get_mut(slot as usize) else {
+            return Progress::Failed;
+        };
+        (channel.cma).advance(&channel.segment, op, fails, &mut self.has_imported)
     }
 
     fn release(&mut self, slot: u32, op: OpId, _: Release) -> Hold {
@@ -381,6 +389,9 @@ impl Transport for Shm {
         if !self.is_unused() {
             turn.spins = true;
             turn.moved |= self.read_hot(sink, turn.thorough);
+            if !self.exporting.is_empty() {
+                turn.moved |= self.help_importers(turn.moved);
+            }
             self.flush(sockets);
             if turn.thorough {
                 self.pay_fences(sockets);

@@ -18,7 +18,7 @@ impl Shm {
             let Some(Some(channel)) = self.channels.get_mut(slot as usize) else {
                 continue;
             };
-            if channel.has_work() {
+            if channel.reader.is_ready() {
                 moved |= channel.serve(lane_id(slot), sink, &mut self.unsignalled);
             } else {
                 channel.idle = channel.idle.wrapping_add(1);
@@ -36,6 +36,14 @@ impl Shm {
     pub fn is_first_ready(&mut self) -> Option<bool> {
         let first = *self.hot.first().filter(|_| !self.asleep)?;
         Some(self.channel(first)?.reader.is_ready())
+    }
+
+    /// Whether one hot lane has bytes. Successive numbers go round them all.
+    #[inline(always)]
+    pub fn has_input_on(&self, nth: usize) -> bool {
+        let slot = nth.checked_rem(self.hot.len()).map(|at| self.hot[at]);
+        let channel = slot.and_then(|slot| self.channels[slot as usize].as_ref());
+        channel.is_some_and(|it| it.reader.is_ready())
     }
 
     /// Looks `looks` times for a lane that has bytes, unless some are cold. That lane stays first,
@@ -82,13 +90,33 @@ impl Shm {
     pub fn is_quiet(&mut self) -> bool {
         for &slot in &self.hot {
             if let Some(Some(channel)) = self.channels.get_mut(slot as usize) {
-                if channel.has_work() {
+                if channel.reader.is_ready() {
                     return false;
                 }
                 channel.idle |= u32::from(channel.idle == 0);
             }
         }
-        !self.asleep & !self.has_staged() & self.cold.is_empty()
+        !self.asleep & !self.has_staged() & self.cold.is_empty() & self.exporting.is_empty()
+    }
+
+    /// Copies a chunk of an export to each peer that is importing one. Returns whether there was any.
+    ///
+    /// This side's own imports come first. In an exchange each side then fills only its own memory,
+    /// whose lines stay in its cache.
+    #[inline(never)]
+    pub(super) fn help_importers(&mut self, has_read: bool) -> bool {
+        // What has just been read may start an import.
+        let is_busy = std::mem::take(&mut self.has_imported) | has_read;
+        let mut helped = false;
+        self.exporting.retain(|&slot| {
+            let channel = self.channels[slot as usize].as_mut();
+            let channel = channel.expect("a closed lane is on no list");
+            // It stays hot for its FIN.
+            channel.idle = channel.idle.min(1);
+            helped |= !is_busy && channel.cma.help(&channel.segment);
+            channel.cma.is_exporting()
+        });
+        helped
     }
 
     #[cold]
