@@ -8,9 +8,10 @@
 use std::fs::File;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::{hint, io, slice};
+use std::{io, slice};
 
-use super::plan::LABEL;
+use super::patience::{Patience, pause};
+use super::plan::{LABEL, LONGEST_OFFER, Offer};
 use crate::memory::{Segment, SegmentName, Stores, Trial, copy, uncached};
 
 const LINE: usize = 64;
@@ -33,6 +34,8 @@ const AHEAD: usize = 4;
 
 /// The first word in the line of a post of varied blocks, if that lies in the ring.
 const IN_RING: u64 = u64::MAX;
+/// In a label, it puts the length of the seat's longest block where a place would be.
+const OFFER: u64 = 1 << 63;
 
 /// This seat has posted for some other collective.
 pub struct Mismatch(pub usize);
@@ -200,24 +203,24 @@ impl Board {
         self.ended = self.round - 1;
     }
 
-    /// A seat that has yet to read what this one would write over, even after so many `looks`.
+    /// A seat that has yet to read what this one would write over, even when `patience` has run out.
     #[inline(always)]
-    pub fn laggard(&mut self, looks: u32) -> Option<usize> {
+    pub fn laggard(&mut self, patience: Patience) -> Option<usize> {
         match self.is_free_after(self.ended) {
             true => None,
-            false => self.find_laggard(looks),
+            false => self.find_laggard(patience),
         }
     }
 
     #[inline(never)]
-    fn find_laggard(&mut self, mut looks: u32) -> Option<usize> {
+    fn find_laggard(&mut self, mut patience: Patience) -> Option<usize> {
         let mut least = self.round - 1;
         for seat in 0..self.seats {
             let ended = || least.min(self.segment.word(seat * COUNT).load(Acquire));
             least = loop {
                 match ended() {
                     ended if self.is_free_after(ended) => break ended,
-                    _ if pause(&mut looks) => {}
+                    _ if patience.pause() => {}
                     _ => return Some(seat),
                 }
             };
@@ -287,21 +290,21 @@ impl Board {
     /// written takes back the line that it had made ready, and so doubles the time of its post.
     #[inline(always)]
     pub fn let_others_post(&self) {
-        pause(&mut 1);
+        pause();
     }
 
-    /// Whether a seat has posted in this round. It looks once, and then for as long as `looks` last.
+    /// Whether a seat has posted in this round. It looks once, and then for as long as `patience` lasts.
     #[inline(always)]
     pub fn has_posted(
         &self,
         seat: usize,
         signature: u64,
-        looks: &mut u32,
+        patience: &mut Patience,
     ) -> Result<bool, Mismatch> {
         let line = self.line(seat, 0);
         let has_posted = || self.segment.word(line).load(Acquire) == self.round;
         if !has_posted() {
-            while pause(looks) && !has_posted() {}
+            while patience.pause() && !has_posted() {}
             if !has_posted() {
                 return Ok(false);
             }
@@ -315,7 +318,7 @@ impl Board {
 }
 
 /// Posts of varied blocks. Each lies in its line if it fits there, however wide the round. A label has
-/// its block's place and length, or is zero.
+/// its block's place and length, or is an offer, or is zero.
 impl Board {
     /// Where a seat's post lies, and its room.
     #[inline(always)]
@@ -349,14 +352,40 @@ impl Board {
         }
     }
 
-    /// The address and the length of a block, if it is in the post of this seat, which has posted.
+    pub fn offer(&mut self, nth: usize, Offer { len, longest }: Offer) {
+        assert!(len <= longest && longest <= LONGEST_OFFER);
+        let (post, _) = self.varied_post(self.seat);
+        let label = OFFER | (longest as u64) << 32 | len as u64;
+        self.segment.word(post + nth * LABEL).store(label, Relaxed);
+    }
+
+    /// A label of a seat that has posted, and where that post lies, and its room.
     #[inline(always)]
-    pub fn block(&self, seat: usize, nth: usize) -> Result<Option<(*const u8, usize)>, Mismatch> {
+    fn label_of(&self, seat: usize, nth: usize) -> Result<(u64, usize, usize), Mismatch> {
         let (post, room) = self.varied_post(seat);
         if (nth + 1) * LABEL > room {
             return Err(Mismatch(seat));
         }
-        let label = self.segment.word(post + nth * LABEL).load(Relaxed);
+        Ok((
+            self.segment.word(post + nth * LABEL).load(Relaxed),
+            post,
+            room,
+        ))
+    }
+
+    pub fn offered(&self, seat: usize, nth: usize) -> Result<Option<Offer>, Mismatch> {
+        let (label, ..) = self.label_of(seat, nth)?;
+        let (longest, len) = (((label & !OFFER) >> 32) as usize, label as u32 as usize);
+        Ok((label & OFFER != 0).then_some(Offer { len, longest }))
+    }
+
+    /// The address and the length of a block, if it is in the post of this seat, which has posted.
+    #[inline(always)]
+    pub fn block(&self, seat: usize, nth: usize) -> Result<Option<(*const u8, usize)>, Mismatch> {
+        let (label, post, room) = self.label_of(seat, nth)?;
+        if label & OFFER != 0 {
+            return Ok(None);
+        }
         let (at, len) = ((label >> 32) as usize, label as u32 as usize);
         let start = self.segment.start().wrapping_add(post + at).cast_const();
         match at + len <= room {
@@ -364,17 +393,4 @@ impl Board {
             false => Err(Mismatch(seat)),
         }
     }
-}
-
-/// Waits for the next look, if one is left. Looks in quick succession keep a line from its writer,
-/// which makes a post a third slower.
-#[inline(always)]
-fn pause(looks: &mut u32) -> bool {
-    let Some(left) = looks.checked_sub(1) else {
-        return false;
-    };
-    hint::spin_loop();
-    hint::spin_loop();
-    *looks = left;
-    true
 }

@@ -9,7 +9,8 @@ use std::time::Instant;
 use super::call::Call;
 use super::link::{Link, Members};
 use super::notice::{self, Failure, Notices};
-use super::runner::{LOOKS, Progress, Runner};
+use super::patience::Patience;
+use super::runner::{Progress, Runner};
 use super::setup::{Setup, Whereabouts};
 use super::short::{self, Reach};
 use crate::{Algorithm, AlgorithmCounts, CollectiveError, Peer};
@@ -200,9 +201,9 @@ impl GroupState {
             && fit.is_ok()
             && let Some((board, is_crowded)) = self.setup.whole_board(&self.members)
         {
-            let looks = if is_patient && !is_crowded { LOOKS } else { 0 };
+            let patience = Patience::new(link, is_patient && !is_crowded);
             // SAFETY: the caller's promise.
-            reach = unsafe { short::exchange(board, call, number, looks) };
+            reach = unsafe { short::exchange(board, call, number, patience) };
         }
         if reach == Reach::Done {
             shared.counts.add(1 << Algorithm::Shared as u16);
@@ -210,6 +211,7 @@ impl GroupState {
             return (number, true);
         }
         let so_far = fit.map(|()| reach).map_err(CollectiveError::Arguments);
+        let is_patient = is_patient && reach == Reach::Nowhere;
         // SAFETY: the caller's promise.
         let has_succeeded =
             unsafe { self.start_by_plan(link, shared, (call, keeper), so_far, is_patient) };

@@ -22,6 +22,7 @@ mod fold;
 mod group;
 mod link;
 mod notice;
+mod patience;
 mod plan;
 mod runner;
 mod setup;

@@ -8,11 +8,9 @@ use super::board::{Board, Mismatch, SHORTEST_BULK};
 use super::call::{Call, Likeness};
 use super::flights::{Flights, Terms};
 use super::link::{Link, Members};
-use super::plan::{BoardStep, Hosts, Lists, Plan, Site, Span, Step};
+use super::patience::Patience;
+use super::plan::{BoardStep, Hosts, Lists, Offer, Plan, Site, Span, Step};
 use crate::{CollectiveError, Error};
-
-/// How often a patient caller looks for a post before it turns to its endpoint. That is 1 to 2 µs.
-pub const LOOKS: u32 = 24;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Progress {
@@ -104,6 +102,7 @@ impl Runner {
         if let Some(lists) = &call.shape.lists {
             self.lists.copy_from(lists);
         }
+        self.plan.agreed = None;
         self.plan_slice(call, &site, 0)
     }
 
@@ -146,15 +145,15 @@ impl Runner {
         is_patient: bool,
     ) -> Result<Progress, CollectiveError> {
         let is_crowded = setting.hosts.is_some_and(Hosts::is_crowded);
-        let looks = if is_patient && !is_crowded { LOOKS } else { 0 };
         while let Some(step) = self.plan.steps.get(self.next) {
             match (step, setting.board.as_deref_mut()) {
                 (Step::Board(step), board) => {
                     let board = board.expect("it was planned with a board");
                     let (areas, signature) = (&self.areas, self.terms.signature);
+                    let patience = Patience::new(link, is_patient && !is_crowded);
+                    let noted = (&mut self.seen, &mut self.plan.offers);
                     // SAFETY: the caller's promise.
-                    match unsafe { on_board(step, board, areas, signature, &mut self.seen, looks) }
-                    {
+                    match unsafe { on_board(step, board, areas, signature, noted, patience) } {
                         Ok(Turn::Takes(steps)) => (self.next, self.seen) = (self.next + steps, 0),
                         Ok(Turn::Waits(seat)) => return Ok(Progress::Waits(setting.rank_at(seat))),
                         Err(Mismatch(seat)) => {
@@ -235,6 +234,11 @@ impl Runner {
                         areas.combine(left, right, to);
                         None
                     }
+                    Step::Agree { longest } => {
+                        self.plan.agree(longest);
+                        self.next = self.plan.steps.len();
+                        break;
+                    }
                     Step::Board(_) => break,
                 }
             };
@@ -274,15 +278,15 @@ unsafe fn on_board(
     board: &mut Board,
     areas: &Areas,
     signature: u64,
-    seen: &mut usize,
-    mut looks: u32,
+    (seen, offers): (&mut usize, &mut Vec<Offer>),
+    mut patience: Patience,
 ) -> Result<Turn, Mismatch> {
     match *step {
         BoardStep::Round { width, posts } => {
             if std::mem::replace(seen, 1) == 0 {
                 board.begin_round(width, posts);
             }
-            if let Some(seat) = posts.then(|| board.laggard(looks)).flatten() {
+            if let Some(seat) = posts.then(|| board.laggard(patience)).flatten() {
                 return Ok(Turn::Waits(seat));
             }
         }
@@ -290,7 +294,7 @@ unsafe fn on_board(
         BoardStep::Put { ref from, at } => unsafe { board.put(areas.address(from), at, from.len) },
         BoardStep::Publish => board.publish(signature),
         BoardStep::Take { seat, at, ref to } => {
-            if !board.has_posted(seat, signature, &mut looks)? {
+            if !board.has_posted(seat, signature, &mut patience)? {
                 return Ok(Turn::Waits(seat));
             }
             // SAFETY: both are checked, and the post stays until this seat ends the round.
@@ -303,7 +307,7 @@ unsafe fn on_board(
         } => {
             let (me, len) = (board.seat(), to.len);
             for seat in *seen..board.seats() {
-                if seat != me && !board.has_posted(seat, signature, &mut looks)? {
+                if seat != me && !board.has_posted(seat, signature, &mut patience)? {
                     *seen = seat;
                     return Ok(Turn::Waits(seat));
                 }
@@ -326,7 +330,7 @@ unsafe fn on_board(
             unsafe { board.label(nth, areas.address(from), at, from.len) }
         }
         BoardStep::Pick { seat, nth, ref to } => {
-            if !board.has_posted(seat, signature, &mut looks)? {
+            if !board.has_posted(seat, signature, &mut patience)? {
                 return Ok(Turn::Waits(seat));
             }
             match board.block(seat, nth)? {
@@ -336,6 +340,17 @@ unsafe fn on_board(
                 None => return Ok(Turn::Takes(1)),
             }
             return Ok(Turn::Takes(2));
+        }
+        BoardStep::Offer { nth, offer } => board.offer(nth, offer),
+        BoardStep::Tally { seat, nth, room } => {
+            if !board.has_posted(seat, signature, &mut patience)? {
+                return Ok(Turn::Waits(seat));
+            }
+            match board.offered(seat, nth)? {
+                Some(offer) if offer.len > room => return Err(Mismatch(seat)),
+                Some(offer) => offers[nth] = offer,
+                None => return Ok(Turn::Takes(offers.len() - nth + 1)),
+            }
         }
     }
     Ok(Turn::Takes(1))

@@ -5,6 +5,7 @@
 
 use super::board::{Board, LONGEST_SHORT};
 use super::call::Call;
+use super::patience::Patience;
 use super::plan::MOST_EXCHANGING;
 use crate::CollectiveKind::{Allreduce, Barrier};
 use crate::memory::Kernel;
@@ -23,7 +24,12 @@ pub enum Reach {
 /// # Safety
 /// The call's memory is valid.
 #[inline(always)]
-pub unsafe fn exchange(board: &mut Board, call: &Call, number: u64, mut looks: u32) -> Reach {
+pub unsafe fn exchange(
+    board: &mut Board,
+    call: &Call,
+    number: u64,
+    mut patience: Patience,
+) -> Reach {
     let (shape, me, seats) = (&call.shape, board.seat(), board.seats());
     let len = match shape.kind {
         Allreduce if (1..=LONGEST_SHORT).contains(&shape.len) && shape.lists.is_none() => shape.len,
@@ -45,7 +51,7 @@ pub unsafe fn exchange(board: &mut Board, call: &Call, number: u64, mut looks: u
     };
     board.let_others_post();
     for seat in (0..seats).filter(|&seat| seat != me) {
-        if !matches!(board.has_posted(seat, signature, &mut looks), Ok(true)) {
+        if !matches!(board.has_posted(seat, signature, &mut patience), Ok(true)) {
             return Reach::Posted;
         }
     }

@@ -105,6 +105,8 @@ named! {
         GatherBroadcast = "gather-broadcast",
         /// An allreduce, of which each rank keeps its block.
         AllreduceCut = "allreduce-cut",
+        /// A reduce to one rank, which scatters the blocks.
+        ReduceCut = "reduce-cut",
         /// A binomial tree.
         Tree = "tree",
         /// Recursive doubling: whole vectors are exchanged at twice the distance each round.

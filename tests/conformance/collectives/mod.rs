@@ -12,7 +12,7 @@ use rustix::thread::{
 };
 use spinwire::Algorithm::{self, *};
 use spinwire::{Collective, CollectiveError, Error, Group, Operation, Peer, Reduction, Tag};
-use spinwire_tests::{Node, Role, Scenario, Variant, scale, scenario};
+use spinwire_tests::{Node, Role, Scenario, Variant, pattern, scale, scenario};
 
 pub fn scenarios() -> Vec<Scenario> {
     let on_sockets_or_shm = |it| matches!(it, Variant::Uring | Variant::Shm);
@@ -42,6 +42,9 @@ pub fn scenarios() -> Vec<Scenario> {
             .roles(4)
             .only(shm),
         scenario!(a_varied_block_must_fit_its_room).only(shm),
+        scenario!(long_varied_blocks_cross_the_board_if_alike)
+            .roles(3)
+            .only(shm),
         scenario!(collectives_are_invisible).only(Variant::is_plain),
         scenario!(open_collectives_move_with_any_poll)
             .roles(3)
@@ -266,6 +269,47 @@ fn a_varied_block_must_fit_its_room(role: Role) {
         // It is told, although its own part succeeded.
         me.until(|it| it.stats().in_use.unexpected_messages > 0);
     }
+    group.free(&mut me);
+}
+
+fn long_varied_blocks_cross_the_board_if_alike(role: Role) {
+    let (mut me, _, group) = world(role);
+    group.prepare(&mut me).unwrap();
+    // Returns whether this rank sent any message. Each block has `more` bytes of room than it needs.
+    let mut exchange = |len: &dyn Fn(usize, usize) -> usize, more: isize| {
+        let block = |from: usize, to| pattern::bytes((3 * from + to) as u64, len(from, to));
+        let input = [0, 1, 2].map(|to| block(role.id, to)).concat();
+        let sent = [0, 1, 2].map(|to| len(role.id, to));
+        let spare = |from| if from == role.id { 0 } else { more };
+        let rooms = [0, 1, 2].map(|from| len(from, role.id).saturating_add_signed(spare(from)));
+        let mut output = vec![0; rooms.iter().sum()];
+        let before = me.traffic().messages_sent;
+        let call = Collective::all_to_all_varied(&input, &sent, &mut output, &rooms);
+        group.run(&mut me, call)?;
+        let mut expected = [0, 1, 2].map(|from| block(from, role.id));
+        (expected.iter_mut().zip(rooms)).for_each(|(block, room)| block.resize(room, 0));
+        assert!(output == expected.concat());
+        Ok(me.traffic().messages_sent > before)
+    };
+    let alike = |from: usize, to: usize| 700_001 * (1 + (from + 2 * to) % 3);
+    let one_short = |from, to| {
+        if (from, to) == (1, 2) {
+            9
+        } else {
+            alike(from, to)
+        }
+    };
+    // The second of two like calls may reuse the plan of the first.
+    for more in [0, 0, 5] {
+        assert_eq!(exchange(&alike, more), Ok(false));
+    }
+    for _ in 0..2 {
+        assert_eq!(exchange(&one_short, 0), Ok(true));
+    }
+    let outcome: Result<_, CollectiveError> = exchange(&alike, -1);
+    assert!(matches!(outcome, Err(CollectiveError::Mismatch { .. })));
+    // Each has told the others, unless it heard first.
+    me.barrier();
     group.free(&mut me);
 }
 

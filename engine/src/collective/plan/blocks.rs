@@ -219,10 +219,20 @@ impl Planner<'_> {
         }
     }
 
-    pub(super) fn allreduce_and_cut(&mut self, team: &Team, blocks: Blocks, output: Span) {
+    /// With a root, only that one has the whole, and scatters it.
+    pub(super) fn reduce_and_cut(
+        &mut self,
+        team: &Team,
+        root: Option<usize>,
+        blocks: Blocks,
+        output: Span,
+    ) {
         let row = self.row(team.size, blocks);
         (0..team.size).for_each(|it| self.copy(blocks(it), row.one(it)));
-        self.reduce(team, None, row.whole, row.whole);
-        self.copy(row.one(team.me), output);
+        self.reduce(team, root, row.whole, row.whole);
+        match root {
+            Some(root) => self.scatter(team, root, &|it| row.one(it), output),
+            None => self.copy(row.one(team.me), output),
+        }
     }
 }

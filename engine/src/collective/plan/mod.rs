@@ -27,7 +27,7 @@ use table::Facts;
 pub use table::MOST_EXCHANGING;
 pub use team::Site;
 use team::Team;
-pub use varied::LABEL;
+pub use varied::{LABEL, LONGEST_OFFER, Offer};
 
 use crate::Algorithm::{self, *};
 use crate::CollectiveKind::{self, *};
@@ -93,6 +93,10 @@ pub enum Step {
         rows: u32,
         block: u32,
     },
+    /// Ends the plan with [`Plan::agree`].
+    Agree {
+        longest: usize,
+    },
     Board(BoardStep),
 }
 
@@ -139,6 +143,18 @@ pub enum BoardStep {
         nth: usize,
         to: Span,
     },
+    /// Writes the label of a block that waits for further rounds.
+    Offer {
+        nth: usize,
+        offer: Offer,
+    },
+    /// Waits for a seat's post, and notes its offer. With none, this skips the other tallies and their
+    /// [`Step::Agree`].
+    Tally {
+        seat: usize,
+        nth: usize,
+        room: usize,
+    },
 }
 
 /// The steps for one slice of a collective. A long one is cut into slices, which bounds the steps and
@@ -151,6 +167,10 @@ pub struct Plan {
     pub algorithms: u16,
     /// Where the next slice starts in each vector or block, unless this is the last.
     pub next: Option<usize>,
+    /// What each other seat has offered, in the order of the tallies.
+    pub offers: Vec<Offer>,
+    /// The longest of all seats' varied blocks, once they have agreed to pass those in rounds.
+    pub agreed: Option<usize>,
 }
 
 /// Where each member's block lies.
@@ -159,8 +179,8 @@ type Blocks<'a> = &'a dyn Fn(usize) -> Span;
 impl Plan {
     /// Becomes the plan for the slice that starts at `start`.
     pub fn make(&mut self, shape: &Shape, site: &Site, start: usize) {
-        let (team, len) = (site.team(), shape.longest());
-        let row = table::choose(match shape.is_private() {
+        let (team, len) = (site.team(), self.agreed.unwrap_or(shape.longest()));
+        let row = table::choose(match shape.is_private() && self.agreed.is_none() {
             true => Facts::private(shape.kind, &team),
             false => Facts::new(shape.kind, &team, len),
         });
@@ -183,7 +203,8 @@ impl Plan {
     ) {
         self.steps.clear();
         (self.scratch, self.algorithms) = (0, 0);
-        self.next = start.checked_add(slice).filter(|&it| it < shape.longest());
+        let (agreed, longest) = (self.agreed, self.agreed.unwrap_or(shape.longest()));
+        self.next = start.checked_add(slice).filter(|&it| it < longest);
         let (team, root) = (&site.team(), shape.root);
         let block = |area, member| shape.block(area, member).part(start, slice);
         let own = |area| shape.own(area, team.me).part(start, slice);
@@ -195,6 +216,9 @@ impl Plan {
             chosen: Some(how),
         };
         match shape.kind {
+            _ if agreed.is_some() => {
+                it.shared_offered(team, (start, slice.min(longest - start)), inputs, outputs)
+            }
             kind if how == Shared && shape.is_private() => {
                 it.choose(kind, team, || 0);
                 let inputs = &|it| if kind == Gather { input } else { inputs(it) };
@@ -355,14 +379,15 @@ impl Planner<'_> {
         match self.choose(ReduceScatter, team, || team.longest(blocks)) {
             _ if team.size == 1 => self.copy(blocks(0), output),
             Shared => self.shared_reduce_scatter(team, blocks, output),
-            AllreduceCut => self.allreduce_and_cut(team, blocks, output),
+            AllreduceCut => self.reduce_and_cut(team, None, blocks, output),
+            ReduceCut => self.reduce_and_cut(team, Some(0), blocks, output),
             _ => self.direct_reduce_scatter(team, blocks, output),
         }
     }
 
     fn all_to_all(&mut self, team: &Team, inputs: Blocks, outputs: Blocks) {
         match self.choose(AllToAll, team, || inputs(0).len) {
-            Shared => self.shared_all_to_all(team, inputs, outputs),
+            Shared => self.shared_all_to_all(team, inputs(0).len, inputs, outputs),
             TwoLevel => self.two_level_all_to_all(inputs, outputs),
             Bruck => self.bruck_all_to_all(team, inputs, outputs),
             _ => self.direct_exchange(team, inputs, outputs),

@@ -124,9 +124,16 @@ impl Planner<'_> {
         }
     }
 
-    pub(super) fn shared_all_to_all(&mut self, team: &Team, inputs: Blocks, outputs: Blocks) {
+    /// All seats agree on the length of the `longest` block.
+    pub(super) fn shared_all_to_all(
+        &mut self,
+        team: &Team,
+        longest: usize,
+        inputs: Blocks,
+        outputs: Blocks,
+    ) {
         let others = team.size - 1;
-        for (at, len) in pieces(inputs(0).len, self.piece(team, others)) {
+        for (at, len) in pieces(longest, self.piece(team, others)) {
             let part = &|nth| inputs(team.after(nth + 1)).part(at, len);
             self.round(true, others, len, part);
             let [from, to] = [inputs, outputs].map(|it| it(team.me).part(at, len));

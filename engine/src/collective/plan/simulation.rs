@@ -3,7 +3,7 @@
 
 use std::collections::{HashMap, VecDeque};
 
-use super::{Area, BoardStep, Hosts, LABEL, Pairs, Plan, Shape, Site, Span, Step};
+use super::{Area, BoardStep, Hosts, LABEL, Offer, Pairs, Plan, Shape, Site, Span, Step};
 use crate::collective::digest;
 
 /// An arithmetic in which any other order of operands gives another result.
@@ -106,6 +106,8 @@ pub struct World<'a> {
     widest: &'a dyn Fn(usize) -> Option<usize>,
     channels: HashMap<(usize, usize), Channel>,
     posts: HashMap<(usize, usize), (Vec<u8>, Past)>,
+    /// By rank and label.
+    offers: HashMap<(usize, usize), Offer>,
 }
 
 impl<'a> World<'a> {
@@ -123,6 +125,7 @@ impl<'a> World<'a> {
             widest,
             channels,
             posts,
+            offers: HashMap::new(),
         };
         (world.ranks.iter_mut().zip(0..64)).for_each(|(it, rank)| it.past.ranks = 1 << rank);
         let mut open = Vec::from_iter(0..size);
@@ -200,6 +203,10 @@ impl<'a> World<'a> {
                 let turned = (0..columns).flat_map(|it| blocks[it..].iter().step_by(columns));
                 it.write(to, &Vec::from_iter(turned.copied()).concat());
             }
+            Step::Agree { longest } => {
+                it.plan.agree(longest);
+                it.next = it.plan.steps.len();
+            }
             Step::Board(step) => return self.step_on_board(rank, step).is_some(),
         }
         true
@@ -248,6 +255,17 @@ impl<'a> World<'a> {
                     let bytes = read(it, seats[seat], at as usize, to.len)?;
                     it.write(to, &bytes);
                     it.next += 1;
+                }
+            }
+            BoardStep::Offer { nth, offer } => {
+                it.draft[nth * LABEL..][..LABEL].fill(0);
+                self.offers.insert((rank, nth), offer);
+            }
+            BoardStep::Tally { seat, nth, .. } => {
+                read(it, seats[seat], 0, 0)?;
+                match self.offers.get(&(seats[seat], nth)) {
+                    Some(&offer) => it.plan.offers[nth] = offer,
+                    None => it.next += it.plan.offers.len() - nth,
                 }
             }
             BoardStep::Publish => {

@@ -183,6 +183,7 @@ fn rows(facts: Facts) -> &'static [Row] {
             Board,        ANY,   ANY,       Shared,          MIB;
             Hosts,        ANY,   ANY,       AllreduceCut,    4 * MIB;
             Always,       3,     ANY,       Direct,          MIB;
+            Crowded,      ANY,   16 * KIB,  ReduceCut,       4 * MIB;
             Always,       ANY,   4 * KIB,   AllreduceCut,    4 * MIB;
             Always,       ANY,   ANY,       Direct,          4 * MIB;
         },

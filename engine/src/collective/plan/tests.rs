@@ -20,7 +20,7 @@ const WAYS: [(CollectiveKind, [&[Algorithm]; 3]); 9] = [
     (Gather,        [&[Direct, Tree],                       &[Shared],              &[TwoLevel]]),
     (Scatter,       [&[Direct, Tree],                       &[Shared],              &[TwoLevel]]),
     (Allgather,     [&[Direct, Bruck, Ring, GatherBroadcast], &[Shared],              &[TwoLevel]]),
-    (ReduceScatter, [&[Direct, AllreduceCut],               &[Shared],              &[]]),
+    (ReduceScatter, [&[Direct, AllreduceCut, ReduceCut],    &[Shared],              &[]]),
     (AllToAll,      [&[Direct, Bruck],                      &[Shared],              &[TwoLevel]]),
 ];
 
@@ -32,6 +32,8 @@ struct Case {
     root: usize,
     words: usize,
     is_varied: bool,
+    /// The shortest varied block, in multiples of `words`.
+    least: usize,
     is_in_place: bool,
 }
 
@@ -45,6 +47,7 @@ impl Case {
             root,
             words,
             is_varied,
+            least: 0,
             is_in_place,
         }
     }
@@ -57,7 +60,7 @@ impl Case {
             _ => [from, to],
         };
         match self.is_varied {
-            true => digest(seed.map(|it| it as u64)) as usize % 3 * self.words * 8,
+            true => (self.least + digest(seed.map(|it| it as u64)) as usize % 3) * self.words * 8,
             false => self.words * 8,
         }
     }
@@ -185,6 +188,7 @@ proptest! {
         (kind, ways) in select(&WAYS[..]),
         keys in (1..4u64, 1..18usize).prop_flat_map(|(hosts, size)| vec(0..hosts, size)),
         (root, way, boards) in any::<(u8, u8, u8)>(),
+        least in 0..2usize,
         words in prop_oneof![0..4usize, 0..150usize],
         [is_varied, is_in_place, is_crowded, is_sliced] in any::<[bool; 4]>(),
     ) {
@@ -192,6 +196,7 @@ proptest! {
         let case = Case {
             root: if kind.has_root() { usize::from(root) % size } else { 0 },
             is_varied: is_varied && kind.has_blocks(),
+            least,
             is_in_place: is_in_place && matches!(kind, Reduce | Allreduce),
             ..Case::even(kind, size, if kind == Barrier { 0 } else { words })
         };
@@ -230,6 +235,21 @@ fn varied_blocks_on_a_board_are_messages_only_if_they_are_long() {
         };
         let ranks = case.run(Some(&hosts), &|_| Some(64 << 10), None);
         assert_eq!(cost(&ranks)[2] > 0, words > 2, "{case:?}");
+    }
+}
+
+#[test]
+fn long_varied_blocks_cross_the_board_if_they_are_all_alike() {
+    let hosts = Hosts::new((0..4).map(|_| Some(1)), false);
+    // The longer ones take two slices. With no least length, some seats offer and others do not.
+    for (least, words) in [(1, 5_000), (1, 50_000), (0, 5_000)] {
+        let case = Case {
+            is_varied: true,
+            least,
+            ..Case::even(AllToAll, 4, words)
+        };
+        let ranks = case.run(Some(&hosts), &|_| Some(256 << 10), None);
+        assert_eq!(cost(&ranks)[2] == 0, least > 0, "{case:?}");
     }
 }
 
