@@ -164,18 +164,25 @@ impl GroupState {
     pub(super) fn free(&mut self, link: &mut Link, shared: &mut Shared) -> u64 {
         self.cancel(link, shared, self.oldest);
         self.is_freed = true;
-        self.drop_leftovers(link);
+        if self.drop_leftovers(link) {
+            // More may be on their way.
+            for tag in notice::tags(self.members.tag()) {
+                link.protocol.set_retired(tag, true);
+            }
+        }
         self.members.tag()
     }
 
     /// A failure may have left messages that nobody will receive. Without one, those that are here
-    /// may already be for the next group with this id.
-    fn drop_leftovers(&mut self, link: &mut Link) {
-        if self.failure.is_some() || Failure::heard(link, &self.members, 0).is_some() {
-            for tag in [self.members.tag(), self.members.tag() | notice::BIT] {
+    /// may already be for the next group with this id. Returns whether there was one.
+    fn drop_leftovers(&mut self, link: &mut Link) -> bool {
+        let has_failed = self.failure.is_some() || Failure::heard(link, &self.members, 0).is_some();
+        if has_failed {
+            for tag in notice::tags(self.members.tag()) {
                 while link.protocol.drop_collective_message(tag).is_some() {}
             }
         }
+        has_failed
     }
 }
 

@@ -91,6 +91,9 @@ impl Collectives {
             let why = "another group of this endpoint has that id: free it, or choose another";
             return Err(CollectiveError::Arguments(why));
         }
+        for tag in notice::tags(tag) {
+            link.protocol.set_retired(tag, false);
+        }
         self.shared.whereabouts(link);
         let slot = self.groups.insert(group);
         Ok(Key { slot, serial })

@@ -25,6 +25,11 @@ const CAUSES: [Cause; 4] = [
     Cause::Silent,
 ];
 
+/// A group's tag, and that of its notices.
+pub fn tags(tag: u64) -> [u64; 2] {
+    [tag, tag | BIT]
+}
+
 /// A group's collectives fail from this one on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Failure {

@@ -74,6 +74,11 @@ impl Protocol {
         self.tagged.drop_collective(&mut self.cx, tag)
     }
 
+    /// Whether the messages of collectives that come with this tag from now on are dropped.
+    pub fn set_retired(&mut self, tag: u64, is_retired: bool) {
+        self.tagged.set_retired(tag, is_retired);
+    }
+
     /// Whether the table has room for another operation.
     pub fn has_room(&self) -> bool {
         self.cx.ops.has_room()

@@ -43,7 +43,7 @@ fn sum(me: &mut Node, group: Group, count: usize) -> Result<(), CollectiveError>
     )
 }
 
-/// A group drops what its failure has left when it is freed, so all must have stopped sending.
+/// A rank must have heard of a failure when it frees the group, or it keeps what comes later.
 fn free_all(me: &mut Node, groups: &[Group]) {
     me.barrier();
     me.poll_for(scale::millis(50));

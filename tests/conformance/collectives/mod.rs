@@ -306,11 +306,17 @@ fn long_varied_blocks_cross_the_board_if_alike(role: Role) {
     for _ in 0..2 {
         assert_eq!(exchange(&one_short, 0), Ok(true));
     }
-    let outcome: Result<_, CollectiveError> = exchange(&alike, -1);
-    assert!(matches!(outcome, Err(CollectiveError::Mismatch { .. })));
-    // Each has told the others, unless it heard first.
-    me.barrier();
+    let outcome: Result<_, CollectiveError> = exchange(&alike, -isize::from(role.id == 0));
+    // The others need rank 0 for the rounds, and so hear of it.
+    assert!(
+        matches!(outcome, Err(CollectiveError::Mismatch { .. })),
+        "{outcome:?}"
+    );
     group.free(&mut me);
+    // The others pass the news on, which reaches rank 0 only now. It must not be kept.
+    me.barrier();
+    me.poll_for(scale::millis(50));
+    assert_eq!(me.stats().in_use.unexpected_messages, 0);
 }
 
 fn collectives_are_invisible(role: Role) {

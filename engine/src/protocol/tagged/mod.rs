@@ -19,7 +19,7 @@ mod send;
 mod stalls;
 mod unexpected;
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, VecDeque};
 
 pub use arrive::Fragment;
 use bounce::Heir;
@@ -49,6 +49,8 @@ pub struct Tagged {
     watchlist: Watchlist,
     /// The messages that were dropped unmatched, which a recall may yet ask for.
     dropped: BTreeSet<(u64, Peer)>,
+    /// The tags of collectives that no receive will ever ask for, oldest first.
+    retired: VecDeque<u64>,
 }
 
 impl Operation {
@@ -68,6 +70,7 @@ impl Tagged {
             put_back: Vec::new(),
             watchlist: Watchlist::default(),
             dropped: BTreeSet::new(),
+            retired: VecDeque::new(),
         }
     }
 

@@ -3,7 +3,7 @@
 use super::Tagged;
 use super::messages::{Body, Message};
 use crate::protocol::context::Context;
-use crate::protocol::frame::{Outcome, Violation};
+use crate::protocol::frame::{Envelope, Outcome, Violation};
 use crate::protocol::matching::Pattern;
 use crate::protocol::operations::Match;
 use crate::protocol::session::{Credit, Inbound, SessionId};
@@ -12,6 +12,8 @@ use crate::{Error, Filter, Probed};
 
 /// How many dropped messages an endpoint remembers. A recall of another fails, as if it had matched.
 const MOST_DROPPED: usize = 1 << 16;
+/// And how many retired tags. What comes for one was under way when its group failed.
+const MOST_RETIRED: usize = 128;
 
 /// A message has come by rendezvous. If that was for lack of credit, its sender may get more.
 pub(super) fn note_rendezvous(cx: &mut Context, source: SessionId, len: usize) {
@@ -46,12 +48,17 @@ impl Message {
 }
 
 impl Tagged {
-    /// A closing endpoint keeps nothing, since no receive will come.
+    /// It is dropped if no receive will come: the endpoint is closing, or its tag is retired.
     #[inline(always)]
     pub(super) fn keep(&mut self, cx: &mut Context, message: Message) -> Result<(), Violation> {
         let (source, id, credit) = (message.source, message.id, message.credit());
-        if cx.is_closing() {
-            id.inspect(|&id| cx.sessions.answer(source, id, Outcome::Closed));
+        let Envelope { space, tag, .. } = message.envelope;
+        if cx.is_closing() || space == Space::Collective && self.retired.contains(&tag) {
+            let outcome = match cx.is_closing() {
+                true => Outcome::Closed,
+                false => Outcome::Unmatched,
+            };
+            id.inspect(|&id| cx.sessions.answer(source, id, outcome));
             cx.sessions.pass_credit(source, credit);
             self.drop_body(cx, message.body);
             return Ok(());
@@ -177,6 +184,15 @@ impl Tagged {
         let Message { source, id, .. } = self.messages[slot];
         self.drop_message(cx, slot);
         id.inspect(|&id| cx.sessions.answer(source, id, Outcome::Unmatched));
+    }
+
+    /// Whether the messages of collectives that come with this tag from now on are dropped.
+    pub fn set_retired(&mut self, tag: u64, is_retired: bool) {
+        self.retired.retain(|&it| it != tag);
+        self.retired.extend(is_retired.then_some(tag));
+        if self.retired.len() > MOST_RETIRED {
+            self.retired.pop_front();
+        }
     }
 
     /// Drops the oldest message of collectives with this tag, and describes it.
