@@ -10,10 +10,12 @@ const SPIN: Duration = Duration::from_micros(50);
 const TURNS_PER_CLOCK_READ: u32 = 64;
 /// How many short turns follow a poll that has found nothing in shared memory.
 const GLANCES: u32 = 16;
+/// Likewise for a caller that has nothing else to look at between polls.
+const WAITING_GLANCES: u32 = 96;
 
 #[inline(always)]
-fn look(endpoint: &mut Endpoint) -> bool {
-    endpoint.poll() || endpoint.has_only_shm() && endpoint.spin(GLANCES)
+fn look(endpoint: &mut Endpoint, glances: u32) -> bool {
+    endpoint.poll() || endpoint.has_only_shm() && endpoint.spin(glances)
 }
 
 /// Polls an endpoint under an [`Idle`] policy.
@@ -41,7 +43,7 @@ impl Idler {
     /// endpoint has work or its [`Waker`](crate::Waker) is used.
     #[inline]
     pub fn poll(&mut self, endpoint: &mut Endpoint) {
-        if self.should_sleep(look(endpoint)) {
+        if self.should_sleep(look(endpoint, GLANCES)) {
             endpoint.sleep(None);
         }
     }
@@ -50,9 +52,10 @@ impl Idler {
     #[inline(always)]
     pub fn wait(&mut self, endpoint: &mut Endpoint) -> Completion {
         loop {
-            match endpoint.next_completion() {
-                Some(done) => return done,
-                None => self.poll(endpoint),
+            if let Some(done) = endpoint.next_completion() {
+                return done;
+            } else if self.should_sleep(look(endpoint, WAITING_GLANCES)) {
+                endpoint.sleep(None);
             }
         }
     }
@@ -60,7 +63,7 @@ impl Idler {
     /// As [`poll`](Self::poll), but never sleeps past `deadline`.
     #[inline]
     pub fn poll_until(&mut self, endpoint: &mut Endpoint, deadline: Instant) {
-        if self.should_sleep(look(endpoint)) {
+        if self.should_sleep(look(endpoint, GLANCES)) {
             endpoint.sleep(Some(deadline.saturating_duration_since(Instant::now())));
         }
     }
