@@ -5,6 +5,8 @@
 export SPINWIRE=$built/spinwire
 stuck=$out/stuck
 inside='unshare --pid --fork --mount-proc --kill-child'
+# For a script of `look`. It finds the process by its lines in the log.
+kill_rank_1='kill -KILL "$(grep -o "[0-9]* rank 1]" log | head -n 1 | cut -d" " -f1)"'
 
 build_stuck() {
     [[ $stuck -nt $here/stuck/mpi.c ]] ||
@@ -77,7 +79,7 @@ job_why_holdups() {
 # answers a look only after that.
 job_why_gone() {
     looked_across 'until "$SPINWIRE" why "$job" | grep -q "rank 1 is asleep"; do :; done
-        kill -KILL "$(grep -o "[0-9]* rank 1]" log | head -n 1 | cut -d" " -f1)"
+        '"$kill_rank_1"'
         until grep -q Killed log; do sleep 0.1; done
         timeout 2 "$SPINWIRE" why "$job" >why' sh -c '"$0" gone; exec sleep 60' "$stuck"
     begins 'Stuck: rank 0 waits for rank 1, which is gone'
@@ -177,7 +179,7 @@ job_why_fabric() {
     said 'waits in a receive from process [0-9]+ \(fi_addr 0\), tag 0x12340000 ignoring 0xff'
     said 'waits in a send to process [0-9]+ \(fi_addr 1\), tag 5, 1 MiB'
     looked 2 'until grep -q "linked over" log && "$SPINWIRE" why "$job" | grep -q "^Stuck"; do :; done
-        kill -KILL "$(grep -o "[0-9]* rank 1]" log | head -n 1 | cut -d" " -f1)"; until grep -q ^error log; do sleep 0.1; done' \
+        '"$kill_rank_1"'; until grep -q ^error log; do sleep 0.1; done' \
         "$SPINWIRE" exec ./fabric PMI_RANK
     logged "^error: rank 1 on $(hostname): the peer is down: "
 }
