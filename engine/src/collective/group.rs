@@ -137,9 +137,9 @@ impl GroupState {
         self.setup.hasten();
     }
 
-    /// A value that all its ranks share, and that is new after each collective.
+    /// A value that is new after each collective, and for each group that has had this id here.
     pub fn nonce(&self) -> u64 {
-        super::digest([self.members.tag(), self.started])
+        super::digest([self.members.tag(), self.started, self.serial])
     }
 
     /// Whether it must be added to the busy groups, which the caller then does.
@@ -160,29 +160,22 @@ impl GroupState {
         self.is_freed && !self.is_listed
     }
 
+    /// If a freed group with its id has failed, this one's messages may have been dropped. So it fails too.
+    pub(super) fn revive(&mut self, link: &mut Link, shared: &mut Shared) {
+        if let Some(notice) = link.protocol.revive(self.members.tag()) {
+            let Failure { error, .. } = Failure::from_word(notice, 0);
+            self.adopt(link, shared, Failure { number: 0, error }, false);
+        }
+    }
+
     /// Cancels what is open. Returns its tag.
     pub(super) fn free(&mut self, link: &mut Link, shared: &mut Shared) -> u64 {
         self.cancel(link, shared, self.oldest);
         self.is_freed = true;
-        if self.drop_leftovers(link) {
-            // More may be on their way.
-            for tag in notice::tags(self.members.tag()) {
-                link.protocol.set_retired(tag, true);
-            }
-        }
-        self.members.tag()
-    }
-
-    /// A failure may have left messages that nobody will receive. Without one, those that are here
-    /// may already be for the next group with this id. Returns whether there was one.
-    fn drop_leftovers(&mut self, link: &mut Link) -> bool {
-        let has_failed = self.failure.is_some() || Failure::heard(link, &self.members, 0).is_some();
-        if has_failed {
-            for tag in notice::tags(self.members.tag()) {
-                while link.protocol.drop_collective_message(tag).is_some() {}
-            }
-        }
-        has_failed
+        let (members, tag) = (&self.members, self.members.tag());
+        let failure = (self.failure).or_else(|| Failure::heard(link, members, 0));
+        (link.protocol).retire(tag, failure.map(|it| it.to_word(members.rank())));
+        tag
     }
 }
 
@@ -298,7 +291,7 @@ impl GroupState {
             let call = call.take();
             self.queue.push_back(Open { call, _keeper });
         } else if self.queue.is_empty() {
-            self.drop_leftovers(link);
+            link.protocol.drop_leftovers(self.members.tag());
         }
         if let Err(error) = so_far {
             self.fail(link, shared, number, error);
@@ -496,7 +489,7 @@ impl GroupState {
             .for_each(|it| shared.keep(it));
         self.pop();
         self.setup.abandon();
-        self.drop_leftovers(link);
+        link.protocol.drop_leftovers(self.members.tag());
         link.push();
         true
     }

@@ -38,6 +38,7 @@ use group::{GroupState, Shared};
 pub(crate) use link::Link;
 use slab::Slab;
 
+use crate::protocol::NOTICE;
 use crate::{AlgorithmCounts, CollectiveError, Peer};
 
 /// Names a group. The serial number is unique in the process, so a stale key names nothing.
@@ -85,18 +86,17 @@ impl Collectives {
         rank: usize,
     ) -> Result<Key, CollectiveError> {
         static SERIALS: AtomicU64 = AtomicU64::new(0);
-        let (tag, serial) = (digest([id]) & !notice::BIT, SERIALS.fetch_add(1, Relaxed));
+        let (tag, serial) = (digest([id]) & !NOTICE, SERIALS.fetch_add(1, Relaxed));
         let group = GroupState::new(link, serial, tag, peers, rank)?;
         if !self.tags.insert(tag) {
             let why = "another group of this endpoint has that id: free it, or choose another";
             return Err(CollectiveError::Arguments(why));
         }
-        for tag in notice::tags(tag) {
-            link.protocol.set_retired(tag, false);
-        }
         self.shared.whereabouts(link);
         let slot = self.groups.insert(group);
-        Ok(Key { slot, serial })
+        let key = Key { slot, serial };
+        self.with(key, |group, shared| group.revive(link, shared));
+        Ok(key)
     }
 
     /// Whether the group is here, even if it has been freed.

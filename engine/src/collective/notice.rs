@@ -6,10 +6,9 @@
 
 use super::link::{Link, Members};
 use crate::operation::flag;
+use crate::protocol::NOTICE;
 use crate::{Cause, CollectiveError, Error, Memory, Operation, Peer, Tag};
 
-/// It turns a group's tag into that of its notices.
-pub const BIT: u64 = 1;
 /// A notice has room for ranks below this.
 pub const MOST_RANKS: usize = 1 << 24;
 
@@ -25,11 +24,6 @@ const CAUSES: [Cause; 4] = [
     Cause::Silent,
 ];
 
-/// A group's tag, and that of its notices.
-pub fn tags(tag: u64) -> [u64; 2] {
-    [tag, tag | BIT]
-}
-
 /// A group's collectives fail from this one on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Failure {
@@ -38,7 +32,7 @@ pub struct Failure {
 }
 
 impl Failure {
-    fn to_word(self, own_rank: usize) -> u64 {
+    pub fn to_word(self, own_rank: usize) -> u64 {
         let (code, rank) = match self.error {
             CollectiveError::Down { rank, cause } => {
                 let place = CAUSES.iter().position(|&it| it == cause);
@@ -53,7 +47,7 @@ impl Failure {
     }
 
     /// Whatever has ended here keeps its outcome, so none fails before `oldest`.
-    fn from_word(word: u64, oldest: u64) -> Failure {
+    pub fn from_word(word: u64, oldest: u64) -> Failure {
         let ahead = ((word >> 32) as u32).wrapping_sub(oldest as u32) as i32;
         let rank = word as usize % MOST_RANKS;
         let error = match word >> 24 & 0xff {
@@ -70,7 +64,10 @@ impl Failure {
 
     /// Takes the group's notices, and gives the one for the earliest collective.
     pub fn heard(link: &mut Link, members: &Members, oldest: u64) -> Option<Failure> {
-        let next = || link.protocol.drop_collective_message(members.tag() | BIT);
+        let next = || {
+            link.protocol
+                .drop_collective_message(members.tag() | NOTICE)
+        };
         let words = std::iter::from_fn(next).map(|it| it.data.unwrap_or(0));
         (words.map(|word| Failure::from_word(word, oldest))).min_by_key(|it| it.number)
     }
@@ -92,7 +89,7 @@ impl Notices {
             CollectiveError::Down { rank, .. } | CollectiveError::Left { rank } => Some(rank),
             _ => None,
         };
-        let (tag, word) = (Tag(members.tag() | BIT), failure.to_word(members.rank()));
+        let (tag, word) = (Tag(members.tag() | NOTICE), failure.to_word(members.rank()));
         for (rank, &peer) in members.peers().iter().enumerate() {
             let is_linked = link.protocol.link_number(peer).is_ok_and(|it| it.1);
             if rank != members.rank() && (is_linked || !is_hearsay && Some(rank) != gone) {

@@ -44,7 +44,7 @@ impl Group {
     /// Makes a group of `peers`, by rank, among which is this endpoint's own. It sends nothing.
     ///
     /// Each of its ranks must give the same order and the same `id`, which none of its other groups
-    /// has. The id of a group that has failed should not be used again.
+    /// has. The id of a group that has failed must not be used again: the new group may fail the same way.
     pub fn new(endpoint: &mut Endpoint, id: u64, peers: &[Peer]) -> Result<Group, CollectiveError> {
         let own = endpoint.protocol.peer(&endpoint.address);
         let mut sorted = Vec::from(peers);
@@ -79,13 +79,19 @@ impl Group {
         color: u64,
         key: u64,
     ) -> Result<Group, CollectiveError> {
-        let mut all = vec![0; 2 * self.size];
-        self.run(endpoint, Collective::allgather(&[color, key], &mut all))?;
-        let mut ranks = Vec::from_iter((0..self.size).filter(|rank| all[2 * rank] == color));
-        ranks.sort_by_key(|rank| all[2 * rank + 1]);
+        let own = [color, key, endpoint.collectives.get(self.key)?.nonce()];
+        let mut all = vec![[0; 3]; self.size];
+        self.run(
+            endpoint,
+            Collective::allgather(&own, all.as_flattened_mut()),
+        )?;
+        let mut ranks = Vec::from_iter((0..self.size).filter(|&rank| all[rank][0] == color));
+        ranks.sort_by_key(|&rank| all[rank][1]);
+        // It is new even if the parent's is not, since an earlier part with the same id may have failed.
+        let id = digest(all.iter().map(|it| it[2]).chain([color]));
         let parent = endpoint.collectives.get(self.key)?;
         let peers = Vec::from_iter(ranks.iter().map(|&rank| parent.peers()[rank]));
-        Group::new(endpoint, digest([parent.nonce(), color]), &peers)
+        Group::new(endpoint, id, &peers)
     }
 
     /// Makes the group's shared memory now, and not once it has been used enough, so that its first

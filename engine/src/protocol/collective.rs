@@ -12,6 +12,9 @@ use crate::operation::flag;
 use crate::wire::{Parting, Wire};
 use crate::{Error, Filter, Level, Memory, OpId, Operation, Peer, Probed, Tag};
 
+/// It turns a group's tag into that of its notices of failure.
+pub const NOTICE: u64 = 1;
+
 impl Protocol {
     #[inline(always)]
     pub fn is_closing(&self) -> bool {
@@ -74,9 +77,20 @@ impl Protocol {
         self.tagged.drop_collective(&mut self.cx, tag)
     }
 
-    /// Whether the messages of collectives that come with this tag from now on are dropped.
-    pub fn set_retired(&mut self, tag: u64, is_retired: bool) {
-        self.tagged.set_retired(tag, is_retired);
+    /// Drops the messages and the notices that are here for the group with this tag.
+    pub fn drop_leftovers(&mut self, tag: u64) {
+        self.tagged.drop_leftovers(&mut self.cx, tag);
+    }
+
+    /// The group with this tag has been freed. Once it is known to have failed, by this notice or by
+    /// one that comes later, all its messages are dropped.
+    pub fn retire(&mut self, tag: u64, notice: Option<u64>) {
+        self.tagged.retire(&mut self.cx, tag, notice);
+    }
+
+    /// Undoes that for a new group, and returns the notice.
+    pub fn revive(&mut self, tag: u64) -> Option<u64> {
+        self.tagged.revive(tag)
     }
 
     /// Whether the table has room for another operation.

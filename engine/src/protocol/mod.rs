@@ -54,6 +54,7 @@ mod turn;
 use std::mem::ManuallyDrop;
 use std::sync::Arc;
 
+pub(crate) use collective::NOTICE;
 use connect::{Connector, hello};
 use context::Context;
 pub(crate) use context::Setup;

@@ -24,6 +24,8 @@ pub fn scenarios() -> Vec<Scenario> {
             .roles(3)
             .only(Variant::is_plain),
         scenario!(a_collective_with_no_credit_or_no_slot_fails).only(Variant::is_plain),
+        scenario!(a_freed_group_keeps_nothing_of_a_later_failure).only(Variant::is_plain),
+        scenario!(a_failed_part_does_not_spoil_its_parents_id).only(Variant::is_plain),
         scenario!(collectives_that_differ_are_an_error).only(Variant::is_plain),
     ];
     all.into()
@@ -43,10 +45,7 @@ fn sum(me: &mut Node, group: Group, count: usize) -> Result<(), CollectiveError>
     )
 }
 
-/// A rank must have heard of a failure when it frees the group, or it keeps what comes later.
 fn free_all(me: &mut Node, groups: &[Group]) {
-    me.barrier();
-    me.poll_for(scale::millis(50));
     groups.iter().for_each(|group| group.free(me));
 }
 
@@ -179,6 +178,53 @@ fn a_collectives_deadline_hangs_nobody(role: Role) {
         assert!(matches!(last, Err(Abandoned { rank: 0, .. })), "{last:?}");
     }
     free_all(&mut me, &groups);
+}
+
+/// Rank 0 has freed each group when rank 1 uses its id. Only the first of those uses succeeds.
+fn a_freed_group_keeps_nothing_of_a_later_failure(role: Role) {
+    let (mut me, peers, _) = world(role);
+    let ids = [1, 2, 3];
+    let make = |me: &mut Node, id| Group::new(me, id, &peers).unwrap();
+    let mut word = [role.id as u64];
+    if role.id == 1 {
+        me.hear::<()>(0);
+        let groups = ids.map(|id| make(&mut me, id));
+        (groups[0].run(&mut me, Collective::broadcast(1, &mut word))).unwrap();
+        for group in &groups[1..] {
+            let request = group.start(&mut me, [1u32], |it| {
+                Collective::allreduce_in_place(it, Reduction::Sum)
+            });
+            assert!(request.cancel(&mut me));
+            assert_eq!(request.wait(&mut me).0, Err(Cancelled));
+        }
+        me.send_pattern(peers[0], Tag(1), 8);
+        return free_all(&mut me, &groups);
+    }
+    for id in ids {
+        make(&mut me, id).free(&mut me);
+    }
+    role.tell(1, ());
+    me.receive_pattern(peers[1], Tag(1), 8);
+    let [sound, failed] = [1, 2].map(|id| make(&mut me, id));
+    (sound.run(&mut me, Collective::broadcast(1, &mut word))).unwrap();
+    assert_eq!(word, [1]);
+    let outcome = sum(&mut me, failed, 1);
+    assert!(
+        matches!(outcome, Err(Abandoned { rank: 1, .. })),
+        "{outcome:?}"
+    );
+    free_all(&mut me, &[sound, failed]);
+}
+
+fn a_failed_part_does_not_spoil_its_parents_id(role: Role) {
+    let (mut me, peers, _) = world(role);
+    for _ in 0..2 {
+        let parent = Group::new(&mut me, 1, &peers).unwrap();
+        let part = parent.split(&mut me, 0, 0).unwrap();
+        sum_ranks(&mut me, part, 1);
+        assert!(sum(&mut me, part, 1 + role.id).is_err());
+        free_all(&mut me, &[part, parent]);
+    }
 }
 
 fn collectives_that_differ_are_an_error(role: Role) {

@@ -6,6 +6,7 @@
 //! | `arrive.rs` | a message comes from a lane |
 //! | `receive.rs` | a receive or a probe comes from the user |
 //! | `unexpected.rs` | keeping a message that has no receive, and dropping it |
+//! | `retired.rs` | the groups that have been freed, whose messages may have to be dropped |
 //! | `bounce.rs` | taking a message's bytes with no receive, so that stopping one loses nothing |
 //! | `stalls.rs` | freeing a receive whose sender has stalled |
 //! | `gaps.rs` | telling a receiver of messages that were lost |
@@ -15,17 +16,19 @@ mod bounce;
 mod gaps;
 mod messages;
 mod receive;
+mod retired;
 mod send;
 mod stalls;
 mod unexpected;
 
-use std::collections::{BTreeSet, VecDeque};
+use std::collections::BTreeSet;
 
 pub use arrive::Fragment;
 use bounce::Heir;
 use foldhash::HashMap;
 pub use messages::Body;
 use messages::Messages;
+use retired::Retired;
 pub use send::{admit_recall, send_at_once, start_recall, start_send};
 use stalls::Watchlist;
 
@@ -49,8 +52,7 @@ pub struct Tagged {
     watchlist: Watchlist,
     /// The messages that were dropped unmatched, which a recall may yet ask for.
     dropped: BTreeSet<(u64, Peer)>,
-    /// The tags of collectives that no receive will ever ask for, oldest first.
-    retired: VecDeque<u64>,
+    retired: Retired,
 }
 
 impl Operation {
@@ -70,7 +72,7 @@ impl Tagged {
             put_back: Vec::new(),
             watchlist: Watchlist::default(),
             dropped: BTreeSet::new(),
-            retired: VecDeque::new(),
+            retired: Retired::default(),
         }
     }
 

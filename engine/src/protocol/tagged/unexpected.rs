@@ -2,6 +2,7 @@
 
 use super::Tagged;
 use super::messages::{Body, Message};
+use crate::protocol::collective::NOTICE;
 use crate::protocol::context::Context;
 use crate::protocol::frame::{Envelope, Outcome, Violation};
 use crate::protocol::matching::Pattern;
@@ -12,8 +13,6 @@ use crate::{Error, Filter, Probed};
 
 /// How many dropped messages an endpoint remembers. A recall of another fails, as if it had matched.
 const MOST_DROPPED: usize = 1 << 16;
-/// And how many retired tags. What comes for one was under way when its group failed.
-const MOST_RETIRED: usize = 128;
 
 /// A message has come by rendezvous. If that was for lack of credit, its sender may get more.
 pub(super) fn note_rendezvous(cx: &mut Context, source: SessionId, len: usize) {
@@ -48,12 +47,12 @@ impl Message {
 }
 
 impl Tagged {
-    /// It is dropped if no receive will come: the endpoint is closing, or its tag is retired.
+    /// It is dropped if no receive will come: the endpoint is closing, or its group has failed and gone.
     #[inline(always)]
     pub(super) fn keep(&mut self, cx: &mut Context, message: Message) -> Result<(), Violation> {
         let (source, id, credit) = (message.source, message.id, message.credit());
-        let Envelope { space, tag, .. } = message.envelope;
-        if cx.is_closing() || space == Space::Collective && self.retired.contains(&tag) {
+        let is_collective = message.envelope.space == Space::Collective;
+        if cx.is_closing() || is_collective && self.is_too_late(cx, message.envelope) {
             let outcome = match cx.is_closing() {
                 true => Outcome::Closed,
                 false => Outcome::Unmatched,
@@ -186,12 +185,31 @@ impl Tagged {
         id.inspect(|&id| cx.sessions.answer(source, id, Outcome::Unmatched));
     }
 
-    /// Whether the messages of collectives that come with this tag from now on are dropped.
-    pub fn set_retired(&mut self, tag: u64, is_retired: bool) {
-        self.retired.retain(|&it| it != tag);
-        self.retired.extend(is_retired.then_some(tag));
-        if self.retired.len() > MOST_RETIRED {
-            self.retired.pop_front();
+    fn is_too_late(&mut self, cx: &mut Context, Envelope { tag, data, .. }: Envelope) -> bool {
+        if self.retired.is_first_notice(tag) {
+            self.retired.remove(tag & !NOTICE);
+            self.retire(cx, tag & !NOTICE, Some(data.unwrap_or(0)));
+        }
+        self.retired.has_failed(tag)
+    }
+
+    /// The group with this tag has been freed. With the notice of its failure, its messages are dropped.
+    pub fn retire(&mut self, cx: &mut Context, tag: u64, notice: Option<u64>) {
+        self.retired.add(tag, notice);
+        if notice.is_some() {
+            self.drop_leftovers(cx, tag);
+        }
+    }
+
+    /// A new group has this tag. Returns the notice of a failure, if that has had its messages dropped.
+    pub fn revive(&mut self, tag: u64) -> Option<u64> {
+        self.retired.remove(tag)
+    }
+
+    /// Drops the messages and the notices that are here for the group with this tag.
+    pub fn drop_leftovers(&mut self, cx: &mut Context, tag: u64) {
+        for tag in [tag, tag | NOTICE] {
+            while self.drop_collective(cx, tag).is_some() {}
         }
     }
 
