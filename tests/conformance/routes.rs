@@ -44,8 +44,9 @@ fn size_and_level_give_a_messages_route(role: Role) {
     let cases = [
         (8 * KIB, Reusable, [Copy, Copy, Copy]),
         (16 * KIB, Reusable, [Copy, Copy, Direct]),
-        (16 * KIB + 1, Reusable, [Attached, Pipelined, Direct]),
+        (16 * KIB + 1, Reusable, [Attached, Copy, Direct]),
         (30 * KIB, Applied, [Copy, Copy, Direct]),
+        (30 * KIB + 1, Reusable, [Attached, Pipelined, Direct]),
         (64 * KIB, Reusable, [Attached, Stream, Direct]),
         (200 * KIB, Reusable, [Attached, Direct, Direct]),
         (200 * KIB, Applied, [Stream, Direct, Direct]),

@@ -29,18 +29,17 @@ impl Recent {
 }
 
 impl Shm {
+    /// For a message that is too long for one frame.
     pub(super) fn adapt_to_bulk(&mut self, slot: u32, len: usize, limits: &mut Limits) {
-        let is_spread = len > FRAME && self.is_spread(slot);
+        let is_spread = self.is_spread(slot);
         let is_narrow = self.is_narrow(slot);
         let Some(channel) = self.channel(slot) else {
             return;
         };
         if is_narrow {
             channel.usage.diverted += if is_spread { 0 } else { len };
-            limits.direct = limits.direct.map(|direct| direct.min(limits.short));
-            (limits.copied, limits.pipelined) = (limits.short, 0);
-            return;
-        } else if len <= FRAME {
+            limits.direct = limits.direct.map(|direct| direct.min(FRAME));
+            limits.pipelined = 0;
             return;
         }
         let is_lone = !channel.spoke_last && !channel.cma.is_exporting();

@@ -59,11 +59,11 @@ impl Ticket {
         self.update(segment, |state| Some(state | bits))
     }
 
-    /// Claims the next chunk of `memory`, has `copy` move it given its offset, and ends the claim.
-    fn copy_chunk(
+    /// Claims the next `chunks` of `memory`, has `copy` move them given their offset, and ends the claim.
+    fn copy_chunks(
         self,
         segment: &Segment,
-        busy: u64,
+        (busy, chunks): (u64, u64),
         memory: Piece,
         copy: impl FnOnce(u64, Piece) -> bool,
     ) -> bool {
@@ -71,15 +71,12 @@ impl Ticket {
         let offset = |state: u64| (state & NEXT_CHUNK) as usize * size;
         let claimable =
             |state: &u64| state & (REVOKED | FAILED) == 0 && offset(*state) < memory.len;
-        let claim = |state| claimable(&state).then(|| (state + 1) | busy);
+        let claim = |state| claimable(&state).then(|| (state + chunks) | busy);
         let Some(offset) = self.update(segment, claim).filter(claimable).map(offset) else {
             return false;
         };
-        let failed = if copy(offset as u64, memory.skip(offset).first(size)) {
-            0
-        } else {
-            FAILED
-        };
+        let part = memory.skip(offset).first(chunks as usize * size);
+        let failed = if copy(offset as u64, part) { 0 } else { FAILED };
         // The copy's loads must not pass the check of the ticket, even if that changes nothing.
         fence(Acquire);
         self.update(segment, |state| Some(state & !busy | failed));
@@ -203,7 +200,7 @@ impl Cma {
         let Rkey([address, len, line, number]) = import.rkey;
         let fits = memory.len as u64 <= len
             && line < Table::LINES as u64
-            && (memory.len / LARGEST_CHUNK) as u64 + 2 < NEXT_CHUNK;
+            && (memory.len / LARGEST_CHUNK) as u64 + 3 < NEXT_CHUNK;
         if !(self.single_copy && fits && self.peer.is_reachable()) {
             return false;
         }
@@ -234,7 +231,7 @@ impl Cma {
         true
     }
 
-    /// Copies one chunk as the importer, and sets `has_copied` if there was one left.
+    /// Copies a chunk or two as the importer, and sets `has_copied` if there was one left.
     pub fn advance(
         &mut self,
         segment: &Segment,
@@ -242,6 +239,8 @@ impl Cma {
         fail: bool,
         has_copied: &mut bool,
     ) -> Progress {
+        // In an exchange the peer is busy with this side's export, so nothing is left for it to help with.
+        let claim = (IMPORTER_BUSY, 1 + u64::from(self.is_exporting()));
         let Some(part) = self.imported.iter_mut().find(|part| part.op == op) else {
             return Progress::Failed;
         };
@@ -255,9 +254,7 @@ impl Cma {
                     chunk,
                 )
         };
-        *has_copied |= part
-            .ticket
-            .copy_chunk(segment, IMPORTER_BUSY, part.memory, copy);
+        *has_copied |= part.ticket.copy_chunks(segment, claim, part.memory, copy);
         let progress = match part.ticket.update(segment, |_| None) {
             Some(state) if state & REVOKED == 0 => {
                 let copied =
@@ -290,9 +287,9 @@ impl Cma {
             let reads = part.direction == Direction::Write;
             let copy =
                 |offset, chunk| copy(&mut self.peer, reads, address.wrapping_add(offset), chunk);
-            part.ticket.copy_chunk(
+            part.ticket.copy_chunks(
                 segment,
-                EXPORTER_BUSY,
+                (EXPORTER_BUSY, 1),
                 part.memory.first(len as usize),
                 copy,
             )

@@ -242,7 +242,6 @@ impl Transport for Shm {
 
     fn limits(&self) -> Limits {
         Limits {
-            short: 16 << 10,
             pipelined: MAX_EAGER,
             direct: self.single_copy.then_some(self.longest_streamed),
             chunk: CHUNK,

@@ -13,9 +13,9 @@ use crate::wire::first_fragment;
 const UNPACKED: u8 = 4;
 /// A burst that has filled a record is likely to come again, and each unpacked frame costs a line.
 const UNPACKED_AFTER_BURST: u8 = 1;
-/// A lone frame's first fragment is short, so that its reader starts early.
-const FIRST_FRAGMENT: usize = 1 << 10;
-const SHORTEST_LATER_FRAGMENT: usize = 4 << 10;
+/// A lone frame goes in about four fragments, so that its reader starts early. Each costs as much as
+/// copying several KiB.
+const LONGEST_LONE_FRAGMENT: usize = 16 << 10;
 /// In a stream fewer fragments are faster. Only a large ring has room to skip so much at its end.
 const STREAMED_FRAGMENT: usize = 24 << 10;
 /// A quarter of a tiny ring, which is what its reader gives back at a time.
@@ -166,7 +166,8 @@ impl Outbound {
         };
         let written = self.ring.write_with(
             len,
-            stores == Stores::Cached,
+            // A long copy fetches its own lines sooner.
+            stores == Stores::Cached && len < CHUNK,
             #[inline(always)]
             |out| fill(out, stores),
         );
@@ -189,10 +190,7 @@ impl Outbound {
             true => (CHUNK, CHUNK),
             false => {
                 let quarter = (len / 4).next_multiple_of(64);
-                (
-                    FIRST_FRAGMENT,
-                    quarter.clamp(SHORTEST_LATER_FRAGMENT, CHUNK),
-                )
+                (CHUNK, quarter.clamp(CHUNK, LONGEST_LONE_FRAGMENT))
             }
         };
         let first = first.min(len);
@@ -202,7 +200,7 @@ impl Outbound {
             !self.is_holding() && (self.ring).has_room_for_all(lens.chain([header.len() + first]));
         if has_room {
             let start = first_fragment(header, &mut fill);
-            let mut written = self.write(header.len() + first, streams, start);
+            let mut written = self.write(header.len() + first, true, start);
             for (offset, len) in later {
                 written &= self.write(len, len >= SHORTEST_BULK, |out, stores| {
                     fill(offset, out, stores)
