@@ -76,6 +76,9 @@ pub struct Context {
     /// The tags of the messages whose first fragments were gathered.
     #[cfg(test)]
     pub gathered: Vec<u64>,
+    /// The messages that a receive has taken while they were being gathered.
+    #[cfg(test)]
+    pub met_late: Vec<super::lane::Heading>,
 
     /// Operations whose memory the wire still holds.
     releasing: Vec<OpId>,
@@ -112,6 +115,8 @@ impl Context {
             notes: Vec::new(),
             #[cfg(test)]
             gathered: Vec::new(),
+            #[cfg(test)]
+            met_late: Vec::new(),
             releasing: Vec::new(),
             lenders: Lenders::default(),
             uncounted: Vec::new(),

@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 
 use super::context::Context;
 use super::frame::{self, Access, Frame, Rts, Violation};
-use super::lane::{Answer, Expected, Heading, Parsed};
+use super::lane::{Answer, Expected, Heading, Lane, Parsed};
 use super::operations::State;
 use super::session::{Credit, SessionId};
 use super::tagged::Fragment;
@@ -43,7 +43,10 @@ impl Sink for Protocol {
     }
 
     #[inline]
-    fn intake(&self, lane: LaneId) -> Intake {
+    fn intake(&mut self, lane: LaneId) -> Intake {
+        if let Some((heading, len)) = self.cx.lanes.get(lane).and_then(Lane::gathering) {
+            self.offer_gathered(lane, heading, len);
+        }
         match self.cx.lanes.get(lane).map(|lane| lane.expected()) {
             Some(Expected::Payload {
                 op,
@@ -340,6 +343,18 @@ impl Protocol {
         self.cx.lanes[lane].begin_payload(sink, offset, len, answer);
         // A sink with no room is full already.
         sink.inspect(|&op| rendezvous::on_payload(&mut self.cx, op, offset, 0, &[]));
+    }
+
+    /// A receive that was posted after a payload's header came takes the rest of it with no copy.
+    #[cold]
+    fn offer_gathered(&mut self, lane: LaneId, heading: Heading, len: usize) {
+        let (source, cx) = (self.cx.lanes[lane].session(), &mut self.cx);
+        let Fragment::To(sink) = self.tagged.on_late_receive(cx, source, heading, len) else {
+            return;
+        };
+        let (copy, filled) = cx.lanes[lane].stop_gathering(sink);
+        sink.inspect(|&op| rendezvous::on_payload(cx, op, 0, filled, &copy[..filled]));
+        cx.spare.give(copy);
     }
 
     /// The limits on what a peer can make this side keep.

@@ -118,6 +118,16 @@ impl super::Protocol {
         self.cx.gathered.contains(&tag)
     }
 
+    /// The tag of a message that a receive has taken while it was being gathered, and its transfer.
+    pub fn take_met_late(&mut self) -> Option<(u64, Option<u64>)> {
+        let (tag, id) = match self.cx.met_late.pop()? {
+            super::lane::Heading::Eager(envelope) => (envelope.tag, None),
+            super::lane::Heading::Rts(rts) => (rts.envelope.tag, Some(rts.id)),
+        };
+        self.cx.gathered.retain(|&it| it != tag);
+        Some((tag, id))
+    }
+
     pub fn take_notes(&mut self) -> Vec<Note> {
         std::mem::take(&mut self.cx.notes)
     }

@@ -25,7 +25,8 @@ enum Position {
         offset: usize,
         remaining: usize,
     },
-    /// A payload that no receive was waiting for. Matching sees its message once this is whole.
+    /// A payload that no receive was waiting for. Matching sees its message once this is whole, or once
+    /// a receive waits for it.
     Message {
         heading: Heading,
         copy: Memory,
@@ -217,6 +218,26 @@ impl Lane {
             copy: copy.into(),
             filled: 0,
         };
+    }
+
+    /// The header and the length of the payload that is being gathered.
+    #[inline(always)]
+    pub fn gathering(&self) -> Option<(Heading, usize)> {
+        match &self.position {
+            Position::Message { heading, copy, .. } => Some((*heading, copy.len())),
+            _ => None,
+        }
+    }
+
+    /// Has the rest of that payload go to `op`, or else nowhere. Returns the copy, and how much of it
+    /// is filled.
+    pub fn stop_gathering(&mut self, op: Option<OpId>) -> (Buffer, usize) {
+        let Position::Message { filled, .. } = self.position else {
+            unreachable!("it is gathering")
+        };
+        let copy = self.take_buffer().expect("it has a copy");
+        self.begin_payload(op, filled, copy.len() - filled, self.answer);
+        (copy, filled)
     }
 
     /// What a payload that has just ended calls for.

@@ -7,7 +7,7 @@ use super::network::{EndId, Input, Phase, socket_on};
 use super::rules::send_of;
 use super::world::{Life, World};
 use crate::protocol::inspect::{Meaning, Note};
-use crate::wire::{Intake, LaneId, Sink};
+use crate::wire::{Intake, Sink};
 use crate::{InUse, Level, Transport};
 
 impl World {
@@ -89,7 +89,7 @@ impl World {
                         bytes.len(),
                         end.connection
                     );
-                    self.pass_on(node, link, &bytes);
+                    self.pass_on(node, end, &bytes);
                     // A gap comes before every message of its lane.
                     if matches!(self.nodes[node].protocol.notes()[..], [Note::Gap(..), ..]) {
                         self.follow_notes(node);
@@ -106,9 +106,18 @@ impl World {
         moved
     }
 
-    fn pass_on(&mut self, node: usize, link: LaneId, mut bytes: &[u8]) {
+    fn pass_on(&mut self, node: usize, end: EndId, mut bytes: &[u8]) {
+        let link = self.network.end(end).link;
+        let intake = self.nodes[node].protocol.intake(link);
+        if let Some((tag, id)) = self.nodes[node].protocol.take_met_late() {
+            self.arrive(node, end, tag, id, false);
+            let taker = self.records[send_of(tag)].taker;
+            assert!(taker.is_some(), "matching: a late receive took {tag}");
+            self.network
+                .count("gathered payloads that a receive took over");
+        }
         let protocol = &mut self.nodes[node].protocol;
-        if let (Transport::Tcp, Intake::Payload(piece)) = (link.transport, protocol.intake(link)) {
+        if let (Transport::Tcp, Intake::Payload(piece)) = (link.transport, intake) {
             let direct = bytes
                 .split_off(..piece.len.min(bytes.len()))
                 .unwrap_or_default();
@@ -127,12 +136,7 @@ impl World {
         let (matcher, on) = (&mut self.nodes[node].matcher, self.network.link_of(end));
         match meaning {
             Meaning::Message { .. } if is_gathered => {}
-            Meaning::FragmentEnds(tag, id) if is_gathered => {
-                self.arrive(node, end, tag, id, false);
-                if self.records[send_of(tag)].taker.is_some() {
-                    self.network.count("gathered fragments that were taken");
-                }
-            }
+            Meaning::FragmentEnds(tag, id) if is_gathered => self.arrive(node, end, tag, id, false),
             Meaning::FragmentEnds(..) => {}
             Meaning::Message { tag, id, whole } => self.arrive(node, end, tag, id, whole),
             Meaning::LongBegins(tag) => {

@@ -28,7 +28,8 @@ pub trait Sink {
     /// Takes the next bytes of a lane, cut anywhere.
     fn received(&mut self, lane: LaneId, bytes: &[u8]);
 
-    fn intake(&self, lane: LaneId) -> Intake;
+    /// Asked just before each read of a stream.
+    fn intake(&mut self, lane: LaneId) -> Intake;
 
     /// `len` bytes were read to where [`Sink::intake`] said.
     fn absorbed(&mut self, lane: LaneId, len: usize);

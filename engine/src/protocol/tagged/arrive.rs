@@ -4,6 +4,7 @@ use super::Tagged;
 use super::messages::{Body, Message};
 use crate::protocol::context::Context;
 use crate::protocol::frame::{self, Envelope, Outcome, Rts, Violation};
+use crate::protocol::lane::Heading;
 use crate::protocol::link::STALE_RKEY;
 use crate::protocol::matching::Pattern;
 use crate::protocol::operations::{Match, Operations, State};
@@ -12,11 +13,11 @@ use crate::protocol::session::{Credit, Session, SessionId};
 use crate::wire::MAX_EAGER;
 use crate::{Buffer, OpId};
 
-/// Where the first fragment of a rendezvous message goes.
+/// Where the payload that follows a message's header goes.
 pub enum Fragment {
     /// To that receive, or nowhere.
     To(Option<OpId>),
-    /// To a copy, for [`Tagged::on_gathered_rts`]. The message counts only from then on.
+    /// To a copy. The message counts only when that is whole, or when a receive takes over.
     Gathered,
 }
 
@@ -31,6 +32,11 @@ fn count(cx: &mut Context, source: SessionId, envelope: Envelope, len: usize) ->
         len,
         sequence,
     }
+}
+
+fn count_rts(cx: &mut Context, source: SessionId, rts: Rts) -> Match {
+    super::unexpected::note_rendezvous(cx, source, rts.len as usize);
+    count(cx, source, rts.envelope, rts.len as usize)
 }
 
 impl Tagged {
@@ -106,7 +112,7 @@ impl Tagged {
     }
 
     /// The header of a long eager message has come. Returns the receive that takes its payload as
-    /// that arrives. With none, the message counts only from [`Tagged::on_gathered`] on.
+    /// that arrives. With none, it is [gathered](Fragment::Gathered).
     pub fn on_eager_long(
         &mut self,
         cx: &mut Context,
@@ -118,14 +124,49 @@ impl Tagged {
             return Err(Violation("a long message past its limits or its credit"));
         }
         let receive = self.find_receive(cx, source, envelope, len);
-        if let Some(receive) = receive {
-            let message = count(cx, source, envelope, len);
-            cx.ops[receive].meet(message);
-            cx.ops[receive].enter(State::Receiving);
-            cx.sessions.pass_credit(source, Credit::one(len));
-            self.watch(cx, receive);
-        }
+        receive.inspect(|&it| self.admit_long(cx, source, envelope, it, len));
         Ok(receive)
+    }
+
+    fn admit_long(
+        &mut self,
+        cx: &mut Context,
+        source: SessionId,
+        envelope: Envelope,
+        receive: OpId,
+        len: usize,
+    ) {
+        let message = count(cx, source, envelope, len);
+        cx.ops[receive].meet(message);
+        cx.ops[receive].enter(State::Receiving);
+        cx.sessions.pass_credit(source, Credit::one(len));
+        self.watch(cx, receive);
+    }
+
+    /// Matches a message whose payload of `len` bytes is being gathered, if a receive waits by now.
+    pub fn on_late_receive(
+        &mut self,
+        cx: &mut Context,
+        source: SessionId,
+        heading: Heading,
+        len: usize,
+    ) -> Fragment {
+        let (envelope, message_len) = match heading {
+            Heading::Eager(envelope) => (envelope, len),
+            Heading::Rts(rts) => (rts.envelope, rts.len as usize),
+        };
+        let Some(receive) = self.find_receive(cx, source, envelope, message_len) else {
+            return Fragment::Gathered;
+        };
+        #[cfg(test)]
+        cx.met_late.push(heading);
+        Fragment::To(match heading {
+            Heading::Eager(_) => {
+                self.admit_long(cx, source, envelope, receive, len);
+                Some(receive)
+            }
+            Heading::Rts(rts) => self.match_rts(cx, source, rts, receive, len),
+        })
     }
 
     pub fn on_gathered(
@@ -183,46 +224,46 @@ impl Tagged {
         sink.map(drop)
     }
 
-    /// Returns the receive, if it takes the `first` bytes.
+    /// Returns the receive, if there is one and it takes the `first` bytes.
     fn admit_rts(
         &mut self,
         cx: &mut Context,
         source: SessionId,
-        Rts {
-            envelope,
-            id,
-            len,
-            rkey,
-            confirm,
-        }: Rts,
+        rts: Rts,
         receive: Option<OpId>,
         first: usize,
     ) -> Result<Option<OpId>, Violation> {
-        let message = count(cx, source, envelope, len as usize);
-        super::unexpected::note_rendezvous(cx, source, message.len);
-        let Some(receive) = receive else {
-            let session = &mut cx.sessions[source];
-            // It would have been eager but for credit, which an elastic sender waits for instead.
-            // A confirmation must wait for the match.
-            let is_small = (1..=session.limits().longest_eager()).contains(&message.len);
-            if is_small && rkey.is_none() && !confirm && !cx.setup.policy.elastic {
-                session.transfers.note_small(id);
-            }
-            let body = Body::Rendezvous { rkey, confirm };
-            return self
-                .keep(cx, Message::new(message, body, Some(id)))
-                .map(|()| None);
-        };
+        if let Some(receive) = receive {
+            return Ok(self.match_rts(cx, source, rts, receive, first));
+        }
+        let (message, Rts { rkey, confirm, .. }) = (count_rts(cx, source, rts), rts);
+        let session = &mut cx.sessions[source];
+        // It would have been eager but for credit, which an elastic sender waits for instead.
+        // A confirmation must wait for the match.
+        let is_small = (1..=session.limits().longest_eager()).contains(&message.len);
+        if is_small && rkey.is_none() && !confirm && !cx.setup.policy.elastic {
+            session.transfers.note_small(rts.id);
+        }
+        let body = Body::Rendezvous { rkey, confirm };
+        (self.keep(cx, Message::new(message, body, Some(rts.id)))).map(|()| None)
+    }
+
+    /// Returns the receive, if it takes the `first` bytes.
+    fn match_rts(
+        &mut self,
+        cx: &mut Context,
+        source: SessionId,
+        rts: Rts,
+        receive: OpId,
+        first: usize,
+    ) -> Option<OpId> {
+        let message = count_rts(cx, source, rts);
         cx.ops[receive].meet(message);
         cx.sessions.pass_credit(source, Credit::one(0));
-        let takes_first = rkey.is_none() && (1..=cx.ops[receive].len()).contains(&first);
-        self.fetch(
-            cx,
-            receive,
-            (id, rkey, confirm),
-            if takes_first { first } else { 0 },
-        );
-        Ok(Some(receive).filter(|_| takes_first))
+        let takes_first = rts.rkey.is_none() && (1..=cx.ops[receive].len()).contains(&first);
+        let taken = if takes_first { first } else { 0 };
+        self.fetch(cx, receive, (rts.id, rts.rkey, rts.confirm), taken);
+        Some(receive).filter(|_| takes_first)
     }
 
     /// Starts moving the bytes of a rendezvous message that has matched, but for the `first`.

@@ -314,7 +314,7 @@ impl Tcp {
     }
 
     /// Returns how much of the scratch space each has.
-    fn plan_reads(&mut self, sink: &impl Sink) -> usize {
+    fn plan_reads(&mut self, sink: &mut impl Sink) -> usize {
         let scratch = Piece {
             start: self.scratch.as_mut_ptr(),
             len: SCRATCH,
