@@ -1,6 +1,10 @@
-//! What a guarded endpoint sends with no help from its thread.
+//! What a guarded endpoint sends with no help from its thread, and what that thread costs.
 
-use spinwire::{Endpoint, Guarded, Idle, Operation, Tag};
+use std::sync::mpsc;
+use std::time::{Duration, Instant};
+use std::{fs, thread};
+
+use spinwire::{Attended, Embedder, Endpoint, Guarded, Idle, Operation, Tag};
 
 use crate::{config, on_each_transport};
 
@@ -31,5 +35,52 @@ fn a_lone_send_leaves_at_once_after_a_reap_with_no_poll() {
             };
             assert_eq!(done.bytes(), [tag as u8]);
         }
+    });
+}
+
+/// How often the thread with this id has gone to sleep.
+fn sleeps_of(thread: &str) -> u64 {
+    let status = fs::read_to_string(format!("/proc/self/task/{thread}/status")).unwrap();
+    let count = |line: &str| {
+        line.strip_prefix("voluntary_ctxt_switches:")?
+            .trim()
+            .parse()
+            .ok()
+    };
+    status.lines().find_map(count).unwrap()
+}
+
+/// It tells the id of the thread that calls it.
+struct Telltale(Attended, mpsc::Sender<String>);
+
+impl Embedder for Telltale {
+    fn attended(&mut self) -> &mut Attended {
+        &mut self.0
+    }
+
+    fn progressed(&mut self) {
+        let own = fs::read_link("/proc/thread-self").unwrap();
+        let id = own.file_name().unwrap().to_string_lossy();
+        self.1.send(id.into()).unwrap();
+        self.0.nobody_waits();
+    }
+}
+
+/// With many ranks to a core, frequent looks would leave no time for the one that holds its guard.
+#[test]
+fn the_progress_thread_seldom_looks_at_a_guard_that_stays_held() {
+    on_each_transport(|transport| {
+        let endpoint = Endpoint::open(config(transport, Idle::Spin, 1)).unwrap();
+        let (tell, told) = mpsc::channel();
+        let guarded = Guarded::new(endpoint, |it| Telltale(it, tell)).unwrap();
+        guarded.hand_over();
+        let helper = told.recv().unwrap();
+        let mut held = guarded.lock();
+        held.0.as_mut();
+        let (began, before) = (Instant::now(), sleeps_of(&helper));
+        thread::sleep(Duration::from_millis(100));
+        let looks = sleeps_of(&helper) - before;
+        let most = 10 + began.elapsed().as_millis() as u64 / 4;
+        assert!(looks <= most, "it looked {looks} times");
     });
 }

@@ -23,17 +23,15 @@ impl Rank {
             };
             self.neighbours.retain(|known| known.0 != peer);
             self.neighbours.push((peer, card));
-            if name.job == own.job
-                && own < name
-                && names.len() <= MOST_LINKED_AHEAD
-                && self.engine.as_mut().connect(peer).is_ok()
-            {
+            if name.job == own.job && own < name && names.len() <= MOST_LINKED_AHEAD {
                 dialled.push(peer);
             }
         }
         let cards = Vec::from_iter(self.neighbours.iter().map(|known| known.1));
         self.crowded = self.card.is_crowded_by(&cards);
         self.engine.set_crowded(self.crowded);
+        // Only now, since no hello would leave while the launcher is asked for a card.
+        dialled.retain(|&peer| self.engine.as_mut().connect(peer).is_ok());
         while let Some(&peer) = dialled.last() {
             // It is refused once the dial has failed.
             if self.engine.transport_to(peer).is_some()

@@ -214,7 +214,7 @@ impl Snooze {
 pub(super) fn run<T: Embedder>(lock: &Lock<T>, signals: &Signals, descriptor: &OwnedFd) {
     ask_for_short_slices();
     lock::enable_favour();
-    let mut nap = TICK;
+    let (mut nap, mut is_refused) = (TICK, false);
     while !signals.is_stopping() {
         let polls = signals.polls.load(Relaxed);
         let snoozed = signals.alarm_suffices();
@@ -227,7 +227,13 @@ pub(super) fn run<T: Embedder>(lock: &Lock<T>, signals: &Signals, descriptor: &O
         let rest = |is_busy: bool| _ = !is_busy && signals.sleep(Some(descriptor), None);
         let drove = wanted && drive(lock, signals, Endpoint::arm, rest);
         let (awaited, staged) = (signals.awaited.load(Relaxed), signals.staged.load(Relaxed));
-        nap = if awaited || !drove && (wanted || staged && (snoozed || nap != GRACE)) {
+        // A caller may keep the guard for long, as it does while it asks a launcher for addresses.
+        let was_refused = std::mem::replace(&mut is_refused, wanted && !drove);
+        nap = if is_refused && was_refused && !awaited {
+            // So that what it stages next rings the bell.
+            signals.pace.store(DOZING, Release);
+            DOZE.min(2 * nap)
+        } else if awaited || is_refused || !drove && staged && (snoozed || nap != GRACE) {
             GRACE
         } else if drove || snoozed || !signals.slow_down() {
             TICK
