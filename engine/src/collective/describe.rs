@@ -235,6 +235,12 @@ impl Collective<'_> {
         self.listed(input, output)
     }
 
+    /// The bytes of its vector, or of this rank's own block.
+    #[inline(always)]
+    pub(crate) fn own_len(&self) -> usize {
+        self.call.shape.len
+    }
+
     #[inline(always)]
     pub(crate) fn has_root(&self) -> bool {
         self.call.shape.kind.has_root()

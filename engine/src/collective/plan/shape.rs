@@ -14,12 +14,13 @@ pub struct Lists {
 }
 
 impl Lists {
-    #[inline]
+    /// `extend` would copy its iterator, and so wait for the stores of the last collective's post.
+    #[inline(always)]
     pub fn new(input: impl List, output: impl List) -> Lists {
         let mut blocks = Vec::with_capacity(input.len() + output.len());
-        blocks.extend(input);
+        input.for_each(|it| blocks.push(it));
         let inputs = blocks.len();
-        blocks.extend(output);
+        output.for_each(|it| blocks.push(it));
         Lists { blocks, inputs }
     }
 

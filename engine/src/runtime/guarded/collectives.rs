@@ -1,7 +1,11 @@
 //! Collectives, as an embedder's callers use them.
 
 use super::Attended;
+use super::pacer::NANOS_PER_SEND;
 use crate::{Collective, CollectiveError, CollectiveId, Group};
+
+/// A root makes about so many sends that can be held, at most. With more ranks it uses a tree.
+const MOST_SENDS: usize = 16;
 
 type Outcome = Option<Result<(), CollectiveError>>;
 
@@ -18,7 +22,7 @@ impl Attended {
         collective: &mut Collective<'_>,
         patient: bool,
     ) -> (CollectiveId, bool) {
-        let has_root = collective.has_root();
+        let (has_root, len) = (collective.has_root(), collective.own_len());
         if !has_root {
             self.push();
         }
@@ -28,7 +32,8 @@ impl Attended {
         if id.should_poll() {
             self.poll();
         } else if has_root && self.endpoint.holds_frames() {
-            self.sent(0);
+            // Its own work must not pass for the caller's.
+            self.sent((group.size() - 1).min(MOST_SENDS) * (len + NANOS_PER_SEND as usize));
         }
         // A caller that waits will poll.
         if has_succeeded || !patient {

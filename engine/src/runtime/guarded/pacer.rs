@@ -13,7 +13,7 @@ const LONGEST_RUN: u32 = 256;
 const SHORT_RUN: u32 = 2;
 /// How long held sends may wait, and how much more for each of them and each of their bytes.
 const PATIENCE: Duration = Duration::from_micros(20);
-const NANOS_PER_SEND: u64 = 500;
+pub(super) const NANOS_PER_SEND: u64 = 500;
 /// After this many late runs in a row, so many sends leave at once.
 const STRIKES: u32 = 3;
 const AT_ONCE: u32 = 1024;
