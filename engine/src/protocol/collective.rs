@@ -12,9 +12,6 @@ use crate::operation::flag;
 use crate::wire::{Parting, Wire};
 use crate::{Error, Filter, Level, Memory, OpId, Operation, Peer, Probed, Tag};
 
-/// It turns a group's tag into that of its notices of failure.
-pub const NOTICE: u64 = 1;
-
 impl Protocol {
     #[inline(always)]
     pub fn is_closing(&self) -> bool {

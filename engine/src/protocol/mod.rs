@@ -54,7 +54,6 @@ mod turn;
 use std::mem::ManuallyDrop;
 use std::sync::Arc;
 
-pub(crate) use collective::NOTICE;
 use connect::{Connector, hello};
 use context::Context;
 pub(crate) use context::Setup;
@@ -63,6 +62,7 @@ pub(crate) use operations::Aside;
 pub(crate) use route::table as route_table;
 pub(crate) use session::Credit;
 use session::SessionId;
+pub(crate) use tagged::NOTICE;
 use tagged::Tagged;
 
 use crate::memory::RegionTable;

@@ -28,6 +28,7 @@ use bounce::Heir;
 use foldhash::HashMap;
 pub use messages::Body;
 use messages::Messages;
+pub use retired::NOTICE;
 use retired::Retired;
 pub use send::{admit_recall, send_at_once, start_recall, start_send};
 use stalls::Watchlist;

@@ -6,7 +6,8 @@
 
 use std::collections::VecDeque;
 
-use crate::protocol::collective::NOTICE;
+/// It turns a group's tag into that of its notices of failure.
+pub const NOTICE: u64 = 1;
 
 /// How many groups are remembered. A rank hears of a failure long before it has freed so many more.
 const MOST_FREED: usize = 1024;

@@ -2,7 +2,7 @@
 
 use super::Tagged;
 use super::messages::{Body, Message};
-use crate::protocol::collective::NOTICE;
+use super::retired::NOTICE;
 use crate::protocol::context::Context;
 use crate::protocol::frame::{Envelope, Outcome, Violation};
 use crate::protocol::matching::Pattern;
