@@ -41,7 +41,7 @@ pub struct Group {
 }
 
 impl Group {
-    /// Makes a group of `peers`, by rank, among which is this endpoint's own. It sends nothing.
+    /// Makes a group of `peers`, by rank, among which is this endpoint's own. It waits for no peer.
     ///
     /// Each of its ranks must give the same order and the same `id`, which none of its other groups
     /// has. The id of a group that has failed must not be used again: the new group may fail the same way.

@@ -109,6 +109,7 @@ fn every_promise_holds() {
         "full wires",
         "gaps",
         "first fragments",
+        "gathered fragments that were taken",
         "gathered payloads that a receive took over",
         "held by a device",
         "held by a peer",

@@ -115,6 +115,9 @@ impl World {
             assert!(taker.is_some(), "matching: a late receive took {tag}");
             self.network
                 .count("gathered payloads that a receive took over");
+            if id.is_some() {
+                self.network.count("gathered fragments that were taken");
+            }
         }
         let protocol = &mut self.nodes[node].protocol;
         if let (Transport::Tcp, Intake::Payload(piece)) = (link.transport, intake) {
@@ -136,7 +139,12 @@ impl World {
         let (matcher, on) = (&mut self.nodes[node].matcher, self.network.link_of(end));
         match meaning {
             Meaning::Message { .. } if is_gathered => {}
-            Meaning::FragmentEnds(tag, id) if is_gathered => self.arrive(node, end, tag, id, false),
+            Meaning::FragmentEnds(tag, id) if is_gathered => {
+                self.arrive(node, end, tag, id, false);
+                if self.records[send_of(tag)].taker.is_some() {
+                    self.network.count("gathered fragments that were taken");
+                }
+            }
             Meaning::FragmentEnds(..) => {}
             Meaning::Message { tag, id, whole } => self.arrive(node, end, tag, id, whole),
             Meaning::LongBegins(tag) => {

@@ -14,13 +14,12 @@ pub struct Lists {
 }
 
 impl Lists {
-    /// `extend` would copy its iterator, and so wait for the stores of the last collective's post.
-    #[inline(always)]
+    #[inline]
     pub fn new(input: impl List, output: impl List) -> Lists {
         let mut blocks = Vec::with_capacity(input.len() + output.len());
-        input.for_each(|it| blocks.push(it));
+        blocks.extend(input);
         let inputs = blocks.len();
-        output.for_each(|it| blocks.push(it));
+        blocks.extend(output);
         Lists { blocks, inputs }
     }
 
