@@ -183,7 +183,8 @@ fn a_collectives_deadline_hangs_nobody(role: Role) {
 /// Rank 0 has freed each group when rank 1 uses its id. Only the first of those uses succeeds.
 fn a_freed_group_keeps_nothing_of_a_later_failure(role: Role) {
     let (mut me, peers, _) = world(role);
-    let ids = [1, 2, 3];
+    // However many fail after the second, its failure is remembered.
+    let ids: [u64; 200] = std::array::from_fn(|nth| nth as u64 + 1);
     let make = |me: &mut Node, id| Group::new(me, id, &peers).unwrap();
     let mut word = [role.id as u64];
     if role.id == 1 {
