@@ -83,6 +83,10 @@ typedef struct {
     const int *counts, *places;
 } side_t;
 
+static inline size_t own_bytes(const side_t *side, int rank) {
+    return side->type ? (side->counts ? (size_t)side->counts[rank] : side->count) * side->type->super.size : 0;
+}
+
 typedef struct {
     kind_t kind;
     int root;

@@ -106,18 +106,17 @@ RARE static int open_lane(ompi_communicator_t *comm, module_t *module, bool is_n
     return module->lanes[is_nonblocking].group ? OMPI_SUCCESS : error_code(failure);
 }
 
-static inline size_t own_bytes(const side_t *side, int rank) {
-    return (side->counts ? (size_t)side->counts[rank] : side->count) * side->type->super.size;
+static inline bool has_bytes(const side_t *side) {
+    for (int i = 0; i < (side->counts ? side->blocks : 1); i++)
+        if (own_bytes(side, i)) return true;
+    return false;
 }
 
 /* Whether all ranks know that it moves nothing. Open MPI drops such a call on those that give a count of
  * zero, but not on those that give an empty type, so it must not count as a collective. */
 static inline bool is_empty(const call_t *call) {
-    const side_t *side = call->input.type && !call->output.counts ? &call->input : &call->output;
     if (call->kind == BARRIER || (call->varies && call->kind != ALLGATHER && call->kind != REDUCE_SCATTER)) return false;
-    for (int i = 0; i < (side->counts ? side->blocks : 1); i++)
-        if (own_bytes(side, i)) return false;
-    return true;
+    return call->input.type && !call->output.counts ? !has_bytes(&call->input) : !has_bytes(&call->output);
 }
 
 /* Whether this rank's own block has two lengths, where the engine takes one for both. */

@@ -1,8 +1,6 @@
 /* From a program's buffers to memory with no gaps, which is all that the engine's collectives take. */
 #include "coll.h"
 
-static inline size_t count_of(const side_t *side, int block) { return side->counts ? (size_t)side->counts[block] : side->count; }
-
 /* The bytes of its first so many blocks. */
 static inline size_t bytes_before(const side_t *side, int block) {
     size_t count = side->count * block;
@@ -30,12 +28,13 @@ static bool copy_side(const side_t *side, char *copy, void (*way)(void *, size_t
     return true;
 }
 
-RARE static char *make_copy(const side_t *side, bool is_filled) {
-    size_t len = bytes_before(side, side->blocks);
+/* It takes no pointer into the call, which can therefore stay in registers. */
+RARE static char *make_copy(side_t side, bool is_filled) {
+    size_t len = bytes_before(&side, side.blocks);
     char *copy = malloc(len + 1);
     if (!copy || !is_filled) return copy;
-    if (!side->places && !has_gaps(side)) return memcpy(copy, (const char *)side->buffer + side->type->super.true_lb, len);
-    if (copy_side(side, copy, pack)) return copy;
+    if (!side.places && !has_gaps(&side)) return memcpy(copy, (const char *)side.buffer + side.type->super.true_lb, len);
+    if (copy_side(&side, copy, pack)) return copy;
     free(copy);
     return NULL;
 }
@@ -64,22 +63,21 @@ bool stage(const call_t *call, int rank, staging_t *staging, spinwire_collective
     const side_t *input = &call->input, *output = &call->output;
     staging->input = staging->output = NULL;
     bool is_overwritten = call->in_place && (call->kind == ALL_TO_ALL || call->kind == REDUCE_SCATTER);
-    if (OPAL_UNLIKELY(is_overwritten || has_gaps(input)) && !(staging->input = make_copy(input, true))) return false;
+    if (OPAL_UNLIKELY(is_overwritten || has_gaps(input)) && !(staging->input = make_copy(*input, true))) return false;
     if (OPAL_UNLIKELY(has_gaps(output))) {
         bool is_source = call->kind == BROADCAST && rank == call->root;
         /* A block that varies may be shorter than its room, whose rest must stay as it is. */
-        if (!(staging->output = make_copy(output, is_source || call->in_place || call->varies))) return free(staging->input), false;
+        if (!(staging->output = make_copy(*output, is_source || call->in_place || call->varies))) return free(staging->input), false;
         staging->result = is_source ? (side_t){0} : *output;
         staging->lists = NULL;
         if (staging->result.counts && !keep_lists(staging)) return free(staging->input), free(staging->output), false;
         if (!is_source) OMPI_DATATYPE_RETAIN(output->type);
     }
     /* The side that has just this rank's own block, unless that is in place. */
-    const side_t *own = call->kind == SCATTER || call->kind == REDUCE_SCATTER ? output : input;
-    if (!own->type) own = own == input ? output : input;
+    bool is_output = call->kind == SCATTER || call->kind == REDUCE_SCATTER ? output->type != NULL : !input->type;
     *collective = (spinwire_collective_t){
         blocks_of(input, staging->input), blocks_of(output, staging->output),
-        own->type ? count_of(own, rank) * own->type->super.size : 0,
+        is_output ? own_bytes(output, rank) : own_bytes(input, rank),
         call->root, call->kind, call->reduction, call->element, call->varies};
     if (call->in_place && !input->type) collective->input.start = own_block(output, &collective->output, rank);
     if (call->in_place && call->kind == SCATTER) collective->output.start = own_block(input, &collective->input, rank);

@@ -52,7 +52,7 @@ impl<'a> Collective<'a> {
     /// The blocks of safe memory are checked against its length.
     #[inline(always)]
     fn listed(mut self, input: impl List, output: impl List) -> Self {
-        self.call.shape.lists = Some(Lists::new(input, output));
+        (self.call.shape.lists.insert(Lists::default())).fill(input, output);
         self
     }
 
@@ -190,6 +190,8 @@ impl<'a> Collective<'a> {
 }
 
 /// # Embedding
+///
+/// These change a collective in place. A copy of it would wait for the last one's post to leave.
 impl Collective<'_> {
     /// A collective on the caller's own memory, where `len` is the bytes of the vector or of one block.
     /// A broadcast has only an output. With no root, `root` is zero.
@@ -217,8 +219,8 @@ impl Collective<'_> {
     /// # Safety
     /// It is of a kind that reduces, and its lengths are whole numbers of elements.
     #[inline(always)]
-    pub unsafe fn with_reduction(self, reduction: Reduction, element: Element) -> Self {
-        self.reduced(reduction, element)
+    pub unsafe fn set_reduction(&mut self, reduction: Reduction, element: Element) {
+        self.call.reduction = (reduction, element);
     }
 
     /// Says which bytes of a [raw](Collective::from_raw) input and output are each rank's block. A list
@@ -227,12 +229,12 @@ impl Collective<'_> {
     /// # Safety
     /// The promise for the memory covers these blocks, and those of the output lie apart.
     #[inline(always)]
-    pub unsafe fn with_blocks(
-        self,
+    pub unsafe fn set_blocks(
+        &mut self,
         input: impl ExactSizeIterator<Item = Range<usize>>,
         output: impl ExactSizeIterator<Item = Range<usize>>,
-    ) -> Self {
-        self.listed(input, output)
+    ) {
+        (self.call.shape.lists.insert(Lists::default())).fill(input, output);
     }
 
     /// The bytes of its vector, or of this rank's own block.

@@ -191,7 +191,7 @@ impl GroupState {
         link: &mut Link,
         shared: &mut Shared,
         call: &mut Call,
-        keeper: Option<Keeper>,
+        keeper: &mut Option<Keeper>,
         is_patient: bool,
     ) -> (u64, bool) {
         let (number, mut reach) = (self.started, Reach::Nowhere);
@@ -236,7 +236,7 @@ impl GroupState {
         &mut self,
         link: &mut Link,
         shared: &mut Shared,
-        (call, keeper): (&mut Call, Option<Keeper>),
+        (call, keeper): (&mut Call, &mut Option<Keeper>),
         so_far: Result<Reach, CollectiveError>,
         is_patient: bool,
     ) -> bool {
@@ -280,7 +280,7 @@ impl GroupState {
         &mut self,
         link: &mut Link,
         shared: &mut Shared,
-        (call, _keeper): (&mut Call, Option<Keeper>),
+        (call, keeper): (&mut Call, &mut Option<Keeper>),
         so_far: Outcome,
         is_patient: bool,
     ) -> bool {
@@ -288,7 +288,7 @@ impl GroupState {
         // Another rank may have told of a failure that is still some collectives ahead.
         if self.failure.is_none_or(|it| number < it.number) {
             self.deadlines += usize::from(call.deadline.is_some());
-            let call = call.take();
+            let (call, _keeper) = (call.take(), keeper.take());
             self.queue.push_back(Open { call, _keeper });
         } else if self.queue.is_empty() {
             link.protocol.drop_leftovers(self.members.tag());

@@ -139,7 +139,7 @@ impl Collectives {
         link: &mut Link,
         key: Key,
         collective: &mut Collective<'_>,
-        keeper: Option<Keeper>,
+        mut keeper: Option<Keeper>,
         is_patient: bool,
     ) -> (u64, bool) {
         let started = self.with(
@@ -147,7 +147,7 @@ impl Collectives {
             // SAFETY: the caller's promise.
             #[inline(always)]
             |group, shared| unsafe {
-                group.start(link, shared, &mut collective.call, keeper, is_patient)
+                group.start(link, shared, &mut collective.call, &mut keeper, is_patient)
             },
         );
         started.unwrap_or_default()

@@ -162,6 +162,16 @@ impl Runner {
                         }
                     }
                 }
+                (Step::Copy { from, to }, _) if from.len < SHORTEST_BULK => {
+                    // SAFETY: likewise.
+                    unsafe { self.areas.copy(from, to) };
+                    self.next += 1;
+                }
+                (Step::Wait, _)
+                    if self.flights.len() == 0 && self.next + 1 == self.plan.steps.len() =>
+                {
+                    self.next += 1
+                }
                 // SAFETY: likewise.
                 _ => match unsafe { self.run_off_board(link, setting.members) }? {
                     Some(rank) => return Ok(Progress::Waits(rank)),
@@ -178,7 +188,7 @@ impl Runner {
         }
     }
 
-    /// Does the steps up to the next on the board. Returns the rank that it waits for.
+    /// Does the steps up to the next that is on the board or takes no time. Returns the rank that it waits for.
     ///
     /// # Safety
     /// The areas are valid until the flights have ended.
@@ -204,16 +214,17 @@ impl Runner {
                         (!has_begun).then_some(from)
                     }
                     Step::Wait if flights.len() == 0 && self.next + 1 == self.plan.steps.len() => {
-                        None
+                        break;
                     }
                     Step::Wait => match flights.land(link, members, terms)? {
                         None => None,
                         rank => return Ok(rank),
                     },
                     Step::Copy { ref from, ref to } => {
-                        if from.len >= SHORTEST_BULK {
-                            flights.push(link);
+                        if from.len < SHORTEST_BULK {
+                            break;
                         }
+                        flights.push(link);
                         areas.copy(from, to);
                         None
                     }

@@ -32,7 +32,7 @@ struct Blocks {
 }
 
 impl Blocks {
-    /// Its lowest address, since places may be negative, and each block's bytes from there.
+    /// An address below which no block lies, since places may be negative, and each block's bytes from there.
     ///
     /// # Safety
     /// Each list is null, or has `ranks` numbers.
@@ -44,7 +44,7 @@ impl Blocks {
         // SAFETY: the caller's promise.
         let list = |it: *const c_int| unsafe { array(it, if it.is_null() { 0 } else { ranks }) };
         let (counts, places, unit) = (list(self.counts), list(self.places), self.unit);
-        let lowest = places.iter().copied().min().unwrap_or(0) as isize;
+        let lowest = places.iter().fold(0, |lowest, &it| it.min(lowest)) as isize;
         let mut end = 0;
         let ranges = counts.iter().enumerate().map(move |(rank, &count)| {
             let start =
@@ -69,32 +69,13 @@ struct Call {
     varies: bool,
 }
 
-impl Call {
-    /// # Safety
-    /// It is as `c/coll.h` says, for a group of so many ranks.
-    #[inline(always)]
-    unsafe fn collective(&self, ranks: usize) -> Collective<'static> {
-        let (kind, root) = (KINDS[usize::from(self.kind)], self.root as usize);
-        // SAFETY: the caller's promise.
-        unsafe {
-            let raw =
-                |input: *mut u8, output| Collective::from_raw(kind, root, input, output, self.len);
-            let collective = match self.varies {
-                false => raw(self.input.start, self.output.start),
-                true => {
-                    let (input, output) = (self.input.ranges(ranks), self.output.ranges(ranks));
-                    raw(input.0, output.0).with_blocks(input.1, output.1)
-                }
-            };
-            match kind {
-                Reduce | Allreduce | ReduceScatter => collective.with_reduction(
-                    REDUCTIONS[usize::from(self.reduction)],
-                    ELEMENTS[usize::from(self.element)],
-                ),
-                _ => collective,
-            }
-        }
-    }
+/// # Safety
+/// As for [`Collective::set_reduction`].
+#[inline(always)]
+unsafe fn set_reduction(collective: &mut Collective, reduction: u8, element: u8) {
+    let reduction = REDUCTIONS[usize::from(reduction)];
+    // SAFETY: the caller's promise.
+    unsafe { collective.set_reduction(reduction, ELEMENTS[usize::from(element)]) }
 }
 
 #[unsafe(no_mangle)]
@@ -126,15 +107,19 @@ unsafe extern "C" fn spinwire_start_collective(
     patient: bool,
     id: &mut MaybeUninit<CollectiveId>,
 ) -> c_int {
+    let (kind, root) = (KINDS[usize::from(call.kind)], call.root as usize);
+    let ranks = group.size();
     // SAFETY: the caller's promise.
     unsafe {
-        start(
-            engine,
-            group,
-            &mut call.collective(group.size()),
-            patient,
-            id,
-        )
+        let (input, output) = (call.input.ranges(ranks), call.output.ranges(ranks));
+        let collective = &mut Collective::from_raw(kind, root, input.0, output.0, call.len);
+        if call.varies {
+            collective.set_blocks(input.1, output.1);
+        }
+        if matches!(kind, Reduce | Allreduce | ReduceScatter) {
+            set_reduction(collective, call.reduction, call.element);
+        }
+        start(engine, group, collective, patient, id)
     }
 }
 
@@ -150,23 +135,14 @@ unsafe extern "C" fn spinwire_start_allreduce(
     patient: bool,
     id: &mut MaybeUninit<CollectiveId>,
 ) -> c_int {
-    let (reduction, element) = (
-        REDUCTIONS[usize::from(reduction)],
-        ELEMENTS[usize::from(element)],
-    );
     // SAFETY: the caller's promise.
     unsafe {
         if len == 0 {
             return start(engine, group, &mut Collective::barrier(), patient, id);
         }
-        let collective = Collective::from_raw(Allreduce, 0, input, output, len);
-        start(
-            engine,
-            group,
-            &mut collective.with_reduction(reduction, element),
-            patient,
-            id,
-        )
+        let collective = &mut Collective::from_raw(Allreduce, 0, input, output, len);
+        set_reduction(collective, reduction, element);
+        start(engine, group, collective, patient, id)
     }
 }
 

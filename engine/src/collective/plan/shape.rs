@@ -14,13 +14,16 @@ pub struct Lists {
 }
 
 impl Lists {
-    #[inline]
-    pub fn new(input: impl List, output: impl List) -> Lists {
-        let mut blocks = Vec::with_capacity(input.len() + output.len());
-        blocks.extend(input);
-        let inputs = blocks.len();
-        blocks.extend(output);
-        Lists { blocks, inputs }
+    #[inline(always)]
+    pub fn fill(&mut self, input: impl List, output: impl List) {
+        self.blocks = Vec::with_capacity(input.len() + output.len());
+        for block in input {
+            self.blocks.push(block);
+        }
+        self.inputs = self.blocks.len();
+        for block in output {
+            self.blocks.push(block);
+        }
     }
 
     pub fn copy_from(&mut self, other: &Lists) {

@@ -86,11 +86,12 @@ impl Case {
             || list(&|to| self.len(rank, to)),
             || list(&|from| self.len(from, rank)),
         );
-        let lists = self.is_varied.then(|| match self.kind {
-            Gather | Scatter if rank != self.root => Lists::default(),
-            Gather | Allgather => Lists::new(empty(), outputs()),
-            Scatter | ReduceScatter => Lists::new(inputs(), empty()),
-            _ => Lists::new(inputs(), outputs()),
+        let mut lists = self.is_varied.then(Lists::default);
+        lists.iter_mut().for_each(|it| match self.kind {
+            Gather | Scatter if rank != self.root => {}
+            Gather | Allgather => it.fill(empty(), outputs()),
+            Scatter | ReduceScatter => it.fill(inputs(), empty()),
+            _ => it.fill(inputs(), outputs()),
         });
         Shape {
             lists,
