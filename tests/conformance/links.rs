@@ -3,7 +3,7 @@
 use std::net::{Ipv6Addr, SocketAddr};
 use std::time::Instant;
 
-use spinwire::{Address, Driver, Error, Event, Operation, Tag};
+use spinwire::{Address, Driver, Error, Event, Operation, Tag, ZeroCopy};
 use spinwire_tests::{
     MIB, Role, Scenario, Variant, ipv6, pattern, refuse_system_calls, scale, scenario,
 };
@@ -15,6 +15,7 @@ pub fn scenarios() -> Vec<Scenario> {
         scenario!(a_crowd_of_links_shares_system_calls)
             .unlinked()
             .only(|variant| matches!(variant, Variant::Uring | Variant::Epoll)),
+        scenario!(epoll_makes_zero_copy_sends).only(|variant| variant == Variant::Epoll),
         scenario!(ipv6_loopback),
         scenario!(ipv6_only_hosts).namespaces(),
         scenario!(host_and_port_survive_a_restart),
@@ -89,13 +90,21 @@ fn variant_takes_its_own_path(role: Role) {
         assert_eq!(me.traffic().rendezvous_sent, 1);
         match role.variant {
             Variant::ZeroCopy => assert!(me.stats().zero_copy_sends > 0),
-            Variant::Uring => {}
+            Variant::Uring | Variant::Epoll => {}
             _ => assert_eq!(me.stats().zero_copy_sends, 0),
         }
     } else {
         me.receive_pattern(peer, Tag(1), MIB);
         role.tell(0, me.traffic().direct_transfers);
     }
+}
+
+fn epoll_makes_zero_copy_sends(role: Role) {
+    let (mut me, peer) = role.linked_pair(role.config().zero_copy(ZeroCopy::Always));
+    let send = me.start_send(peer, Tag(1), 8 * MIB);
+    me.receive_pattern(peer, Tag(1), 8 * MIB);
+    me.wait_ok(send);
+    assert!(me.stats().zero_copy_sends > 0);
 }
 
 fn crossed_connects(role: Role) {

@@ -15,7 +15,6 @@ named! {
     /// How TCP sockets are driven.
     ///
     /// With io_uring, each thread that opens or polls an endpoint keeps one ring until it exits.
-    /// With epoll there are no zero-copy sends.
     #[derive(Default)]
     Driver {
         /// io_uring where the kernel allows it, else epoll. The default.

@@ -176,11 +176,7 @@ impl Tcp {
         let listener = Listener::open(settings, &options)?;
         driver.watch(LISTENER, listener.descriptor(), Interest::Read);
         Ok(Tcp {
-            zero_copy: if driver.chosen() == crate::Driver::IoUring {
-                settings.zero_copy
-            } else {
-                ZeroCopy::Never
-            },
+            zero_copy: settings.zero_copy,
             driver,
             listener,
             connecting: Vec::new(),

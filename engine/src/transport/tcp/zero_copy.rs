@@ -25,11 +25,17 @@ pub(super) struct Pinned {
     pub op: OpId,
 }
 
-/// Without this the kernel would copy, and never say that it had let go.
+/// Without this the kernel would copy, and never say that it had let go. The option is read back,
+/// since a sandbox may accept one that it lacks.
 pub(super) fn enable(socket: &Socket) -> bool {
-    let (fd, on) = (socket.as_raw_fd(), 1i32);
-    // SAFETY: the value outlives the call.
-    unsafe { libc::setsockopt(fd, libc::SOL_SOCKET, SO_ZEROCOPY, (&raw const on).cast(), 4) == 0 }
+    let (fd, level) = (socket.as_raw_fd(), libc::SOL_SOCKET);
+    let (on, mut now, mut len) = (1i32, 0i32, 4);
+    // SAFETY: the values outlive the calls, and have that length.
+    unsafe {
+        libc::setsockopt(fd, level, SO_ZEROCOPY, (&raw const on).cast(), len);
+        libc::getsockopt(fd, level, SO_ZEROCOPY, (&raw mut now).cast(), &mut len);
+    }
+    now == on
 }
 
 impl Tcp {
