@@ -18,10 +18,33 @@ pub fn scenarios() -> Vec<Scenario> {
         scenario!(more_transfers_than_slots),
         scenario!(thirty_two_senders_into_one).roles(33),
         scenario!(one_buffer_is_reused),
+        scenario!(a_small_message_passes_a_stream).only(|variant| !variant.is_direct()),
         scenario!(messages_past_four_gibibytes)
             .only(Variant::is_plain)
             .seconds(240),
     ]
+}
+
+/// The small one is sent when the large one has matched, and has filled its link.
+fn a_small_message_passes_a_stream(role: Role) {
+    const LARGE: usize = 64 * MIB;
+    let (mut me, peer) = role.linked_pair(role.config());
+    if role.id == 0 {
+        let large = me.start_send(peer, Tag(1), LARGE);
+        me.receive_pattern(peer, Tag(2), 8);
+        while me.turn() {}
+        let small = me.start_send(peer, Tag(3), 8);
+        role.tell(1, ());
+        return me.wait_all([large, small]);
+    }
+    let buffer = me.poisoned(LARGE);
+    me.until(|it| it.stats().in_use.unexpected_messages == 1);
+    let large = me.start(Operation::receive(peer, Tag(1), buffer));
+    me.send_pattern(peer, Tag(2), 8);
+    role.hear::<()>(0);
+    me.receive_pattern(peer, Tag(3), 8);
+    assert!(me.is_pending(large));
+    me.wait_pattern(large, 1, LARGE);
 }
 
 /// Each size, and one byte either side.
