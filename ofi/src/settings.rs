@@ -4,6 +4,7 @@ use std::io::{self, Write};
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use spinwire::{Backoff, Config, ConfigError, OpenError, Placement};
 
@@ -40,12 +41,26 @@ pub fn config(source: Option<SocketAddr>, by_name: bool) -> Result<Config, OpenE
 
 /// It is set once an endpoint is enabled, and nothing is polled before that.
 static BACKOFF: OnceLock<Backoff> = OnceLock::new();
+/// The fewest that have been left over when an endpoint was enabled.
+static UNUSED_POLLERS: AtomicUsize = AtomicUsize::new(usize::MAX);
 
 /// The poller for an endpoint that is enabled beside so many `others`, if the user has named that many.
 pub fn poller(others: usize) -> Result<Option<Placement>, ConfigError> {
     let config = Config::default();
     let _ = BACKOFF.set(Backoff::new(&config)?);
-    Ok(config.rank_pollers()?.get(others).copied())
+    let pollers = config.rank_pollers()?;
+    UNUSED_POLLERS.fetch_min(pollers.len().saturating_sub(others + 1), Relaxed);
+    Ok(pollers.get(others).copied())
+}
+
+/// Only when the last endpoint has closed is it known that no other will take them.
+pub fn report_unused_pollers() {
+    if let unused @ 1.. = UNUSED_POLLERS.swap(0, Relaxed) {
+        tracing::error!(
+            "{unused} of this rank's pollers never ran, since each endpoint can use only one: \
+             give the entry a lower `count`, or a `local_rank`"
+        );
+    }
 }
 
 /// Call it after each poll, with no guard held.

@@ -173,7 +173,11 @@ impl Class for Endpoint {
         enabled.stop_progress_thread();
         enabled.lock().close(GOODBYE);
         self.domain.endpoints.remove(enabled);
-        locked(&ENABLED).retain(|other| other.as_ptr() != Arc::as_ptr(enabled));
+        let mut all = locked(&ENABLED);
+        all.retain(|other| other.as_ptr() != Arc::as_ptr(enabled));
+        if all.is_empty() {
+            crate::settings::report_unused_pollers();
+        }
     }
 }
 
