@@ -289,6 +289,9 @@ fn logarithmic_algorithms_meet_their_bounds_at_4096_ranks() {
         (Allreduce, ReduceBroadcast, N,    [2 * LOG_P, N * LOG_P,        2 * N * (P - 1)]),
         (Gather,    Tree,            N,    [LOG_P,     N * P / 2,        N * P / 2 * LOG_P]),
         (Scatter,   Tree,            N,    [LOG_P,     N * (P - 1),      N * P / 2 * LOG_P]),
+        (Allgather,     GatherBroadcast, N, [2 * LOG_P, LONG * LOG_P,        LONG / 2 * LOG_P + LONG * (P - 1)]),
+        (ReduceScatter, AllreduceCut,    N, [2 * LOG_P, 2 * (LONG - N),      2 * (LONG - N) * P]),
+        (ReduceScatter, ReduceCut,       N, [2 * LOG_P, LONG + LONG / 2 - N, LONG / 2 * LOG_P + LONG * (P - 1)]),
     ];
     for (kind, algorithm, len, bound) in bounds {
         let ranks =
