@@ -22,7 +22,7 @@ PYTHON_FILES := $(PYTHON_SOURCE) $(PYTHON_SCRIPTS) bench/compare/tests
 PYTHON_LINTERS := $(TARGET)/python/bin
 MYPY := $(PYTHON_LINTERS)/mypy --strict --explicit-package-bases --scripts-are-modules --cache-dir $(TARGET)/mypy
 
-.PHONY: run build install package crates compare bench-apps bench-collectives bench-verbs lint
+.PHONY: run build install package crates compare bench-apps bench-collectives bench-overlap bench-verbs lint
 .PHONY: test test-compare test-workspace test-examples test-soak test-verbs test-mpi test-mpi-conda
 .PHONY: soak fuzz memcheck debug-build build-packages test-packages
 .NOTPARALLEL:
@@ -103,6 +103,12 @@ bench-apps: build
 bench-collectives: build
 	@$(NEED) iproute2 libopenmpi-dev openmpi-bin python3
 	bench/collectives/run --spinwire $(TARGET)/release/spinwire $(ARGS)
+
+# A transfer beside computation, or small messages beside a stream; needs micromamba.
+# For example: make bench-overlap ARGS='compute --transport shm'
+bench-overlap: build
+	@$(NEED) iproute2 python3
+	bench/overlap/run --spinwire $(TARGET)/release/spinwire $(ARGS)
 
 # spinwire beside perftest, on this machine's RDMA device or else in the guest.
 bench-verbs: build
