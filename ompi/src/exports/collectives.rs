@@ -32,7 +32,7 @@ struct Blocks {
 }
 
 impl Blocks {
-    /// An address below which no block lies, since places may be negative, and each block's bytes from there.
+    /// Its lowest address, since places may be negative, and each block's bytes from there.
     ///
     /// # Safety
     /// Each list is null, or has `ranks` numbers.
@@ -44,7 +44,7 @@ impl Blocks {
         // SAFETY: the caller's promise.
         let list = |it: *const c_int| unsafe { array(it, if it.is_null() { 0 } else { ranks }) };
         let (counts, places, unit) = (list(self.counts), list(self.places), self.unit);
-        let lowest = places.iter().fold(0, |lowest, &it| it.min(lowest)) as isize;
+        let lowest = places.iter().copied().min().unwrap_or(0) as isize;
         let mut end = 0;
         let ranges = counts.iter().enumerate().map(move |(rank, &count)| {
             let start =

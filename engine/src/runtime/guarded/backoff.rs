@@ -51,17 +51,15 @@ pub struct Backoff {
 }
 
 impl Backoff {
-    /// Reads the setting, and asks the launcher how many ranks share this host. It takes each
-    /// to have as many pollers as this one.
+    /// Reads the setting, and asks the launcher how many ranks share this host.
     pub fn new(config: &Config) -> Result<Backoff, ConfigError> {
         // The rank's own mask may be one core, but its launcher has all of the job's.
         let cpus =
             crate::runtime::placement::affinity::get(getppid().map_or(0, |it| it.as_raw_pid()))
                 .map_or(0, |cpus| cpus.len());
-        let threads = 1 + config.rank_pollers()?.len();
         Ok(Backoff {
             policy: config.named_idle()?,
-            has_own_core: (Rank::from_env().on_host).is_some_and(|ranks| ranks <= cpus / threads),
+            has_own_core: Rank::from_env().on_host.is_some_and(|ranks| ranks <= cpus),
         })
     }
 
