@@ -23,7 +23,7 @@ PYTHON_LINTERS := $(TARGET)/python/bin
 MYPY := $(PYTHON_LINTERS)/mypy --strict --explicit-package-bases --scripts-are-modules --cache-dir $(TARGET)/mypy
 
 .PHONY: run build install package crates compare bench-apps bench-collectives bench-overlap bench-verbs lint
-.PHONY: test test-compare test-workspace test-examples test-soak test-verbs test-mpi test-mpi-conda
+.PHONY: test test-compare test-workspace test-examples test-soak test-verbs test-mpi test-mpi-conda test-ship
 .PHONY: soak fuzz memcheck debug-build build-packages test-packages
 .NOTPARALLEL:
 
@@ -52,6 +52,11 @@ crates:
 	$(CARGO) package --locked -p spinwire-rings -p spinwire-rdma -p spinwire
 
 test: test-compare test-workspace test-examples test-soak test-mpi test-verbs
+
+# What users get, tried from outside the checkout. It takes a release build, so `make test` leaves it out.
+test-ship: package crates
+	@$(NEED) git iproute2 libopenmpi-dev openmpi-bin
+	tools/test-ship
 
 test-compare:
 	@$(NEED) python3
