@@ -194,6 +194,10 @@ impl Attended {
             self.pacer.pushed(Instant::now);
             self.holding = false;
             self.endpoint.push();
+            // What is left is mostly bookkeeping, which would keep the progress thread ticking.
+            if self.endpoint.needs_polling() {
+                self.endpoint.send_replies();
+            }
         }
         self.note_unsent();
     }

@@ -37,7 +37,8 @@ const SLICE: Duration = Duration::from_micros(100);
 /// not polled is then more likely to be waiting than to be away.
 const CROWDED: u32 = 16;
 
-/// Staging sets [`Signals::pace`] to this. It falls by one with each tick.
+/// Staging sets [`Signals::pace`] to this, and so does any work that the progress thread finds. It falls
+/// by one with each tick.
 const NEEDED: u8 = 9;
 const DOZING: u8 = 0;
 
@@ -139,7 +140,6 @@ impl Signals {
     /// A caller is back. Whatever it does undoes the progress thread's preparations for sleep.
     pub fn relieve(&self) {
         if self.driving.load(Relaxed) && self.driving.swap(false, AcqRel) {
-            self.pace.store(NEEDED, Relaxed);
             self.bell.ring();
         }
     }
@@ -235,7 +235,7 @@ pub(super) fn run<T: Embedder>(lock: &Lock<T>, signals: &Signals, descriptor: &O
             DOZE.min(2 * nap)
         } else if awaited || is_refused || !drove && staged && (snoozed || nap != GRACE) {
             GRACE
-        } else if drove || snoozed || !signals.slow_down() {
+        } else if snoozed || !signals.slow_down() {
             TICK
         } else {
             DOZE
@@ -260,6 +260,9 @@ pub(super) fn drive<T: Embedder>(
     loop {
         crate::inspect::stand_in(!signals.awaited.load(Relaxed));
         let moved = held.attended().endpoint.poll();
+        if moved {
+            signals.pace.store(NEEDED, Relaxed);
+        }
         if signals.awaited.load(Relaxed) {
             held.progressed();
         }
