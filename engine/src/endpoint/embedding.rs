@@ -241,6 +241,10 @@ impl Endpoint {
             || self.collectives.is_open()
     }
 
+    pub(crate) fn take_accessed(&mut self) -> bool {
+        self.protocol.take_accessed()
+    }
+
     /// Whether a peer waits for [elastic](Policy::elastic) credit.
     #[inline(always)]
     pub fn has_starving(&self) -> bool {

@@ -87,6 +87,8 @@ pub struct Context {
     /// Bounce receives that have ended, and whose bytes have yet to be passed on.
     ended_bounces: Vec<OpId>,
     is_closing: bool,
+    /// Whether a peer's put, get or atomic has come since this was last taken.
+    pub was_accessed: bool,
     /// Whether a turn has work to retry, apart from the dirty sessions'.
     is_parked: bool,
     has_new_replies: bool,
@@ -122,6 +124,7 @@ impl Context {
             uncounted: Vec::new(),
             ended_bounces: Vec::new(),
             is_closing: false,
+            was_accessed: false,
             is_parked: false,
             has_new_replies: false,
             has_moved: false,

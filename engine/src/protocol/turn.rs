@@ -24,6 +24,11 @@ impl Protocol {
         self.cx.has_new_replies()
     }
 
+    /// Whether a peer has accessed a region since this was last asked.
+    pub fn take_accessed(&mut self) -> bool {
+        std::mem::take(&mut self.cx.was_accessed)
+    }
+
     /// When [`Protocol::advance`] next has a timer to fire.
     #[inline(always)]
     pub fn due(&self) -> Option<Instant> {

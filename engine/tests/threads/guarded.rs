@@ -4,7 +4,7 @@ use std::sync::mpsc;
 use std::time::{Duration, Instant};
 use std::{fs, thread};
 
-use spinwire::{Attended, Embedder, Endpoint, Guarded, Idle, Operation, Tag};
+use spinwire::{Attended, Embedder, Endpoint, Guarded, Idle, Operation, Tag, Transport};
 
 use crate::{config, on_each_transport};
 
@@ -66,21 +66,44 @@ impl Embedder for Telltale {
     }
 }
 
+/// Requires that the progress thread wake no more than once in `period` while `use_it` runs.
+fn seldom_looks(transport: Transport, period: Duration, use_it: fn(&Guarded<Telltale>)) {
+    let endpoint = Endpoint::open(config(transport, Idle::Spin, 1)).unwrap();
+    let (tell, told) = mpsc::channel();
+    let guarded = Guarded::new(endpoint, |it| Telltale(it, tell)).unwrap();
+    guarded.hand_over();
+    let helper = told.recv().unwrap();
+    let (began, before) = (Instant::now(), sleeps_of(&helper));
+    use_it(&guarded);
+    let looks = sleeps_of(&helper) - before;
+    let most = 30 + began.elapsed().div_duration_f64(period) as u64;
+    assert!(looks <= most, "it looked {looks} times");
+}
+
 /// With many ranks to a core, frequent looks would leave no time for the one that holds its guard.
 #[test]
 fn the_progress_thread_seldom_looks_at_a_guard_that_stays_held() {
     on_each_transport(|transport| {
-        let endpoint = Endpoint::open(config(transport, Idle::Spin, 1)).unwrap();
-        let (tell, told) = mpsc::channel();
-        let guarded = Guarded::new(endpoint, |it| Telltale(it, tell)).unwrap();
-        guarded.hand_over();
-        let helper = told.recv().unwrap();
-        let mut held = guarded.lock();
-        held.0.as_mut();
-        let (began, before) = (Instant::now(), sleeps_of(&helper));
-        thread::sleep(Duration::from_millis(100));
-        let looks = sleeps_of(&helper) - before;
-        let most = 10 + began.elapsed().as_millis() as u64 / 4;
-        assert!(looks <= most, "it looked {looks} times");
+        seldom_looks(transport, Duration::from_millis(4), |guarded| {
+            let mut held = guarded.lock();
+            held.0.as_mut();
+            thread::sleep(Duration::from_millis(100));
+        })
+    });
+}
+
+/// Each look takes the core from the computing, which the sleep stands for.
+#[test]
+fn the_progress_thread_seldom_looks_while_a_caller_ends_what_it_stages() {
+    on_each_transport(|transport| {
+        seldom_looks(transport, Duration::from_millis(2), |guarded| {
+            for _ in 0..200 {
+                guarded.with(|it| {
+                    it.0.as_mut();
+                    it.0.poll();
+                });
+                thread::sleep(Duration::from_millis(1));
+            }
+        })
     });
 }

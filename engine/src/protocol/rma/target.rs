@@ -63,6 +63,7 @@ impl Target {
             }
             (applied, wants_ack, bytes) = (applied + 1, wants_ack | write.ack, rest);
         }
+        cx.was_accessed = true;
         cx.sessions[source].replies.count_applied(applied);
         if wants_ack {
             cx.sessions.ack_soon(source);
@@ -77,6 +78,7 @@ impl Target {
         (place, data, ack): (Place, Option<u64>, bool),
         payload: &[u8],
     ) -> Result<(), Violation> {
+        cx.was_accessed = true;
         let target =
             (self.regions).enter(place.key, place.offset, payload.len() as u64, Rights::WRITE);
         charge_notification(cx, source, data, target.is_ok())?;
@@ -92,7 +94,8 @@ impl Target {
     }
 
     /// Checks a request that takes more than one step. A closing endpoint starts no more of them.
-    fn enter(&self, cx: &Context, access: Access, rights: Rights) -> Result<Memory, Error> {
+    fn enter(&self, cx: &mut Context, access: Access, rights: Rights) -> Result<Memory, Error> {
+        cx.was_accessed = true;
         match cx.is_closing() {
             true => Err(Error::PeerClosed),
             false => {
@@ -174,6 +177,7 @@ impl Target {
         (fetch, ack): (Option<u64>, bool),
         operands: &[u8],
     ) {
+        cx.was_accessed = true;
         let rights = match (arithmetic.0, fetch) {
             (AtomicOp::Read, _) => Rights::READ,
             (_, Some(_)) => Rights::READ_WRITE,

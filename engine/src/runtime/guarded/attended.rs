@@ -75,7 +75,7 @@ impl Attended {
             false => self.sent(len),
         }
         if len > LARGE {
-            self.signals.note_staged();
+            self.note_staged();
         }
         Ok(id)
     }
@@ -145,7 +145,7 @@ impl Attended {
     #[cold]
     fn poll_instead(&mut self) -> Option<Probed> {
         self.poll();
-        self.snooze.press(&self.signals);
+        self.snooze.press(&self.signals, &mut self.endpoint);
         None
     }
 
@@ -155,7 +155,7 @@ impl Attended {
         let len = memory.len();
         self.endpoint.try_post(filter, memory, context)?;
         if len > LARGE {
-            self.signals.note_staged();
+            self.note_staged();
         }
         Ok(())
     }
@@ -180,7 +180,7 @@ impl Attended {
         {
             Pace::Hold => {
                 self.holding = true;
-                self.signals.note_held();
+                self.snooze.note_staged(&self.signals);
             }
             pace => self.send_now(pace),
         }
@@ -216,10 +216,17 @@ impl Attended {
         self.note_unsent();
     }
 
+    /// More is staged than small sends that are held back.
+    #[inline(always)]
+    fn note_staged(&mut self) {
+        self.signals.urgent.store(true, Relaxed);
+        self.snooze.note_staged(&self.signals);
+    }
+
     #[inline(always)]
     pub(super) fn note_unsent(&mut self) {
         if self.endpoint.needs_polling() {
-            self.signals.note_staged();
+            self.note_staged();
         }
     }
 
@@ -261,9 +268,9 @@ impl Attended {
         self.skipped = false;
         if signals.staged.load(Relaxed) {
             signals.set_staged(self.endpoint.needs_polling());
-            self.snooze.press(signals);
+            self.snooze.press(signals, &mut self.endpoint);
         } else if polls.is_multiple_of(POLLS_PER_SNOOZE) && !moved {
-            self.snooze.press(signals);
+            self.snooze.press(signals, &mut self.endpoint);
         }
         moved
     }
@@ -339,7 +346,7 @@ impl Deref for Attended {
 /// The rest of the endpoint's methods. Whatever they do is taken to need a poll.
 impl AsMut<Endpoint> for Attended {
     fn as_mut(&mut self) -> &mut Endpoint {
-        self.signals.note_staged();
+        self.note_staged();
         &mut self.endpoint
     }
 }

@@ -4,7 +4,8 @@
 //! guard, polls, and sleeps on the endpoint's descriptor until a caller comes back.
 //!
 //! Each look takes the caller's core for tens of microseconds. So a caller that polls busily keeps
-//! putting off an alarm, and this thread sleeps until the alarm goes off.
+//! putting off an alarm, and this thread sleeps until the alarm goes off. A caller that computes between
+//! its exchanges brings the alarm forward only for as long as it has work staged.
 
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
@@ -37,9 +38,15 @@ const SLICE: Duration = Duration::from_micros(100);
 /// not polled is then more likely to be waiting than to be away.
 const CROWDED: u32 = 16;
 
-/// Staging sets [`Signals::pace`] to this, and so does any work that the progress thread finds. It falls
-/// by one with each tick.
+/// A caller earns a reprieve for each time that it is away so long. That makes the alarm late as soon as
+/// nothing is staged, which costs two system calls, and spares the ticks while the caller computes.
+const REPRIEVE: Duration = Duration::from_micros(150);
+const MOST_REPRIEVES: u32 = 16;
+
+/// Staging raises [`Signals::pace`] to the first of these, and a peer's access or work that the progress
+/// thread finds to the second. It falls by one with each tick.
 const NEEDED: u8 = 9;
+const USEFUL: u8 = 2 * NEEDED;
 const DOZING: u8 = 0;
 
 /// What callers and the progress thread tell each other without the guard.
@@ -78,14 +85,11 @@ impl Signals {
             summoned: AtomicBool::new(false),
             stopping: AtomicBool::new(false),
             bell: Bell::new()?,
-            alarm: timerfd_create(TimerfdClockId::Monotonic, TimerfdFlags::CLOEXEC)?,
+            alarm: timerfd_create(
+                TimerfdClockId::Monotonic,
+                TimerfdFlags::CLOEXEC | TimerfdFlags::NONBLOCK,
+            )?,
         })
-    }
-
-    #[inline(always)]
-    pub fn note_staged(&self) {
-        self.urgent.store(true, Relaxed);
-        self.note_held();
     }
 
     /// A poll has just been made.
@@ -95,27 +99,17 @@ impl Signals {
         self.urgent.store(staged, Relaxed);
     }
 
-    /// Only a small send is held back.
-    #[inline(always)]
-    pub fn note_held(&self) {
-        self.staged.store(true, Relaxed);
-        if self.pace.load(Relaxed) != NEEDED {
-            self.quicken();
-        }
-    }
-
-    #[cold]
-    fn quicken(&self) {
-        if self.pace.swap(NEEDED, AcqRel) == DOZING {
-            self.bell.ring();
-        }
-    }
-
     /// Counts a tick. Returns whether nothing has been staged for long enough to doze.
     fn slow_down(&self) -> bool {
         let least = DOZING + u8::from(self.staged.load(Relaxed));
         let slower = |pace: u8| pace.saturating_sub(1).max(least);
         slower(self.pace.update(AcqRel, Acquire, slower)) == DOZING
+    }
+
+    /// Starts to doze at once, unless work is staged or ticks have lately been useful. Returns whether it has.
+    fn doze(&self) -> bool {
+        let doze = |pace| (DOZING + 1..=NEEDED).contains(&pace).then_some(DOZING);
+        !self.staged.load(Relaxed) && self.pace.try_update(AcqRel, Acquire, doze).is_ok()
     }
 
     fn stretch(&self, time: Duration) -> Duration {
@@ -164,9 +158,8 @@ impl Signals {
     }
 
     /// Returns whether the bell rang.
-    fn sleep(&self, other: Option<&OwnedFd>, timeout: Option<Duration>) -> bool {
-        let bell = self.bell.as_fd();
-        let mut sources = [bell, other.map_or(bell, AsFd::as_fd)]
+    fn sleep(&self, other: &OwnedFd, timeout: Option<Duration>) -> bool {
+        let mut sources = [self.bell.as_fd(), other.as_fd()]
             .map(|source| PollFd::from_borrowed_fd(source, PollFlags::IN));
         let timeout = timeout.and_then(|timeout| Timespec::try_from(timeout).ok());
         let _ = poll(&mut sources, timeout.as_ref());
@@ -179,6 +172,9 @@ impl Signals {
 pub(super) struct Snooze {
     again_at: Instant,
     late: bool,
+    /// When it was last pressed, and how many more times it may be made late as soon as staged work ends.
+    pressed: Instant,
+    reprieves: u32,
 }
 
 impl Snooze {
@@ -186,19 +182,51 @@ impl Snooze {
         Snooze {
             again_at: Instant::now(),
             late: false,
+            pressed: Instant::now(),
+            reprieves: 0,
         }
     }
 
-    /// Puts the alarm off if it is near, or brings it forward if work has been staged.
-    #[inline(never)]
-    pub fn press(&mut self, signals: &Signals) {
-        let now = Instant::now();
-        if now < self.again_at && self.late == signals.is_dozing() {
-            return;
+    /// Work has been staged, so the alarm must not be late.
+    #[inline(always)]
+    pub fn note_staged(&mut self, signals: &Signals) {
+        signals.staged.store(true, Relaxed);
+        if signals.pace.load(Relaxed) < NEEDED {
+            self.quicken(signals);
         }
-        self.late = signals.slow_down();
-        let wait = signals.stretch(if self.late { LATE_ALARM } else { TICK });
-        self.again_at = now + wait * 2 / 3;
+    }
+
+    #[cold]
+    fn quicken(&mut self, signals: &Signals) {
+        if signals.pace.fetch_max(NEEDED, AcqRel) == DOZING {
+            self.set(signals, false, Instant::now());
+        }
+    }
+
+    /// Puts the alarm off if it is near, or if the caller is likely to compute with nothing staged.
+    #[inline(never)]
+    pub fn press(&mut self, signals: &Signals, endpoint: &mut Endpoint) {
+        // The next access may come while the caller computes.
+        if endpoint.take_accessed() {
+            signals.pace.store(USEFUL, Relaxed);
+        }
+        let now = Instant::now();
+        let absence = now - std::mem::replace(&mut self.pressed, now);
+        if absence >= REPRIEVE {
+            let earned = absence.div_duration_f32(REPRIEVE) as u32;
+            self.reprieves = self.reprieves.saturating_add(earned).min(MOST_REPRIEVES);
+        }
+        if self.reprieves > 0 && signals.doze() {
+            self.reprieves -= 1;
+            self.set(signals, true, now);
+        } else if now >= self.again_at || self.late != signals.is_dozing() {
+            self.set(signals, signals.slow_down(), now);
+        }
+    }
+
+    fn set(&mut self, signals: &Signals, late: bool, now: Instant) {
+        let wait = signals.stretch(if late { LATE_ALARM } else { TICK });
+        (self.late, self.again_at) = (late, now + wait * 2 / 3);
         let setting = Itimerspec {
             it_interval: Timespec::default(),
             it_value: Timespec {
@@ -206,8 +234,10 @@ impl Snooze {
                 tv_nsec: wait.subsec_nanos().into(),
             },
         };
-        // If it fails, the progress thread naps as it does for any other caller.
-        let _ = timerfd_settime(&signals.alarm, TimerfdTimerFlags::empty(), &setting);
+        if timerfd_settime(&signals.alarm, TimerfdTimerFlags::empty(), &setting).is_err() {
+            // The progress thread then naps as it does for any other caller.
+            signals.bell.ring();
+        }
     }
 }
 
@@ -217,20 +247,18 @@ pub(super) fn run<T: Embedder>(lock: &Lock<T>, signals: &Signals, descriptor: &O
     let (mut nap, mut is_refused) = (TICK, false);
     while !signals.is_stopping() {
         let polls = signals.polls.load(Relaxed);
-        let snoozed = signals.alarm_suffices();
-        let rang = match snoozed {
-            true => signals.sleep(Some(&signals.alarm), None),
-            false => signals.sleep(None, Some(signals.stretch(nap))),
-        };
+        let timeout = (!signals.alarm_suffices()).then(|| signals.stretch(nap));
+        let rang = signals.sleep(&signals.alarm, timeout);
+        let snoozed = rustix::io::read(&signals.alarm, &mut [0; 8]).is_ok() || timeout.is_none();
         let deserted = !snoozed && !rang && signals.polls.load(Relaxed) == polls;
         let wanted = signals.summoned.swap(false, AcqRel) || deserted;
-        let rest = |is_busy: bool| _ = !is_busy && signals.sleep(Some(descriptor), None);
+        let rest = |is_busy: bool| _ = !is_busy && signals.sleep(descriptor, None);
         let drove = wanted && drive(lock, signals, Endpoint::arm, rest);
         let (awaited, staged) = (signals.awaited.load(Relaxed), signals.staged.load(Relaxed));
         // A caller may keep the guard for long, as it does while it asks a launcher for addresses.
         let was_refused = std::mem::replace(&mut is_refused, wanted && !drove);
         nap = if is_refused && was_refused && !awaited {
-            // So that what it stages next rings the bell.
+            // So that what it stages next sets the alarm.
             signals.pace.store(DOZING, Release);
             DOZE.min(2 * nap)
         } else if awaited || is_refused || !drove && staged && (snoozed || nap != GRACE) {
@@ -261,7 +289,7 @@ pub(super) fn drive<T: Embedder>(
         crate::inspect::stand_in(!signals.awaited.load(Relaxed));
         let moved = held.attended().endpoint.poll();
         if moved {
-            signals.pace.store(NEEDED, Relaxed);
+            signals.pace.store(USEFUL, Relaxed);
         }
         if signals.awaited.load(Relaxed) {
             held.progressed();
