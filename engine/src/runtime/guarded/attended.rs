@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
 use super::pacer::{Pace, Pacer};
-use super::progress::{Signals, Snooze};
+use super::progress::{NEEDED, Signals, Snooze, USEFUL};
 use crate::{
     AtomicOp, Claim, Completion, Element, Endpoint, Error, Event, Filter, Memory, MessageId, OpId,
     Operation, Peer, Probed, Rejected, RemoteAddress, Tag,
@@ -75,7 +75,7 @@ impl Attended {
             false => self.sent(len),
         }
         if len > LARGE {
-            self.note_staged();
+            self.note_staged(USEFUL);
         }
         Ok(id)
     }
@@ -155,7 +155,7 @@ impl Attended {
         let len = memory.len();
         self.endpoint.try_post(filter, memory, context)?;
         if len > LARGE {
-            self.note_staged();
+            self.note_staged(USEFUL);
         }
         Ok(())
     }
@@ -180,7 +180,7 @@ impl Attended {
         {
             Pace::Hold => {
                 self.holding = true;
-                self.snooze.note_staged(&self.signals);
+                self.snooze.note_staged(&self.signals, NEEDED);
             }
             pace => self.send_now(pace),
         }
@@ -218,15 +218,15 @@ impl Attended {
 
     /// More is staged than small sends that are held back.
     #[inline(always)]
-    fn note_staged(&mut self) {
+    fn note_staged(&mut self, pace: u8) {
         self.signals.urgent.store(true, Relaxed);
-        self.snooze.note_staged(&self.signals);
+        self.snooze.note_staged(&self.signals, pace);
     }
 
     #[inline(always)]
     pub(super) fn note_unsent(&mut self) {
         if self.endpoint.needs_polling() {
-            self.note_staged();
+            self.note_staged(NEEDED);
         }
     }
 
@@ -346,7 +346,7 @@ impl Deref for Attended {
 /// The rest of the endpoint's methods. Whatever they do is taken to need a poll.
 impl AsMut<Endpoint> for Attended {
     fn as_mut(&mut self) -> &mut Endpoint {
-        self.note_staged();
+        self.note_staged(NEEDED);
         &mut self.endpoint
     }
 }

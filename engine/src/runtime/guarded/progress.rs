@@ -43,10 +43,11 @@ const CROWDED: u32 = 16;
 const REPRIEVE: Duration = Duration::from_micros(150);
 const MOST_REPRIEVES: u32 = 16;
 
-/// Staging raises [`Signals::pace`] to the first of these, and a peer's access or work that the progress
-/// thread finds to the second. It falls by one with each tick.
-const NEEDED: u8 = 9;
-const USEFUL: u8 = 2 * NEEDED;
+/// Staging raises [`Signals::pace`] to this. It falls by one with each tick.
+pub(super) const NEEDED: u8 = 9;
+/// A pace past `NEEDED` has no reprieve. It is for when a peer may bring work though nothing is staged:
+/// after a large operation has begun, a region has been accessed, or the progress thread has found work.
+pub(super) const USEFUL: u8 = 2 * NEEDED;
 const DOZING: u8 = 0;
 
 /// What callers and the progress thread tell each other without the guard.
@@ -189,16 +190,16 @@ impl Snooze {
 
     /// Work has been staged, so the alarm must not be late.
     #[inline(always)]
-    pub fn note_staged(&mut self, signals: &Signals) {
+    pub fn note_staged(&mut self, signals: &Signals, pace: u8) {
         signals.staged.store(true, Relaxed);
-        if signals.pace.load(Relaxed) < NEEDED {
-            self.quicken(signals);
+        if signals.pace.load(Relaxed) < pace {
+            self.quicken(signals, pace);
         }
     }
 
     #[cold]
-    fn quicken(&mut self, signals: &Signals) {
-        if signals.pace.fetch_max(NEEDED, AcqRel) == DOZING {
+    fn quicken(&mut self, signals: &Signals, pace: u8) {
+        if signals.pace.fetch_max(pace, AcqRel) == DOZING {
             self.set(signals, false, Instant::now());
         }
     }
@@ -295,7 +296,10 @@ pub(super) fn drive<T: Embedder>(
             held.progressed();
         }
         // Last, since what the embedder has just submitted may need a timer.
-        let is_busy = moved || !may_rest(&mut held.attended().endpoint);
+        let endpoint = &mut held.attended().endpoint;
+        let is_busy = moved || !may_rest(endpoint);
+        // What stays open keeps the ticks going, once the caller has been back.
+        signals.staged.store(endpoint.needs_polling(), Relaxed);
         drop(held);
         rest(is_busy);
         let stays = signals.driving.load(Acquire) && !signals.is_stopping();
