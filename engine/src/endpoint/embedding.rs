@@ -241,7 +241,8 @@ impl Endpoint {
             || self.collectives.is_open()
     }
 
-    pub(crate) fn take_accessed(&mut self) -> bool {
+    /// Whether a peer's put, get or atomic has needed a poll here, since this was last asked.
+    pub fn take_accessed(&mut self) -> bool {
         self.protocol.take_accessed()
     }
 
