@@ -90,7 +90,7 @@ fn variant_takes_its_own_path(role: Role) {
         assert_eq!(me.traffic().rendezvous_sent, 1);
         match role.variant {
             Variant::ZeroCopy => assert!(me.stats().zero_copy_sends > 0),
-            Variant::Uring | Variant::Epoll => {}
+            Variant::Uring => {}
             _ => assert_eq!(me.stats().zero_copy_sends, 0),
         }
     } else {

@@ -66,17 +66,21 @@ impl Embedder for Telltale {
     }
 }
 
-/// Requires that the progress thread wake no more than once in `period` while `use_it` runs.
-fn seldom_looks(transport: Transport, period: Duration, use_it: fn(&Guarded<Telltale>)) {
+/// Also gives the id of its progress thread.
+fn guarded(transport: Transport) -> (Guarded<Telltale>, String) {
     let endpoint = Endpoint::open(config(transport, Idle::Spin, 1)).unwrap();
     let (tell, told) = mpsc::channel();
     let guarded = Guarded::new(endpoint, |it| Telltale(it, tell)).unwrap();
     guarded.hand_over();
-    let helper = told.recv().unwrap();
-    let (began, before) = (Instant::now(), sleeps_of(&helper));
-    use_it(&guarded);
-    let looks = sleeps_of(&helper) - before;
-    let most = 30 + began.elapsed().div_duration_f64(period) as u64;
+    (guarded, told.recv().unwrap())
+}
+
+/// Requires that `helper` wake no more than once in so many milliseconds while `action` runs.
+fn seldom_looks(helper: &str, millis: u64, action: impl FnOnce()) {
+    let (began, before) = (Instant::now(), sleeps_of(helper));
+    action();
+    let looks = sleeps_of(helper) - before;
+    let most = 10 + began.elapsed().as_millis() as u64 / millis;
     assert!(looks <= most, "it looked {looks} times");
 }
 
@@ -84,11 +88,10 @@ fn seldom_looks(transport: Transport, period: Duration, use_it: fn(&Guarded<Tell
 #[test]
 fn the_progress_thread_seldom_looks_at_a_guard_that_stays_held() {
     on_each_transport(|transport| {
-        seldom_looks(transport, Duration::from_millis(4), |guarded| {
-            let mut held = guarded.lock();
-            held.0.as_mut();
-            thread::sleep(Duration::from_millis(100));
-        })
+        let (guarded, helper) = guarded(transport);
+        let mut held = guarded.lock();
+        held.0.as_mut();
+        seldom_looks(&helper, 4, || thread::sleep(Duration::from_millis(100)));
     });
 }
 
@@ -96,7 +99,8 @@ fn the_progress_thread_seldom_looks_at_a_guard_that_stays_held() {
 #[test]
 fn the_progress_thread_seldom_looks_while_a_caller_ends_what_it_stages() {
     on_each_transport(|transport| {
-        seldom_looks(transport, Duration::from_millis(2), |guarded| {
+        let (guarded, helper) = guarded(transport);
+        seldom_looks(&helper, 2, || {
             for _ in 0..200 {
                 guarded.with(|it| {
                     it.0.as_mut();
@@ -104,6 +108,6 @@ fn the_progress_thread_seldom_looks_while_a_caller_ends_what_it_stages() {
                 });
                 thread::sleep(Duration::from_millis(1));
             }
-        })
+        });
     });
 }
