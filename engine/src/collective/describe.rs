@@ -6,7 +6,7 @@ use std::ops::Range;
 use std::time::Instant;
 
 use super::call::Call;
-use super::plan::{List, Lists, Shape};
+use super::plan::{List, Shape};
 use crate::CollectiveKind::{self, *};
 use crate::{Element, Reduction, Scalar};
 
@@ -52,7 +52,7 @@ impl<'a> Collective<'a> {
     /// The blocks of safe memory are checked against its length.
     #[inline(always)]
     fn listed(mut self, input: impl List, output: impl List) -> Self {
-        (self.call.shape.lists.insert(Lists::default())).fill(input, output);
+        self.call.shape.set_lists(input, output);
         self
     }
 
@@ -234,7 +234,7 @@ impl Collective<'_> {
         input: impl ExactSizeIterator<Item = Range<usize>>,
         output: impl ExactSizeIterator<Item = Range<usize>>,
     ) {
-        (self.call.shape.lists.insert(Lists::default())).fill(input, output);
+        self.call.shape.set_lists(input, output);
     }
 
     /// The bytes of its vector, or of this rank's own block.

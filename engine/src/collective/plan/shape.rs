@@ -14,18 +14,6 @@ pub struct Lists {
 }
 
 impl Lists {
-    #[inline(always)]
-    pub fn fill(&mut self, input: impl List, output: impl List) {
-        self.blocks = Vec::with_capacity(input.len() + output.len());
-        for block in input {
-            self.blocks.push(block);
-        }
-        self.inputs = self.blocks.len();
-        for block in output {
-            self.blocks.push(block);
-        }
-    }
-
     pub fn copy_from(&mut self, other: &Lists) {
         self.blocks.clone_from(&other.blocks);
         self.inputs = other.inputs;
@@ -53,6 +41,20 @@ impl Shape {
             root,
             len,
             lists: None,
+        }
+    }
+
+    /// It builds them in place. A move, or `extend`, would wait for the last collective's post to leave.
+    #[inline(always)]
+    pub fn set_lists(&mut self, input: impl List, output: impl List) {
+        let lists = self.lists.insert(Lists::default());
+        lists.blocks = Vec::with_capacity(input.len() + output.len());
+        for block in input {
+            lists.blocks.push(block);
+        }
+        lists.inputs = lists.blocks.len();
+        for block in output {
+            lists.blocks.push(block);
         }
     }
 

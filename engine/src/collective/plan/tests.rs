@@ -86,17 +86,15 @@ impl Case {
             || list(&|to| self.len(rank, to)),
             || list(&|from| self.len(from, rank)),
         );
-        let mut lists = self.is_varied.then(Lists::default);
-        lists.iter_mut().for_each(|it| match self.kind {
-            Gather | Scatter if rank != self.root => {}
-            Gather | Allgather => it.fill(empty(), outputs()),
-            Scatter | ReduceScatter => it.fill(inputs(), empty()),
-            _ => it.fill(inputs(), outputs()),
-        });
-        Shape {
-            lists,
-            ..Shape::new(self.kind, self.root, self.len(rank, rank))
+        let mut shape = Shape::new(self.kind, self.root, self.len(rank, rank));
+        match self.kind {
+            _ if !self.is_varied => {}
+            Gather | Scatter if rank != self.root => shape.set_lists(empty(), empty()),
+            Gather | Allgather => shape.set_lists(empty(), outputs()),
+            Scatter | ReduceScatter => shape.set_lists(inputs(), empty()),
+            _ => shape.set_lists(inputs(), outputs()),
         }
+        shape
     }
 
     fn rank(&self, rank: usize) -> Rank {
