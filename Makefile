@@ -17,12 +17,12 @@ MPI_PACKAGES := hpcc libfabric1 libopenmpi-dev openmpi-bin
 APPLICATIONS := gromacs hpcc lammps nwchem-openmpi
 PYTHON_SOURCE := tools/check-layers $(wildcard bench/compare/*.py)
 # To mypy these are all one module, `run`, so it checks each alone.
-PYTHON_SCRIPTS := bench/apps/run bench/collectives/run bench/overlap/run
+PYTHON_SCRIPTS := bench/apps/run bench/collectives/run bench/overlap/run bench/paths/run
 PYTHON_FILES := $(PYTHON_SOURCE) $(PYTHON_SCRIPTS) bench/compare/tests
 PYTHON_LINTERS := $(TARGET)/python/bin
 MYPY := $(PYTHON_LINTERS)/mypy --strict --explicit-package-bases --scripts-are-modules --cache-dir $(TARGET)/mypy
 
-.PHONY: run build install package crates compare bench-apps bench-collectives bench-overlap bench-verbs lint
+.PHONY: run build install package crates compare bench-apps bench-collectives bench-overlap bench-paths bench-verbs lint
 .PHONY: test test-compare test-workspace test-examples test-soak test-verbs test-mpi test-mpi-conda test-ship
 .PHONY: soak fuzz memcheck debug-build build-packages test-packages
 .NOTPARALLEL:
@@ -114,6 +114,11 @@ bench-collectives: build
 bench-overlap: build
 	@$(NEED) iproute2 python3
 	bench/overlap/run --spinwire $(TARGET)/release/spinwire $(ARGS)
+
+# Large messages between two network namespaces, 100 µs and 1 ms apart; needs root and micromamba.
+bench-paths: build
+	@$(NEED) hwloc-nox iproute2 openmpi-bin python3
+	bench/paths/run $(ARGS)
 
 # spinwire beside perftest, on this machine's RDMA device or else in the guest.
 bench-verbs: build

@@ -64,7 +64,7 @@ int main(int argc, char **argv) {
     memset(memory, 1, sizeof memory);
     sweep(argv + 1, ping_pong, stream);
     double budget = budget_of(argv[1]);
-    time_steps(budget);
+    if (!getenv("NO_STEPS")) time_steps(budget);
     if (!getenv("NO_PUTS")) time_puts(budget), time_tiles(budget);
     MPI_Finalize();
 }

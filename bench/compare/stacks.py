@@ -13,6 +13,8 @@ from .processes import Command, call, finish, lines, pair, started
 from .project import TOOLS, RunError
 
 UCX_PORT, FI_PINGPONG_PORT = 13337, 47592
+# Or MPICH would use its own shared memory.
+NO_LOCAL = "MPIR_CVAR_NOLOCAL=1"
 # Prints "TEST SIZE VALUE" lines, as timing.h does.
 Measure = Callable[[Job], None]
 
@@ -134,8 +136,8 @@ def mpi_on_spinwire(mpi: str, *variables: str) -> Measure:
     return measure
 
 
-def of(transport: str) -> list[Stack]:
-    """A transport's stacks, in the order in which they run and are shown."""
+def peer_mpis(transport: str) -> dict[str, tuple[str, list[str]]]:
+    """Each one's MPI, and the variables that choose its transport."""
     tcp = transport == "tcp"
     ob1 = mca(pml="ob1", osc="rdma", btl="self,tcp" if tcp else "self,sm")
     ucx = mca(pml="ucx", osc="ucx", btl="self")
@@ -143,21 +145,28 @@ def of(transport: str) -> list[Stack]:
     ofi = mca(pml="cm", mtl="ofi", btl="self", opal_common_ofi_provider_include="tcp")
     # The tcp provider has no atomics, so MPI_Win_create would crash.
     ofi += ["NO_PUTS=1"]
-    # Or MPICH would use its own shared memory.
-    no_local = "MPIR_CVAR_NOLOCAL=1"
-    mpich_ofi = ["MPIR_CVAR_CH4_NETMOD=ofi", no_local, f"FI_PROVIDER={transport}"]
+    mpich_ofi = ["MPIR_CVAR_CH4_NETMOD=ofi", NO_LOCAL, f"FI_PROVIDER={transport}"]
+    peers = {"Open MPI": ("openmpi", ob1), "Open MPI on UCX": ("openmpi", ucx)}
+    # Open MPI refuses libfabric's shm provider, and MPICH has no TCP of its own.
+    if tcp:
+        peers["Open MPI on libfabric"] = ("openmpi", ofi)
+    else:
+        peers["MPICH"] = ("mpich", [])
+    peers["MPICH on libfabric"] = ("mpich", mpich_ofi)
+    return peers
+
+
+def of(transport: str) -> list[Stack]:
+    """A transport's stacks, in the order in which they run and are shown."""
     return [
         Stack("floor", Role.FLOOR, floor),
         Stack("spinwire", Role.OURS, spinwire),
         Stack("ucx_perftest", Role.PEER, ucx_perftest),
         Stack("fi_pingpong", Role.PEER, fi_pingpong),
-        Stack("Open MPI", Role.PEER_MPI, mpi_alone("openmpi", *ob1)),
-        Stack("Open MPI on UCX", Role.PEER_MPI, mpi_alone("openmpi", *ucx)),
-        # Open MPI refuses libfabric's shm provider, and MPICH has no TCP of its own.
-        Stack("Open MPI on libfabric", Role.PEER_MPI, mpi_alone("openmpi", *ofi))
-        if tcp
-        else Stack("MPICH", Role.PEER_MPI, mpi_alone("mpich")),
-        Stack("MPICH on libfabric", Role.PEER_MPI, mpi_alone("mpich", *mpich_ofi)),
+        *(
+            Stack(name, Role.PEER_MPI, mpi_alone(mpi, *variables))
+            for name, (mpi, variables) in peer_mpis(transport).items()
+        ),
         Stack("Open MPI on spinwire", Role.OUR_MPI, mpi_on_spinwire("openmpi")),
-        Stack("MPICH on spinwire", Role.OUR_MPI, mpi_on_spinwire("mpich", no_local)),
+        Stack("MPICH on spinwire", Role.OUR_MPI, mpi_on_spinwire("mpich", NO_LOCAL)),
     ]

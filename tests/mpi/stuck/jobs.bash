@@ -21,7 +21,7 @@ looked_across() {
     local near=localhost
     [[ $mpi != mpich ]] || near=192.0.2.1
     build_stuck
-    launch 90 "$here/far-host" "$here/stuck/look" 2 "$1" "${exec[@]}" hosts "$PWD/far-ssh" "$near,192.0.2.2" "${@:2}"
+    launch 90 "$tools/far-host" "$here/stuck/look" 2 "$1" "${exec[@]}" hosts "$PWD/far-ssh" "$near,192.0.2.2" "${@:2}"
 }
 
 # explained RANKS CASE FIRST_LINE: `why` begins so, within its two seconds, and shows no payload.
@@ -123,7 +123,7 @@ job_why_stall() {
 # The look is made on the far host, in a PID namespace from which only the network leads to the others.
 job_why_two_hosts() {
     build_stuck
-    launch 60 "$here/far-host" "$here/stuck/look" 3 '
+    launch 60 "$tools/far-host" "$here/stuck/look" 3 '
         far=$(grep -l "^NSpid:.*	1$" /proc/[0-9]*/status 2>/dev/null | cut -d/ -f3 |
             while read -r pid; do [ "$(readlink "/proc/$pid/ns/net")" != "$(readlink "/proc/$FAR_HOST/ns/net")" ] || echo "$pid"; done)
         there() { nsenter --target "$far" --net --uts --mount --pid timeout 2 "$SPINWIRE" why; }
