@@ -70,7 +70,7 @@ impl Endpoint {
 }
 
 impl Group {
-    /// The number by which [looks](crate::inspect::GroupState) name it. It is the same on all its ranks.
+    /// The number that names it in a [`GroupState`](crate::inspect::GroupState). It is the same on all its ranks.
     pub fn id(self, endpoint: &Endpoint) -> Option<u64> {
         Some(endpoint.collectives.get(self.key).ok()?.id())
     }
