@@ -35,8 +35,8 @@ impl Crew {
             let (linked, outcome) = mpsc::channel();
             let (config, watchdog) = (config.clone(), crew.watchdog.clone());
             let work = move || {
-                let lead =
-                    |end| Link::lead(end, &address, watchdog).context("cannot reach the other end");
+                let failure = || format!("cannot reach the other end at {:?}", address.sockets());
+                let lead = |end| Link::lead(end, &address, watchdog).with_context(failure);
                 match open_pinned(config, placement).and_then(lead) {
                     Err(error) => drop(linked.send(Err(error))),
                     Ok(mut link) => {

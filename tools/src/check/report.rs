@@ -69,11 +69,13 @@ pub fn write(out: &mut impl Write, machine: &Machine, findings: &Findings) -> io
         draw(out, machine, engines, false)?;
     }
     let clashes = findings.clashes.iter().map(|it| format!("clash: {it}"));
-    let lines = Vec::from_iter(findings.notes.iter().cloned().chain(clashes));
-    if !lines.is_empty() {
-        writeln!(out, "\n{}", lines.join("\n"))?;
+    let mut lines = Vec::from_iter(findings.notes.iter().cloned().chain(clashes));
+    if findings.clashes.is_empty() {
+        lines.push(
+            "The settings are well formed, and no poller is in the way of another thread.".into(),
+        );
     }
-    Ok(())
+    writeln!(out, "\n{}", lines.join("\n"))
 }
 
 fn tabulate(out: &mut impl Write, processes: &[Process], computing: bool) -> io::Result<()> {

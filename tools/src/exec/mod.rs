@@ -5,6 +5,7 @@ mod config;
 mod forwarding;
 mod overseer;
 mod report;
+mod reporter;
 mod selection;
 mod witness;
 
@@ -14,7 +15,8 @@ use std::ffi::OsString;
 use std::io::{self, ErrorKind, Write};
 use std::path::PathBuf;
 use std::process::{self, Command};
-use std::time::{Duration, Instant};
+use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::{Context, anyhow, ensure};
 use spinwire::Config;
@@ -22,7 +24,7 @@ use spinwire::inspect::{self, Muster};
 
 use crate::provider;
 use overseer::Overseer;
-use report::Report;
+use reporter::Reporter;
 use witness::Witness;
 
 #[derive(clap::Args)]
@@ -30,7 +32,7 @@ pub struct Args {
     /// A configuration file for every rank, which each host must have at the same path
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
-    /// When the job ends, write a page of its traffic and waiting time; FILE.json gets JSON instead
+    /// Write a page of the job's traffic and waiting time; FILE.json gets JSON instead
     #[arg(long, value_name = "FILE")]
     report: Vec<PathBuf>,
     /// Print what `spinwire why` would once nothing has moved for this long, and at the job's time limit
@@ -52,34 +54,33 @@ pub fn run(mut args: Args) -> anyhow::Result<()> {
     variables.extend(file.map(|file| (config::VARIABLE, file)));
     let witness = Witness::new()?;
     variables.insert(witness::VARIABLE, witness.path().into());
-    let reports = args.report.iter().map(|file| report::checked(file));
+    let reports = args.report.iter().map(|file| reporter::checked(file));
     let reports = reports.collect::<anyhow::Result<Vec<_>>>()?;
     let (is_watched, typed) = (
         args.stall.is_some() || !reports.is_empty(),
         inspect::command_line(&args.command),
     );
-    let muster = muster(&args, is_watched)?;
+    let muster = muster(&args, is_watched)?.map(Arc::new);
     variables.extend((muster.as_ref()).map(|it| (Muster::VARIABLE, it.invitation().into())));
     forwarding::add(&mut variables, &mut args.command);
 
-    let watched = muster.as_ref().filter(|_| is_watched);
-    let overseer = watched.map(|it| Overseer::start(it.id(), args.stall, !reports.is_empty()));
-    let (overseer, began) = (overseer.transpose()?, Instant::now());
+    let overseer = muster.as_ref().filter(|_| is_watched).map(|muster| {
+        let reporter = Reporter::new(reports, &typed, muster);
+        Overseer::start(muster.id(), args.stall, reporter)
+    });
+    let overseer = overseer.transpose()?;
     let program = &args.command[0];
     let mut command = Command::new(program);
     let ended = child::run(command.args(&args.command[1..]).envs(variables), || {
         overseer.iter().for_each(Overseer::explain_the_end)
     });
     if let Ok(&status) = ended.as_ref() {
-        let time = began.elapsed();
-        let seen = overseer.map(|it| it.finish(!status.success()));
-        if let Some((muster, seen)) = watched.zip(seen).filter(|_| !reports.is_empty()) {
-            let report = Report::of(&typed, status, time, muster, seen);
-            let failures = reports.iter().filter_map(|file| report.write(file).err());
-            failures.for_each(|error| say(&format!("{error:#}")));
+        if let Some(overseer) = overseer {
+            overseer.finish(status);
         }
-        if !forwarding::only_queues(&args.command) && muster.is_none_or(|it| it.cards().is_empty())
-        {
+        // A launcher that has failed has said why, and may have started no rank.
+        let has_run = status.success() && !forwarding::only_queues(&args.command);
+        if has_run && muster.is_none_or(|it| it.cards().is_empty()) {
             witness.report();
         }
     }

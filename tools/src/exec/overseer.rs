@@ -5,14 +5,15 @@
 
 use std::collections::BTreeMap;
 use std::io::{self, Write};
+use std::process::ExitStatus;
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::thread;
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
 
 use humantime::format_duration;
-use spinwire::inspect::{Ask, Card, EndpointSnapshot};
 
-use super::say;
+use super::reporter::Reporter;
+use super::{say, users};
 use crate::jobs::{self, Found, Member};
 use crate::signals;
 use crate::why::{Explanation, Verdict, scene};
@@ -20,27 +21,31 @@ use crate::why::{Explanation, Verdict, scene};
 /// The pause between looks starts at the first, and grows with the job's age to the second.
 const PAUSES: [Duration; 2] = [Duration::from_millis(250), Duration::from_secs(10)];
 
-/// The latest state of each endpoint, by its id.
-pub type Seen = BTreeMap<u64, (Card, EndpointSnapshot)>;
+/// Slurm 23.02 and later give the time limit here, in seconds since 1970.
+const END_TIME: &str = "SLURM_JOB_END_TIME";
 
 enum Order {
     /// The job is being ended from outside. The sender hears when that has been explained.
     Explain(mpsc::Sender<()>),
-    /// The launcher has ended, and whether it failed.
-    Finish(bool),
+    /// The launcher has ended.
+    Finish(ExitStatus),
 }
 
 pub struct Overseer {
     orders: mpsc::Sender<Order>,
-    thread: thread::JoinHandle<Seen>,
+    thread: thread::JoinHandle<()>,
 }
 
 impl Overseer {
-    pub fn start(muster: u64, stall: Option<Duration>, reports: bool) -> io::Result<Overseer> {
+    pub fn start(
+        muster: u64,
+        stall: Option<Duration>,
+        mut reporter: Option<Reporter>,
+    ) -> io::Result<Overseer> {
         let (orders, inbox) = mpsc::channel();
         let oversee = move || {
             let mut stall = stall.map(|limit| Stall::new(muster, limit));
-            let (mut seen, began) = (Seen::new(), Instant::now());
+            let began = Instant::now();
             loop {
                 let soonest = stall.as_ref().map_or(Duration::MAX, |it| it.limit / 4);
                 let pause = (began.elapsed() / 2)
@@ -49,18 +54,18 @@ impl Overseer {
                 match inbox.recv_timeout(pause) {
                     Err(RecvTimeoutError::Timeout) => {
                         stall.iter_mut().for_each(Stall::check);
-                        if reports {
-                            record(muster, &mut seen);
-                        }
+                        reporter.iter_mut().for_each(Reporter::update);
                     }
                     Ok(Order::Explain(_done)) => stall.iter_mut().for_each(Stall::explain_the_end),
-                    Ok(Order::Finish(true)) => {
-                        break stall.iter_mut().for_each(Stall::explain_a_failure);
+                    Ok(Order::Finish(status)) => {
+                        if !status.success() {
+                            stall.iter_mut().for_each(Stall::explain_a_failure);
+                        }
+                        break reporter.iter().for_each(|it| it.finish(status));
                     }
-                    _ => break,
+                    Err(RecvTimeoutError::Disconnected) => break,
                 }
             }
-            seen
         };
         // The thread inherits the mask, and so takes none of the signals that are to be passed on.
         let before = signals::mask(libc::SIG_BLOCK, &signals::set_of(1..libc::SIGRTMIN()));
@@ -79,27 +84,17 @@ impl Overseer {
         let _ = done.recv_timeout(Duration::from_secs(4));
     }
 
-    pub fn finish(self, has_failed: bool) -> Seen {
-        let _ = self.orders.send(Order::Finish(has_failed));
-        self.thread.join().unwrap_or_default()
-    }
-}
-
-fn record(muster: u64, seen: &mut Seen) {
-    let mut ask = Ask::default();
-    ask.peers = usize::MAX;
-    for Member { card, after, .. } in Found::of_muster(muster).look(ask, |_| None) {
-        let endpoints = after
-            .into_iter()
-            .flat_map(|it| it.endpoints)
-            .filter(|it| it.state.is_some());
-        seen.extend(endpoints.map(|it| (it.id, (card.clone(), it))));
+    pub fn finish(self, status: ExitStatus) {
+        let _ = self.orders.send(Order::Finish(status));
+        let _ = self.thread.join();
     }
 }
 
 struct Stall {
     muster: u64,
     limit: Duration,
+    /// When the scheduler will end the job, until that has been told of. It may send SIGKILL alone.
+    end: Option<SystemTime>,
     /// How far each endpoint had got, and when any last got further.
     progress: BTreeMap<u64, [u64; 4]>,
     moved: Instant,
@@ -115,6 +110,10 @@ impl Stall {
         Stall {
             muster,
             limit,
+            end: users(END_TIME).and_then(|seconds| {
+                SystemTime::UNIX_EPOCH
+                    .checked_add(Duration::from_secs(seconds.to_str()?.parse().ok()?))
+            }),
             progress: BTreeMap::new(),
             moved: Instant::now(),
             latest: (Vec::new(), Instant::now()),
@@ -165,6 +164,16 @@ impl Stall {
             );
         }
         self.keep(jobs);
+        let is_near = |end: &mut SystemTime| SystemTime::now() + 2 * PAUSES[1] >= *end;
+        if self.stands_still_untold() && self.end.take_if(is_near).is_some() {
+            self.is_told = true;
+            self.tell_the_latest("the job is near its time limit");
+        }
+    }
+
+    fn stands_still_untold(&self) -> bool {
+        let is_still = |job: &Explanation| job.verdict != Verdict::Progressing;
+        !self.is_told && !self.is_end_told && self.latest.0.iter().any(is_still)
     }
 
     fn explain_the_end(&mut self) {
@@ -177,12 +186,7 @@ impl Stall {
 
     /// Under `salloc`, only the launcher hears of the time limit.
     fn explain_a_failure(&mut self) {
-        let was_still = self
-            .latest
-            .0
-            .iter()
-            .any(|it| it.verdict != Verdict::Progressing);
-        if was_still && !self.is_end_told && !self.is_told {
+        if self.stands_still_untold() {
             self.tell_the_latest("the job has failed");
         }
     }

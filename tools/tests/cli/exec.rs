@@ -170,6 +170,8 @@ fn it_speaks_only_if_no_rank_did() {
     let rank = r#"echo rank >>"$SPINWIRE_EXEC_WITNESS""#;
     assert!(messages(&mut prefix.shell("true")).contains("no rank on this host used spinwire"));
     assert_eq!(messages(&mut prefix.shell(rank)), "");
+    let failed = prefix.shell("exit 1").output().unwrap();
+    assert!(failed.stderr.is_empty(), "{failed:?}");
     assert_eq!(
         fs::read_dir(prefix.at("")).unwrap().count(),
         2,

@@ -8,6 +8,7 @@ use std::net::{TcpListener, TcpStream};
 use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
 use std::sync::{Arc, Mutex};
+use std::time::{Duration, SystemTime};
 use std::{env, fs, thread};
 
 use rustix::process::{Pid, Signal, kill_process};
@@ -344,6 +345,10 @@ fn another_host_is_asked_through_ssh() {
 
 /// `spinwire exec` with these options, in a network of its own, and its one process.
 fn exec(prefix: &Prefix, options: &[&str], role: &str) -> Program {
+    start(exec_command(prefix, options), role)
+}
+
+fn exec_command(prefix: &Prefix, options: &[&str]) -> Command {
     let mut command = Command::new(ISOLATED);
     command
         .arg(prefix.at("bin/spinwire"))
@@ -353,6 +358,10 @@ fn exec(prefix: &Prefix, options: &[&str], role: &str) -> Program {
     command
         .current_dir(prefix.at(""))
         .envs(["HOME", "TMPDIR"].map(|it| (it, prefix.at(""))));
+    command
+}
+
+fn start(mut command: Command, role: &str) -> Program {
     let mut program = Program::under(command.stderr(Stdio::piped()), role);
     program.tell(&program.address.clone());
     program
@@ -393,6 +402,36 @@ fn a_stall_and_the_time_limit_are_explained_and_a_killed_job_has_its_report() {
             .unwrap()
             .contains("There was no last word from process")
     );
+}
+
+#[test]
+fn a_batch_job_that_gets_only_sigkill_leaves_its_cause_and_its_report() {
+    let prefix = Prefix::new();
+    let end = SystemTime::UNIX_EPOCH.elapsed().unwrap().as_secs() + 15;
+    let options = ["--stall", "10m", "--report", "r.json"];
+    let mut command = exec_command(&prefix, &options);
+    command.env("SLURM_JOB_END_TIME", end.to_string());
+    let mut job = start(command, "inject:1 receive:2 doze");
+    let mut log = BufReader::new(job.child.stderr.take().unwrap()).lines();
+    let mut line = || log.next().unwrap().unwrap();
+    assert_eq!(line(), "spinwire: the job is near its time limit.");
+    assert_says(&line(), "Stuck: a message has come", &[]);
+    let read = || {
+        fs::read_to_string(prefix.at("r.json"))
+            .ok()?
+            .parse::<Value>()
+            .ok()
+    };
+    while read().is_none_or(|report| report["ranks"][0]["bytes_sent"] != SECRET.len()) {
+        // The program ends by itself within a minute.
+        assert_eq!(job.child.try_wait().unwrap(), None, "no report was written");
+        thread::sleep(Duration::from_millis(10));
+    }
+    job.signal(Signal::KILL);
+    job.child.wait().unwrap();
+    let report = read().unwrap();
+    assert_eq!(report["ending"], "unfinished");
+    assert_eq!(report["ranks"][0]["bytes_sent"], SECRET.len());
 }
 
 #[test]

@@ -57,7 +57,7 @@ pub fn of(report: &Report) -> Vec<Advice> {
     );
     advise(
         "unfinished",
-        (!unfinished.is_empty()).then(|| format!("There was no last word from {}, so the figures are those of the last look, if any.", listed(unfinished, 4))),
+        (!unfinished.is_empty()).then(|| format!("There was no last word from {}, so the figures are from the latest sample, if there was one.", listed(unfinished, 4))),
         "A rank reports as it closes its endpoint, as in MPI_Finalize. If the job hung, run it with --stall.",
     );
     advise(

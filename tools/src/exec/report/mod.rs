@@ -5,16 +5,19 @@ mod page;
 
 use std::collections::{BTreeMap, HashMap};
 use std::fs;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::process::ExitStatus;
 use std::time::Duration;
 
-use anyhow::{Context, ensure};
-use rustix::fs::{Access, access};
+use anyhow::Context;
 use serde::Serialize;
 use spinwire::inspect::{Card, EndpointSnapshot, Muster};
 
-use super::overseer::Seen;
+/// The `ending` of a job that is still running, or that was killed together with `exec`.
+const UNFINISHED: &str = "unfinished";
+
+/// The latest state of each endpoint, by its id.
+pub type Seen = BTreeMap<u64, (Card, EndpointSnapshot)>;
 
 #[derive(Debug, Default, Serialize)]
 pub struct Rank {
@@ -71,23 +74,11 @@ pub struct Report {
     pub collectives: BTreeMap<String, u64>,
 }
 
-/// Refuses a file that cannot be written, before the job has run for hours.
-pub fn checked(file: &Path) -> anyhow::Result<PathBuf> {
-    let shown = file.display();
-    let path =
-        std::path::absolute(file).with_context(|| format!("--report: cannot locate {shown}"))?;
-    let is_folder = path.is_dir() || file.as_os_str().as_encoded_bytes().ends_with(b"/");
-    ensure!(!is_folder, "--report: {shown} is a folder: name a file");
-    let place = path.parent().filter(|_| !path.exists()).unwrap_or(&path);
-    let writable = access(place, Access::WRITE_OK).map_err(std::io::Error::from);
-    writable.with_context(|| format!("--report: cannot write {shown}"))?;
-    Ok(path)
-}
-
 impl Report {
+    /// There is no `status` while the launcher runs.
     pub fn of(
-        command: &[String],
-        status: ExitStatus,
+        command: &str,
+        status: Option<ExitStatus>,
         time: Duration,
         muster: &Muster,
         mut seen: Seen,
@@ -100,7 +91,8 @@ impl Report {
         endpoints.iter().for_each(|it| drop(seen.remove(&it.1.id)));
         endpoints.extend(seen.into_values().map(|it| (it.0, it.1, false)));
         let mut report = Report::from_endpoints(muster.cards(), &endpoints);
-        (report.command, report.ending) = (command.join(" "), status.to_string());
+        report.command = command.into();
+        report.ending = status.map_or(UNFINISHED.into(), |it| it.to_string());
         report.seconds = time.as_secs_f64();
         report.advice = advice::of(&report);
         report

@@ -259,11 +259,14 @@ pub fn of(report: &Report) -> String {
         counted(hosts.len(), "host"),
     );
     let data = bytes(report.pairs.iter().map(|it| it.bytes as f64).sum());
-    let (command, ending, seconds) = (
-        escaped(&report.command),
-        escaped(&report.ending.replacen(": ", " ", 1)),
-        report.seconds,
-    );
+    let (command, seconds) = (escaped(&report.command), report.seconds);
+    let ending = match report.ending.as_str() {
+        super::UNFINISHED => "The job was still running then".into(),
+        status => escaped(&format!(
+            "The launcher ended with {}",
+            status.replacen(": ", " ", 1)
+        )),
+    };
     let by_bytes = heat_map(report, "Bytes", |it| it.bytes, bytes);
     let by_messages = heat_map(report, "Messages", |it| it.messages, number);
     let routes = chart(["Route", "Operations"], report.routes.clone());
@@ -282,7 +285,7 @@ pub fn of(report: &Report) -> String {
 {style}</style>
 <h1>spinwire report</h1>
 <code>{command}</code>
-<p>{ranks} on {hosts} sent {data} in {seconds:.1} s. The launcher ended with {ending}.</p>
+<p>{ranks} on {hosts} sent {data} in {seconds:.1} s. {ending}.</p>
 <h2>What to change</h2>
 {advice}<h2>Who talked to whom</h2>
 <p class=note>The shades are on a logarithmic scale, and a cell shows its figure when you point at it.
