@@ -180,6 +180,12 @@ impl Endpoint {
         self.protocol.has_completion()
     }
 
+    /// Whether any operation is under way, or waits to be reaped.
+    #[inline(always)]
+    pub fn has_operations(&self) -> bool {
+        self.protocol.has_operations()
+    }
+
     /// Starts undoing receives whose owners have gone.
     pub fn put_back(&mut self) -> PutBack<'_> {
         PutBack(self)

@@ -62,8 +62,7 @@ impl Protocol {
     /// caller asks for it.
     #[inline(always)]
     pub fn pattern_if_idle(&self, filter: Filter) -> Option<Pattern> {
-        if (self.cx.ops.live() > 0) | self.has_unexpected() | self.has_work() | self.cx.is_closing()
-        {
+        if self.has_operations() | self.has_unexpected() | self.has_work() | self.cx.is_closing() {
             return None;
         }
         let source = filter.from.map(|peer| self.cx.sessions.resolve(peer));

@@ -18,6 +18,11 @@ impl Protocol {
         self.cx.is_parked() | self.cx.sessions.has_dirty()
     }
 
+    #[inline(always)]
+    pub fn has_operations(&self) -> bool {
+        self.cx.ops.live() > 0
+    }
+
     /// Whether taking a message has made work for [`Protocol::advance`], since that last ran.
     #[inline(always)]
     pub fn has_new_replies(&self) -> bool {

@@ -111,3 +111,36 @@ fn the_progress_thread_seldom_looks_while_a_caller_ends_what_it_stages() {
         });
     });
 }
+
+#[test]
+fn the_progress_thread_seldom_looks_between_large_exchanges() {
+    on_each_transport(|transport| {
+        let (guarded, helper) = guarded(transport);
+        let mut other = Endpoint::open(config(transport, Idle::Spin, 1)).unwrap();
+        let (pool, bytes) = (other.domain().pool().clone(), vec![7; 20 << 10]);
+        let own_pool = guarded.lock().0.domain().pool().clone();
+        let peer = other.peer(guarded.lock().0.address()).unwrap();
+        let mut exchange = || {
+            let room = own_pool.copy_of(&vec![0; bytes.len()]).unwrap();
+            let attended = &mut guarded.lock().0;
+            (attended.submit(Operation::receive(None, Tag(1), room))).unwrap();
+            (other.send(peer, Tag(1), pool.copy_of(&bytes).unwrap())).unwrap();
+            let done = loop {
+                other.poll();
+                other.next_completion();
+                attended.poll();
+                if let Some(done) = attended.next_completion() {
+                    break done;
+                }
+            };
+            assert!(done.bytes() == bytes);
+        };
+        exchange();
+        seldom_looks(&helper, 2, || {
+            for _ in 0..200 {
+                exchange();
+                thread::sleep(Duration::from_millis(1));
+            }
+        });
+    });
+}

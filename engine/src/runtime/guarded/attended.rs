@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
 use super::pacer::{Pace, Pacer};
-use super::progress::{NEEDED, Signals, Snooze, USEFUL};
+use super::progress::{Signals, Snooze};
 use crate::{
     AtomicOp, Claim, Completion, Element, Endpoint, Error, Event, Filter, Memory, MessageId, OpId,
     Operation, Peer, Probed, Rejected, RemoteAddress, Tag,
@@ -74,9 +74,7 @@ impl Attended {
             true => self.received(),
             false => self.sent(len),
         }
-        if len > LARGE {
-            self.note_staged(USEFUL);
-        }
+        self.note_begun(len);
         Ok(id)
     }
 
@@ -154,9 +152,7 @@ impl Attended {
     pub fn try_post(&mut self, filter: Filter, memory: Memory, context: u64) -> Result<(), Memory> {
         let len = memory.len();
         self.endpoint.try_post(filter, memory, context)?;
-        if len > LARGE {
-            self.note_staged(USEFUL);
-        }
+        self.note_begun(len);
         Ok(())
     }
 
@@ -180,7 +176,7 @@ impl Attended {
         {
             Pace::Hold => {
                 self.holding = true;
-                self.snooze.note_staged(&self.signals, NEEDED);
+                self.snooze.note_staged(&self.signals);
             }
             pace => self.send_now(pace),
         }
@@ -218,15 +214,23 @@ impl Attended {
 
     /// More is staged than small sends that are held back.
     #[inline(always)]
-    fn note_staged(&mut self, pace: u8) {
+    fn note_staged(&mut self) {
         self.signals.urgent.store(true, Relaxed);
-        self.snooze.note_staged(&self.signals, pace);
+        self.snooze.note_staged(&self.signals);
+    }
+
+    #[inline(always)]
+    fn note_begun(&mut self, len: usize) {
+        if len > LARGE {
+            self.snooze.note_large();
+            self.note_staged();
+        }
     }
 
     #[inline(always)]
     pub(super) fn note_unsent(&mut self) {
         if self.endpoint.needs_polling() {
-            self.note_staged(NEEDED);
+            self.note_staged();
         }
     }
 
@@ -306,13 +310,17 @@ impl Attended {
     /// what is held.
     #[inline(always)]
     pub fn next_completion(&mut self) -> Option<Completion> {
-        self.endpoint.take_completion()
+        let done = self.endpoint.take_completion();
+        self.snooze.note_reaped(&self.signals, &mut self.endpoint);
+        done
     }
 
     /// As [`Endpoint::take_received`].
     #[inline(always)]
     pub fn take_received(&mut self) -> Option<(u64, Probed)> {
-        self.endpoint.take_received()
+        let received = self.endpoint.take_received()?;
+        self.snooze.note_reaped(&self.signals, &mut self.endpoint);
+        Some(received)
     }
 
     /// As [`Endpoint::next_event`].
@@ -346,7 +354,7 @@ impl Deref for Attended {
 /// The rest of the endpoint's methods. Whatever they do is taken to need a poll.
 impl AsMut<Endpoint> for Attended {
     fn as_mut(&mut self) -> &mut Endpoint {
-        self.note_staged(NEEDED);
+        self.note_staged();
         &mut self.endpoint
     }
 }

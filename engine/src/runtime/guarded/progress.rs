@@ -44,10 +44,10 @@ const REPRIEVE: Duration = Duration::from_micros(150);
 const MOST_REPRIEVES: u32 = 16;
 
 /// Staging raises [`Signals::pace`] to this. It falls by one with each tick.
-pub(super) const NEEDED: u8 = 9;
+const NEEDED: u8 = 9;
 /// A pace past `NEEDED` has no reprieve. It is for when a peer may bring work though nothing is staged:
-/// after a large operation has begun, a region has been accessed, or the progress thread has found work.
-pub(super) const USEFUL: u8 = 2 * NEEDED;
+/// after a region has been accessed, or the progress thread has found work.
+const USEFUL: u8 = 2 * NEEDED;
 const DOZING: u8 = 0;
 
 /// What callers and the progress thread tell each other without the guard.
@@ -176,6 +176,8 @@ pub(super) struct Snooze {
     /// When it was last pressed, and how many more times it may be made late as soon as staged work ends.
     pressed: Instant,
     reprieves: u32,
+    /// For how many more ticks a large operation bars a reprieve, since its peer may bring work.
+    large: u8,
 }
 
 impl Snooze {
@@ -185,22 +187,37 @@ impl Snooze {
             late: false,
             pressed: Instant::now(),
             reprieves: 0,
+            large: 0,
         }
     }
 
     /// Work has been staged, so the alarm must not be late.
     #[inline(always)]
-    pub fn note_staged(&mut self, signals: &Signals, pace: u8) {
+    pub fn note_staged(&mut self, signals: &Signals) {
         signals.staged.store(true, Relaxed);
-        if signals.pace.load(Relaxed) < pace {
-            self.quicken(signals, pace);
+        if signals.pace.load(Relaxed) < NEEDED {
+            self.quicken(signals);
         }
     }
 
     #[cold]
-    fn quicken(&mut self, signals: &Signals, pace: u8) {
-        if signals.pace.fetch_max(pace, AcqRel) == DOZING {
+    fn quicken(&mut self, signals: &Signals) {
+        if signals.pace.fetch_max(NEEDED, AcqRel) == DOZING {
             self.set(signals, false, Instant::now());
+        }
+    }
+
+    #[inline(always)]
+    pub fn note_large(&mut self) {
+        self.large = NEEDED;
+    }
+
+    /// An operation has been reaped. If it was the last, no large one is open.
+    #[inline(always)]
+    pub fn note_reaped(&mut self, signals: &Signals, endpoint: &mut Endpoint) {
+        if self.large > 0 && !endpoint.has_operations() {
+            self.large = 0;
+            self.press(signals, endpoint);
         }
     }
 
@@ -217,10 +234,11 @@ impl Snooze {
             let earned = absence.div_duration_f32(REPRIEVE) as u32;
             self.reprieves = self.reprieves.saturating_add(earned).min(MOST_REPRIEVES);
         }
-        if self.reprieves > 0 && signals.doze() {
+        if self.reprieves > 0 && self.large == 0 && signals.doze() {
             self.reprieves -= 1;
             self.set(signals, true, now);
         } else if now >= self.again_at || self.late != signals.is_dozing() {
+            self.large = self.large.saturating_sub(1);
             self.set(signals, signals.slow_down(), now);
         }
     }
