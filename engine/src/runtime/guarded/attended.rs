@@ -16,6 +16,8 @@ use crate::{
 const LARGE: usize = 16 << 10;
 /// While nothing is staged, one poll in this many reads the clock to see if the progress thread will wake.
 const POLLS_PER_SNOOZE: u32 = 256;
+/// It is also read after this many looks in vain, so that a long wait does not pass for computing.
+const LOOKS_PER_PRESENCE: u32 = 128;
 const GLANCES_PER_POLL: u32 = 16;
 /// That poll queues what it finds, which is then slower to receive.
 const DIRECT_PER_POLL: u32 = 2048;
@@ -37,6 +39,8 @@ pub struct Attended {
     holding: bool,
     /// Whether the last run was ended by reaping alone.
     skipped: bool,
+    /// The looks in vain since the clock was last read for them.
+    looks: u32,
     glances: u32,
     /// A glance is a poll if its number has none of these bits.
     glance_mask: u32,
@@ -53,6 +57,7 @@ impl Attended {
             pacer: Pacer::new(),
             holding: false,
             skipped: false,
+            looks: 0,
             glances: 0,
             glance_mask: GLANCES_PER_POLL - 1,
         }
@@ -273,8 +278,14 @@ impl Attended {
         if signals.staged.load(Relaxed) {
             signals.set_staged(self.endpoint.needs_polling());
             self.snooze.press(signals, &mut self.endpoint);
-        } else if polls.is_multiple_of(POLLS_PER_SNOOZE) && !moved {
-            self.snooze.press(signals, &mut self.endpoint);
+        } else if !moved {
+            self.looks = self.looks.saturating_add(more).saturating_add(1);
+            if polls.is_multiple_of(POLLS_PER_SNOOZE) {
+                self.snooze.press(signals, &mut self.endpoint);
+            } else if self.looks >= LOOKS_PER_PRESENCE {
+                self.looks = 0;
+                self.snooze.note_presence();
+            }
         }
         moved
     }

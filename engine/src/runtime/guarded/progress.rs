@@ -173,10 +173,10 @@ impl Signals {
 pub(super) struct Snooze {
     again_at: Instant,
     late: bool,
-    /// When it was last pressed, and how many more times it may be made late as soon as staged work ends.
-    pressed: Instant,
+    /// When a caller was last here, and how many more times it may be made late as soon as staged work ends.
+    seen: Instant,
     reprieves: u32,
-    /// For how many more ticks a large operation bars a reprieve, since its peer may bring work.
+    /// For how many more ticks a large operation holds the pace, since its peer may bring work.
     large: u8,
 }
 
@@ -185,7 +185,7 @@ impl Snooze {
         Snooze {
             again_at: Instant::now(),
             late: false,
-            pressed: Instant::now(),
+            seen: Instant::now(),
             reprieves: 0,
             large: 0,
         }
@@ -217,8 +217,23 @@ impl Snooze {
     pub fn note_reaped(&mut self, signals: &Signals, endpoint: &mut Endpoint) {
         if self.large > 0 && !endpoint.has_operations() {
             self.large = 0;
-            self.press(signals, endpoint);
+            // A caller that does not compute is about to reply, and a system call would delay that.
+            if self.reprieves > 0 {
+                self.press(signals, endpoint);
+            }
         }
+    }
+
+    /// The caller is here, and earns reprieves if it has been away. Returns the time.
+    #[inline(never)]
+    pub fn note_presence(&mut self) -> Instant {
+        let now = Instant::now();
+        let absence = now - std::mem::replace(&mut self.seen, now);
+        if absence >= REPRIEVE {
+            let earned = absence.div_duration_f32(REPRIEVE) as u32;
+            self.reprieves = self.reprieves.saturating_add(earned).min(MOST_REPRIEVES);
+        }
+        now
     }
 
     /// Puts the alarm off if it is near, or if the caller is likely to compute with nothing staged.
@@ -228,18 +243,17 @@ impl Snooze {
         if endpoint.take_accessed() {
             signals.pace.store(USEFUL, Relaxed);
         }
-        let now = Instant::now();
-        let absence = now - std::mem::replace(&mut self.pressed, now);
-        if absence >= REPRIEVE {
-            let earned = absence.div_duration_f32(REPRIEVE) as u32;
-            self.reprieves = self.reprieves.saturating_add(earned).min(MOST_REPRIEVES);
-        }
+        let now = self.note_presence();
         if self.reprieves > 0 && self.large == 0 && signals.doze() {
             self.reprieves -= 1;
             self.set(signals, true, now);
         } else if now >= self.again_at || self.late != signals.is_dozing() {
+            let late = match self.large {
+                0 => signals.slow_down(),
+                _ => signals.is_dozing(),
+            };
             self.large = self.large.saturating_sub(1);
-            self.set(signals, signals.slow_down(), now);
+            self.set(signals, late, now);
         }
     }
 
