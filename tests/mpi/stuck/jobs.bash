@@ -101,7 +101,7 @@ job_top_waits() {
 job_why_moving() {
     exec=("$SPINWIRE" exec --stall 2s --report report.html --report report.json "${exec[@]:2}")
     looked 2 '"$SPINWIRE" why "$job" >why; "$SPINWIRE" top "$job" >top; : >done
-        while [ ! -s report.json ]; do sleep 0.1; done' "${exec[@]}" run 2 "$stuck" moving
+        while [ ! -s report.json ] || grep -q "ending.:.unfinished" report.json; do sleep 0.1; done' "${exec[@]}" run 2 "$stuck" moving
     begins 'Making progress'
     not_logged 'nothing has moved|has failed'
     logged "^rank 1 .* moving +[0-9]+% .* $transport\$" top

@@ -72,7 +72,8 @@ pub fn write(out: &mut impl Write, machine: &Machine, findings: &Findings) -> io
     let mut lines = Vec::from_iter(findings.notes.iter().cloned().chain(clashes));
     if findings.clashes.is_empty() {
         lines.push(
-            "The settings are well formed, and no poller is in the way of another thread.".into(),
+            "The settings are well formed, and no poller shown here is in another thread's way."
+                .into(),
         );
     }
     writeln!(out, "\n{}", lines.join("\n"))

@@ -23,12 +23,14 @@ const PAUSES: [Duration; 2] = [Duration::from_millis(250), Duration::from_secs(1
 
 /// Slurm 23.02 and later give the time limit here, in seconds since 1970.
 const END_TIME: &str = "SLURM_JOB_END_TIME";
+/// Slurm acts within this time of the limit. A job that runs on has been given a later one.
+const OVERTIME: Duration = Duration::from_secs(60);
 
 enum Order {
     /// The job is being ended from outside. The sender hears when that has been explained.
     Explain(mpsc::Sender<()>),
-    /// The launcher has ended.
-    Finish(ExitStatus),
+    /// How the launcher has ended, and when.
+    Finish(ExitStatus, Instant),
 }
 
 pub struct Overseer {
@@ -57,11 +59,11 @@ impl Overseer {
                         reporter.iter_mut().for_each(Reporter::update);
                     }
                     Ok(Order::Explain(_done)) => stall.iter_mut().for_each(Stall::explain_the_end),
-                    Ok(Order::Finish(status)) => {
+                    Ok(Order::Finish(status, ended)) => {
                         if !status.success() {
                             stall.iter_mut().for_each(Stall::explain_a_failure);
                         }
-                        break reporter.iter().for_each(|it| it.finish(status));
+                        break reporter.iter().for_each(|it| it.finish(status, ended));
                     }
                     Err(RecvTimeoutError::Disconnected) => break,
                 }
@@ -85,7 +87,7 @@ impl Overseer {
     }
 
     pub fn finish(self, status: ExitStatus) {
-        let _ = self.orders.send(Order::Finish(status));
+        let _ = self.orders.send(Order::Finish(status, Instant::now()));
         let _ = self.thread.join();
     }
 }
@@ -93,7 +95,7 @@ impl Overseer {
 struct Stall {
     muster: u64,
     limit: Duration,
-    /// When the scheduler will end the job, until that has been told of. It may send SIGKILL alone.
+    /// When the scheduler will end the job. It may send SIGKILL alone.
     end: Option<SystemTime>,
     /// How far each endpoint had got, and when any last got further.
     progress: BTreeMap<u64, [u64; 4]>,
@@ -164,8 +166,9 @@ impl Stall {
             );
         }
         self.keep(jobs);
-        let is_near = |end: &mut SystemTime| SystemTime::now() + 2 * PAUSES[1] >= *end;
-        if self.stands_still_untold() && self.end.take_if(is_near).is_some() {
+        let now = SystemTime::now();
+        let is_near = |end| (now - OVERTIME..=now + 2 * PAUSES[1]).contains(&end);
+        if self.stands_still_untold() && self.end.is_some_and(is_near) {
             self.is_told = true;
             self.tell_the_latest("the job is near its time limit");
         }

@@ -2,6 +2,9 @@
 //!
 //! Slurm ends a batch script's children with SIGKILL, so the files are written while the job runs too.
 
+use std::fs::{self, Metadata, Permissions};
+use std::io::Write;
+use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::process::ExitStatus;
 use std::sync::Arc;
@@ -57,27 +60,46 @@ impl Reporter {
             let endpoints = endpoints.filter(|it| it.state.is_some());
             (self.seen).extend(endpoints.map(|it| (it.id, (card.clone(), it))));
         }
-        let report = self.report(None);
-        // A pipe, or a name such as /dev/stdout, can take only one report.
-        let is_rewritable =
-            |file: &&PathBuf| !file.symlink_metadata().is_ok_and(|it| !it.is_file());
-        for file in self.files.iter().filter(is_rewritable) {
+        let report = self.report(None, Instant::now());
+        for file in &self.files {
             // A failure that lasts is told of at the end.
-            let _ = report.write(file);
+            let _ = replace(file, &report);
         }
     }
 
-    pub fn finish(&self, status: ExitStatus) {
-        let report = self.report(Some(status));
-        let failures = self
-            .files
-            .iter()
-            .filter_map(|file| report.write(file).err());
-        failures.for_each(|error| say(&format!("{error:#}")));
+    pub fn finish(&self, status: ExitStatus, ended: Instant) {
+        let report = self.report(Some(status), ended);
+        for file in &self.files {
+            let in_place = |_| Ok::<_, anyhow::Error>(fs::write(file, report.text_for(file)?)?);
+            if let Err(error) = replace(file, &report).or_else(in_place) {
+                say(&format!(
+                    "cannot write the report to {}: {error:#}",
+                    file.display()
+                ));
+            }
+        }
     }
 
-    fn report(&self, status: Option<ExitStatus>) -> Report {
-        let (time, seen) = (self.began.elapsed(), self.seen.clone());
+    fn report(&self, status: Option<ExitStatus>, now: Instant) -> Report {
+        let (time, seen) = (now - self.began, self.seen.clone());
         Report::of(&self.command, status, time, &self.muster, seen)
     }
+}
+
+/// Puts a new file in the old one's place, so that SIGKILL leaves one of them whole. It fails for a
+/// pipe, or a name such as /dev/stdout, which can take only the last report.
+fn replace(file: &Path, report: &Report) -> anyhow::Result<()> {
+    let old = file.symlink_metadata().ok();
+    ensure!(
+        old.as_ref().is_none_or(Metadata::is_file),
+        "it is no plain file"
+    );
+    let permissions = old.map_or(Permissions::from_mode(0o666), |it| it.permissions());
+    let folder = file.parent().context("it has no folder")?;
+    let mut new = tempfile::Builder::new()
+        .permissions(permissions)
+        .tempfile_in(folder)?;
+    new.write_all(report.text_for(file)?.as_bytes())?;
+    new.persist(file)?;
+    Ok(())
 }

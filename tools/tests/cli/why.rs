@@ -415,7 +415,8 @@ fn a_batch_job_that_gets_only_sigkill_leaves_its_cause_and_its_report() {
     let mut log = BufReader::new(job.child.stderr.take().unwrap()).lines();
     let mut line = || log.next().unwrap().unwrap();
     assert_eq!(line(), "spinwire: the job is near its time limit.");
-    assert_says(&line(), "Stuck: a message has come", &[]);
+    // A program that is slow to start is first told of as idle.
+    while !line().starts_with("Stuck: a message has come") {}
     let read = || {
         fs::read_to_string(prefix.at("r.json"))
             .ok()?
@@ -458,10 +459,11 @@ fn a_child_that_has_inherited_a_rank_and_ended_is_not_taken_for_it() {
 
 #[test]
 fn sigkill_leaves_nothing_behind() {
-    let prefix = Prefix::new();
+    let (prefix, elsewhere) = (Prefix::new(), Prefix::new());
+    let report = elsewhere.at("r.html");
     let mut job = exec(
         &prefix,
-        &["--report", "r.html", "--stall", "1h"],
+        &["--report", report.to_str().unwrap(), "--stall", "1h"],
         "ready doze",
     );
     job.hear();

@@ -4,12 +4,10 @@ mod advice;
 mod page;
 
 use std::collections::{BTreeMap, HashMap};
-use std::fs;
 use std::path::Path;
 use std::process::ExitStatus;
 use std::time::Duration;
 
-use anyhow::Context;
 use serde::Serialize;
 use spinwire::inspect::{Card, EndpointSnapshot, Muster};
 
@@ -197,16 +195,11 @@ impl Report {
     }
 
     /// As JSON if the file's name ends so, and otherwise as a page.
-    pub fn write(&self, file: &Path) -> anyhow::Result<()> {
-        let text = match file
-            .extension()
-            .is_some_and(|it| it.eq_ignore_ascii_case("json"))
-        {
-            true => serde_json::to_string(self)? + "\n",
-            false => page::of(self),
-        };
-        fs::write(file, text)
-            .with_context(|| format!("cannot write the report to {}", file.display()))
+    pub fn text_for(&self, file: &Path) -> serde_json::Result<String> {
+        match (file.extension()).is_some_and(|it| it.eq_ignore_ascii_case("json")) {
+            true => Ok(serde_json::to_string(self)? + "\n"),
+            false => Ok(page::of(self)),
+        }
     }
 }
 

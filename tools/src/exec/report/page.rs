@@ -261,7 +261,7 @@ pub fn of(report: &Report) -> String {
     let data = bytes(report.pairs.iter().map(|it| it.bytes as f64).sum());
     let (command, seconds) = (escaped(&report.command), report.seconds);
     let ending = match report.ending.as_str() {
-        super::UNFINISHED => "The job was still running then".into(),
+        super::UNFINISHED => "The job was still running when this page was written".into(),
         status => escaped(&format!(
             "The launcher ended with {}",
             status.replacen(": ", " ", 1)
