@@ -254,19 +254,35 @@ impl Protocol {
             cx.sessions.stall(session);
             return false;
         }
-        let has_started = match op.kind {
+        let (kind, len) = (op.kind, cx.ops[id].len());
+        // A peer whose send waits for the receipt posts no receive until that has come. Were it behind
+        // a first fragment, that would find none, and be sent again.
+        if kind == Kind::Send && len > cx.sessions[session].limits().attached {
+            self.offer_receipt(wire, session, lane);
+        }
+        let cx = &mut self.cx;
+        let has_started = match kind {
             Kind::Send => tagged::start_send(cx, wire, lane, id),
             Kind::Flush => rma::flush::start_flush(cx, wire, lane, id),
             Kind::Fence => rma::flush::start_fence(cx, wire, lane, id),
             _ => rma::origin::start_access(cx, wire, lane, id),
         };
-        if has_started && lane.can_lose_bytes() && cx.lanes[lane].is_receipt_welcome() {
-            cx.sessions.ack_soon(session);
-            self.emit_replies(wire, session, lane);
+        if has_started && self.offer_receipt(wire, session, lane) {
             // The rest of a burst takes the short paths again.
             self.cx.sessions[session].open_express();
         }
         has_started
+    }
+
+    /// Sends a receipt if one is worth sending beside an operation. Returns whether it was.
+    #[inline(always)]
+    fn offer_receipt(&mut self, wire: &mut impl Wire, session: SessionId, lane: LaneId) -> bool {
+        let is_welcome = lane.can_lose_bytes() && self.cx.lanes[lane].is_receipt_welcome();
+        if is_welcome {
+            self.cx.sessions.ack_soon(session);
+            self.emit_replies(wire, session, lane);
+        }
+        is_welcome
     }
 }
 
