@@ -257,7 +257,11 @@ impl Protocol {
         let (kind, len) = (op.kind, cx.ops[id].len());
         // A peer whose send waits for the receipt posts no receive until that has come. Were it behind
         // a first fragment, that would find none, and be sent again.
-        if kind == Kind::Send && len > cx.sessions[session].limits().attached {
+        // Only a send past both limits is sure to start, and so offers it once.
+        let longest_eager = cx.sessions[session].limits().longest_eager();
+        if kind == Kind::Send
+            && len > longest_eager.max(super::route::longest_unmatched(lane.transport))
+        {
             self.offer_receipt(wire, session, lane);
         }
         let cx = &mut self.cx;

@@ -28,6 +28,7 @@ mod network;
 mod one_sided;
 mod outages;
 mod pair;
+mod receipts;
 mod rules;
 mod scenario;
 mod turn;

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::network::{socket_of, socket_on};
-use super::pair::{EAGER, LARGE, Pair, TICK};
+use super::pair::{LARGE, Pair, TICK};
 use super::scenario::Action;
 use super::world::pair;
 use crate::Transport::{Tcp, Verbs};
@@ -189,64 +189,4 @@ fn a_one_sided_put_that_lost_its_lane_is_not_cancelled_as_never_started() {
         checked += 1;
     }
     assert!(checked > 5);
-}
-
-#[test]
-fn a_stream_of_eager_messages_is_not_copied() {
-    let mut pair = Pair::new(&[Tcp], 1, 600);
-    pair.world.network.scenario.capacity = 200;
-    let receives = Vec::from_iter((0..60).map(|_| pair.receive(EAGER)));
-    let sends = Vec::from_iter((0..60).map(|_| pair.send(EAGER)));
-    pair.run(&[0, 1], TICK, |it| {
-        assert_eq!(it.world.nodes[0].protocol.replay_copies(), 0);
-        it.result(sends[40]).is_some()
-    });
-    pair.expect_success(&[receives, sends].concat());
-}
-
-#[test]
-fn an_exchange_keeps_few_copies() {
-    let mut pair = Pair::new(&[Tcp], 1, 1 << 20);
-    let back = pair.new_handle(1);
-    for _ in 0..100 {
-        pair.pass(EAGER);
-        // It is short enough for the short path.
-        pair.send_from(1, back, 0);
-        assert!(pair.world.nodes[0].protocol.replay_copies() < 50);
-    }
-}
-
-#[test]
-fn eager_sends_that_have_left_do_not_wait_for_their_peer() {
-    for count in [1, 30] {
-        let mut pair = Pair::new(&[Tcp], 1, 5000);
-        let sends = Vec::from_iter((0..count).map(|_| pair.send(EAGER)));
-        // The clock stands still, and node 1 has no turn.
-        (0..count).for_each(|_| _ = pair.world.turn(0));
-        assert!(sends.iter().all(|&it| pair.result(it) == Some(Ok(()))));
-        assert_eq!(pair.world.nodes[0].protocol.replay_copies(), count);
-        pair.expect_success(&[]);
-    }
-}
-
-#[test]
-fn eager_sends_that_have_left_do_not_wait_for_a_broken_link() {
-    let mut pair = Pair::new(&[Tcp], 1, 5000);
-    let sends = Vec::from_iter((0..30).map(|_| pair.send(EAGER)));
-    pair.world.turn(0);
-    assert_eq!(pair.result(sends[29]), None);
-    let end = pair.end_on(0);
-    pair.reset(end);
-    pair.run(&[0], TICK, |it| it.result(sends[29]).is_some());
-    pair.expect_success(&sends);
-}
-
-#[test]
-fn an_eager_send_with_others_stuck_behind_it_completes() {
-    let mut pair = Pair::new(&[Tcp], 1, 5000);
-    pair.world.network.scenario.capacity = 200;
-    let sends = Vec::from_iter((0..30).map(|_| pair.send(EAGER)));
-    pair.run(&[0], TICK, |it| it.result(sends[0]).is_some());
-    assert_eq!(pair.result(sends[29]), None);
-    pair.expect_success(&sends);
 }
