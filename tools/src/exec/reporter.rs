@@ -3,7 +3,7 @@
 //! Slurm ends a batch script's children with SIGKILL, so the files are written while the job runs too.
 
 use std::fs::{self, Metadata, Permissions};
-use std::io::Write;
+use std::io::{self, ErrorKind, Write};
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::process::ExitStatus;
@@ -26,7 +26,7 @@ pub fn checked(file: &Path) -> anyhow::Result<PathBuf> {
     let is_folder = path.is_dir() || file.as_os_str().as_encoded_bytes().ends_with(b"/");
     ensure!(!is_folder, "--report: {shown} is a folder: name a file");
     let place = path.parent().filter(|_| !path.exists()).unwrap_or(&path);
-    let writable = access(place, Access::WRITE_OK).map_err(std::io::Error::from);
+    let writable = access(place, Access::WRITE_OK).map_err(io::Error::from);
     writable.with_context(|| format!("--report: cannot write {shown}"))?;
     Ok(path)
 }
@@ -70,7 +70,11 @@ impl Reporter {
     pub fn finish(&self, status: ExitStatus, ended: Instant) {
         let report = self.report(Some(status), ended);
         for file in &self.files {
-            let in_place = |_| Ok::<_, anyhow::Error>(fs::write(file, report.text_for(file)?)?);
+            let in_place = |error: anyhow::Error| match error.downcast_ref().map(io::Error::kind) {
+                // That would cut short the report of the latest look.
+                Some(ErrorKind::StorageFull | ErrorKind::QuotaExceeded) => Err(error),
+                _ => Ok(fs::write(file, report.text_for(file)?)?),
+            };
             if let Err(error) = replace(file, &report).or_else(in_place) {
                 say(&format!(
                     "cannot write the report to {}: {error:#}",
@@ -94,11 +98,13 @@ fn replace(file: &Path, report: &Report) -> anyhow::Result<()> {
         old.as_ref().is_none_or(Metadata::is_file),
         "it is no plain file"
     );
-    let permissions = old.map_or(Permissions::from_mode(0o666), |it| it.permissions());
     let folder = file.parent().context("it has no folder")?;
     let mut new = tempfile::Builder::new()
-        .permissions(permissions)
+        .permissions(Permissions::from_mode(0o666))
         .tempfile_in(folder)?;
+    if let Some(old) = old {
+        new.as_file().set_permissions(old.permissions())?;
+    }
     new.write_all(report.text_for(file)?.as_bytes())?;
     new.persist(file)?;
     Ok(())

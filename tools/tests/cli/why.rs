@@ -493,6 +493,23 @@ fn sigkill_leaves_nothing_behind() {
 }
 
 #[test]
+fn a_report_keeps_its_file_s_mode_and_a_full_disk_keeps_the_old_one() {
+    let prefix = Prefix::new();
+    let script = r#"mkdir disk; mount -t tmpfs -o size=64k tmpfs disk; cd disk
+        umask 022; : >r.html; chmod 664 r.html
+        "$0" exec --report r.html true; stat -c %a r.html
+        echo old >r.html; ! cat /dev/zero >rest
+        "$0" exec --report r.html true 2>&1; cat r.html"#;
+    let mut command = watched("unshare");
+    command
+        .args(["--map-root-user", "--mount", "sh", "-ec", script])
+        .arg(prefix.at("bin/spinwire"))
+        .current_dir(prefix.at(""));
+    let parts = ["cannot write the report", "No space left", "\nold\n"];
+    assert_says(&output(&mut command), "664\n", &parts);
+}
+
+#[test]
 fn options_that_cannot_work_are_refused_before_the_job_starts() {
     let prefix = Prefix::new();
     for (words, cause) in [
