@@ -217,8 +217,11 @@ impl Snooze {
     pub fn note_reaped(&mut self, signals: &Signals, endpoint: &mut Endpoint) {
         if self.large > 0 && !endpoint.has_operations() {
             self.large = 0;
-            // A caller that does not compute is about to reply, and a system call would delay that.
-            if self.reprieves > 0 {
+            if endpoint.needs_polling() {
+                // Its peer may wait for a last frame that found no room.
+                self.note_staged(signals);
+            } else if self.reprieves > 0 {
+                // Any other caller is about to reply, and a system call would delay that.
                 self.press(signals, endpoint);
             }
         }
