@@ -17,7 +17,7 @@
 #include <unistd.h>
 
 /* With segmentation offload, a packet is up to 64 KiB after its virtio and Ethernet headers. */
-enum { LONGEST_PACKET = 65 << 10, MOST_HELD = 4096, NANOSECONDS = 1000000000 };
+enum { LONGEST_PACKET = 65 << 10, MOST_HELD = 4096, BURST = 4, NANOSECONDS = 1000000000 };
 
 struct packet {
     STAILQ_ENTRY(packet) link;
@@ -45,9 +45,11 @@ static struct pollfd make_device(const char *name) {
     return (struct pollfd){.fd = device, .events = POLLIN};
 }
 
+/* Takes only a few, so that a busy sender does not hold up the packets that are due. */
 static void take(int source, int destination, int64_t delay) {
-    struct packet *packet;
-    while ((packet = STAILQ_FIRST(&spare)) && (packet->length = read(source, packet->bytes, LONGEST_PACKET)) > 0) {
+    for (int i = 0; i < BURST; i++) {
+        struct packet *packet = STAILQ_FIRST(&spare);
+        if (!packet || (packet->length = read(source, packet->bytes, LONGEST_PACKET)) <= 0) return;
         STAILQ_REMOVE_HEAD(&spare, link);
         packet->due = now() + delay;
         packet->destination = destination;
