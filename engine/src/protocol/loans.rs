@@ -12,6 +12,9 @@ use crate::wire::{Release, Wire};
 
 /// How long operations wait for any receipt, before copies free their memory.
 const PATIENCE: Duration = Duration::from_millis(2);
+/// They wait longer by what those copies would take, at the speed of a copy into new pages. So on a long
+/// path a copy does not start just before the receipt comes, and then keep the endpoint from reading it.
+const COPIED_PER_NANOSECOND: u64 = 1;
 /// Eager messages are copied this part of what a link may keep at a time, which is 128 KiB. In
 /// between, a receipt can spare the rest.
 const COPIED_AT_ONCE: usize = 512;
@@ -100,10 +103,11 @@ impl Context {
     fn expects_receipt(&mut self, wire: &mut impl Wire, id: OpId) -> bool {
         let session = &mut self.sessions[self.ops[id].session()];
         let now = *self.lenders.now.get_or_insert_with(|| wire.now());
-        let receipt = session.replay.kept().start;
-        let wait = session.link.wait.filter(|it| it.0 == receipt);
+        let kept = session.replay.kept();
+        let copying = Duration::from_nanos((kept.end - kept.start) / COPIED_PER_NANOSECOND);
+        let wait = session.link.wait.filter(|it| it.0 == kept.start);
         let (_, until) =
-            *(session.link.wait).insert(wait.unwrap_or_else(|| (receipt, now + PATIENCE)));
+            *(session.link.wait).insert(wait.unwrap_or((kept.start, now + PATIENCE + copying)));
         if now < until {
             self.lenders.due = Some(self.lenders.due.map_or(until, |due| due.min(until)));
         }

@@ -1,5 +1,7 @@
 //! When receipts leave, and what a sender keeps until they come.
 
+use std::time::Duration;
+
 use super::pair::{EAGER, Pair, TICK};
 use crate::Transport::Tcp;
 
@@ -84,5 +86,26 @@ fn a_receipt_goes_ahead_of_a_large_reply() {
         it.world.nodes[1].protocol.replay_copies() == 0
     });
     pair.world.network.end(end).outbound.extend(behind);
+    pair.expect_success(&both);
+}
+
+#[test]
+fn a_transfer_waits_for_its_receipt_as_long_as_its_copy_would_take() {
+    const LEN: usize = 400_000;
+    let mut pair = Pair::new(&[Tcp], 1, 64 << 20);
+    let both = [pair.receive(LEN), pair.send(LEN)];
+    let kept = |it: &Pair| it.world.nodes[0].protocol.most_unreceipted();
+    // The clock stands still, and node 1 has no turn once it has asked for the bytes.
+    while kept(&pair) < 2000 {
+        pair.world.turn(1);
+        pair.world.turn(0);
+    }
+    while pair.world.turn(0) {}
+    assert!(kept(&pair) > 390_000);
+    for (microseconds, result) in [(2300, None), (2000, Some(Ok(())))] {
+        pair.world.network.now += Duration::from_micros(microseconds);
+        while pair.world.turn(0) {}
+        assert_eq!(pair.result(both[1]), result);
+    }
     pair.expect_success(&both);
 }
