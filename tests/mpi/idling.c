@@ -16,8 +16,12 @@ static __thread long yields;
 
 /* The libraries call this in place of the C library's. MPICH's own loop yields whatever carries it. */
 int sched_yield(void) {
+    /* MPICH's call is looked up only once. A lookup takes microseconds, and would pass for work between polls. */
+    static __thread void *in_mpi;
+    void *from = __builtin_return_address(0);
     Dl_info caller;
-    yields += !dladdr(__builtin_return_address(0), &caller) || !strstr(caller.dli_fname, "libmpi.so");
+    if (from != in_mpi && dladdr(from, &caller) && strstr(caller.dli_fname, "libmpi.so")) in_mpi = from;
+    yields += from != in_mpi;
     return syscall(SYS_sched_yield);
 }
 
