@@ -95,16 +95,14 @@ fn a_transfer_waits_for_its_receipt_as_long_as_its_copy_would_take() {
     let mut pair = Pair::new(&[Tcp], 1, 64 << 20);
     let both = [pair.receive(LEN), pair.send(LEN)];
     let kept = |it: &Pair| it.world.nodes[0].protocol.most_unreceipted();
-    // The clock stands still, and node 1 has no turn once it has asked for the bytes.
-    while kept(&pair) < 2000 {
-        pair.world.turn(1);
-        pair.world.turn(0);
-    }
-    while pair.world.turn(0) {}
+    let rest = |it: &mut Pair| assert!((0..100_000).any(|_| !it.world.turn(0)));
+    pair.run(&[1, 0], Duration::from_micros(1), |it| kept(it) >= 2000);
+    // Node 1 has asked for the bytes, and has no more turns.
+    rest(&mut pair);
     assert!(kept(&pair) > 390_000);
     for (microseconds, result) in [(2300, None), (2000, Some(Ok(())))] {
         pair.world.network.now += Duration::from_micros(microseconds);
-        while pair.world.turn(0) {}
+        rest(&mut pair);
         assert_eq!(pair.result(both[1]), result);
     }
     pair.expect_success(&both);
