@@ -286,6 +286,9 @@ impl Protocol {
                 };
                 self.begin_payload(lane, sink, sink.map_or(0, |_| offset as usize), len, answer);
             }
+            Frame::Dropped { id } => {
+                (cx.sessions[source].transfers.deferred).note_dropped(OpId(id))
+            }
             Frame::Fin { transfer, outcome } => {
                 match transfer.to_origin {
                     true => rma::flush::on_fin(cx, source, OpId(transfer.id), outcome),

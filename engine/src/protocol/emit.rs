@@ -3,7 +3,7 @@
 
 use super::frame::Frame;
 use super::link::Replay;
-use super::operations::Op;
+use super::operations::{Op, State};
 use crate::wire::{LaneId, MAX_HEADER, Role, Wire};
 use crate::{Memory, OpId, Transport};
 
@@ -87,6 +87,7 @@ pub fn attached(
     let role = match frame {
         Frame::Rts(_) => Role::FirstFragment,
         Frame::EagerLong { .. } => Role::Eager,
+        _ if op.state() == State::Waiting => Role::FirstFragment,
         _ => Role::Requested,
     };
     attach(wire, lane, replay, (frame, role), (id, op), part).inspect(|_| op.attach_to(lane))

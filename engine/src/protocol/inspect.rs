@@ -118,6 +118,14 @@ impl super::Protocol {
         self.cx.gathered.contains(&tag)
     }
 
+    /// The tag of the message that is being gathered.
+    pub fn gathering(&self, lane: crate::wire::LaneId) -> Option<u64> {
+        Some(match self.cx.lanes.get(lane)?.gathering()?.0 {
+            super::lane::Heading::Eager(envelope) => envelope.tag,
+            super::lane::Heading::Rts(rts) => rts.envelope.tag,
+        })
+    }
+
     /// The tag of a message that a receive has taken while it was being gathered, and its transfer.
     pub fn take_met_late(&mut self) -> Option<(u64, Option<u64>)> {
         let (tag, id) = match self.cx.met_late.pop()? {

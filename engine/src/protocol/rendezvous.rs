@@ -13,7 +13,7 @@ use super::session::{Inbound, SessionId};
 use super::{emit, rails};
 use crate::operation::flag;
 use crate::wire::{Direction, Import, LaneId, Progress, Rkey, Wire};
-use crate::{Error, Fate, Kind, Level, OpId};
+use crate::{Error, Fate, Kind, Level, OpId, Route};
 
 /// The most data frames that one session gets in a turn.
 const CHUNKS_PER_TURN: usize = 32;
@@ -78,7 +78,11 @@ pub fn expect_payload(cx: &mut Context, session: SessionId) {
 pub fn stream(cx: &mut Context, id: OpId) {
     let session = cx.ops[id].session();
     cx.ops[id].enter(State::Sending);
-    cx.sessions[session].transfers.queue_stream(id);
+    let state = &mut cx.sessions[session];
+    if !state.transfers.is_streaming() {
+        (state.transfers.sharing).begin(state.counts.routes[Route::EagerCopy]);
+    }
+    state.transfers.queue_stream(id);
     cx.sessions.mark_dirty(session);
 }
 
@@ -110,7 +114,8 @@ pub fn on_cts(
     let Some(id) = party_to(cx, session, transfer) else {
         return Ok(());
     };
-    let op = &mut cx.ops[id];
+    let deferred = cx.sessions[session].transfers.deferred.take(id);
+    let (op, from) = (&mut cx.ops[id], from.max(len.min(deferred as u64)));
     let has_all = from == len && len > 0;
     match op.state() {
         State::Waiting => {}
@@ -162,7 +167,13 @@ pub fn on_data(
     is_stripe: bool,
 ) -> Result<Option<OpId>, Violation> {
     let sink = party_to(cx, session, transfer).filter(|&id| cx.ops.is(id, State::Receiving));
-    let Some(id) = sink else { return Ok(None) };
+    let Some(id) = sink else {
+        let inbound = cx.sessions[session].transfers.inbound(transfer.id);
+        if !transfer.to_origin && matches!(inbound, Some(Inbound::Unexpected(_))) {
+            (cx.sessions).reply(session, Frame::Dropped { id: transfer.id });
+        }
+        return Ok(None);
+    };
     let op = &mut cx.ops[id];
     // A trunk that has moved to verbs sends no stripes, and may pass those that a rail still has.
     let has_rails = cx.sessions[session].link.last_rail > 0;
@@ -170,7 +181,13 @@ pub fn on_data(
         op.allow_any_order();
     }
     let is_in_place = offset == op.cursor() as u64 || op.takes_any_order();
-    if !is_in_place || offset.saturating_add(len as u64) > op.len() as u64 {
+    // A deferred first fragment may have left before its sender knew that the receive is too small.
+    let end = if offset == 0 {
+        op.whole_len()
+    } else {
+        op.len()
+    };
+    if !is_in_place || offset.saturating_add(len as u64) > end as u64 {
         return Err(Violation("data out of order or past the end"));
     }
     note_streaming(cx, id);
@@ -237,13 +254,21 @@ pub fn on_fin(
 
 /// Emits a turn's worth of data frames.
 pub fn send_data(cx: &mut Context, wire: &mut impl Wire, session: SessionId, lane: LaneId) {
+    let state = &mut cx.sessions[session];
+    if !state.transfers.is_busy() {
+        return;
+    }
+    let mut step = (state.transfers.sharing).step(state.counts.routes[Route::EagerCopy]);
     for _ in 0..CHUNKS_PER_TURN {
         // Ended ones use none of the turn, or a peer could add them faster than they go.
         let is_sending = |id| cx.ops.is(id, State::Sending);
         let Some(id) = cx.sessions[session].transfers.stream(is_sending) else {
-            return;
+            return send_deferred(cx, wire, session, lane);
         };
-        let (offset, chunk) = (cx.ops[id].cursor(), cx.sessions[session].limits().chunk);
+        let (offset, mut limits) = (cx.ops[id].cursor(), *cx.sessions[session].limits());
+        if limits.attaches {
+            wire.adapt(lane, cx.ops[id].len() - offset, &mut limits);
+        }
         let transfer = cx.ops[id].transfer().expect("it has joined one");
         let frame = Frame::Data {
             transfer,
@@ -252,7 +277,7 @@ pub fn send_data(cx: &mut Context, wire: &mut impl Wire, session: SessionId, lan
         };
         let len = match rails::is_striped(&cx.sessions[session], &cx.ops[id]) {
             true => rails::emit_stripe(cx, wire, id),
-            false => emit_fragment(cx, wire, lane, id, frame, chunk),
+            false => emit_fragment(cx, wire, lane, id, frame, limits.chunk.min(step)),
         };
         let Some(len) = len else { return };
         cx.note_moved();
@@ -262,6 +287,32 @@ pub fn send_data(cx: &mut Context, wire: &mut impl Wire, session: SessionId, lan
         }
         if is_over {
             all_sent(cx, id);
+        }
+        cx.sessions[session].transfers.sharing.note_streamed(len);
+        step = step.saturating_sub(len);
+        if step == 0 {
+            return;
+        }
+    }
+}
+
+/// Fills a lane that no stream needs.
+fn send_deferred(cx: &mut Context, wire: &mut impl Wire, session: SessionId, lane: LaneId) {
+    while let deferred = &mut cx.sessions[session].transfers.deferred
+        && let Some((id, most)) = deferred.next(|id| cx.ops.is(id, State::Waiting))
+    {
+        let frame = Frame::Data {
+            transfer: cx.ops[id].transfer().expect("it has joined one"),
+            offset: 0,
+            is_stripe: false,
+        };
+        let Some(len) = emit_fragment(cx, wire, lane, id, frame, most) else {
+            return;
+        };
+        cx.note_moved();
+        cx.sessions[session].transfers.deferred.note_sent(len);
+        if len == cx.ops[id].len() {
+            note_last_bytes(cx, id);
         }
     }
 }

@@ -18,6 +18,7 @@ macro_rules! trace {
 }
 
 mod access;
+mod bursts;
 mod bytes;
 mod direct;
 mod ending;
@@ -56,6 +57,8 @@ const RARE_SEEDS: &[u64] = &[
     69053,  // A write is lost before its handle joins another.
     113873, // A dial that has joined another handle is retried, and finds a successor.
     176646, // A handle that must not dial is using another's dial.
+    23605,  // A request for credit follows the end of the put that holds it.
+    24503,  // A buffer is too full for a message that is being gathered.
 ];
 
 /// How often each thing of note happened, to show that the runs reach it.
@@ -110,6 +113,7 @@ fn every_promise_holds() {
         "full wires",
         "gaps",
         "first fragments",
+        "deferred fragments",
         "gathered fragments that were taken",
         "gathered payloads that a receive took over",
         "held by a device",

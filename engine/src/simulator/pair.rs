@@ -23,6 +23,15 @@ pub struct Pair {
 
 impl Pair {
     pub fn new(transports: &'static [Transport], networks: u8, replay_bytes: usize) -> Pair {
+        Pair::with(transports, networks, replay_bytes, |_| ())
+    }
+
+    pub fn with(
+        transports: &'static [Transport],
+        networks: u8,
+        replay_bytes: usize,
+        adjust: impl FnOnce(&mut Scenario),
+    ) -> Pair {
         let mut world = World::new(0, false);
         let mut scenario = Scenario::calm(&mut world.network.random, transports);
         (scenario.steps, scenario.is_plain) = (0, true);
@@ -30,6 +39,7 @@ impl Pair {
         (scenario.short_reads, scenario.refusals, scenario.zero_copy) = (0, 0, 0);
         (scenario.failed_exports, scenario.bad_access) = (0, 0);
         (scenario.verbs.only_copies, scenario.verbs.lends) = (true, true);
+        adjust(&mut scenario);
         world.network.scenario = scenario;
         let extras = &mut world.extras;
         (extras.networks, extras.replay_bytes) = (networks, replay_bytes);

@@ -91,7 +91,7 @@ pub struct Scenario {
     pub transports: &'static [Transport],
     pub eager: usize,
     pub chunk: usize,
-    head: usize,
+    pub head: usize,
     long: usize,
     pub short_reads: usize,
     pub refusals: usize,

@@ -118,6 +118,8 @@ impl World {
             if id.is_some() {
                 self.network.count("gathered fragments that were taken");
             }
+        } else if let Some(tag) = self.nodes[node].protocol.gathering(link) {
+            self.foresee(node, end, tag);
         }
         let protocol = &mut self.nodes[node].protocol;
         if let (Transport::Tcp, Intake::Payload(piece)) = (link.transport, intake) {
@@ -138,7 +140,7 @@ impl World {
             if self.nodes[node].protocol.has_gathered(tag));
         let (matcher, on) = (&mut self.nodes[node].matcher, self.network.link_of(end));
         match meaning {
-            Meaning::Message { .. } if is_gathered => {}
+            Meaning::Message { tag, .. } if is_gathered => self.foresee(node, end, tag),
             Meaning::FragmentEnds(tag, id) if is_gathered => {
                 self.arrive(node, end, tag, id, false);
                 if self.records[send_of(tag)].taker.is_some() {

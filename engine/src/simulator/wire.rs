@@ -346,6 +346,7 @@ impl Wire for Port<'_> {
     fn adapt(&mut self, _: LaneId, len: usize, limits: &mut Limits) {
         if limits.attaches && len.is_multiple_of(2) {
             limits.first_fragment = (8 * limits.first_fragment).min(limits.chunk);
+            limits.chunk *= 2;
         }
     }
 
@@ -403,17 +404,25 @@ impl Wire for Port<'_> {
         payload: Piece,
         role: Role,
     ) -> bool {
-        let room = self.has_room(self.end(link));
+        let end = self.end(link);
+        // As on TCP, a first fragment waits behind no other payload.
+        let is_waiting = |it: &Segment| it.arrives.is_none() && it.attached.is_some();
+        let is_busy = self.network.end(end).outbound.iter().any(is_waiting);
+        let room = !(is_busy && role == Role::FirstFragment) && self.has_room(end);
         if room {
+            *self.network.tally.entry("attached bytes").or_default() += payload.len as u64;
             if role == Role::FirstFragment {
-                self.network.count("first fragments");
+                let is_deferred = Meaning::of(header).is_none();
+                self.network.count(match is_deferred {
+                    true => "deferred fragments",
+                    false => "first fragments",
+                });
             }
             trace!(
                 self.network,
                 "{} attaches {} bytes of {op:?}", self.host, payload.len
             );
             self.stage(link, header.into(), Some((op, payload)));
-            let end = self.end(link);
             let segment = self.network.end(end).outbound.back_mut();
             segment.expect("it was just staged").zero_copy &= role != Role::Eager;
         }

@@ -366,7 +366,9 @@ impl Wire for Transports {
 
     fn adapt(&mut self, lane: LaneId, len: usize, limits: &mut Limits) {
         on!((&mut) self, lane.transport, |it| it.adapt(lane.slot, len, limits));
-        limits.first_fragment = limits.first_fragment.min(self.chunk.unwrap_or(usize::MAX));
+        let most = self.chunk.unwrap_or(usize::MAX);
+        limits.first_fragment = limits.first_fragment.min(most);
+        limits.chunk = limits.chunk.min(most);
     }
 
     #[inline(always)]

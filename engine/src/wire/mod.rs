@@ -25,7 +25,7 @@ use crate::memory::{Mapping, Piece, SegmentName, Stores};
 use crate::{Cause, Memory, OpId, types};
 
 /// Covers the handshake and every frame.
-pub const VERSION: u16 = 7;
+pub const VERSION: u16 = 8;
 /// An empty handshake message. A listener with no descriptor to spare sends it by itself.
 pub const TURNED_AWAY: [u8; 12] = {
     let mut message = *b"SPINWIRE\0\0\0\0";

@@ -42,6 +42,7 @@ mod kind {
     pub const NEW_LANE: u8 = 22;
     pub const PAUSE: u8 = 23;
     pub const PROCEED: u8 = 24;
+    pub const DROPPED: u8 = 25;
 }
 
 /// Optional words follow a frame's fixed ones, in the order of their flags.
@@ -223,6 +224,10 @@ pub(crate) enum Frame {
         offset: u64,
         /// A stripe may be out of order, and wants a receipt.
         is_stripe: bool,
+    },
+    /// A deferred first fragment found no receive. It comes before any CTS for that message.
+    Dropped {
+        id: u64,
     },
     /// The sender of this frame is done with the transfer, and with the other side's memory.
     Fin {

@@ -64,7 +64,7 @@ impl Lead {
     pub fn read(word: [u8; WORD]) -> Result<Lead, Violation> {
         let [kind, flags, code, words, payload @ ..] = word;
         let payload = u32::from_le_bytes(payload) as usize;
-        if !(kind::EAGER..=kind::PROCEED).contains(&kind) {
+        if !(kind::EAGER..=kind::DROPPED).contains(&kind) {
             return Err(Violation("a frame of unknown kind"));
         }
         if usize::from(words) > MAX_WORDS || (payload > MAX_PAYLOAD && !streams(kind)) {
@@ -313,6 +313,7 @@ impl Reader<'_> {
                 offset: self.word()?,
                 is_stripe: ack,
             },
+            kind::DROPPED => Frame::Dropped { id: self.word()? },
             kind::FIN => Frame::Fin {
                 transfer: self.transfer()?,
                 outcome: outcome()?,

@@ -139,6 +139,7 @@ impl Frame {
                     when(t.to_origin, TO_ORIGIN) | when(is_stripe, ACK),
                 ),
             ),
+            Frame::Dropped { id } => (kind::DROPPED, w.fixed([id], 0)),
             Frame::Fin {
                 transfer: t,
                 outcome,

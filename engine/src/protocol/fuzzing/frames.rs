@@ -115,7 +115,7 @@ impl Victim {
 
     /// A frame of the right shape for its kind, which is then `mutated` in one byte.
     fn frame(&self, script: &mut Script, mutated: bool) -> Vec<u8> {
-        let (kind, flags, code) = (script.byte() % 24 + 1, script.byte(), script.byte());
+        let (kind, flags, code) = (script.byte() % 25 + 1, script.byte(), script.byte());
         let lead = |words, len| [kind, flags, code, words, len, 0, 0, 0];
         let read = |lead, words: &[u8]| Frame::read(Lead::read(lead)?, words);
         let fits = |words, len| read(lead(words, len), &vec![0; WORD * usize::from(words)]).is_ok();

@@ -214,6 +214,11 @@ impl Op {
         self.len
     }
 
+    /// As `len`, but for a receive that is too small it is the message's.
+    pub fn whole_len(&self) -> usize {
+        self.len.max(self.message_len)
+    }
+
     /// Has it move fewer bytes than its memory holds.
     pub fn shorten(&mut self, len: usize) {
         debug_assert!(len <= self.len);

@@ -6,11 +6,13 @@
 mod acks;
 mod backlog;
 mod credit;
+mod deferred;
 pub mod flights;
 mod mappings;
 mod name;
 mod replies;
 mod sequence;
+mod sharing;
 mod table;
 #[cfg(test)]
 mod tests;

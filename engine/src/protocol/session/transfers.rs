@@ -5,6 +5,8 @@ use std::time::Instant;
 
 use foldhash::HashMap;
 
+use super::deferred::Deferred;
+use super::sharing::Sharing;
 use crate::OpId;
 use crate::protocol::link::STALE_RKEY;
 use crate::wire::Rkey;
@@ -29,6 +31,8 @@ pub struct Transfers {
     small: VecDeque<u64>,
     /// The sources of data frames.
     streams: VecDeque<OpId>,
+    pub deferred: Deferred,
+    pub sharing: Sharing,
     /// Direct transfers: those that wait for a place in the window, and those in it.
     to_import: VecDeque<(OpId, Rkey)>,
     importing: Vec<OpId>,
@@ -42,6 +46,7 @@ impl Transfers {
     /// Whether it has work that no frame from the peer will prompt.
     pub fn is_busy(&self) -> bool {
         !(self.streams.is_empty() && self.to_import.is_empty() && self.importing.is_empty())
+            || self.deferred.has_unsent()
     }
 
     pub fn inbound(&self, id: u64) -> Option<Inbound> {

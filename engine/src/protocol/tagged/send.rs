@@ -157,8 +157,9 @@ fn send_rts(
         state.send_credit.left().bytes,
     );
     // A small message is here only for lack of credit, and so is worth no first fragment.
-    let leads =
-        rkey.is_none() && len > state.limits().copied && (1..=credit).contains(&(least as u64));
+    let has_fragment = rkey.is_none() && len > state.limits().copied;
+    let leads = has_fragment && (1..=credit).contains(&(least as u64));
+    let may_defer = has_fragment && longest_first > least && !request.memory.is_packed();
     // A packed one would have to be staged whole.
     let first = if request.memory.is_packed() {
         least
@@ -170,7 +171,14 @@ fn send_rts(
         // Asked only after the CTS, the receipt would keep the sender for a second round trip.
         Some(all) if all == len => rendezvous::note_last_bytes(cx, id),
         Some(_) => {}
-        None if emit::header(wire, lane, &mut cx.sessions[session].replay, frame) => {}
+        None if emit::header(wire, lane, &mut cx.sessions[session].replay, frame) => {
+            if may_defer {
+                let is_pending = |op| cx.ops.pending(op).is_some();
+                let deferred = &mut cx.sessions[session].transfers.deferred;
+                deferred.defer((id, len), (least, longest_first), is_pending);
+                cx.sessions.mark_dirty(session);
+            }
+        }
         None => {
             cx.sessions[session].close_express();
             cx.sessions.reply(session, frame);

@@ -235,8 +235,7 @@ impl World {
     }
 
     pub fn arrive(&mut self, node: usize, end: EndId, tag: u64, id: Option<u64>, whole: bool) {
-        let (send, lane) = (send_of(tag), self.network.end(end).link);
-        let link = self.network.link_of(end);
+        let (send, link) = (send_of(tag), self.network.link_of(end));
         let record = &mut self.records[send];
         assert!(!record.arrived, "once: message {send} came twice");
         let handle = &mut self.handles[record.handle.expect("a send has a peer")];
@@ -250,11 +249,7 @@ impl World {
         let meant = (self.handles.iter().filter(|it| (it.node, it.peer) == ours))
             .any(|it| it.token.is_none_or(|meant| meant == node));
         assert!(meant, "message {send} reached a successor");
-        let (route, len, untagged) = (
-            self.pair_of(self.records[send].handle.unwrap_or(0)),
-            self.records[send].memory.piece.len,
-            self.records[send].untagged,
-        );
+        let route = self.pair_of(self.records[send].handle.unwrap_or(0));
         let overtaken = before.filter(|&before| before > send);
         // What was sent on a link that has since ended may still be read after its successor.
         let relinked = overtaken.is_some_and(|it| self.records[it].connection != Some(link));
@@ -263,11 +258,28 @@ impl World {
             "ordered: {send} came after {before:?}"
         );
         self.records[send].arrived = true;
-        let source = self.nodes[node]
-            .protocol
-            .peer_on(lane)
-            .expect("a message came with no link");
+        let source = self.source_on(node, end);
         self.check_no_gap(node, source, send);
+        self.offer(node, end, tag, id, whole);
+    }
+
+    /// A message that is being gathered finds no receive, but ends the buffers that are too full for it.
+    pub fn foresee(&mut self, node: usize, end: EndId, tag: u64) {
+        self.offer(node, end, tag, None, false);
+        (self.nodes[node].matcher.unexpected).retain(|it| it.tag != tag);
+        let taker = self.records[send_of(tag)].taker;
+        assert_eq!(taker, None, "matching: {tag} is gathered past a receive");
+    }
+
+    fn source_on(&mut self, node: usize, end: EndId) -> Peer {
+        let lane = self.network.end(end).link;
+        (self.nodes[node].protocol.peer_on(lane)).expect("a message came with no link")
+    }
+
+    fn offer(&mut self, node: usize, end: EndId, tag: u64, id: Option<u64>, whole: bool) {
+        let (send, source) = (send_of(tag), self.source_on(node, end));
+        let (link, record) = (self.network.link_of(end), &self.records[send]);
+        let (len, untagged) = (record.memory.piece.len, record.untagged);
         let matcher = &mut self.nodes[node].matcher;
         matcher.arrivals += 1;
         matcher.unexpected.push(Message {

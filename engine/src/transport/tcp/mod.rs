@@ -57,6 +57,9 @@ const LIMITS: Limits = Limits {
     attaches: true,
 };
 
+/// A receiver that is behind reads one frame with each call, and longer ones cost it less for each byte.
+const LONGEST_CHUNK: usize = 4 << 20;
+
 /// The local lane has slot zero and no socket, so the listener's watch can use it.
 const LISTENER: Token = Token {
     slot: 0,
@@ -108,6 +111,8 @@ struct Connection {
     heard: bool,
     /// Whether both ends are on this host.
     is_local: bool,
+    /// What its path can hold, if nothing has been sent since the kernel was asked.
+    capacity: Option<usize>,
     zero_copy: bool,
     /// The number that the kernel will give its next zero-copy send.
     next_serial: u32,
@@ -249,6 +254,7 @@ impl Tcp {
             idle: 0,
             heard: false,
             is_local: false,
+            capacity: None,
             zero_copy: false,
             next_serial: 0,
             unchecked: false,
@@ -479,14 +485,17 @@ impl wire::Transport for Tcp {
         LIMITS
     }
 
-    /// A first fragment that fills the path is still leaving when its CTS comes.
+    /// A first fragment that fills the path is still leaving when its CTS comes. And a frame may be as
+    /// long as the socket's queue, which what follows has to wait for anyway.
     fn adapt(&mut self, slot: u32, len: usize, limits: &mut Limits) {
-        if len > limits.attached
-            && let Some(connection) = &self.connections[slot as usize]
+        if len > limits.first_fragment
+            && let Some(connection) = &mut self.connections[slot as usize]
             && !connection.is_local
         {
-            let capacity = path::capacity(&connection.socket).unwrap_or(0);
+            let ask = || path::capacity(&connection.socket).unwrap_or(0);
+            let capacity = *connection.capacity.get_or_insert_with(ask);
             limits.first_fragment = limits.first_fragment.max(capacity);
+            limits.chunk = limits.chunk.max((2 * capacity).min(LONGEST_CHUNK));
         }
     }
 

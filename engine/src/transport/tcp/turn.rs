@@ -294,7 +294,7 @@ impl Tcp {
             }
         };
         connection.outbox.consume(len);
-        connection.unchecked = true;
+        (connection.unchecked, connection.capacity) = (true, None);
         if connection.outbox.is_empty() {
             self.senders -= usize::from(std::mem::take(&mut connection.sending));
             let stage = std::mem::take(&mut connection.outbox.stage);

@@ -151,6 +151,7 @@ impl Op {
         self.request.memory.read(0, &mut copy[..self.reach()]);
         (bounce.request.memory, bounce.state) = (copy.into(), self.state);
         (bounce.cursor, bounce.transfer) = (self.cursor, self.transfer);
+        bounce.message_len = self.message_len;
         // The wire knows what it holds by the old id.
         (bounce.marks, self.marks) = (
             self.marks & !HELD,

@@ -1,0 +1,83 @@
+//! How large messages share a lane with each other, and with small ones.
+
+use super::pair::{Pair, TICK};
+use crate::Error;
+use crate::Transport::Tcp;
+
+/// It is even, and so meets a path that holds 8 times the least first fragment.
+const LEN: usize = 4000;
+
+/// A pair on a long path, whose first fragments are at least 1,000 bytes.
+fn far_apart() -> Pair {
+    Pair::with(&[Tcp], 1, 64 << 20, |it| {
+        (it.head, it.chunk) = (1000, 1 << 20)
+    })
+}
+
+fn tally(pair: &Pair, what: &str) -> u64 {
+    pair.world.network.tally.get(what).copied().unwrap_or(0)
+}
+
+/// Sends a burst, of which the socket takes two messages and the stage a third. Then the socket
+/// has room again, before node 1 has had a turn.
+fn burst(pair: &mut Pair, count: usize) -> Vec<usize> {
+    pair.world.network.scenario.capacity = LEN * 3 / 2;
+    let sends = Vec::from_iter((0..count).map(|_| pair.send(LEN)));
+    (0..20).for_each(|_| _ = pair.world.turn(0));
+    pair.world.network.scenario.capacity = 1 << 20;
+    (0..20).for_each(|_| _ = pair.world.turn(0));
+    assert_eq!(tally(pair, "first fragments"), 3);
+    sends
+}
+
+#[test]
+fn a_burst_fills_the_path_before_any_answer_and_nothing_is_sent_twice() {
+    let mut pair = far_apart();
+    let receives = Vec::from_iter((0..8).map(|_| pair.receive(LEN)));
+    let sends = burst(&mut pair, 8);
+    assert_eq!(tally(&pair, "deferred fragments"), 2);
+    pair.run(&[1], TICK, |it| it.result(receives[4]).is_some());
+    assert_eq!(pair.result(receives[5]), None);
+    pair.world.settle();
+    assert_eq!(tally(&pair, "attached bytes"), 8 * LEN as u64);
+    pair.expect_success(&[receives, sends].concat());
+}
+
+#[test]
+fn a_deferred_fragment_that_finds_no_receive_is_sent_again() {
+    let mut pair = far_apart();
+    let sends = burst(&mut pair, 5);
+    pair.world.settle();
+    assert_eq!(tally(&pair, "deferred fragments"), 2);
+    let receives = Vec::from_iter((0..5).map(|_| pair.receive(LEN)));
+    pair.expect_success(&[receives, sends].concat());
+}
+
+#[test]
+fn a_deferred_fragment_may_be_longer_than_its_receive() {
+    let mut pair = far_apart();
+    let [whole @ .., short] = [LEN, LEN, LEN, 100].map(|len| pair.receive(len));
+    let sends = burst(&mut pair, 4);
+    assert_eq!(tally(&pair, "deferred fragments"), 1);
+    pair.world.settle();
+    assert_eq!(pair.result(short), Some(Err(Error::Truncated)));
+    pair.expect_success(&[&whole[..], &sends].concat());
+}
+
+#[test]
+fn a_stream_takes_short_steps_while_small_messages_pass() {
+    const LONG: usize = (3 << 20) + 1;
+    for (small, step) in [(0, 1 << 20), (1, 512 << 10)] {
+        let mut pair = far_apart();
+        pair.world.network.scenario.capacity = 500 << 10;
+        let mut all = vec![pair.receive(LONG), pair.send(LONG)];
+        pair.run(&[0, 1], TICK, |it| tally(it, "attached bytes") > 1 << 20);
+        for _ in 0..small {
+            all.extend([pair.receive(1), pair.send(1)]);
+        }
+        let before = tally(&pair, "attached bytes");
+        pair.run(&[0, 1], TICK, |it| tally(it, "attached bytes") > before);
+        assert_eq!(tally(&pair, "attached bytes") - before, step);
+        pair.expect_success(&all);
+    }
+}
