@@ -16,7 +16,8 @@ use crate::{
 const LARGE: usize = 16 << 10;
 /// While nothing is staged, one poll in this many reads the clock to see if the progress thread will wake.
 const POLLS_PER_SNOOZE: u32 = 256;
-/// It is also read after this many looks in vain, so that a long wait does not pass for computing.
+/// It is also read after this many looks in vain, so that a long wait does not pass for computing. Over
+/// TCP those polls may take longer than a tick.
 const LOOKS_PER_PRESENCE: u32 = 128;
 const GLANCES_PER_POLL: u32 = 16;
 /// That poll queues what it finds, which is then slower to receive.
@@ -284,8 +285,11 @@ impl Attended {
                 self.snooze.press(signals, &mut self.endpoint);
             } else if self.looks >= LOOKS_PER_PRESENCE {
                 self.looks = 0;
-                self.snooze.note_presence();
+                self.snooze.press_if_near(signals, &mut self.endpoint);
             }
+        } else if self.snooze.has_large() {
+            // A poll that takes a part of a large message can last a third of a tick.
+            self.snooze.press_if_near(signals, &mut self.endpoint);
         }
         moved
     }

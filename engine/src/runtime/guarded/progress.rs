@@ -227,9 +227,21 @@ impl Snooze {
         }
     }
 
-    /// The caller is here, and earns reprieves if it has been away. Returns the time.
+    #[inline(always)]
+    pub fn has_large(&self) -> bool {
+        self.large > 0
+    }
+
+    /// For a caller that is waiting, and so has no use for a reprieve.
     #[inline(never)]
-    pub fn note_presence(&mut self) -> Instant {
+    pub fn press_if_near(&mut self, signals: &Signals, endpoint: &mut Endpoint) {
+        if self.note_presence() >= self.again_at {
+            self.press(signals, endpoint);
+        }
+    }
+
+    /// The caller is here, and earns reprieves if it has been away. Returns the time.
+    fn note_presence(&mut self) -> Instant {
         let now = Instant::now();
         let absence = now - std::mem::replace(&mut self.seen, now);
         if absence >= REPRIEVE {
