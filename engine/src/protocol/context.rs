@@ -366,6 +366,9 @@ impl Context {
             op.enter(State::Done);
         } else if is_reported {
             self.ops.push_done(id.slot());
+            if notifies {
+                self.sessions.expect_reaping(peer);
+            }
         } else {
             self.ops.remove(id.slot());
             if notifies {

@@ -52,8 +52,8 @@ impl FlowControl {
             }
         } else {
             let is_repeated = std::mem::replace(&mut starvation.repeated, true);
-            let credit = &session.receive_credit;
-            let is_stuck = !credit.has_room(0) && credit.notifications == 0;
+            // A large put that is being served may hold credit, and frees it unaided.
+            let is_stuck = !session.receive_credit.has_room(0) && session.transfers.serving() == 0;
             if is_repeated && is_stuck && self.may_wait_for(cx, id) {
                 note!(cx, Full(cx.sessions[id].handle()));
                 cx.sessions.reply(id, Frame::NoCredit);

@@ -57,8 +57,11 @@ const RARE_SEEDS: &[u64] = &[
     69053,  // A write is lost before its handle joins another.
     113873, // A dial that has joined another handle is retried, and finds a successor.
     176646, // A handle that must not dial is using another's dial.
-    23605,  // A request for credit follows the end of the put that holds it.
-    24503,  // A buffer is too full for a message that is being gathered.
+];
+/// Likewise, but these need the `Extras`, which those above go without.
+const RARE_WITH_EXTRAS: &[u64] = &[
+    23605, // A request for credit follows the end of the put that holds it.
+    24503, // A buffer is too full for a message that is being gathered.
 ];
 
 /// How often each thing of note happened, to show that the runs reach it.
@@ -88,8 +91,8 @@ fn every_promise_holds() {
         return assert!(run(seed, true).is_some());
     }
     let (mut total, mut failed) = (Tally::new(), Vec::new());
-    for seed in (0..variable("SIMULATOR_SEEDS").unwrap_or(SEEDS)).chain(RARE_SEEDS.iter().copied())
-    {
+    let rare = RARE_SEEDS.iter().chain(RARE_WITH_EXTRAS).copied();
+    for seed in (0..variable("SIMULATOR_SEEDS").unwrap_or(SEEDS)).chain(rare) {
         match run(seed, false) {
             Some(tally) => tally.into_iter().for_each(|(what, count)| {
                 *total.entry(what).or_default() += count;

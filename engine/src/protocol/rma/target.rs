@@ -224,7 +224,7 @@ fn charge_notification(
     is_kept: bool,
 ) -> Result<(), Violation> {
     match data {
-        Some(_) if is_kept => return cx.sessions.hold_notification(source),
+        Some(_) if is_kept => return cx.sessions.hold_credit(source, 0),
         Some(_) => _ = cx.sessions.pass_credit(source, Credit::one(0)),
         None => {}
     }

@@ -198,8 +198,6 @@ pub struct ReceiveCredit {
     /// What the next grant adds to that.
     extension: Credit,
     starvation: Option<Starvation>,
-    /// How many of the headers are held by puts, which free them with no receive.
-    pub notifications: u64,
 }
 
 impl ReceiveCredit {
@@ -214,7 +212,6 @@ impl ReceiveCredit {
             debt: Credit::NONE,
             extension: Credit::NONE,
             starvation: None,
-            notifications: 0,
         }
     }
 

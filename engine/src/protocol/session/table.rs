@@ -446,15 +446,20 @@ impl Sessions {
     }
 
     /// A put's notification holds a header's credit until it is reaped, or turns out to have none.
-    pub fn hold_notification(&mut self, id: SessionId) -> Result<(), Violation> {
-        (self.hold_credit(id, 0)).map(|()| self[id].receive_credit.notifications += 1)
-    }
-
     #[cold]
     pub fn free_notification(&mut self, peer: Option<Peer>) {
         if let Some(peer) = peer.filter(|&peer| self.get(peer).is_some()) {
-            self[peer.index].receive_credit.notifications -= 1;
             self.free_credit(peer.index, Credit::one(0));
+        }
+    }
+
+    /// A notification has become ready. Its user gets until the next request but one to free its credit.
+    #[inline(never)]
+    pub fn expect_reaping(&mut self, peer: Option<Peer>) {
+        if let Some(peer) = peer.filter(|&peer| self.get(peer).is_some())
+            && let Some(starvation) = self[peer.index].receive_credit.starvation()
+        {
+            starvation.repeated = false;
         }
     }
 
