@@ -374,11 +374,13 @@ impl Protocol {
             Frame::Atomic { fetch, .. } => (fetch, fetch.is_some()),
             _ => (None, false),
         };
+        // What comes on a rail may be answered on its trunk.
+        let trunk = &self.cx.sessions[self.cx.sessions.trunk_of(source)];
         if id.is_some_and(|id| session.transfers.inbound(id).is_some()) {
             Err(Violation("an id that is still in use"))
         } else if is_request && session.transfers.serving() >= rma::MAX_SERVING {
             Err(Violation("more requests than its window"))
-        } else if session.replies.queued()
+        } else if session.replies.queued().max(trunk.replies.queued())
             > MAX_REPLIES.max(self.cx.setup.unexpected.headers as usize)
         {
             Err(Violation("requests without reading the replies"))

@@ -263,7 +263,7 @@ pub fn send_data(cx: &mut Context, wire: &mut impl Wire, session: SessionId, lan
         // Ended ones use none of the turn, or a peer could add them faster than they go.
         let is_sending = |id| cx.ops.is(id, State::Sending);
         let Some(id) = cx.sessions[session].transfers.stream(is_sending) else {
-            return send_deferred(cx, wire, session, lane);
+            return send_deferred(cx, wire, session, lane, step);
         };
         let (offset, mut limits) = (cx.ops[id].cursor(), *cx.sessions[session].limits());
         if limits.attaches {
@@ -296,8 +296,14 @@ pub fn send_data(cx: &mut Context, wire: &mut impl Wire, session: SessionId, lan
     }
 }
 
-/// Fills a lane that no stream needs.
-fn send_deferred(cx: &mut Context, wire: &mut impl Wire, session: SessionId, lane: LaneId) {
+/// Fills a lane that no stream needs, with fragments of up to `step` bytes.
+fn send_deferred(
+    cx: &mut Context,
+    wire: &mut impl Wire,
+    session: SessionId,
+    lane: LaneId,
+    step: usize,
+) {
     while let deferred = &mut cx.sessions[session].transfers.deferred
         && let Some((id, most)) = deferred.next(|id| cx.ops.is(id, State::Waiting))
     {
@@ -306,11 +312,13 @@ fn send_deferred(cx: &mut Context, wire: &mut impl Wire, session: SessionId, lan
             offset: 0,
             is_stripe: false,
         };
-        let Some(len) = emit_fragment(cx, wire, lane, id, frame, most) else {
+        let Some(len) = emit_fragment(cx, wire, lane, id, frame, most.min(step)) else {
             return;
         };
         cx.note_moved();
-        cx.sessions[session].transfers.deferred.note_sent(len);
+        let transfers = &mut cx.sessions[session].transfers;
+        transfers.deferred.note_sent(len);
+        transfers.sharing.note_streamed(len);
         if len == cx.ops[id].len() {
             note_last_bytes(cx, id);
         }

@@ -35,6 +35,8 @@ const STAGE_LIMIT: usize = 440 << 10;
 const SPARE_STAGES: usize = 16;
 /// Below this, pinning pages costs more than copying them.
 const ZERO_COPY_FROM: usize = 32 << 10;
+/// All that a zero-copy send offers counts as locked memory, however little of it the socket takes.
+const ZERO_COPY_MOST: usize = 1 << 20;
 
 impl Tcp {
     /// Whether this turn has anything for it to do.
@@ -250,7 +252,8 @@ impl Tcp {
                 Transfer::new(slot, fd, Action::Send { more: true }, [header])
             } else {
                 self.zero_copy_sends += 1;
-                Transfer::new(slot, fd, Action::SendZeroCopy, parts.next())
+                let payload = parts.next().map(|it| it.first(ZERO_COPY_MOST));
+                Transfer::new(slot, fd, Action::SendZeroCopy, payload)
             });
         }
     }
