@@ -9,7 +9,8 @@ use std::time::{Duration, Instant};
 
 /// A run this long is polled, so that a flood keeps moving.
 const LONGEST_RUN: u32 = 256;
-/// A longer run than this is a burst, and the next run is expected to be one too.
+/// A longer run than this is a burst, and the next run is expected to be one too. After a shorter one, as
+/// many sends leave at once: the second of two would leave alone anyway.
 const SHORT_RUN: u32 = 2;
 /// How long held sends may wait, and how much more for each of them and each of their bytes.
 const PATIENCE: Duration = Duration::from_micros(20);
@@ -97,8 +98,8 @@ impl Pacer {
             Some(false) if self.run > self.last_expected => self.last_expected = 0,
             _ => {}
         }
-        if std::mem::take(&mut self.run) <= SHORT_RUN {
-            self.at_once = self.at_once.max(1);
+        if let run @ ..=SHORT_RUN = std::mem::take(&mut self.run) {
+            self.at_once = self.at_once.max(run);
         }
     }
 }
@@ -131,6 +132,11 @@ mod tests {
         assert_eq!(play(&mut pacer, 5, &[100]), [1]);
         assert!(play(&mut pacer, 2, &[0; 64]).is_empty());
         assert_eq!(play(&mut pacer, 2, &[0]), [1]);
+    }
+
+    #[test]
+    fn both_sends_of_a_ring_exchange_leave_at_once() {
+        assert_eq!(play(&mut Pacer::new(), 3, &[0, 0]), [1, 2]);
     }
 
     #[test]
