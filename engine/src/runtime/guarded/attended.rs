@@ -16,8 +16,8 @@ use crate::{
 const LARGE: usize = 16 << 10;
 /// While nothing is staged, one poll in this many reads the clock to see if the progress thread will wake.
 const POLLS_PER_SNOOZE: u32 = 256;
-/// It is also read after this many looks in vain, so that a long wait does not pass for computing. Over
-/// TCP those polls may take longer than a tick.
+/// It is also read after this many looks, so that a long wait does not pass for computing, and the alarm
+/// does not go off among polls that are slow or all find something.
 const LOOKS_PER_PRESENCE: u32 = 128;
 const GLANCES_PER_POLL: u32 = 16;
 /// That poll queues what it finds, which is then slower to receive.
@@ -40,7 +40,7 @@ pub struct Attended {
     holding: bool,
     /// Whether the last run was ended by reaping alone.
     skipped: bool,
-    /// The looks in vain since the clock was last read for them.
+    /// The looks since the clock was last read for them.
     looks: u32,
     glances: u32,
     /// A glance is a poll if its number has none of these bits.
@@ -268,6 +268,11 @@ impl Attended {
     #[inline(always)]
     pub fn spin(&mut self, more: u32) -> bool {
         self.end_run();
+        // Before the wait, where a system call is least likely to delay a message.
+        if self.looks >= LOOKS_PER_PRESENCE {
+            self.looks = 0;
+            self.snooze.press_if_near(&self.signals, &mut self.endpoint);
+        }
         let moved = self.endpoint.poll() || self.endpoint.spin(more);
         if self.endpoint.has_starving() {
             self.endpoint.relieve_starving();
@@ -279,17 +284,16 @@ impl Attended {
         if signals.staged.load(Relaxed) {
             signals.set_staged(self.endpoint.needs_polling());
             self.snooze.press(signals, &mut self.endpoint);
-        } else if !moved {
-            self.looks = self.looks.saturating_add(more).saturating_add(1);
-            if polls.is_multiple_of(POLLS_PER_SNOOZE) {
-                self.snooze.press(signals, &mut self.endpoint);
-            } else if self.looks >= LOOKS_PER_PRESENCE {
-                self.looks = 0;
-                self.snooze.press_if_near(signals, &mut self.endpoint);
-            }
-        } else if self.snooze.has_large() {
-            // A poll that takes a part of a large message can last a third of a tick.
-            self.snooze.press_if_near(signals, &mut self.endpoint);
+        } else if !moved && polls.is_multiple_of(POLLS_PER_SNOOZE) {
+            self.snooze.press(signals, &mut self.endpoint);
+        } else {
+            self.looks = self.looks.saturating_add(match moved {
+                false => more.saturating_add(1),
+                // A poll that takes a part of a large message can last a third of a tick.
+                true if self.snooze.has_large() => LOOKS_PER_PRESENCE,
+                // In shared memory the clock would be dearer than the rest of the poll.
+                true => u32::from(!self.endpoint.has_only_shm()),
+            });
         }
         moved
     }
@@ -372,4 +376,30 @@ impl AsMut<Endpoint> for Attended {
         self.note_staged();
         &mut self.endpoint
     }
+}
+
+#[test]
+fn polls_that_all_find_something_put_the_alarm_off() {
+    let config = crate::Config::default().bind(std::net::Ipv4Addr::LOCALHOST.into());
+    let open = || Endpoint::open(config.clone().transports([crate::Transport::Tcp])).unwrap();
+    let mut attended = Attended::new(open(), Arc::new(Signals::new().unwrap()));
+    let mut other = open();
+    let peer = other.peer(attended.address()).unwrap();
+    let pool = other.domain().pool().clone();
+    let mut pass = |attended: &mut Attended| {
+        (other.send(peer, Tag(0), pool.copy_of(&[1]).unwrap())).unwrap();
+        let heard = attended.stats().in_use.unexpected_messages;
+        let has_come = (0..1_000_000).any(|_| {
+            other.poll();
+            attended.poll();
+            attended.stats().in_use.unexpected_messages > heard
+        });
+        assert!(has_come);
+    };
+    pass(&mut attended);
+    attended.snooze = Snooze::new();
+    attended.signals.polls.store(1, Relaxed);
+    let before = attended.snooze.again_at;
+    (0..=LOOKS_PER_PRESENCE).for_each(|_| pass(&mut attended));
+    assert!(attended.snooze.again_at > before);
 }

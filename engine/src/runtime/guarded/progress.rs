@@ -171,7 +171,8 @@ impl Signals {
 /// The callers' side of the alarm.
 #[derive(Debug)]
 pub(super) struct Snooze {
-    again_at: Instant,
+    /// When the alarm should next be put off.
+    pub again_at: Instant,
     late: bool,
     /// When a caller was last here, and how many more times it may be made late as soon as staged work ends.
     seen: Instant,
