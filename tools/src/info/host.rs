@@ -5,7 +5,7 @@ use std::{fs, io};
 
 use io_uring::IoUring;
 use rustix::process::{Resource, getrlimit};
-use spinwire::{Config, Cpu, Machine, Rank};
+use spinwire::{Config, Cpu, Endpoint, Machine, OpenError, Rank};
 
 use super::Finding;
 
@@ -131,7 +131,13 @@ pub(super) fn descriptors() -> Finding {
 }
 
 pub(super) fn configuration() -> Finding {
-    match Config::default().placements() {
+    // Only opening shows whether `interfaces` and `bind` fit this host. A running job may hold the `ports`.
+    let open = |_| Endpoint::open(Config::default().ports(0..=0));
+    match Config::default()
+        .placements()
+        .map_err(OpenError::from)
+        .and_then(open)
+    {
         Ok(_) => Finding::good(match std::env::var("SPINWIRE_CONFIG") {
             Ok(path) if !path.trim().is_empty() => format!("{path} and the SPINWIRE_* variables"),
             _ => "the defaults and the SPINWIRE_* variables; no file".into(),

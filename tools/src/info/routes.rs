@@ -5,6 +5,14 @@ use std::io::{self, Write};
 use serde_json::{Value, json};
 use spinwire::{Config, Endpoint, RouteRule};
 
+const WORDS: &str = "\
+An eager route sends the bytes at once, and a rendezvous waits for the matching receive.
+  credit           The receiver has room to keep the message. Ample credit is twice that.
+  no stream ahead  No large transfer is waiting for the link.
+  below Applied    The send need not wait for its match, as MPI_Ssend must.
+  not injected     The caller does not need its memory back at once.
+";
+
 /// Empty if no endpoint opens with these settings, which the findings then explain.
 pub fn rules() -> Vec<RouteRule> {
     Endpoint::open(Config::default().listen(([127, 0, 0, 1], 0).into()))
@@ -52,6 +60,9 @@ pub fn print(out: &mut impl Write, rules: &[RouteRule]) -> io::Result<()> {
             let line = format!("  {:<18} {sizes:<18} {}", rule.route, rule.condition);
             writeln!(out, "{}", line.trim_end())?;
         }
+    }
+    if !rules.is_empty() {
+        write!(out, "\n{WORDS}")?;
     }
     Ok(())
 }

@@ -23,6 +23,18 @@ fn what_is_lacking_comes_with_a_remedy() {
 }
 
 #[test]
+fn a_network_that_this_host_lacks_is_found() {
+    for (name, value) in [
+        ("SPINWIRE_INTERFACES", "nosuch0"),
+        ("SPINWIRE_BIND", "203.0.113.9"),
+    ] {
+        let found = json(watched(SPINWIRE).arg("info").env(name, value))["configuration"].take();
+        assert_eq!(found["ok"], false);
+        assert!(found["detail"].as_str().unwrap().contains(value), "{found}");
+    }
+}
+
+#[test]
 fn one_cpu_is_too_few_only_outside_a_launcher() {
     let machine = spinwire::Machine::detect().unwrap();
     let cpu = machine.cpus().iter().find(|cpu| cpu.allowed).unwrap().id;
