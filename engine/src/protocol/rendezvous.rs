@@ -319,7 +319,8 @@ fn send_deferred(
         let transfers = &mut cx.sessions[session].transfers;
         transfers.deferred.note_sent(len);
         transfers.sharing.note_streamed(len);
-        if len == cx.ops[id].len() {
+        // One receipt covers them all, and each costs the receiver a send.
+        if len == cx.ops[id].len() && !transfers.deferred.has_unsent() {
             note_last_bytes(cx, id);
         }
     }
