@@ -233,7 +233,7 @@ impl Snooze {
         self.large > 0
     }
 
-    /// For a caller that is waiting, and so has no use for a reprieve.
+    /// As `press`, but a reprieve alone is no reason for a system call.
     #[inline(never)]
     pub fn press_if_near(&mut self, signals: &Signals, endpoint: &mut Endpoint) {
         if self.note_presence() >= self.again_at {
