@@ -60,6 +60,10 @@ pub struct Matcher {
     pub unexpected: Vec<Message>,
     pub matches: Vec<Match>,
     pub arrivals: usize,
+    /// Whether messages have been put back since the last pairing. They are offered in their order of arrival.
+    pub has_put_back: bool,
+    /// How many the read that is being judged may have taken back.
+    pub just_withdrawn: usize,
 }
 
 impl Matcher {
@@ -72,12 +76,16 @@ impl Matcher {
     /// Pairs the oldest receive that accepts anything with the oldest message that it accepts,
     /// until none does.
     pub fn pair_up(&mut self) {
+        let by_arrival = std::mem::take(&mut self.has_put_back);
         while let Some((receive, message)) =
             self.posted.iter().zip(0..).find_map(|(receive, at)| {
-                Some((
-                    at,
-                    self.unexpected.iter().position(|it| receive.accepts(it))?,
-                ))
+                let queue = self.unexpected.iter().enumerate();
+                let mut accepted = queue.filter(|it| receive.accepts(it.1));
+                let oldest = match by_arrival {
+                    true => accepted.min_by_key(|it| it.1.place),
+                    false => accepted.next(),
+                };
+                Some((at, oldest?.0))
             })
         {
             let Receive { op, len, many, .. } = self.posted[receive];
@@ -126,6 +134,7 @@ impl Matcher {
             put_back: true,
             ..message
         };
+        self.has_put_back = true;
         self.unexpected.insert(at.map_or(0, |at| at + 1), message);
     }
 

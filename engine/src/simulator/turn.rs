@@ -94,10 +94,16 @@ impl World {
                     if matches!(self.nodes[node].protocol.notes()[..], [Note::Gap(..), ..]) {
                         self.follow_notes(node);
                     }
+                    let withdraws = |it: &&Meaning| {
+                        matches!(it, Meaning::Withdrawal(_) | Meaning::Recall { .. })
+                    };
+                    self.nodes[node].matcher.just_withdrawn =
+                        meanings.iter().filter(withdraws).count();
                     meanings
                         .into_iter()
                         .for_each(|meaning| self.hear(node, end, meaning));
                     self.observe(node);
+                    self.nodes[node].matcher.just_withdrawn = 0;
                 }
                 None => break,
             }

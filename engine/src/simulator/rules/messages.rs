@@ -65,11 +65,9 @@ impl World {
                     self.network.count("messages read ahead");
                 }
                 Note::Full(peer) => {
-                    let held = matcher
-                        .unexpected
-                        .iter()
-                        .filter(|it| it.source == peer)
-                        .count();
+                    let held = matcher.unexpected.iter().filter(|it| it.source == peer);
+                    // The request may have come ahead of them.
+                    let held = held.count() + matcher.just_withdrawn;
                     let cap = self.nodes[node].setup.unexpected.headers;
                     assert!(
                         held as u64 >= cap,
