@@ -77,6 +77,15 @@ impl Sink for Protocol {
         }
     }
 
+    fn awaited(&self, lane: LaneId) -> usize {
+        match self.cx.lanes.get(lane).map(|lane| lane.expected()) {
+            Some(Expected::Payload { op, .. }) if self.cx.ops.is(op, State::Receiving) => {
+                rendezvous::awaited(&self.cx, op)
+            }
+            _ => 0,
+        }
+    }
+
     fn stalled(&mut self, lane: LaneId) {
         self.connector.stalled(&mut self.cx, lane);
     }
@@ -222,7 +231,9 @@ impl Protocol {
         self.check_limits(source, &frame)?;
         let (cx, tagged, target) = (&mut self.cx, &mut self.tagged, &mut self.target);
         if len > 0 {
-            cx.lanes[lane].expect_payload(payload.is_empty());
+            // A shorter one costs less to copy than a read of its own.
+            let is_long = payload.is_empty() && len > cx.sessions[source].limits().copied;
+            cx.lanes[lane].expect_payload(is_long);
         }
         match frame {
             Frame::Eager { envelope, id, ack } => {

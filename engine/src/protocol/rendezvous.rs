@@ -208,9 +208,25 @@ pub fn on_payload(cx: &mut Context, id: OpId, offset: usize, len: usize, bytes: 
     if op.advance(len.min(op.len() - op.cursor())) {
         // A peer that streams has stopped using any rkey.
         op.note_returned();
-        let fin = op.confirms().then_some(Outcome::Done);
+        let (session, fin) = (op.session(), op.confirms().then_some(Outcome::Done));
+        // The FIN would free nothing without the receipt.
+        if fin.is_some() && (cx.sessions[session].lane()).is_some_and(LaneId::can_lose_bytes) {
+            cx.sessions.ack_soon(session);
+        }
         cx.finish(id, Ok(()), fin);
     }
+}
+
+/// About how many bytes are still to come, for this sink and for the others of its session.
+pub fn awaited(cx: &Context, sink: OpId) -> usize {
+    let others = cx.sessions[cx.ops[sink].session()].transfers.responders();
+    let sinks = others
+        .take(DEEP_QUEUE)
+        .filter(|&id| id != sink)
+        .chain([sink]);
+    (sinks.filter(|&id| cx.ops.is(id, State::Receiving)))
+        .map(|id| cx.ops[id].len() - cx.ops[id].cursor())
+        .sum()
 }
 
 pub fn on_fin(
@@ -351,7 +367,7 @@ pub fn emit_fragment(
 
 /// Sends the request for a receipt with an operation's last bytes. Its answer also frees the pages of a
 /// zero-copy send, for which the peer's kernel would otherwise put off its acknowledgement for 40 ms.
-pub fn note_last_bytes(cx: &mut Context, id: OpId) {
+fn note_last_bytes(cx: &mut Context, id: OpId) {
     if cx.ops[id].has_lent() && cx.sessions[cx.ops[id].session()].transfers.streams() < DEEP_QUEUE {
         cx.ask_for_receipt(id);
     }

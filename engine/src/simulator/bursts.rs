@@ -3,6 +3,7 @@
 use super::pair::{Pair, TICK};
 use crate::Error;
 use crate::Transport::Tcp;
+use crate::wire::Sink;
 
 /// It is even, and so meets a path that holds 8 times the least first fragment.
 const LEN: usize = 4000;
@@ -22,7 +23,7 @@ fn tally(pair: &Pair, what: &str) -> u64 {
 /// has room again, before node 1 has had a turn.
 fn burst(pair: &mut Pair, count: usize) -> Vec<usize> {
     pair.world.network.scenario.capacity = LEN * 3 / 2;
-    let sends = Vec::from_iter((0..count).map(|_| pair.send(LEN)));
+    let sends = Vec::from_iter((0..count).map(|_| (pair.send(LEN), pair.world.turn(0)).0));
     (0..20).for_each(|_| _ = pair.world.turn(0));
     pair.world.network.scenario.capacity = 1 << 20;
     (0..20).for_each(|_| _ = pair.world.turn(0));
@@ -80,4 +81,58 @@ fn a_stream_takes_short_steps_while_small_messages_pass() {
         assert_eq!(tally(&pair, "attached bytes") - before, step);
         pair.expect_success(&all);
     }
+}
+
+#[test]
+fn a_deferred_fragment_takes_a_short_step_too() {
+    const LONG: usize = 1 << 20;
+    let mut pair = Pair::with(&[Tcp], 1, 64 << 20, |it| {
+        (it.head, it.chunk) = (LONG / 8, LONG)
+    });
+    pair.world.network.scenario.capacity = 16 << 20;
+    let receives = [1, LONG, LONG].map(|len| pair.receive(len));
+    let sends = [1, LONG, LONG].map(|len| pair.send(len));
+    let before = tally(&pair, "attached bytes");
+    pair.run(&[0], TICK, |it| tally(it, "deferred fragments") == 1);
+    assert_eq!(tally(&pair, "attached bytes") - before, 512 << 10);
+    pair.expect_success(&[receives, sends].concat());
+}
+
+#[test]
+fn a_message_that_comes_whole_with_its_header_gets_one_answer() {
+    const FIN: u8 = 10;
+    const ACK: u8 = 13;
+    let mut pair = far_apart();
+    let both = [pair.receive(LEN), pair.send(LEN)];
+    (0..20).for_each(|_| _ = pair.world.turn(0));
+    pair.run(&[1], TICK, |it| it.result(both[0]).is_some());
+    let end = pair.end_on(0);
+    let far = pair.world.network.far(end);
+    let answers = pair.world.network.end(far).outbound.iter();
+    assert_eq!(Vec::from_iter(answers.map(|it| it.bytes[0])), [FIN, ACK]);
+    // Node 1 has no more turns, and the clock stands still.
+    (0..20).for_each(|_| _ = pair.world.turn(0));
+    assert_eq!(pair.result(both[1]), Some(Ok(())));
+    assert_eq!(pair.world.nodes[0].protocol.most_unreceipted(), 0);
+    pair.expect_success(&both);
+}
+
+#[test]
+fn only_the_bytes_of_matched_messages_are_awaited() {
+    const ODD: usize = LEN + 1;
+    let mut pair = far_apart();
+    pair.world.network.scenario.short_reads = 100;
+    let mut all = Vec::from_iter((0..2).map(|_| pair.receive(ODD)));
+    all.extend((0..6).map(|_| pair.send(ODD)));
+    let end = pair.end_on(0);
+    let far = pair.world.network.far(end);
+    let (lane, mut most) = (pair.world.network.end(far).link, 0);
+    pair.run(&[0, 1], TICK, |it| {
+        most = most.max(it.world.nodes[1].protocol.awaited(lane));
+        it.result(all[0]).and(it.result(all[1])).is_some()
+    });
+    assert!((ODD + 1..2 * ODD).contains(&most), "{most}");
+    assert_eq!(pair.world.nodes[1].protocol.awaited(lane), 0);
+    all.extend((0..4).map(|_| pair.receive(ODD)));
+    pair.expect_success(&all);
 }

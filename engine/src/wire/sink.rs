@@ -34,6 +34,9 @@ pub trait Sink {
     /// `len` bytes were read to where [`Sink::intake`] said.
     fn absorbed(&mut self, lane: LaneId, len: usize);
 
+    /// In the middle of a transfer's payload, about how many more bytes have been asked for. Otherwise 0.
+    fn awaited(&self, lane: LaneId) -> usize;
+
     /// What a lane has sent goes unanswered. This is repeated several times a second while it lasts.
     fn stalled(&mut self, lane: LaneId);
 

@@ -64,6 +64,14 @@ impl Transfers {
         self.serving -= usize::from(is_request);
     }
 
+    /// The operations that take part in the peer's transfers, in no order.
+    pub fn responders(&self) -> impl Iterator<Item = OpId> {
+        self.inbound.values().filter_map(|what| match *what {
+            Inbound::Op(id) => Some(id),
+            Inbound::Unexpected(_) => None,
+        })
+    }
+
     pub fn serving(&self) -> usize {
         self.serving
     }

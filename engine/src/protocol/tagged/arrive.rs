@@ -274,7 +274,9 @@ impl Tagged {
         (id, rkey, confirm): (u64, Option<crate::wire::Rkey>, bool),
         first: usize,
     ) {
-        rendezvous::respond(cx, receive, id, State::Receiving, confirm);
+        // With nothing to ask for, one answer at the end does, and the receipt shares its packet.
+        let has_all = first == cx.ops[receive].len();
+        rendezvous::respond(cx, receive, id, State::Receiving, confirm || has_all);
         self.watch(cx, receive);
         let message = cx.ops[receive].matched();
         let is_stale = message.sequence <= cx.sessions[message.source.index].link.stale_messages;
@@ -282,6 +284,7 @@ impl Tagged {
             _ if cx.ops[receive].len() == 0 => cx.finish(receive, Ok(()), Some(Outcome::Done)),
             Some(_) if is_stale => rendezvous::import(cx, receive, STALE_RKEY),
             Some(rkey) => rendezvous::import(cx, receive, rkey),
+            None if has_all => {}
             None => rendezvous::send_cts(cx, receive, first),
         }
     }

@@ -168,8 +168,6 @@ fn send_rts(
     };
     let led = leads.then(|| rendezvous::emit_fragment(cx, wire, lane, id, frame, first));
     match led.flatten() {
-        // Asked only after the CTS, the receipt would keep the sender for a second round trip.
-        Some(all) if all == len => rendezvous::note_last_bytes(cx, id),
         Some(_) => {}
         None if emit::header(wire, lane, &mut cx.sessions[session].replay, frame) => {
             if may_defer {

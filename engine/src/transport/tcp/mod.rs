@@ -107,6 +107,8 @@ struct Connection {
     has_ended: bool,
     /// How many turns in a row have found nothing to read.
     idle: u32,
+    /// It is not read before then, so that one read takes several packets.
+    coalesces_until: Option<Instant>,
     /// Whether anything has ever arrived.
     heard: bool,
     /// Whether both ends are on this host.
@@ -252,6 +254,7 @@ impl Tcp {
             broken: None,
             has_ended: false,
             idle: 0,
+            coalesces_until: None,
             heard: false,
             is_local: false,
             capacity: None,

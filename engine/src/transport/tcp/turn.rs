@@ -5,6 +5,7 @@
 
 use std::net::Shutdown;
 use std::os::fd::{AsFd, AsRawFd};
+use std::time::{Duration, Instant};
 
 use super::driver::{Action, BATCH, Interest, Notice, Transfer};
 use super::epoll::Load;
@@ -24,6 +25,11 @@ const READ_SIZE: usize = 128 << 10;
 const BYTES_PER_TURN: usize = 8 << 20;
 /// A read that should end near the start of a payload; also what a stranger gets to send at once.
 const SHORT_READ: usize = 2048;
+/// A reader that takes each packet as it comes has the kernel acknowledge each, and slows the sender by up
+/// to a fifth. So one that has caught up waits for a few packets.
+const COALESCE_FOR: Duration = Duration::from_micros(40);
+/// It does so only while this much is still to come, which gives it the time to catch up again.
+const COALESCE_FROM: usize = 1 << 20;
 /// The most quiet connections that are read every turn, and for how many turns.
 const HOT: usize = 4;
 /// For how many turns a long list of readers may put off the next notices.
@@ -207,7 +213,7 @@ impl Tcp {
     /// Leaves a connection that is off the list of readers to its watch.
     fn stop_reading(&mut self, slot: u32, lasts: bool) {
         if let Some(connection) = &mut self.connections[slot as usize] {
-            connection.reading = false;
+            (connection.reading, connection.coalesces_until) = (false, None);
             let (token, fd) = (connection.token, connection.socket.as_fd());
             match lasts {
                 true => self.driver.keep_watching(token, fd),
@@ -327,13 +333,20 @@ impl Tcp {
             READ_SIZE.min(SCRATCH >> count.next_power_of_two().ilog2()),
             0,
         );
-        for part in 0..count {
+        let sends = self.transfers.len();
+        for _ in 0..count {
             let Some(slot) = self.reading.pop_front_if(|_| planned < BYTES_PER_TURN) else {
                 break;
             };
             let connection = self.connections[slot as usize]
-                .as_ref()
+                .as_mut()
                 .expect("a removed connection is on no list");
+            (connection.coalesces_until).take_if(|until| *until <= Instant::now());
+            if connection.coalesces_until.is_some() {
+                self.reading.push_back(slot);
+                continue;
+            }
+            let part = self.transfers.len() - sends;
             let (fd, room) = (connection.socket.as_raw_fd(), scratch.skip(part * share));
             let intake = match connection.phase {
                 Phase::Linked(Transport::Tcp) => sink.intake(LaneId::new(slot, Transport::Tcp)),
@@ -387,6 +400,9 @@ impl Tcp {
                     sink.received(lane, &self.scratch[place..][..len - direct]);
                 }
                 (connection.idle, connection.heard) = (0, true);
+                if direct > 0 && len < transfer.len() && sink.awaited(lane) >= COALESCE_FROM {
+                    connection.coalesces_until = Some(Instant::now() + COALESCE_FOR);
+                }
                 // Among many, another read would mostly find nothing.
                 if self.is_crowded
                     && len < transfer.len()
