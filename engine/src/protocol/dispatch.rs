@@ -44,8 +44,11 @@ impl Sink for Protocol {
 
     #[inline]
     fn intake(&mut self, lane: LaneId) -> Intake {
-        if let Some((heading, len)) = self.cx.lanes.get(lane).and_then(Lane::gathering) {
-            self.offer_gathered(lane, heading, len);
+        if let Some((heading, len)) = self.cx.lanes.get(lane).and_then(Lane::gathering)
+            && self.offer_gathered(lane, heading, len)
+        {
+            // The sender would stand idle for as long as a read of megabytes takes.
+            return Intake::Header;
         }
         match self.cx.lanes.get(lane).map(|lane| lane.expected()) {
             Some(Expected::Payload {
@@ -360,15 +363,17 @@ impl Protocol {
     }
 
     /// A receive that was posted after a payload's header came takes the rest of it with no copy.
+    /// Returns whether that has made a request for more.
     #[cold]
-    fn offer_gathered(&mut self, lane: LaneId, heading: Heading, len: usize) {
+    fn offer_gathered(&mut self, lane: LaneId, heading: Heading, len: usize) -> bool {
         let (source, cx) = (self.cx.lanes[lane].session(), &mut self.cx);
         let Fragment::To(sink) = self.tagged.on_late_receive(cx, source, heading, len) else {
-            return;
+            return false;
         };
         let (copy, filled) = cx.lanes[lane].stop_gathering(sink);
         sink.inspect(|&op| rendezvous::on_payload(cx, op, 0, filled, &copy[..filled]));
         cx.spare.give(copy);
+        cx.sessions[source].replies.queued() > 0
     }
 
     /// The limits on what a peer can make this side keep.

@@ -3,7 +3,7 @@
 use super::pair::{Pair, TICK};
 use crate::Error;
 use crate::Transport::Tcp;
-use crate::wire::Sink;
+use crate::wire::{Intake, Sink};
 
 /// It is even, and so meets a path that holds 8 times the least first fragment.
 const LEN: usize = 4000;
@@ -135,4 +135,20 @@ fn only_the_bytes_of_matched_messages_are_awaited() {
     assert_eq!(pair.world.nodes[1].protocol.awaited(lane), 0);
     all.extend((0..4).map(|_| pair.receive(ODD)));
     pair.expect_success(&all);
+}
+
+#[test]
+fn a_late_receive_asks_for_the_rest_before_it_reads_the_first_fragment() {
+    let mut pair = far_apart();
+    pair.world.network.scenario.short_reads = 100;
+    let (send, end) = (pair.send(4 * LEN), pair.end_on(0));
+    let far = pair.world.network.far(end);
+    let lane = pair.world.network.end(far).link;
+    pair.run(&[0, 1], TICK, |it| {
+        it.world.nodes[1].protocol.gathering(lane).is_some()
+    });
+    let receive = pair.receive(4 * LEN);
+    let intakes = [(); 2].map(|()| pair.world.nodes[1].protocol.intake(lane));
+    assert!(matches!(intakes, [Intake::Header, Intake::Payload(_)]));
+    pair.expect_success(&[send, receive]);
 }

@@ -11,7 +11,7 @@ use crate::memory::Piece;
 pub enum Intake {
     /// Anywhere, for [`Sink::received`].
     Frames,
-    /// A payload is likely next: read little, so that it can go straight to its place.
+    /// Read little. A payload is likely next, and should go straight to its place; or a reply is urgent.
     Header,
     /// Here; then report how many with [`Sink::absorbed`], before anything else about this lane.
     Payload(Piece),
