@@ -95,7 +95,7 @@ impl Buffer {
             return Ok(vector);
         }
         let mut copy = vec![T::zeroed(); count];
-        bytemuck::cast_slice_mut(&mut copy).copy_from_slice(&self);
+        super::copy_slice(&self, bytemuck::cast_slice_mut(&mut copy));
         Ok(copy)
     }
 }

@@ -27,9 +27,17 @@ pub(crate) unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
     }
 }
 
+/// [`copy`] for slices, which must have one length.
+#[inline(always)]
+pub(crate) fn copy_slice(from: &[u8], to: &mut [u8]) {
+    assert_eq!(from.len(), to.len());
+    // SAFETY: both have that length, and a mutable slice overlaps no other.
+    unsafe { copy(from.as_ptr(), to.as_mut_ptr(), to.len()) }
+}
+
 /// Past this length `memcpy` uses `rep movsb`, which on Zen 3 is twenty times slower to a place
 /// that lies 1 to 31 bytes further into its page. A header puts a payload just there.
-const SHORT_COPY: usize = 2048;
+pub(crate) const SHORT_COPY: usize = 2048;
 
 /// # Safety
 /// As for [`ptr::copy_nonoverlapping`].

@@ -37,7 +37,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 pub use buffer::Buffer;
 #[cfg(feature = "verbs")]
 pub(crate) use cache::{Cache, Uncached};
-pub(crate) use copy::copy;
+pub(crate) use copy::{SHORT_COPY, copy, copy_slice};
 pub use domain::{Deregistration, Domain, Region, Unregistered};
 pub(crate) use kernel::Kernel;
 pub(crate) use mapping::{Mapping, SharedPages};

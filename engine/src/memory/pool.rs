@@ -182,7 +182,7 @@ impl Pool {
     /// A buffer that holds a copy of `bytes`.
     pub fn copy_of(&self, bytes: &[u8]) -> Result<Buffer, Error> {
         let mut buffer = self.take_uncleared(bytes.len())?;
-        buffer.copy_from_slice(bytes);
+        super::copy_slice(bytes, &mut buffer);
         Ok(buffer)
     }
 

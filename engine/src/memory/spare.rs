@@ -44,7 +44,7 @@ impl Spare {
     #[inline(always)]
     pub fn copy_of(&mut self, bytes: &[u8]) -> Buffer {
         let mut buffer = self.take(bytes.len());
-        buffer.copy_from_slice(bytes);
+        super::copy_slice(bytes, &mut buffer);
         buffer
     }
 

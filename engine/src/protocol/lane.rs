@@ -4,7 +4,7 @@ use std::mem;
 use std::ops::{Index, IndexMut};
 
 use super::frame::{Envelope, Lead, Rts, Violation, WORD};
-use crate::memory::{Piece, Spare};
+use crate::memory::{Piece, Spare, copy_slice};
 use crate::wire::LaneId;
 use crate::{Buffer, Memory, OpId};
 
@@ -273,7 +273,7 @@ impl Lane {
             },
             Position::Frame { buffer, filled } => {
                 let taken = take(buffer.len() - *filled);
-                buffer[*filled..][..taken.len()].copy_from_slice(taken);
+                copy_slice(taken, &mut buffer[*filled..][..taken.len()]);
                 *filled += taken.len();
                 if *filled < buffer.len() {
                     return Ok(Parsed::Nothing);
@@ -335,7 +335,7 @@ impl Lane {
 
     fn keep_start(&mut self, start: &[u8], extent: usize, spare: &mut Spare) -> Parsed<'static> {
         let mut buffer = spare.take(extent);
-        buffer[..start.len()].copy_from_slice(start);
+        copy_slice(start, &mut buffer[..start.len()]);
         self.position = Position::Frame {
             buffer,
             filled: start.len(),

@@ -9,7 +9,7 @@ use std::ops::Range;
 
 use foldhash::HashMap;
 
-use crate::memory::Spare;
+use crate::memory::{SHORT_COPY, Spare};
 use crate::protocol::frame::Violation;
 use crate::protocol::operations::Operations;
 use crate::{Buffer, Memory, OpId};
@@ -73,7 +73,7 @@ impl Replay {
     pub fn keep(&mut self, frame: &[u8]) {
         debug_assert!(self.next.is_none(), "it would pass what is sent again");
         if self.limit > 0 {
-            self.frames.extend(frame);
+            (frame.chunks(SHORT_COPY)).for_each(|part| self.frames.extend(part));
             self.kept.end += frame.len() as u64;
         }
     }

@@ -5,7 +5,7 @@ use spinwire_rings::record::Writer;
 use super::caching::{Caching, SHORTEST_BULK};
 use super::layout::Ring;
 use super::{CHUNK, SMALL_RING_LOAD};
-use crate::memory::Stores;
+use crate::memory::{Stores, copy_slice};
 use crate::wire::first_fragment;
 
 /// How many frames go straight into a ring between flushes, before the rest are packed. So a few
@@ -92,7 +92,7 @@ impl Outbound {
     pub fn release(&mut self) -> bool {
         let before = self.released;
         for piece in self.held[before..].chunks(PIECE) {
-            if !(self.ring).write(piece.len(), |out| out.copy_from_slice(piece)) {
+            if !(self.ring).write(piece.len(), |out| copy_slice(piece, out)) {
                 break;
             }
             self.released += piece.len();
