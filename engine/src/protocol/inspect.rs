@@ -145,6 +145,11 @@ impl super::Protocol {
         self.cx.sessions[peer.index].receive_credit.debt()
     }
 
+    /// Whether a lane's peer has broken the protocol.
+    pub fn is_broken(&self, lane: crate::wire::LaneId) -> bool {
+        self.cx.lanes[lane].is_broken()
+    }
+
     pub fn peer_on(&self, lane: crate::wire::LaneId) -> Option<crate::Peer> {
         Some(self.cx.sessions[self.cx.lanes.get(lane)?.session()].handle())
     }

@@ -7,6 +7,7 @@ use super::pair::{LARGE, Pair, TICK};
 use super::scenario::Action;
 use super::world::pair;
 use crate::Transport::{Tcp, Verbs};
+use crate::wire::Sink;
 use crate::{Cause, Error, Fate};
 
 #[test]
@@ -189,4 +190,23 @@ fn a_one_sided_put_that_lost_its_lane_is_not_cancelled_as_never_started() {
         checked += 1;
     }
     assert!(checked > 5);
+}
+
+#[test]
+fn a_rail_cannot_pile_up_replies_on_its_trunk() {
+    let mut pair = Pair::new(&[Tcp], 2, 5000);
+    (0..5).for_each(|_| pair.pass(LARGE));
+    let (unexpected, rail) = (pair.send(LARGE), pair.end_on(1));
+    pair.world.settle();
+    let far = pair.world.network.far(rail);
+    let lane = pair.world.network.end(far).link;
+    // A stripe of one byte, which is answered with `Dropped`.
+    let id = pair.world.records[unexpected].id.0.to_le_bytes();
+    let stripe = [&[9, 16, 0, 2, 1, 0, 0, 0], &id[..], &[0; 9]].concat();
+    let protocol = &mut pair.world.nodes[1].protocol;
+    let taken = (0..2 << 20).take_while(|_| {
+        protocol.received(lane, &stripe);
+        !protocol.is_broken(lane)
+    });
+    assert_eq!(taken.count(), (1 << 20) + 1);
 }
