@@ -56,7 +56,7 @@ pub fn send_cts(cx: &mut Context, id: OpId, from: usize) {
     let transfer = op.transfer().expect("it has joined one");
     let (session, from, len) = (op.session(), from as u64, op.len() as u64);
     let any_order = !op.request().memory.is_packed();
-    expect_payload(cx, session);
+    expect_payload(cx, session, id);
     cx.sessions.reply(
         session,
         Frame::Cts {
@@ -68,7 +68,8 @@ pub fn send_cts(cx: &mut Context, id: OpId, from: usize) {
     );
 }
 
-pub fn expect_payload(cx: &mut Context, session: SessionId) {
+pub fn expect_payload(cx: &mut Context, session: SessionId, sink: OpId) {
+    cx.sessions[session].transfers.note_sink(sink);
     if let Some(lane) = cx.reader_mut(session) {
         lane.expect_payload(true);
     }
@@ -217,13 +218,10 @@ pub fn on_payload(cx: &mut Context, id: OpId, offset: usize, len: usize, bytes: 
     }
 }
 
-/// About how many bytes are still to come, for this sink and for the others of its session.
+/// About how many bytes are still to come, for this sink and for the latest of its session.
 pub fn awaited(cx: &Context, sink: OpId) -> usize {
-    let others = cx.sessions[cx.ops[sink].session()].transfers.responders();
-    let sinks = others
-        .take(DEEP_QUEUE)
-        .filter(|&id| id != sink)
-        .chain([sink]);
+    let others = cx.sessions[cx.ops[sink].session()].transfers.latest_sinks();
+    let sinks = others.filter(|&id| id != sink).chain([sink]);
     (sinks.filter(|&id| cx.ops.is(id, State::Receiving)))
         .map(|id| cx.ops[id].len() - cx.ops[id].cursor())
         .sum()

@@ -263,7 +263,7 @@ pub(super) fn send_request(
     state.acks.open_read();
     op.originate(id, State::Receiving);
     if len > state.limits().copied {
-        rendezvous::expect_payload(cx, session);
+        rendezvous::expect_payload(cx, session, id);
     }
     true
 }

@@ -11,6 +11,8 @@ use crate::OpId;
 use crate::protocol::link::STALE_RKEY;
 use crate::wire::Rkey;
 
+const LATEST_SINKS: usize = 8;
+
 /// What a transfer that the peer began has become here.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Inbound {
@@ -31,6 +33,8 @@ pub struct Transfers {
     small: VecDeque<u64>,
     /// The sources of data frames.
     streams: VecDeque<OpId>,
+    /// The last few that have asked for data frames.
+    sinks: VecDeque<OpId>,
     pub deferred: Deferred,
     pub sharing: Sharing,
     /// Direct transfers: those that wait for a place in the window, and those in it.
@@ -62,14 +66,6 @@ impl Transfers {
         let closed = self.inbound.remove(&id);
         debug_assert!(closed.is_some());
         self.serving -= usize::from(is_request);
-    }
-
-    /// The operations that take part in the peer's transfers, in no order.
-    pub fn responders(&self) -> impl Iterator<Item = OpId> {
-        self.inbound.values().filter_map(|what| match *what {
-            Inbound::Op(id) => Some(id),
-            Inbound::Unexpected(_) => None,
-        })
     }
 
     pub fn serving(&self) -> usize {
@@ -110,6 +106,17 @@ impl Transfers {
 
     pub fn next_export(&mut self) -> Option<OpId> {
         self.to_export.pop_front()
+    }
+
+    pub fn note_sink(&mut self, op: OpId) {
+        if self.sinks.len() == LATEST_SINKS {
+            self.sinks.pop_front();
+        }
+        self.sinks.push_back(op);
+    }
+
+    pub fn latest_sinks(&self) -> impl Iterator<Item = OpId> {
+        self.sinks.iter().copied()
     }
 
     pub fn is_streaming(&self) -> bool {

@@ -275,7 +275,7 @@ impl Tagged {
         first: usize,
     ) {
         // With nothing to ask for, one answer at the end does, and the receipt shares its packet.
-        let has_all = first == cx.ops[receive].len();
+        let has_all = first == cx.ops[receive].whole_len();
         rendezvous::respond(cx, receive, id, State::Receiving, confirm || has_all);
         self.watch(cx, receive);
         let message = cx.ops[receive].matched();

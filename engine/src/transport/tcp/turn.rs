@@ -400,7 +400,8 @@ impl Tcp {
                     sink.received(lane, &self.scratch[place..][..len - direct]);
                 }
                 (connection.idle, connection.heard) = (0, true);
-                if direct > 0 && len < transfer.len() && sink.awaited(lane) >= COALESCE_FROM {
+                let has_caught_up = direct > 0 && len < transfer.len();
+                if has_caught_up && !self.is_crowded && sink.awaited(lane) >= COALESCE_FROM {
                     connection.coalesces_until = Some(Instant::now() + COALESCE_FOR);
                 }
                 // Among many, another read would mostly find nothing.
