@@ -6,7 +6,9 @@ use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
-use spinwire::{Backoff, Config, ConfigError, OpenError, Placement};
+use spinwire::{Backoff, Config, OpenError, Placement};
+
+use crate::error::Errno;
 
 /// Where the key is kept that stands in for a job key, under the home folder.
 const USER_KEY: &str = ".spinwire-key";
@@ -45,15 +47,32 @@ static BACKOFF: OnceLock<Backoff> = OnceLock::new();
 static UNUSED_POLLERS: AtomicUsize = AtomicUsize::new(usize::MAX);
 
 /// The poller for an endpoint that is enabled beside so many `others`, if the user has named that many.
-pub fn poller(others: usize) -> Result<Option<Placement>, ConfigError> {
+pub fn poller(others: usize) -> Result<Option<Placement>, Errno> {
     let config = Config::default();
-    let _ = BACKOFF.set(Backoff::new(&config)?);
-    let pollers = config.rank_pollers()?;
+    let _ = BACKOFF.set(Backoff::new(&config).map_err(OpenError::from)?);
+    let pollers = config.rank_pollers().map_err(OpenError::from)?;
+    if let Some(endpoints) = endpoints_of_mpich().filter(|&it| it < pollers.len()) {
+        tracing::error!(
+            "the settings give this rank {} pollers, and each of MPICH's endpoints can use only one: \
+             give the entry `count = {endpoints}`, or a `local_rank`",
+            pollers.len()
+        );
+        return Err(Errno::INVALID);
+    }
     UNUSED_POLLERS.fetch_min(pollers.len().saturating_sub(others + 1), Relaxed);
     Ok(pollers.get(others).copied())
 }
 
-/// Only when the last endpoint has closed is it known that no other will take them.
+/// If the process is a rank of MPICH, how many endpoints that opens: one for each of its VCIs.
+fn endpoints_of_mpich() -> Option<usize> {
+    // SAFETY: the name is a C string, and the address is only compared.
+    let is_loaded = !unsafe { libc::dlsym(libc::RTLD_DEFAULT, c"MPIR_Dup_fn".as_ptr()) }.is_null();
+    let count = |name| std::env::var(name).ok()?.trim().parse::<usize>().ok();
+    let reserved = count("MPIR_CVAR_CH4_RESERVE_VCIS").unwrap_or(0);
+    is_loaded.then(|| reserved.saturating_add(count("MPIR_CVAR_CH4_NUM_VCIS").unwrap_or(1)))
+}
+
+/// In other programs, only when the last endpoint has closed is it known that no other will take them.
 pub fn report_unused_pollers() {
     if let unused @ 1.. = UNUSED_POLLERS.swap(0, Relaxed) {
         tracing::error!(

@@ -204,7 +204,7 @@ impl Endpoint {
         Errno(FI_ENOCQ as c_int).unless(reports)?;
         setup.engine(&self.domain)?;
         let others = locked(&ENABLED).len();
-        let poller = crate::settings::poller(others).map_err(spinwire::OpenError::from)?;
+        let poller = crate::settings::poller(others)?;
         let engine = setup.engine.take().ok_or(Errno::BAD_STATE)?;
         let enabled = Guarded::with_poller(engine, poller, |engine| {
             State::new(engine, setup.options, outlets, counters)

@@ -183,6 +183,14 @@ fn a_bad_setting_is_explained() {
 }
 
 #[test]
+fn a_poller_that_never_had_an_endpoint_is_reported() {
+    let script = "SPINWIRE_LOG= SPINWIRE_POLLERS=2 \"$CASES\" vectors_gather_and_scatter";
+    let (passed, printed) = Sandbox::new().run("shm", script);
+    let is_reported = printed.contains("1 of this rank's pollers never ran");
+    assert!(passed && is_reported, "{printed}");
+}
+
+#[test]
 fn each_endpoint_bears_witness() {
     let sandbox = Sandbox::new();
     let script = "SPINWIRE_EXEC_WITNESS=seen \"$CASES\" vectors_gather_and_scatter";
