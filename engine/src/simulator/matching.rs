@@ -62,7 +62,7 @@ pub struct Matcher {
     pub arrivals: usize,
     /// Whether messages have been put back since the last pairing. They are offered in their order of arrival.
     pub has_put_back: bool,
-    /// How many the read that is being judged may have taken back.
+    /// How many messages the read that is being judged has taken back.
     pub just_withdrawn: usize,
 }
 

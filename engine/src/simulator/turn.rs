@@ -94,14 +94,16 @@ impl World {
                     if matches!(self.nodes[node].protocol.notes()[..], [Note::Gap(..), ..]) {
                         self.follow_notes(node);
                     }
-                    let withdraws = |it: &&Meaning| {
-                        matches!(it, Meaning::Withdrawal(_) | Meaning::Recall { .. })
-                    };
-                    self.nodes[node].matcher.just_withdrawn =
-                        meanings.iter().filter(withdraws).count();
-                    meanings
-                        .into_iter()
-                        .for_each(|meaning| self.hear(node, end, meaning));
+                    for meaning in meanings {
+                        let withdraws =
+                            matches!(meaning, Meaning::Withdrawal(_) | Meaning::Recall { .. });
+                        let before = self.nodes[node].matcher.unexpected.len();
+                        self.hear(node, end, meaning);
+                        let matcher = &mut self.nodes[node].matcher;
+                        if withdraws {
+                            matcher.just_withdrawn += before - matcher.unexpected.len();
+                        }
+                    }
                     self.observe(node);
                     self.nodes[node].matcher.just_withdrawn = 0;
                 }

@@ -73,6 +73,7 @@ impl Replay {
     pub fn keep(&mut self, frame: &[u8]) {
         debug_assert!(self.next.is_none(), "it would pass what is sent again");
         if self.limit > 0 {
+            // One long copy could meet the slow case that `SHORT_COPY` describes.
             (frame.chunks(SHORT_COPY)).for_each(|part| self.frames.extend(part));
             self.kept.end += frame.len() as u64;
         }
