@@ -11,6 +11,14 @@ use socket2::{Domain, Socket, Type};
 /// Any process may choose it.
 const UNPACED: &[u8] = b"reno";
 
+fn paces(name: &[u8]) -> bool {
+    name.starts_with(b"bbr")
+}
+
+pub(super) fn is_paced(socket: &Socket) -> bool {
+    socket.tcp_congestion().is_ok_and(|name| paces(&name))
+}
+
 #[derive(Debug)]
 pub(super) enum Congestion {
     Named(String),
@@ -27,7 +35,7 @@ impl Congestion {
             let fresh = Socket::new(Domain::IPV4, Type::STREAM, None);
             let name = fresh.and_then(|it| it.tcp_congestion()).ok();
             Congestion::Default {
-                paced: name.filter(|it| it.starts_with(b"bbr")),
+                paced: name.filter(|it| paces(it)),
             }
         })
     }

@@ -3,6 +3,7 @@
 //! Small frames are staged and leave together when the endpoint is polled. Large payloads go
 //! straight from and into the user's memory. `turn.rs` is the data path.
 
+mod cadence;
 mod congestion;
 mod connect;
 mod driver;
@@ -23,6 +24,7 @@ use std::net::{Shutdown, SocketAddr};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::time::{Duration, Instant};
 
+use cadence::NextRead;
 use congestion::Congestion;
 use connect::Connecting;
 use driver::{Driver, Interest, Notice, Token, Transfer};
@@ -107,8 +109,9 @@ struct Connection {
     has_ended: bool,
     /// How many turns in a row have found nothing to read.
     idle: u32,
-    /// It is not read before then, so that one read takes several packets.
-    coalesces_until: Option<Instant>,
+    /// Whether it uses BBR. Its peer is taken to do the same.
+    is_paced: bool,
+    next_read: NextRead,
     /// Whether anything has ever arrived.
     heard: bool,
     /// Whether both ends are on this host.
@@ -254,7 +257,8 @@ impl Tcp {
             broken: None,
             has_ended: false,
             idle: 0,
-            coalesces_until: None,
+            is_paced: false,
+            next_read: NextRead::Usual,
             heard: false,
             is_local: false,
             capacity: None,
@@ -295,6 +299,7 @@ impl Tcp {
             if !connection.is_local {
                 self.options.congestion.leave_host(&connection.socket);
             }
+            connection.is_paced = congestion::is_paced(&connection.socket);
             // Within a host the kernel always copies, so zero copy would only add the cost of its reports.
             let gains = !connection.is_local && self.zero_copy == ZeroCopy::Auto;
             connection.zero_copy = (gains || self.zero_copy == ZeroCopy::Always)

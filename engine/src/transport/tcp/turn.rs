@@ -5,8 +5,8 @@
 
 use std::net::Shutdown;
 use std::os::fd::{AsFd, AsRawFd};
-use std::time::{Duration, Instant};
 
+use super::cadence::NextRead;
 use super::driver::{Action, BATCH, Interest, Notice, Transfer};
 use super::epoll::Load;
 use super::sockets::cause_of;
@@ -25,11 +25,6 @@ const READ_SIZE: usize = 128 << 10;
 const BYTES_PER_TURN: usize = 8 << 20;
 /// A read that should end near the start of a payload; also what a stranger gets to send at once.
 const SHORT_READ: usize = 2048;
-/// A reader that takes each packet as it comes has the kernel acknowledge each, and slows the sender by up
-/// to a fifth. So one that has caught up waits for a few packets.
-const COALESCE_FOR: Duration = Duration::from_micros(40);
-/// It does so only while this much is still to come, which gives it the time to catch up again.
-const COALESCE_FROM: usize = 1 << 20;
 /// The most quiet connections that are read every turn, and for how many turns.
 const HOT: usize = 4;
 /// For how many turns a long list of readers may put off the next notices.
@@ -213,7 +208,7 @@ impl Tcp {
     /// Leaves a connection that is off the list of readers to its watch.
     fn stop_reading(&mut self, slot: u32, lasts: bool) {
         if let Some(connection) = &mut self.connections[slot as usize] {
-            (connection.reading, connection.coalesces_until) = (false, None);
+            (connection.reading, connection.next_read) = (false, NextRead::Usual);
             let (token, fd) = (connection.token, connection.socket.as_fd());
             match lasts {
                 true => self.driver.keep_watching(token, fd),
@@ -341,14 +336,14 @@ impl Tcp {
             let connection = self.connections[slot as usize]
                 .as_mut()
                 .expect("a removed connection is on no list");
-            (connection.coalesces_until).take_if(|until| *until <= Instant::now());
-            if connection.coalesces_until.is_some() {
+            let Some(next) = connection.next_read.take() else {
                 self.reading.push_back(slot);
                 continue;
-            }
+            };
             let part = self.transfers.len() - sends;
             let (fd, room) = (connection.socket.as_raw_fd(), scratch.skip(part * share));
             let intake = match connection.phase {
+                _ if next == NextRead::Short => Intake::Header,
                 Phase::Linked(Transport::Tcp) => sink.intake(LaneId::new(slot, Transport::Tcp)),
                 Phase::Lingering(_) => Intake::Frames,
                 _ => Intake::Header,
@@ -400,9 +395,12 @@ impl Tcp {
                     sink.received(lane, &self.scratch[place..][..len - direct]);
                 }
                 (connection.idle, connection.heard) = (0, true);
-                let has_caught_up = direct > 0 && len < transfer.len();
-                if has_caught_up && !self.is_crowded && sink.awaited(lane) >= COALESCE_FROM {
-                    connection.coalesces_until = Some(Instant::now() + COALESCE_FOR);
+                if direct > 0 && !self.is_crowded {
+                    if connection.is_paced {
+                        connection.next_read = NextRead::paced(direct);
+                    } else if len < transfer.len() {
+                        connection.next_read = NextRead::unpaced(sink.awaited(lane));
+                    }
                 }
                 // Among many, another read would mostly find nothing.
                 if self.is_crowded
