@@ -87,7 +87,7 @@ fn holdings() -> [usize; 2] {
 
 fn collectives_of_any_length(role: Role) {
     let (mut me, _, group) = world(role);
-    for count in [0, 1, 6, 7, 500, 9000, scale::size(5 << 20) / 8 / 3 + 1] {
+    for count in [0, 1, 6, 7, 500, 9000, scale::size(7 << 20) / 8 / 3 + 1] {
         every_collective(&mut me, group, count);
     }
     every_reduction(&mut me, group);

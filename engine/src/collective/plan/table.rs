@@ -151,7 +151,8 @@ fn rows(facts: Facts) -> &'static [Row] {
             Always,       2,     128 * KIB, Doubling,        ANY;
             Crowded,      ANY,   128 * KIB, ReduceBroadcast, ANY;
             Always,       ANY,   16 * KIB,  Doubling,        ANY;
-            Always,       8,     ANY,       Halving,         MIB;
+            // Half of such a slice goes by rendezvous, so TCP keeps no copy of it.
+            Always,       8,     ANY,       Halving,         2 * MIB;
             Always,       ANY,   ANY,       Halving,         8 * MIB;
         },
         Gather => rows! {
