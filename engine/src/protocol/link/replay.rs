@@ -9,7 +9,7 @@ use std::ops::Range;
 
 use foldhash::HashMap;
 
-use crate::memory::{SHORT_COPY, Spare};
+use crate::memory::{SHORT_COPY, Spare, copy_slice};
 use crate::protocol::frame::Violation;
 use crate::protocol::operations::Operations;
 use crate::{Buffer, Memory, OpId};
@@ -198,7 +198,7 @@ impl Replay {
                 let offset = payload.offset + (at - payload.place.start) as usize;
                 match &payload.source {
                     Source::Borrowed(op) => ops[*op].request().memory.read(offset, part),
-                    Source::Copied(copy) => part.copy_from_slice(&copy[offset..][..len]),
+                    Source::Copied(copy) => copy_slice(&copy[offset..][..len], part),
                 }
                 index += 1;
             } else {

@@ -141,8 +141,7 @@ impl Outbound {
 
     #[inline(always)]
     pub fn write_record(&mut self, bytes: &[u8]) -> bool {
-        self.ring
-            .write(bytes.len(), |out| out.copy_from_slice(bytes))
+        self.ring.write(bytes.len(), |out| copy_slice(bytes, out))
     }
 
     /// Writes a frame as one record, if it has room. Returns whether it counts as bulk.
