@@ -202,10 +202,17 @@ fn two_ranks_are_the_two_ends_of_a_benchmark() {
         );
         assert!(pairs > 1 || row["cpus"][0][0] != row["cpus"][0][1], "{row}");
     }
-    let crowd = bench(MPICH, 3, &[]).output().unwrap();
-    let message = String::from_utf8_lossy(&crowd.stderr);
-    assert!(
-        !crowd.status.success() && message.contains("start 2"),
-        "{message}"
-    );
+}
+
+/// The first rank fails while the launcher still talks to the others, which often kills MPICH's.
+#[test]
+fn the_error_of_a_rank_that_fails_at_once_is_shown() {
+    for _ in 0..40 {
+        let crowd = launch(MPICH, 8).args([SPINWIRE, "bench"]).output().unwrap();
+        let message = String::from_utf8_lossy(&crowd.stderr);
+        assert!(
+            !crowd.status.success() && message.contains("start 2"),
+            "{message}"
+        );
+    }
 }

@@ -3,12 +3,14 @@
 
 use std::env;
 use std::fmt::Display;
-use std::io::{BufRead, BufReader, Read, Write};
-use std::os::fd::{FromRawFd, RawFd};
+use std::io::{self, BufRead, BufReader, Read, Write};
+use std::os::fd::{AsFd, BorrowedFd, FromRawFd, RawFd};
 use std::os::unix::net::UnixStream;
 use std::str::FromStr;
+use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags, Timespec};
+use rustix::fs::FileType;
 use rustix::io::Errno;
 
 use super::{Job, JobError, Launcher};
@@ -29,6 +31,8 @@ pub(super) fn join() -> Result<Job, JobError> {
         return Err(failed("init", "PMI_RANK is not below PMI_SIZE"));
     }
     let socket = duplicate(number("PMI_FD")?).map_err(|error| failed("PMI_FD", error))?;
+    // SAFETY: the function takes nothing, does not unwind, and uses nothing that exit destroys.
+    unsafe { libc::atexit(wait_until_output_is_read) };
     let mut pmi = Pmi {
         socket: BufReader::new(socket),
         rank,
@@ -44,13 +48,29 @@ pub(super) fn join() -> Result<Job, JobError> {
     Ok(Job::new(rank, size, Some(Box::new(pmi))))
 }
 
+/// When a rank exits unfinished, Hydra kills the others. It then dies itself if it owed one of them
+/// a reply, and the error that the rank has just printed would be lost in its pipe.
+extern "C" fn wait_until_output_is_read() {
+    const PATIENCE: Duration = Duration::from_secs(5);
+    let is_unread = |fd: BorrowedFd<'_>| {
+        rustix::fs::fstat(fd).is_ok_and(|it| FileType::from_raw_mode(it.st_mode) == FileType::Fifo)
+            && rustix::io::ioctl_fionread(fd).is_ok_and(|bytes| bytes > 0)
+    };
+    let start = Instant::now();
+    while (is_unread(io::stdout().as_fd()) || is_unread(io::stderr().as_fd()))
+        && start.elapsed() < PATIENCE
+    {
+        std::thread::sleep(Duration::from_millis(1));
+    }
+}
+
 /// The inherited descriptor stays open until exit. The launcher takes its closing as the rank's
 /// death and kills the job, perhaps before the rank has printed its error.
-fn duplicate(inherited: RawFd) -> std::io::Result<UnixStream> {
+fn duplicate(inherited: RawFd) -> io::Result<UnixStream> {
     // SAFETY: the call takes no pointer, and fails cleanly if the number is not open.
     let copy = unsafe { libc::fcntl(inherited, libc::F_DUPFD_CLOEXEC, 3) };
     if copy < 0 {
-        return Err(std::io::Error::last_os_error());
+        return Err(io::Error::last_os_error());
     }
     // SAFETY: the descriptor is new, so nothing else owns it.
     let socket = unsafe { UnixStream::from_raw_fd(copy) };
