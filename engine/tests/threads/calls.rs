@@ -53,7 +53,6 @@ impl Other {
                 "--nocapture",
             ])
             .env("OTHER_TRANSPORT", transport.to_string())
-            .env("SPINWIRE_LOG", "warn")
             .envs(callee.map(|address| ("OTHER_CALLEE", address.to_string())))
             .stdout(Stdio::piped())
             .spawn()
@@ -290,23 +289,15 @@ fn a_stopped_client_is_a_timeout_and_a_dead_one_is_forgotten() {
     on_each_transport(|transport| {
         let (server, ..) = open(transport);
         let (other, _) = Other::start(transport, Some(server.address()));
-        // The watchdog cannot say which wait hangs.
-        let reach = |step: &str| println!("{transport}: {step}");
-        reach("the client has started");
         let mut request = block_on(server.accept());
-        reach("its request has come");
         assert_eq!(block_on(request.pull(0..8, PATIENCE)).unwrap(), [7; 8][..]);
-        reach("the first pull has ended");
         other.stop();
-        reach("the client has stopped");
         assert_eq!(
             block_on(request.pull(0..8, BRIEF)),
             Err(CallError::TimedOut)
         );
-        reach("the second pull has timed out");
         drop(other);
         block_on(request.cancelled());
-        reach("the request is cancelled");
         drop(request);
         eventually(|| server.stats().in_use == Default::default());
     });

@@ -160,6 +160,10 @@ impl Signals {
 
     /// Returns whether the bell rang.
     fn sleep(&self, other: &OwnedFd, timeout: Option<Duration>) -> bool {
+        // The ring of the order to stop may have been silenced together with another.
+        if self.is_stopping() {
+            return true;
+        }
         let mut sources = [self.bell.as_fd(), other.as_fd()]
             .map(|source| PollFd::from_borrowed_fd(source, PollFlags::IN));
         let timeout = timeout.and_then(|timeout| Timespec::try_from(timeout).ok());
@@ -301,8 +305,7 @@ pub(super) fn run<T: Embedder>(lock: &Lock<T>, signals: &Signals, descriptor: &O
         let snoozed = rustix::io::read(&signals.alarm, &mut [0; 8]).is_ok() || timeout.is_none();
         let deserted = !snoozed && !rang && signals.polls.load(Relaxed) == polls;
         let wanted = signals.summoned.swap(false, AcqRel) || deserted;
-        let rest = |is_busy: bool| _ = !is_busy && signals.sleep(descriptor, None);
-        let drove = wanted && drive(lock, signals, Endpoint::arm, rest);
+        let drove = wanted && take_over(lock, signals, descriptor);
         let (awaited, staged) = (signals.awaited.load(Relaxed), signals.staged.load(Relaxed));
         // A caller may keep the guard for long, as it does while it asks a launcher for addresses.
         let was_refused = std::mem::replace(&mut is_refused, wanted && !drove);
@@ -318,6 +321,12 @@ pub(super) fn run<T: Embedder>(lock: &Lock<T>, signals: &Signals, descriptor: &O
             DOZE
         };
     }
+}
+
+/// As [`drive`], and sleeps on the endpoint's `descriptor` while it is idle.
+fn take_over<T: Embedder>(lock: &Lock<T>, signals: &Signals, descriptor: &OwnedFd) -> bool {
+    let rest = |is_busy: bool| _ = !is_busy && signals.sleep(descriptor, None);
+    drive(lock, signals, Endpoint::arm, rest)
 }
 
 /// Drives the endpoint until a caller comes back. False if one was there all along. After a poll that
@@ -378,4 +387,21 @@ fn ask_for_short_slices() {
             libc::syscall(libc::SYS_sched_setattr, 0, &raw const attributes, 0);
         }
     }
+}
+
+#[test]
+fn a_thread_that_wakes_once_for_a_summons_and_a_stop_ends() {
+    let config = crate::Config::default().bind(std::net::Ipv4Addr::LOCALHOST.into());
+    let mut endpoint = Endpoint::open(config).unwrap();
+    let descriptor = endpoint.descriptor().unwrap().try_clone_to_owned().unwrap();
+    while endpoint.poll() || !endpoint.arm() {}
+    let signals = std::sync::Arc::new(Signals::new().unwrap());
+    let lock = Lock::new(super::Attended::new(endpoint, signals.clone()));
+    signals.summon();
+    signals.stop();
+    // The end of its nap silences both rings.
+    assert!(signals.bell.silence());
+    let (running, ended) = std::sync::mpsc::channel();
+    std::thread::spawn(move || running.send(take_over(&lock, &signals, &descriptor)));
+    assert_eq!(ended.recv_timeout(Duration::from_secs(20)), Ok(true));
 }
