@@ -59,7 +59,7 @@ test-ship: package crates
 	tools/test-ship
 
 test-compare:
-	@$(NEED) python3
+	@$(NEED) gnuplot-nox python3
 	python3 -m unittest discover --start-directory bench/compare/tests --top-level-directory .
 
 test-workspace: test-packages
