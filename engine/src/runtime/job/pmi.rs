@@ -7,6 +7,8 @@ use std::io::{self, BufRead, BufReader, Read, Write};
 use std::os::fd::{AsFd, BorrowedFd, FromRawFd, RawFd};
 use std::os::unix::net::UnixStream;
 use std::str::FromStr;
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags, Timespec};
@@ -17,6 +19,9 @@ use super::{Job, JobError, Launcher};
 
 /// Replies hold at most a 1 KiB value.
 const MAX_LINE: u64 = 4096;
+
+/// The id of the process that has joined and not finished, which a forked child does not share.
+static UNFINISHED: AtomicU32 = AtomicU32::new(0);
 
 struct Pmi {
     socket: BufReader<UnixStream>,
@@ -31,6 +36,7 @@ pub(super) fn join() -> Result<Job, JobError> {
         return Err(failed("init", "PMI_RANK is not below PMI_SIZE"));
     }
     let socket = duplicate(number("PMI_FD")?).map_err(|error| failed("PMI_FD", error))?;
+    UNFINISHED.store(std::process::id(), Relaxed);
     // SAFETY: the function takes nothing, does not unwind, and uses nothing that exit destroys.
     unsafe { libc::atexit(wait_until_output_is_read) };
     let mut pmi = Pmi {
@@ -57,7 +63,8 @@ extern "C" fn wait_until_output_is_read() {
             && rustix::io::ioctl_fionread(fd).is_ok_and(|bytes| bytes > 0)
     };
     let start = Instant::now();
-    while (is_unread(io::stdout().as_fd()) || is_unread(io::stderr().as_fd()))
+    while UNFINISHED.load(Relaxed) == std::process::id()
+        && (is_unread(io::stdout().as_fd()) || is_unread(io::stderr().as_fd()))
         && start.elapsed() < PATIENCE
     {
         std::thread::sleep(Duration::from_millis(1));
@@ -140,7 +147,9 @@ impl Launcher for Pmi {
     }
 
     fn finish(&mut self) -> Result<(), JobError> {
-        self.call("finalize", "", "finalize_ack").map(drop)
+        self.call("finalize", "", "finalize_ack")?;
+        UNFINISHED.store(0, Relaxed);
+        Ok(())
     }
 }
 
