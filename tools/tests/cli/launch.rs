@@ -212,7 +212,7 @@ fn the_error_of_a_rank_that_fails_at_once_is_shown() {
         let message = String::from_utf8_lossy(&crowd.stderr);
         assert!(
             !crowd.status.success() && message.contains("start 2"),
-            "{message}"
+            "{crowd:?}"
         );
     }
 }

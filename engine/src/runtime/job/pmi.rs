@@ -3,25 +3,23 @@
 
 use std::env;
 use std::fmt::Display;
-use std::io::{self, BufRead, BufReader, Read, Write};
-use std::os::fd::{AsFd, BorrowedFd, FromRawFd, RawFd};
+use std::io::{BufRead, BufReader, Read, Write};
+use std::os::fd::{FromRawFd, RawFd};
 use std::os::unix::net::UnixStream;
 use std::str::FromStr;
-use std::sync::atomic::AtomicU32;
-use std::sync::atomic::Ordering::Relaxed;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use rustix::event::{PollFd, PollFlags, Timespec};
-use rustix::fs::FileType;
 use rustix::io::Errno;
 
 use super::{Job, JobError, Launcher};
+use crate::process::Global;
 
 /// Replies hold at most a 1 KiB value.
 const MAX_LINE: u64 = 4096;
 
-/// The id of the process that has joined and not finished, which a forked child does not share.
-static UNFINISHED: AtomicU32 = AtomicU32::new(0);
+/// A second handle on the launcher, which outlives a job that is dropped unfinished.
+static UNFINISHED: Global<Option<Pmi>> = Global::new();
 
 struct Pmi {
     socket: BufReader<UnixStream>,
@@ -35,15 +33,15 @@ pub(super) fn join() -> Result<Job, JobError> {
     if rank >= size {
         return Err(failed("init", "PMI_RANK is not below PMI_SIZE"));
     }
-    let socket = duplicate(number("PMI_FD")?).map_err(|error| failed("PMI_FD", error))?;
-    UNFINISHED.store(std::process::id(), Relaxed);
-    // SAFETY: the function takes nothing, does not unwind, and uses nothing that exit destroys.
-    unsafe { libc::atexit(wait_until_output_is_read) };
-    let mut pmi = Pmi {
-        socket: BufReader::new(socket),
-        rank,
-        table: String::new(),
+    let open = |table| {
+        let socket = duplicate(number("PMI_FD")?).map_err(|error| failed("PMI_FD", error))?;
+        Ok::<_, JobError>(Pmi {
+            socket: BufReader::new(socket),
+            rank,
+            table,
+        })
     };
+    let mut pmi = open(String::new())?;
     pmi.call(
         "init",
         " pmi_version=1 pmi_subversion=1",
@@ -51,33 +49,37 @@ pub(super) fn join() -> Result<Job, JobError> {
     )?;
     let reply = pmi.call("get_my_kvsname", "", "my_kvsname")?;
     pmi.table = required("get_my_kvsname", &reply, "kvsname")?;
+    *UNFINISHED.lock() = Some(open(pmi.table.clone())?);
+    // SAFETY: the function takes nothing, does not unwind, and uses nothing that exit destroys.
+    unsafe { libc::atexit(wait_until_output_is_shown) };
     Ok(Job::new(rank, size, Some(Box::new(pmi))))
 }
 
-/// When a rank exits unfinished, Hydra kills the others. It then dies itself if it owed one of them
-/// a reply, and the error that the rank has just printed would be lost in its pipe.
-extern "C" fn wait_until_output_is_read() {
-    const PATIENCE: Duration = Duration::from_secs(5);
-    let is_unread = |fd: BorrowedFd<'_>| {
-        rustix::fs::fstat(fd).is_ok_and(|it| FileType::from_raw_mode(it.st_mode) == FileType::Fifo)
-            && rustix::io::ioctl_fionread(fd).is_ok_and(|bytes| bytes > 0)
-    };
-    let start = Instant::now();
-    while UNFINISHED.load(Relaxed) == std::process::id()
-        && (is_unread(io::stdout().as_fd()) || is_unread(io::stderr().as_fd()))
-        && start.elapsed() < PATIENCE
+/// When a rank exits unfinished, Hydra kills the others, and dies itself if it owed one of them a reply.
+/// The error that the rank has just printed would be lost with it.
+///
+/// Hydra's proxy passes on the output along with the first request, and the second one follows that
+/// output to `mpiexec`, which alone knows this key.
+extern "C" fn wait_until_output_is_shown() {
+    const PATIENCE: Duration = Duration::from_secs(3);
+    if let Some(mut pmi) = UNFINISHED.lock().take()
+        && (pmi.socket.get_ref().set_read_timeout(Some(PATIENCE))).is_ok()
     {
-        std::thread::sleep(Duration::from_millis(1));
+        let arguments = format!(" kvsname={} key=PMI_dead_processes", pmi.table);
+        // A refusal is as good as a value.
+        (0..2).for_each(|_| drop(pmi.call("get", &arguments, "get_result")));
+        // Ranks often fail together. If the others have had their replies, Hydra ends in good order.
+        std::thread::sleep(Duration::from_millis(50));
     }
 }
 
 /// The inherited descriptor stays open until exit. The launcher takes its closing as the rank's
 /// death and kills the job, perhaps before the rank has printed its error.
-fn duplicate(inherited: RawFd) -> io::Result<UnixStream> {
+fn duplicate(inherited: RawFd) -> std::io::Result<UnixStream> {
     // SAFETY: the call takes no pointer, and fails cleanly if the number is not open.
     let copy = unsafe { libc::fcntl(inherited, libc::F_DUPFD_CLOEXEC, 3) };
     if copy < 0 {
-        return Err(io::Error::last_os_error());
+        return Err(std::io::Error::last_os_error());
     }
     // SAFETY: the descriptor is new, so nothing else owns it.
     let socket = unsafe { UnixStream::from_raw_fd(copy) };
@@ -147,9 +149,8 @@ impl Launcher for Pmi {
     }
 
     fn finish(&mut self) -> Result<(), JobError> {
-        self.call("finalize", "", "finalize_ack")?;
-        UNFINISHED.store(0, Relaxed);
-        Ok(())
+        *UNFINISHED.lock() = None;
+        self.call("finalize", "", "finalize_ack").map(drop)
     }
 }
 
