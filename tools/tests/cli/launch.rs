@@ -211,7 +211,7 @@ fn the_error_of_a_rank_that_fails_at_once_is_shown() {
         let crowd = launch(MPICH, 8).args([SPINWIRE, "bench"]).output().unwrap();
         let message = String::from_utf8_lossy(&crowd.stderr);
         assert!(
-            !crowd.status.success() && message.contains("start 2"),
+            crowd.status.code() == Some(1) && message.contains("start 2"),
             "{crowd:?}"
         );
     }

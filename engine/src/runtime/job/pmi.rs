@@ -2,6 +2,7 @@
 //! MPICH's Hydra and Slurm's pmi2 plugin both speak it.
 
 use std::env;
+use std::ffi::{c_int, c_void};
 use std::fmt::Display;
 use std::io::{BufRead, BufReader, Read, Write};
 use std::os::fd::{FromRawFd, RawFd};
@@ -17,6 +18,13 @@ use crate::process::Global;
 
 /// Replies hold at most a 1 KiB value.
 const MAX_LINE: u64 = 4096;
+/// How the name of a job's table begins under Hydra.
+const HYDRAS_TABLES: &str = "kvs_";
+
+unsafe extern "C" {
+    /// As `atexit`, but the handler learns the exit status.
+    fn on_exit(handler: extern "C" fn(c_int, *mut c_void), argument: *mut c_void) -> c_int;
+}
 
 /// A second handle on the launcher, which outlives a job that is dropped unfinished.
 static UNFINISHED: Global<Option<Pmi>> = Global::new();
@@ -33,15 +41,15 @@ pub(super) fn join() -> Result<Job, JobError> {
     if rank >= size {
         return Err(failed("init", "PMI_RANK is not below PMI_SIZE"));
     }
-    let open = |table| {
+    let open = || {
         let socket = duplicate(number("PMI_FD")?).map_err(|error| failed("PMI_FD", error))?;
         Ok::<_, JobError>(Pmi {
             socket: BufReader::new(socket),
             rank,
-            table,
+            table: String::new(),
         })
     };
-    let mut pmi = open(String::new())?;
+    let mut pmi = open()?;
     pmi.call(
         "init",
         " pmi_version=1 pmi_subversion=1",
@@ -49,27 +57,25 @@ pub(super) fn join() -> Result<Job, JobError> {
     )?;
     let reply = pmi.call("get_my_kvsname", "", "my_kvsname")?;
     pmi.table = required("get_my_kvsname", &reply, "kvsname")?;
-    *UNFINISHED.lock() = Some(open(pmi.table.clone())?);
-    // SAFETY: the function takes nothing, does not unwind, and uses nothing that exit destroys.
-    unsafe { libc::atexit(wait_until_output_is_shown) };
+    if pmi.table.starts_with(HYDRAS_TABLES) {
+        *UNFINISHED.lock() = Some(open()?);
+        // SAFETY: the function ignores the pointer, does not unwind, and uses nothing that exit destroys.
+        unsafe { on_exit(abort_if_unfinished, std::ptr::null_mut()) };
+    }
     Ok(Job::new(rank, size, Some(Box::new(pmi))))
 }
 
-/// When a rank exits unfinished, Hydra kills the others, and dies itself if it owed one of them a reply.
-/// The error that the rank has just printed would be lost with it.
-///
-/// Hydra's proxy passes on the output along with the first request, and the second one follows that
-/// output to `mpiexec`, which alone knows this key.
-extern "C" fn wait_until_output_is_shown() {
+/// When a rank just exits unfinished, Hydra may crash before it has shown that rank's error. If two do so
+/// together, it may report success. An abort has neither fault.
+extern "C" fn abort_if_unfinished(status: c_int, _: *mut c_void) {
     const PATIENCE: Duration = Duration::from_secs(3);
-    if let Some(mut pmi) = UNFINISHED.lock().take()
+    if let Some(mut pmi) = UNFINISHED.lock().take().filter(|_| status != 0)
         && (pmi.socket.get_ref().set_read_timeout(Some(PATIENCE))).is_ok()
     {
-        let arguments = format!(" kvsname={} key=PMI_dead_processes", pmi.table);
-        // A refusal is as good as a value.
-        (0..2).for_each(|_| drop(pmi.call("get", &arguments, "get_result")));
-        // Ranks often fail together. If the others have had their replies, Hydra ends in good order.
-        std::thread::sleep(Duration::from_millis(50));
+        // Hydra's proxy passes on the output as it answers this, and so ahead of the abort.
+        drop(pmi.call("get_maxes", "", "maxes"));
+        // The launcher kills this rank in place of a reply.
+        drop(pmi.call("abort", &format!(" exitcode={status}"), ""));
     }
 }
 
