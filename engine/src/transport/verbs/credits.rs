@@ -98,12 +98,13 @@ mod tests {
     }
 
     fn send(from: &mut Side, to: &mut Side, window: u32) -> bool {
+        // As in a lane, the window moves first. A send that was due under a wider one might grant nothing.
+        from.credits.window = window.max(from.credits.granted());
         let frame = from.frames > 0 && from.credits.allow_frames();
         if !frame && !from.credits.are_due() {
             return false;
         }
         from.frames -= u32::from(frame);
-        from.credits.window = window.max(from.credits.granted());
         to.inbox.push_back(from.credits.spend());
         assert!(
             to.inbox.len() <= to.credits.window as usize,
@@ -120,6 +121,8 @@ mod tests {
     }
 
     proptest! {
+        #![proptest_config(crate::testing::seeded())]
+
         #[test]
         fn no_schedule_overruns_stalls_or_chatters(
             frames in [0..200u32, 0..200u32],
