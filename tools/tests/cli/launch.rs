@@ -178,8 +178,8 @@ fn a_fence_that_times_out_names_the_launchers_limit() {
 
 #[test]
 fn two_ranks_are_the_two_ends_of_a_benchmark() {
-    let bench = |launcher, ranks, more: &[&str]| {
-        let mut command = launch(launcher, ranks);
+    let bench = |launcher, more: &[&str]| {
+        let mut command = launch(launcher, 2);
         command.args([
             SPINWIRE,
             "bench",
@@ -195,7 +195,7 @@ fn two_ranks_are_the_two_ends_of_a_benchmark() {
     for (launcher, transport, pairs) in [(OPEN_MPI, "tcp", 1), (MPICH, "shm", 2)] {
         let more = ["--transport", transport, "--pollers", &pairs.to_string()];
         // Anything but one line would not parse.
-        let row: serde_json::Value = output(&mut bench(launcher, 2, &more)).parse().unwrap();
+        let row: serde_json::Value = output(&mut bench(launcher, &more)).parse().unwrap();
         assert!(
             row["transport"] == transport && row["iterations"] == 9 * pairs,
             "{row}"
