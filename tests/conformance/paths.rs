@@ -9,7 +9,7 @@ use std::os::unix::fs::OpenOptionsExt;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use spinwire::{Endpoint, Peer, Tag, Transport};
+use spinwire::{Config, Endpoint, Peer, Tag, Transport};
 use spinwire_tests::{KIB, MIB, Role, Scenario, Variant, pattern, scenario};
 
 pub fn scenarios() -> Vec<Scenario> {
@@ -25,6 +25,10 @@ pub fn scenarios() -> Vec<Scenario> {
             .only(|variant| variant == Variant::ZeroCopy),
         scenario!(only_a_link_within_a_host_is_never_paced)
             .namespaces()
+            .only(is_plain_tcp),
+        scenario!(only_a_paced_link_with_a_backlog_sends_in_short_calls)
+            .unlinked()
+            .unless(lacks_bbr)
             .only(is_plain_tcp),
     ]
 }
@@ -176,4 +180,51 @@ fn only_a_link_within_a_host_is_never_paced(role: Role) {
     let _caller = TcpStream::connect(("127.0.0.1", port)).unwrap();
     me.until(|_| uses(local) == before + 2 - usize::from(is_paced));
     me.barrier();
+}
+
+fn lacks_bbr() -> Option<&'static str> {
+    let config = Config::default()
+        .bind([127, 0, 0, 1].into())
+        .congestion("bbr");
+    (Endpoint::open(config).is_err()).then_some("the right to use BBR: run as root")
+}
+
+/// The receiver is not polled, so the first burst closes its window and leaves a backlog. The sender
+/// has one poll for each burst, in which all of it must reach the kernel.
+fn only_a_paced_link_with_a_backlog_sends_in_short_calls(role: Role) {
+    const LEN: usize = 16 * KIB;
+    const BURST: u64 = 26;
+    if role.id != 0 {
+        return;
+    }
+    for (algorithm, further_calls) in [("reno", 0), ("bbr", 6)] {
+        let config = role.config().congestion(algorithm);
+        let [mut from, mut to] = [(); 2].map(|()| Endpoint::open(config.clone()).unwrap());
+        let peer = from.peer(to.address()).unwrap();
+        pass(&mut from, peer, &mut to, 8, true);
+        let calls = [0, BURST].map(|first| {
+            let before = from.stats().system_calls;
+            for seed in first..first + BURST {
+                let bytes = from.domain().pool().copy_of(&pattern::bytes(seed, LEN));
+                from.send(peer, Tag(2), bytes.unwrap()).unwrap();
+            }
+            from.poll();
+            from.stats().system_calls - before
+        });
+        assert!(
+            calls[0] < 6 && (further_calls..further_calls + 6).contains(&calls[1]),
+            "{algorithm}: {calls:?}"
+        );
+        for seed in 0..2 * BURST {
+            to.receive(None, Tag(2), to.buffer(LEN).unwrap()).unwrap();
+            let received = loop {
+                to.poll();
+                if let Some(done) = to.next_completion() {
+                    break done;
+                }
+            };
+            assert_eq!(received.len, LEN);
+            pattern::check(seed, received.bytes());
+        }
+    }
 }

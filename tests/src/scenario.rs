@@ -32,6 +32,7 @@ pub struct Scenario {
     pub(crate) links: bool,
     pub(crate) launcher: fn(usize) -> &'static [&'static str],
     runs_on: fn(Variant) -> bool,
+    lack: fn() -> Option<&'static str>,
 }
 
 impl Scenario {
@@ -46,6 +47,7 @@ impl Scenario {
             links: true,
             launcher: |_| &[],
             runs_on: |_| true,
+            lack: || None,
         }
     }
 
@@ -62,6 +64,11 @@ impl Scenario {
     /// Limits the variants.
     pub fn only(self, runs_on: fn(Variant) -> bool) -> Scenario {
         Scenario { runs_on, ..self }
+    }
+
+    /// Leaves it out, loudly, where `lack` names something that the machine does not have.
+    pub fn unless(self, lack: fn() -> Option<&'static str>) -> Scenario {
+        Scenario { lack, ..self }
     }
 
     /// Gives each role a network namespace, in which it is root. Its `eth0` has the addresses
@@ -133,6 +140,7 @@ fn run_tests(scenarios: &[Scenario]) -> ExitCode {
         for &scenario in scenarios.iter().filter(|each| each.applies_to(variant)) {
             let lack = variant
                 .lack()
+                .or_else(scenario.lack)
                 .or_else(|| scenario.namespaces.then(network::lack)?);
             let trial = Trial::test(
                 format!("{}::{}", variant.name(), scenario.name),

@@ -38,7 +38,7 @@ pub(super) struct Notice(pub Token, pub Interest);
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Action {
     Receive,
-    /// With `more`, the payload follows at once in a send of its own.
+    /// With `more`, another send follows at once.
     Send {
         more: bool,
     },
@@ -95,6 +95,16 @@ impl Transfer {
 
     pub fn len(&self) -> usize {
         self.parts().iter().map(|part| part.iov_len).sum()
+    }
+
+    /// Makes it a send of only its first `len` bytes, which the rest will follow.
+    pub fn cut(&mut self, mut len: usize) {
+        for part in &mut self.parts[..self.count] {
+            part.iov_len = part.iov_len.min(len);
+            len -= part.iov_len;
+        }
+        self.count = self.parts().partition_point(|part| part.iov_len > 0);
+        self.action = Action::Send { more: true };
     }
 
     pub fn flags(&self) -> i32 {

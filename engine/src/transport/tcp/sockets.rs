@@ -130,6 +130,14 @@ pub(super) fn reset(socket: &Socket) {
     let _ = rustix::net::connect_unspec(socket);
 }
 
+/// Whether the kernel holds bytes that it has yet to send for the first time.
+pub(super) fn has_unsent(socket: &Socket) -> bool {
+    let mut unsent: libc::c_int = 0;
+    // SAFETY: the call writes only that value.
+    unsafe { libc::ioctl(socket.as_raw_fd(), libc::SIOCOUTQNSD as _, &raw mut unsent) };
+    unsent > 0
+}
+
 pub(super) enum Health {
     /// Everything sent has been acknowledged, so keepalive is watching.
     Quiet,

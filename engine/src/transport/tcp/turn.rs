@@ -9,7 +9,7 @@ use std::os::fd::{AsFd, AsRawFd};
 use super::cadence::NextRead;
 use super::driver::{Action, BATCH, Interest, Notice, Transfer};
 use super::epoll::Load;
-use super::sockets::cause_of;
+use super::sockets::{cause_of, has_unsent};
 use super::{Connection, LISTENER, Phase, Pinned, Tcp};
 use crate::memory::Piece;
 use crate::wire::Sink;
@@ -38,6 +38,9 @@ const SPARE_STAGES: usize = 16;
 const ZERO_COPY_FROM: usize = 32 << 10;
 /// All that a zero-copy send offers counts as locked memory, however little of it the socket takes.
 const ZERO_COPY_MOST: usize = 1 << 20;
+/// A send locks its socket, and BBR's timer releases no packet meanwhile. So while packets wait for
+/// that timer, a send copies only about one more.
+const PACED_SEND: usize = 64 << 10;
 
 impl Tcp {
     /// Whether this turn has anything for it to do.
@@ -172,16 +175,17 @@ impl Tcp {
                 self.read(at, (at - sends) * share, sink) | unpinned
             };
         }
+        if (self.transfers[..sends].iter()).any(|it| it.action == Action::Send { more: true }) {
+            self.send_staged();
+        }
         moved
     }
 
     /// Offers the kernel everything that is staged.
     #[inline(never)]
     pub(super) fn send_staged(&mut self) {
-        // A zero-copy payload goes in a send after its header's, hence a second pass.
-        let mut rounds = 2 * self.sending.len().div_ceil(BATCH);
-        while rounds > 0 && !self.sending.is_empty() {
-            rounds -= 1;
+        // A connection leaves the list once it has no more bytes, or the kernel has no room.
+        while !self.sending.is_empty() {
             self.plan_sends(BATCH);
             self.exchange();
             for at in 0..self.transfers.len() {
@@ -248,7 +252,14 @@ impl Tcp {
             let zero_copy = connection.zero_copy && connection.outbox.pins();
             let (fd, mut parts) = (connection.socket.as_raw_fd(), connection.outbox.parts());
             self.transfers.push(if !zero_copy {
-                Transfer::new(slot, fd, Action::Send { more: false }, parts)
+                let mut send = Transfer::new(slot, fd, Action::Send { more: false }, parts);
+                if connection.is_paced
+                    && send.len() > PACED_SEND * 3 / 2
+                    && has_unsent(&connection.socket)
+                {
+                    send.cut(PACED_SEND);
+                }
+                send
             } else if let Some(header) = parts.next().filter(|header| header.len > 0) {
                 Transfer::new(slot, fd, Action::Send { more: true }, [header])
             } else {
