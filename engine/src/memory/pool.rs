@@ -14,7 +14,7 @@ use crate::types::errno;
 
 const SMALLEST: usize = 64;
 /// Buffers up to this size share mappings and are recycled; a larger one has its own mapping.
-const LARGEST: usize = 2 << 20;
+pub(super) const LARGEST: usize = 2 << 20;
 pub(super) const CLASSES: usize = class_of(LARGEST) + 1;
 const HUGE_PAGE: usize = 2 << 20;
 

@@ -2,7 +2,7 @@
 
 use std::alloc::{Layout, handle_alloc_error};
 
-use super::pool::{CLASSES, class_of};
+use super::pool::{CLASSES, LARGEST, class_of};
 use super::{Buffer, Pool};
 
 #[derive(Debug)]
@@ -23,6 +23,9 @@ impl Default for Spare {
 }
 
 impl Spare {
+    /// A longer buffer is mapped afresh each time, and its first page alone takes 250 µs to clear.
+    pub const LONGEST_KEPT: usize = LARGEST;
+
     /// Running out of memory here ends the process, as it does for any allocation.
     #[inline(always)]
     pub fn take(&mut self, len: usize) -> Buffer {

@@ -76,6 +76,9 @@ pub struct Context {
     /// The tags of the messages whose first fragments were gathered.
     #[cfg(test)]
     pub gathered: Vec<u64>,
+    /// The tags and transfers of those whose copies have just filled.
+    #[cfg(test)]
+    pub filled: Vec<(u64, u64)>,
     /// The messages that a receive has taken while they were being gathered.
     #[cfg(test)]
     pub met_late: Vec<super::lane::Heading>,
@@ -117,6 +120,8 @@ impl Context {
             notes: Vec::new(),
             #[cfg(test)]
             gathered: Vec::new(),
+            #[cfg(test)]
+            filled: Vec::new(),
             #[cfg(test)]
             met_late: Vec::new(),
             releasing: Vec::new(),

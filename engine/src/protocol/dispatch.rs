@@ -209,13 +209,11 @@ impl Protocol {
                 rendezvous::on_payload(&mut self.cx, op, offset, len, bytes);
                 Ok(())
             }
-            Parsed::Message(whole) => {
+            Parsed::Message { is_full } => {
                 self.cx.sessions[source].transfers.note_data();
-                let (cx, tagged) = (&mut self.cx, &mut self.tagged);
-                match whole {
-                    Some((Heading::Eager(it), copy)) => tagged.on_gathered(cx, source, it, copy),
-                    Some((Heading::Rts(it), copy)) => tagged.on_gathered_rts(cx, source, it, copy),
-                    None => Ok(()),
+                match is_full {
+                    true => self.on_gathered(lane, source),
+                    false => Ok(()),
                 }
             }
             Parsed::Nothing => Ok(()),
@@ -248,13 +246,15 @@ impl Protocol {
             Frame::EagerLong { envelope, ack } => {
                 let answer = if ack { Answer::Count } else { Answer::None };
                 match tagged.on_eager_long(cx, source, envelope, len)? {
-                    None => gather(cx, lane, Heading::Eager(envelope), len, answer),
+                    None => gather(cx, lane, Heading::Eager(envelope), (len, len), answer),
                     sink => self.begin_payload(lane, sink, 0, len, answer),
                 }
             }
             Frame::Rts(rts) => match tagged.on_rts(cx, source, rts, len)? {
                 Fragment::To(sink) => self.begin_payload(lane, sink, 0, len, Answer::None),
-                Fragment::Gathered => gather(cx, lane, Heading::Rts(rts), len, Answer::None),
+                Fragment::Gathered(kept) => {
+                    gather(cx, lane, Heading::Rts(rts), (len, kept), Answer::None)
+                }
             },
             Frame::Recall {
                 envelope,
@@ -367,13 +367,24 @@ impl Protocol {
     #[cold]
     fn offer_gathered(&mut self, lane: LaneId, heading: Heading, len: usize) -> bool {
         let (source, cx) = (self.cx.lanes[lane].session(), &mut self.cx);
-        let Fragment::To(sink) = self.tagged.on_late_receive(cx, source, heading, len) else {
+        let Some(sink) = self.tagged.on_late_receive(cx, source, heading, len) else {
             return false;
         };
-        let (copy, filled) = cx.lanes[lane].stop_gathering(sink);
-        sink.inspect(|&op| rendezvous::on_payload(cx, op, 0, filled, &copy[..filled]));
-        cx.spare.give(copy);
+        stop_gathering(cx, lane, sink);
         cx.sessions[source].replies.queued() > 0
+    }
+
+    /// The copy of a payload is full, so its message can wait no longer.
+    fn on_gathered(&mut self, lane: LaneId, source: SessionId) -> Result<(), Violation> {
+        let cx = &mut self.cx;
+        match cx.lanes[lane].gathering().expect("it has filled a copy") {
+            (Heading::Eager(envelope), _) => {
+                let (copy, _) = cx.lanes[lane].stop_gathering(None);
+                self.tagged.on_gathered(cx, source, envelope, copy)
+            }
+            (Heading::Rts(rts), first) => (self.tagged.on_gathered_rts(cx, source, rts, first))
+                .map(|sink| stop_gathering(cx, lane, sink)),
+        }
     }
 
     /// The limits on what a peer can make this side keep.
@@ -406,6 +417,19 @@ impl Protocol {
     }
 }
 
-fn gather(cx: &mut Context, lane: LaneId, heading: Heading, len: usize, answer: Answer) {
-    cx.lanes[lane].begin_message(heading, cx.spare.take(len), answer);
+fn gather(
+    cx: &mut Context,
+    lane: LaneId,
+    heading: Heading,
+    (len, kept): (usize, usize),
+    answer: Answer,
+) {
+    cx.lanes[lane].begin_message(heading, len, cx.spare.take(kept), answer);
+}
+
+/// What has been gathered goes to the sink, or else nowhere, and so does the rest.
+fn stop_gathering(cx: &mut Context, lane: LaneId, sink: Option<OpId>) {
+    let (copy, filled) = cx.lanes[lane].stop_gathering(sink);
+    sink.inspect(|&op| rendezvous::on_payload(cx, op, 0, filled, &copy[..filled]));
+    cx.spare.give(copy);
 }

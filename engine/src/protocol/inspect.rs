@@ -118,6 +118,16 @@ impl super::Protocol {
         self.cx.gathered.contains(&tag)
     }
 
+    /// Whether a fragment was gathered, and has not been asked about in this way before.
+    pub fn take_gathered(&mut self, tag: u64) -> bool {
+        self.cx.gathered.extract_if(.., |it| *it == tag).count() > 0
+    }
+
+    /// The tags and transfers of the fragments whose copies have filled.
+    pub fn take_filled(&mut self) -> Vec<(u64, u64)> {
+        std::mem::take(&mut self.cx.filled)
+    }
+
     /// The tag of the message that is being gathered.
     pub fn gathering(&self, lane: crate::wire::LaneId) -> Option<u64> {
         Some(match self.cx.lanes.get(lane)?.gathering()?.0 {
@@ -132,7 +142,7 @@ impl super::Protocol {
             super::lane::Heading::Eager(envelope) => (envelope.tag, None),
             super::lane::Heading::Rts(rts) => (rts.envelope.tag, Some(rts.id)),
         };
-        self.cx.gathered.retain(|&it| it != tag);
+        self.take_gathered(tag);
         Some((tag, id))
     }
 

@@ -25,10 +25,11 @@ enum Position {
         offset: usize,
         remaining: usize,
     },
-    /// A payload that no receive was waiting for. Matching sees its message once this is whole, or once
-    /// a receive waits for it.
+    /// A payload of `len` bytes that no receive was waiting for. Matching sees its message once the copy
+    /// is full, or once a receive waits for it.
     Message {
         heading: Heading,
+        len: usize,
         copy: Memory,
         filled: usize,
     },
@@ -58,8 +59,10 @@ pub enum Parsed<'a> {
         len: usize,
         bytes: &'a [u8],
     },
-    /// More of a message, and all of it once it is whole.
-    Message(Option<(Heading, Buffer)>),
+    /// More of a payload that is being gathered. If that has filled its copy, the gathering must stop.
+    Message {
+        is_full: bool,
+    },
     Nothing,
 }
 
@@ -209,12 +212,13 @@ impl Lane {
         }
     }
 
-    /// Likewise, but they go to `copy`.
-    pub fn begin_message(&mut self, heading: Heading, copy: Buffer, answer: Answer) {
-        debug_assert!(self.is_at_boundary() && !copy.is_empty());
+    /// Likewise, but as many as fit go to `copy`.
+    pub fn begin_message(&mut self, heading: Heading, len: usize, copy: Buffer, answer: Answer) {
+        debug_assert!(self.is_at_boundary() && (1..=len).contains(&copy.len()));
         self.answer = answer;
         self.position = Position::Message {
             heading,
+            len,
             copy: copy.into(),
             filled: 0,
         };
@@ -224,7 +228,7 @@ impl Lane {
     #[inline(always)]
     pub fn gathering(&self) -> Option<(Heading, usize)> {
         match &self.position {
-            Position::Message { heading, copy, .. } => Some((*heading, copy.len())),
+            Position::Message { heading, len, .. } => Some((*heading, *len)),
             _ => None,
         }
     }
@@ -232,11 +236,11 @@ impl Lane {
     /// Has the rest of that payload go to `op`, or else nowhere. Returns the copy, and how much of it
     /// is filled.
     pub fn stop_gathering(&mut self, op: Option<OpId>) -> (Buffer, usize) {
-        let Position::Message { filled, .. } = self.position else {
+        let Position::Message { len, filled, .. } = self.position else {
             unreachable!("it is gathering")
         };
         let copy = self.take_buffer().expect("it has a copy");
-        self.begin_payload(op, filled, copy.len() - filled, self.answer);
+        self.begin_payload(op, filled, len - filled, self.answer);
         (copy, filled)
     }
 
@@ -320,14 +324,11 @@ impl Lane {
                     bytes,
                 }
             }
-            Position::Message {
-                heading,
-                copy,
-                filled,
-            } => {
+            Position::Message { copy, filled, .. } => {
                 *filled += len;
-                let whole = (*filled == copy.len()).then_some(*heading);
-                Parsed::Message(whole.and_then(|it| Some((it, self.take_buffer()?))))
+                Parsed::Message {
+                    is_full: *filled == copy.len(),
+                }
             }
             _ => Parsed::Nothing,
         }
@@ -496,16 +497,17 @@ mod tests {
                             payload.extend(bytes);
                             continue;
                         }
-                        Parsed::Message(Some((_, copy))) => {
+                        Parsed::Message { is_full: true } => {
+                            let (copy, _) = lane.stop_gathering(None);
                             prop_assert_eq!(lane.take_answer(), Answer::Count);
                             seen.push((2, copy.to_vec()));
                             spare.give(copy);
                             continue;
                         }
-                        Parsed::Message(None) | Parsed::Nothing => continue,
+                        Parsed::Message { is_full: false } | Parsed::Nothing => continue,
                     };
                     match Frame::parse(&frame).unwrap() {
-                        (Frame::EagerLong { ack: true, .. }, len, _) => lane.begin_message(Heading::Eager(ENVELOPE), spare.take(len), Answer::Count),
+                        (Frame::EagerLong { ack: true, .. }, len, _) => lane.begin_message(Heading::Eager(ENVELOPE), len, spare.take(len), Answer::Count),
                         (Frame::EagerLong { .. }, len, _) => {
                             lane.begin_payload(Some(OpId(1)), 0, len, Answer::None);
                             seen.push((1, Vec::new()));

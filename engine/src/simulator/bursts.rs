@@ -152,3 +152,27 @@ fn a_late_receive_asks_for_the_rest_before_it_reads_the_first_fragment() {
     assert!(matches!(intakes, [Intake::Header, Intake::Payload(_)]));
     pair.expect_success(&[send, receive]);
 }
+
+#[test]
+fn a_fragment_past_the_credit_is_sent_once_if_its_receive_is_a_moment_late() {
+    const LONG: usize = 5 << 20;
+    let mut pair = Pair::with(&[Tcp], 1, 64 << 20, |it| {
+        (it.head, it.chunk, it.capacity) = (1 << 20, 8 << 20, 64 << 10)
+    });
+    assert!(pair.world.nodes[1].setup.unexpected.bytes < LONG as u64);
+    pair.world.network.scenario.short_reads = 100;
+    let (send, end) = (pair.send(LONG), pair.end_on(0));
+    let far = pair.world.network.far(end);
+    let lane = pair.world.network.end(far).link;
+    pair.run(&[0, 1], TICK, |it| {
+        it.world.nodes[1].protocol.gathering(lane).is_some()
+    });
+    // A longer copy would be mapped and cleared for each message.
+    let intake = pair.world.nodes[1].protocol.intake(lane);
+    assert!(matches!(intake, Intake::Payload(copy) if copy.len <= 2 << 20));
+    pair.world.network.scenario.short_reads = 0;
+    let receive = pair.receive(LONG);
+    pair.world.settle();
+    assert_eq!(tally(&pair, "attached bytes"), LONG as u64);
+    pair.expect_success(&[send, receive]);
+}

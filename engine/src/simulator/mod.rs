@@ -117,6 +117,7 @@ fn every_promise_holds() {
         "gaps",
         "first fragments",
         "deferred fragments",
+        "fragments that outgrew their copies",
         "gathered fragments that were taken",
         "gathered payloads that a receive took over",
         "held by a device",

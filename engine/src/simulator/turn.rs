@@ -104,6 +104,11 @@ impl World {
                             matcher.just_withdrawn += before - matcher.unexpected.len();
                         }
                     }
+                    for (tag, id) in self.nodes[node].protocol.take_filled() {
+                        if self.end_gathering(node, end, tag, Some(id)) {
+                            self.network.count("fragments that outgrew their copies");
+                        }
+                    }
                     self.observe(node);
                     self.nodes[node].matcher.just_withdrawn = 0;
                 }
@@ -142,20 +147,26 @@ impl World {
         }
     }
 
+    /// Has a message arrive, if the model was still gathering its fragment. Returns whether it was.
+    fn end_gathering(&mut self, node: usize, end: EndId, tag: u64, id: Option<u64>) -> bool {
+        let was_gathered = self.nodes[node].protocol.take_gathered(tag);
+        if was_gathered {
+            self.arrive(node, end, tag, id, false);
+            if self.records[send_of(tag)].taker.is_some() {
+                self.network.count("gathered fragments that were taken");
+            }
+        }
+        was_gathered
+    }
+
     /// Shows the model of matching what the protocol has just been shown.
     fn hear(&mut self, node: usize, end: EndId, meaning: Meaning) {
-        let is_gathered = matches!(meaning, Meaning::Message { tag, .. } | Meaning::FragmentEnds(tag, _)
+        let is_gathered = matches!(meaning, Meaning::Message { tag, .. }
             if self.nodes[node].protocol.has_gathered(tag));
         let (matcher, on) = (&mut self.nodes[node].matcher, self.network.link_of(end));
         match meaning {
             Meaning::Message { tag, .. } if is_gathered => self.foresee(node, end, tag),
-            Meaning::FragmentEnds(tag, id) if is_gathered => {
-                self.arrive(node, end, tag, id, false);
-                if self.records[send_of(tag)].taker.is_some() {
-                    self.network.count("gathered fragments that were taken");
-                }
-            }
-            Meaning::FragmentEnds(..) => {}
+            Meaning::FragmentEnds(tag, id) => _ = self.end_gathering(node, end, tag, id),
             Meaning::Message { tag, id, whole } => self.arrive(node, end, tag, id, whole),
             Meaning::LongBegins(tag) => {
                 self.arrive(node, end, tag, None, false);

@@ -286,6 +286,14 @@ impl ReceiveCredit {
         self.room.covers(len)
     }
 
+    /// How much of a message of `len` bytes there is room for.
+    pub fn room_for(&self, len: usize) -> usize {
+        match self.room.headers {
+            0 => 0,
+            _ => self.room.bytes.min(len as u64) as usize,
+        }
+    }
+
     /// Takes room for a message that waits for its receive.
     #[inline(always)]
     pub fn hold(&mut self, len: usize) -> Result<(), Violation> {

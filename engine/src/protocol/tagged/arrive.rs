@@ -2,6 +2,7 @@
 
 use super::Tagged;
 use super::messages::{Body, Message};
+use crate::memory::Spare;
 use crate::protocol::context::Context;
 use crate::protocol::frame::{self, Envelope, Outcome, Rts, Violation};
 use crate::protocol::lane::Heading;
@@ -17,8 +18,8 @@ use crate::{Buffer, OpId};
 pub enum Fragment {
     /// To that receive, or nowhere.
     To(Option<OpId>),
-    /// To a copy. The message counts only when that is whole, or when a receive takes over.
-    Gathered,
+    /// To a copy of so many bytes. The message counts only when that is full, or when a receive takes over.
+    Gathered(usize),
 }
 
 /// Counts a message.
@@ -144,23 +145,22 @@ impl Tagged {
     }
 
     /// Matches a message whose payload of `len` bytes is being gathered, if a receive waits by now.
+    /// Returns where that payload then goes.
     pub fn on_late_receive(
         &mut self,
         cx: &mut Context,
         source: SessionId,
         heading: Heading,
         len: usize,
-    ) -> Fragment {
+    ) -> Option<Option<OpId>> {
         let (envelope, message_len) = match heading {
             Heading::Eager(envelope) => (envelope, len),
             Heading::Rts(rts) => (rts.envelope, rts.len as usize),
         };
-        let Some(receive) = self.find_receive(cx, source, envelope, message_len) else {
-            return Fragment::Gathered;
-        };
+        let receive = self.find_receive(cx, source, envelope, message_len)?;
         #[cfg(test)]
         cx.met_late.push(heading);
-        Fragment::To(match heading {
+        Some(match heading {
             Heading::Eager(_) => {
                 self.admit_long(cx, source, envelope, receive, len);
                 Some(receive)
@@ -198,30 +198,28 @@ impl Tagged {
         let receive = self.find_receive(cx, source, rts.envelope, rts.len as usize);
         let session = &cx.sessions[source];
         // One that fills a long path is dear to send again, and its receive may be a moment away: a
-        // reply comes just behind the receipt that ends the request's send.
-        let is_dear = first > session.limits().first_fragment;
-        if receive.is_none() && is_dear && session.receive_credit.has_room(first) {
+        // reply comes just behind the receipt that ends the request's send. Its start covers that moment.
+        let kept = (session.receive_credit).room_for(first.min(Spare::LONGEST_KEPT));
+        if receive.is_none() && kept > session.limits().first_fragment {
             #[cfg(test)]
             cx.gathered.push(rts.envelope.tag);
-            return Ok(Fragment::Gathered);
+            return Ok(Fragment::Gathered(kept));
         }
         (self.admit_rts(cx, source, rts, receive, first)).map(Fragment::To)
     }
 
+    /// The copy of its fragment is full. Returns the receive, if there is one and it takes the `first` bytes.
     pub fn on_gathered_rts(
         &mut self,
         cx: &mut Context,
         source: SessionId,
         rts: Rts,
-        first: Buffer,
-    ) -> Result<(), Violation> {
+        first: usize,
+    ) -> Result<Option<OpId>, Violation> {
+        #[cfg(test)]
+        cx.filled.push((rts.envelope.tag, rts.id));
         let receive = self.find_receive(cx, source, rts.envelope, rts.len as usize);
-        let sink = self.admit_rts(cx, source, rts, receive, first.len());
-        if let Ok(Some(sink)) = sink {
-            rendezvous::on_payload(cx, sink, 0, first.len(), &first);
-        }
-        cx.spare.give(first);
-        sink.map(drop)
+        self.admit_rts(cx, source, rts, receive, first)
     }
 
     /// Returns the receive, if there is one and it takes the `first` bytes.

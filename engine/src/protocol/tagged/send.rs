@@ -164,7 +164,7 @@ fn send_rts(
     let first = if request.memory.is_packed() {
         least
     } else {
-        first_fragment(len, longest_first, credit)
+        longest_first
     };
     let led = leads.then(|| rendezvous::emit_fragment(cx, wire, lane, id, frame, first));
     match led.flatten() {
@@ -181,18 +181,6 @@ fn send_rts(
             cx.sessions[session].close_express();
             cx.sessions.reply(session, frame);
         }
-    }
-}
-
-/// How much of a message leaves with its RTS, where the `longest` would fill the path with room to spare.
-///
-/// If its receive is a moment late, a fragment past the credit is dropped and sent again. So a message that
-/// needs its CTS anyway gives up as much as half of the fragment to stay within the credit.
-fn first_fragment(len: usize, longest: usize, credit: u64) -> usize {
-    let credit = usize::try_from(credit).unwrap_or(usize::MAX);
-    match len > longest && credit >= longest / 2 {
-        true => longest.min(credit),
-        false => longest,
     }
 }
 
@@ -235,12 +223,4 @@ pub fn start_recall(cx: &mut Context, session: SessionId, recall: Operation) -> 
         },
     );
     id
-}
-
-#[test]
-fn a_first_fragment_keeps_within_the_credit_unless_that_costs_a_round_trip() {
-    const MIB: usize = 1 << 20;
-    let first = |len, longest| first_fragment(len * MIB, longest * MIB, 4 << 20) / MIB;
-    assert_eq!([first(64, 3), first(64, 5), first(64, 8)], [3, 4, 4]);
-    assert_eq!([first(5, 5), first(64, 9)], [5, 9]);
 }
