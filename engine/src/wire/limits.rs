@@ -4,7 +4,7 @@
 pub const MAX_HEADER: usize = 72;
 /// The longest payload of a frame that its receiver acts on whole.
 pub const MAX_PAYLOAD: usize = 64 << 10;
-/// The longest eager message, and so the most that one header can make its receiver set aside.
+/// The longest eager message, and so the most that the header of one can make its receiver set aside.
 pub const MAX_EAGER: usize = 512 << 10;
 
 /// Each is a length of payload, in bytes.
